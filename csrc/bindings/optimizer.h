@@ -1,0 +1,9 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace engine {
+
+inline void bind_optimizer(pybind11::module_& module) {}
+
+}  // namespace engine

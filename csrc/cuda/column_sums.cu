@@ -1,0 +1,78 @@
+#include "cuda/common.cuh"
+#include "kernels/column_sums.h"
+
+namespace engine::kernels {
+namespace {
+
+using namespace cuda;
+
+constexpr int kWarps = 8;
+constexpr int kStrip = 32 * kPack;  // the columns of a block
+
+template <class T, bool aligned>
+__global__ void __launch_bounds__(kWarps * 32) partial_sums(PartialSums args) {
+  __shared__ Wide<T> of_warp[kWarps][kPack][32];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int64_t strip = int64_t(blockIdx.x) * kStrip, end = args.rows * (blockIdx.y + 1) / args.parts;
+  Wide<T> sums[kPack] = {};
+  constexpr int kInFlight = 4;
+  for (int64_t row = args.rows * blockIdx.y / args.parts + warp; row < end; row += kInFlight * kWarps) {
+    Pack<T> packs[kInFlight];
+#pragma unroll
+    for (int r = 0; r < kInFlight; ++r) {
+      const T* from = static_cast<const T*>(args.matrix.data) + (row + r * kWarps) * args.columns;
+      packs[r] = load_pack(from, strip + lane * kPack, row + r * kWarps < end ? args.columns : 0, aligned);
+    }
+#pragma unroll
+    for (int r = 0; r < kInFlight; ++r) {
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) sums[i] += Wide<T>(packs[r].at[i]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) of_warp[warp][i][lane] = sums[i];
+  __syncthreads();
+  Wide<T> total = 0;
+  for (int w = 0; w < kWarps; ++w) total += of_warp[w][warp][lane];
+  const int64_t column = strip + lane * kPack + warp;
+  if (column < args.columns) static_cast<Wide<T>*>(args.partials)[blockIdx.y * args.columns + column] = total;
+}
+
+template <class Real>
+__global__ void __launch_bounds__(1024) finish_sums(const __grid_constant__ FinishSums args) {
+  __shared__ Real of_warp[32][33];
+  const Destination& into = args.sums[blockIdx.y];
+  if (!into.data) return;
+  const int64_t first = int64_t(blockIdx.x) * 32;
+  const Real* partials = static_cast<const Real*>(args.partials.data) + blockIdx.y * args.columns + first + threadIdx.x;
+  Real sum = 0;
+  if (first + threadIdx.x < args.columns) {
+#pragma unroll 8
+    for (int64_t part = threadIdx.y; part < args.parts; part += 32) sum += partials[part * args.vectors * args.columns];
+  }
+  of_warp[threadIdx.y][threadIdx.x] = sum;
+  __syncthreads();
+  sum = warp_sum(of_warp[threadIdx.x][threadIdx.y]);
+  if (threadIdx.x == 0 && first + threadIdx.y < args.columns) write(into, first + threadIdx.y, sum);
+}
+
+}  // namespace
+
+void PartialSums::on_cuda(const Gpu& gpu) const {
+  static_assert(kWarps == kPack, "each warp finishes one element of every pack");
+  dispatch(matrix.type, [&](auto tag) {
+    dispatch_flag(columns % kPack == 0 && is_aligned(matrix.data), [&](auto aligned) {
+      dim3 grid(ceil_div(columns, kStrip), parts);
+      partial_sums<typename decltype(tag)::type, aligned.value><<<grid, kWarps * 32, 0, gpu.stream>>>(*this);
+    });
+  });
+  check_launch("partial_sums");
+}
+
+void FinishSums::on_cuda(const Gpu& gpu) const {
+  auto kernel = partials.type == Type::fp64 ? finish_sums<double> : finish_sums<float>;
+  kernel<<<dim3(ceil_div(columns, 32), vectors), dim3(32, 32), 0, gpu.stream>>>(*this);
+  check_launch("finish_sums");
+}
+
+}  // namespace engine::kernels

@@ -1,0 +1,81 @@
+// What every op is given besides its operands, and the bridge from tensors to kernel arguments.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+
+#include "kernels/types.h"
+
+namespace engine::ops {
+
+using at::Tensor;
+
+// A source of scratch tensors.
+class Memory {
+ public:
+  virtual Tensor take(at::IntArrayRef shape, at::ScalarType type) = 0;
+
+ protected:
+  ~Memory() = default;
+};
+
+struct Context {
+  at::Device device;
+  bool any_order = false;    // sums may be taken in no fixed order
+  bool time_gemms = false;   // time the GEMM algorithms and keep the fastest
+  Memory* memory = nullptr;  // null: torch's allocator
+
+  // A contiguous, uninitialised tensor for an op's result.
+  Tensor take(at::IntArrayRef shape, at::ScalarType type) const;
+  // One for an op's own use, which is freed when the op returns.
+  Tensor temporary(at::IntArrayRef shape, at::ScalarType type) const;
+};
+
+// A contiguous tensor that takes a parameter's gradient: of the op's type, or fp32 beside a half type. It is
+// undefined where nobody wants that gradient, and the op then skips the work.
+struct Gradient {
+  Tensor into;
+  bool accumulate = false;
+
+  explicit operator bool() const { return into.defined(); }
+};
+
+Type type_of(const Tensor& tensor);
+
+// All of these map an undefined tensor to a null pointer.
+template <class T = void>
+T* pointer(const Tensor& tensor) {
+  return tensor.defined() ? static_cast<T*>(tensor.data_ptr()) : nullptr;
+}
+inline Values values(const Tensor& tensor) {
+  return tensor.defined() ? Values{tensor.data_ptr(), type_of(tensor)} : Values{};
+}
+inline Destination destination(const Gradient& gradient) {
+  return gradient ? Destination{gradient.into.data_ptr(), type_of(gradient.into), gradient.accumulate} : Destination{};
+}
+
+// `tensor` itself where it is contiguous and starts on 16 bytes, and otherwise a copy that is.
+Tensor dense(const Tensor& tensor);
+
+// As Python prints it: torch.bfloat16.
+std::string name_of(at::ScalarType type);
+
+// Raises unless this build has kernels for `device`.
+void check_device(at::Device device);
+
+// Whether the Hopper kernels run on `device`. BERT_ENGINE_HOPPER=0 turns them off.
+bool uses_hopper(at::Device device);
+
+// The GPU with torch's current stream. The caller holds a device guard.
+Gpu gpu_of(at::Device device);
+
+template <class Kernel>
+void launch(const Kernel& kernel, [[maybe_unused]] at::Device device) {
+#ifdef WITH_CUDA
+  if (device.is_cuda()) return kernel.on_cuda(gpu_of(device));
+#endif
+  kernel.on_cpu();
+}
+
+}  // namespace engine::ops

@@ -1,0 +1,24 @@
+// From a rate and a key tensor to what the kernels take.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/dropout.h"
+#include "ops/context.h"
+
+namespace engine::ops {
+
+enum class DropoutSite : uint32_t { attention, attention_output, output, embedding };
+
+// `key` is one int64 on `device`, or undefined for no dropout. The scale follows the rate really used.
+inline Dropout dropout_at(DropoutSite site, double rate, const Tensor& key, at::Device device) {
+  if (!key.defined() || rate <= 0) return {};
+  TORCH_CHECK_VALUE(key.scalar_type() == at::kLong && key.numel() == 1 && key.device() == device,
+                    "the dropout key must be one int64 on ", device, "; got ", key.sizes(), " on ", key.device());
+  constexpr long steps = 1 << kDropoutBits;
+  const long threshold = std::clamp(std::lround(rate * steps), 1L, steps - 1);
+  return {pointer<uint64_t>(key), uint32_t(site), uint32_t(threshold), float(double(steps) / (steps - threshold))};
+}
+
+}  // namespace engine::ops

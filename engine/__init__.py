@@ -1,0 +1,1 @@
+"""A fast training runtime for BERT-style encoders."""

@@ -1,0 +1,48 @@
+"""How an Engine hands the fused ops its half-precision weights and fp32 gradient buffers.
+
+Loans hold only while the Engine runs a forward or a backward. At any other time the ops read the parameters
+themselves, and their gradients go through autograd.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Loan(NamedTuple):
+    copy: Tensor | None  # the parameter's current value in the compute type
+    gradient: Tensor | None  # fp32, contiguous, of the parameter's shape: a backward op adds into it
+
+
+_NO_LOAN = Loan(None, None)
+# Not thread-local, since autograd runs a GPU's backward on a thread of its own.
+_loans: dict[int, Loan] = {}
+
+
+@contextmanager
+def lend(loans: Mapping[int, Loan]) -> Iterator[None]:
+    """`loans` is keyed by `id(parameter)`; the caller keeps those parameters alive."""
+    _loans.update(loans)
+    try:
+        yield
+    finally:
+        for key in loans:
+            _loans.pop(key, None)
+
+
+def compute_weights(parameters: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """Each parameter's lent copy in `dtype`, or else the parameter itself, whatever its type."""
+    if not _loans:
+        return parameters
+    copies = [_loans.get(id(parameter), _NO_LOAN).copy for parameter in parameters]
+    return [p if copy is None or copy.dtype != dtype else copy for p, copy in zip(parameters, copies, strict=True)]
+
+
+def gradient_destinations(parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    """Where a backward op adds each parameter's gradient. For one that has a place, it gives autograd None."""
+    if not _loans:
+        return [None] * len(parameters)
+    return [_loans.get(id(parameter), _NO_LOAN).gradient for parameter in parameters]

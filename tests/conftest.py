@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(
+    params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cuda-portable", marks=pytest.mark.gpu)]
+)
+def backend(request, monkeypatch):
+    """A device, for each set of kernels: `cuda-portable` is the GPU with the Hopper kernels turned off."""
+    if request.param == "cuda-portable":
+        monkeypatch.setenv("BERT_ENGINE_HOPPER", "0")
+    return torch.device(request.param.split("-")[0])
