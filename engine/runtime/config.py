@@ -1,0 +1,91 @@
+"""What `engine.initialize` takes, which is also the `engine` section of a run's config."""
+
+import math
+import re
+from typing import Annotated, Literal
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from engine.validation import Settings
+
+LAYER_OPTIONS = (
+    "gradient_checkpointing",
+    "gelu_checkpoint",
+    "normalize_invertible",
+    "attn_dropout_checkpoint",
+    "stochastic_mode",
+    "test_gemm",
+)
+
+_Beta = Annotated[float, Field(ge=0, lt=1)]
+_Positive = Annotated[float, Field(gt=0)]
+
+
+class OptimizerConfig(Settings):
+    name: Literal["adamw", "lamb"] = "adamw"
+    lr: float = Field(6e-4, ge=0)
+    betas: tuple[_Beta, _Beta] = (0.9, 0.98)
+    eps: _Positive = 1e-6
+    weight_decay: float = Field(0.01, ge=0)
+    bias_correction: bool = True
+    trust_ratio: tuple[Annotated[float, Field(ge=0)], _Positive] | None = None  # LAMB's is clamped to this range
+
+    @field_validator("trust_ratio")
+    @classmethod
+    def _is_a_range_for_lamb(cls, bounds: tuple[float, float] | None, info: ValidationInfo) -> object:
+        if bounds and info.data.get("name") == "adamw":
+            raise ValueError("only lamb has a trust ratio; the optimizer is adamw")
+        if bounds and bounds[0] > bounds[1]:
+            raise ValueError(f"must be [lowest, highest]; got {list(bounds)}")
+        return bounds
+
+
+class ScheduleConfig(Settings):
+    name: Literal["linear", "cosine", "constant"] = "linear"
+    warmup_ratio: float = Field(0.1, ge=0, le=1)
+    total_steps: int | None = Field(None, gt=0)
+
+    def factor(self, step: int) -> float:
+        """The share of the peak rate that `step`, counted from 0, uses. Without `total_steps` it is always 1."""
+        if self.total_steps is None:
+            return 1.0
+        warmup = round(self.warmup_ratio * self.total_steps)
+        if step < warmup:
+            return (step + 1) / warmup
+        if self.name == "constant":
+            return 1.0
+        left = max(0, self.total_steps - step) / max(1, self.total_steps - warmup)
+        return left if self.name == "linear" else (1 - math.cos(math.pi * left)) / 2
+
+
+class EngineConfig(Settings):
+    seed: int = Field(0, ge=0, lt=2**64)
+    device: str = "auto"
+    precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    accumulation_steps: int = Field(1, gt=0)
+    gradient_clipping: float | None = Field(1.0, ge=0)  # null or 0: none
+    # Null leaves each layer as it is.
+    gradient_checkpointing: bool | None = None
+    gelu_checkpoint: bool | None = None
+    normalize_invertible: bool | None = None
+    attn_dropout_checkpoint: bool | None = None
+    stochastic_mode: bool | None = None
+    test_gemm: bool | None = None
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _names_a_device(cls, device: object) -> str:
+        name = str(device).lower()  # It may be a torch.device.
+        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name):
+            raise ValueError(f"must be auto, cpu, cuda or cuda:N; got {device!r}")
+        return name
+
+    def rate(self, step: int) -> float:
+        """The learning rate of `step`, counted from 0."""
+        return self.optimizer.lr * self.schedule.factor(step)
+
+    def layer_options(self) -> dict[str, bool]:
+        """The options that are given for every layer."""
+        return {name: getattr(self, name) for name in LAYER_OPTIONS if getattr(self, name) is not None}
