@@ -1,0 +1,164 @@
+#include "cuda/common.cuh"
+#include "kernels/activation.h"
+
+namespace engine::kernels {
+namespace {
+
+using namespace cuda;
+
+constexpr int kWarps = 8;
+constexpr int kStrip = 32 * kPack;  // the columns of a block
+constexpr int kInFlight = 2;        // the rows that a warp loads before it computes
+
+// A thread's place: one pack of every kWarps-th row in its block's share of the rows.
+template <class T, bool aligned>
+struct Place {
+  int64_t column, columns, first_row, end_row;
+
+  __device__ Place(int64_t rows, int64_t columns)
+      : column(int64_t(blockIdx.x) * kStrip + threadIdx.x % 32 * kPack),
+        columns(columns),
+        first_row(rows * blockIdx.y / gridDim.y + threadIdx.x / 32),
+        end_row(rows * (blockIdx.y + 1) / gridDim.y) {}
+
+  // Zeros outside the share.
+  __device__ Pack<T> load(const Matrix& matrix, int64_t row) const {
+    const T* from = static_cast<const T*>(matrix.data) + row * matrix.stride;
+    return load_pack(from, column, row < end_row ? columns : 0, aligned);
+  }
+  __device__ void store(const Matrix& matrix, int64_t row, const Wide<T> (&values)[kPack]) const {
+    if (!matrix.data || row >= end_row) return;
+    store_pack(static_cast<T*>(matrix.data) + row * matrix.stride, column, columns, aligned, narrow<T>(values));
+  }
+};
+
+template <bool gated, class T>
+__device__ __forceinline__ void evaluate(Activation activation, const Pack<T>& x, Wide<T> (&values)[kPack],
+                                         Wide<T> (&slopes)[kPack]) {
+  with_curve<Wide<T>, gated ? Family::gated : Family::plain>(activation, [&](auto curve) {
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      const auto point = curve(Wide<T>(x.at[i]));
+      values[i] = point.value, slopes[i] = point.slope;
+    }
+  });
+}
+
+template <class T, bool aligned, bool gated>
+__global__ void __launch_bounds__(kWarps * 32) activate(const Activate args) {
+  const Place<T, aligned> place(args.rows, args.columns);
+  for (int64_t row = place.first_row; row < place.end_row; row += kInFlight * kWarps) {
+    Pack<T> input[kInFlight], up[kInFlight];
+#pragma unroll
+    for (int r = 0; r < kInFlight; ++r) {
+      input[r] = place.load(args.input, row + r * kWarps);
+      if constexpr (gated) up[r] = place.load(args.up, row + r * kWarps);
+    }
+#pragma unroll
+    for (int r = 0; r < kInFlight; ++r) {
+      Wide<T> values[kPack], slopes[kPack];
+      evaluate<gated>(args.activation, input[r], values, slopes);
+      if constexpr (gated) {
+#pragma unroll
+        for (int i = 0; i < kPack; ++i) values[i] *= Wide<T>(up[r].at[i]);
+      } else {
+        place.store(args.slope, row + r * kWarps, slopes);
+      }
+      place.store(args.output, row + r * kWarps, values);
+    }
+  }
+}
+
+// Adds up the warps' sums, and writes the block's strip of `into`.
+template <class Real>
+__device__ void store_strip(const Real (&sums)[kPack], Real* into, int64_t columns) {
+  static_assert(kWarps == kPack, "each warp finishes one element of every pack");
+  __shared__ Real of_warp[kWarps][kPack][32];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) of_warp[warp][i][lane] = sums[i];
+  __syncthreads();
+  Real total = 0;
+  for (int w = 0; w < kWarps; ++w) total += of_warp[w][warp][lane];
+  const int64_t column = int64_t(blockIdx.x) * kStrip + lane * kPack + warp;
+  if (column < columns) into[column] = total;
+}
+
+template <class T, bool aligned, bool gated>
+__global__ void __launch_bounds__(kWarps * 32) activate_backward(const ActivateBackward args) {
+  using Real = Wide<T>;
+  const Place<T, aligned> place(args.rows, args.columns);
+  Real input_sums[kPack] = {}, up_sums[kPack] = {};
+  for (int64_t row = place.first_row; row < place.end_row; row += kInFlight * kWarps) {
+    Pack<T> d_output[kInFlight], input[kInFlight], up[kInFlight];
+#pragma unroll
+    for (int r = 0; r < kInFlight; ++r) {
+      d_output[r] = place.load(args.d_output, row + r * kWarps);
+      input[r] = place.load(args.input, row + r * kWarps);
+      if constexpr (gated) up[r] = place.load(args.up, row + r * kWarps);
+    }
+#pragma unroll
+    for (int r = 0; r < kInFlight; ++r) {
+      Real values[kPack], d_input[kPack], d_up[kPack];
+      if (!gated && args.input_is_slope) {
+#pragma unroll
+        for (int i = 0; i < kPack; ++i) values[i] = 0, d_input[i] = Real(input[r].at[i]);
+      } else {
+        evaluate<gated>(args.activation, input[r], values, d_input);
+      }
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) {
+        d_input[i] *= Real(d_output[r].at[i]);
+        if constexpr (gated) {
+          d_up[i] = values[i] * Real(d_output[r].at[i]);
+          d_input[i] *= Real(up[r].at[i]);
+          values[i] *= Real(up[r].at[i]);
+          up_sums[i] += d_up[i];
+        }
+        input_sums[i] += d_input[i];
+      }
+      place.store(args.d_input, row + r * kWarps, d_input);
+      if constexpr (gated) place.store(args.d_up, row + r * kWarps, d_up);
+      place.store(args.output, row + r * kWarps, values);
+    }
+  }
+  if (!args.partials) return;
+  Real* partials = static_cast<Real*>(args.partials) + blockIdx.y * args.columns * (gated ? 2 : 1);
+  store_strip(input_sums, partials, args.columns);
+  if constexpr (gated) store_strip(up_sums, partials + args.columns, args.columns);
+}
+
+// Calls `launch(type, aligned, gated)`. fp64 is bound by its arithmetic, so one kernel serves any alignment there.
+template <class Kernel, class Launch>
+void dispatch_pass(const Kernel& kernel, std::initializer_list<Matrix> matrices, Launch&& launch) {
+  const auto in_packs = [](const Matrix& matrix) { return is_aligned(matrix.data) && matrix.stride % kPack == 0; };
+  const bool all_in_packs = kernel.columns % kPack == 0 && std::all_of(matrices.begin(), matrices.end(), in_packs);
+  dispatch_flag(is_gated(kernel.activation), [&](auto gated) {
+    if (kernel.type == Type::fp64) return launch(Tag<double>{}, std::false_type{}, gated);
+    dispatch_up_to_fp32(kernel.type, [&](auto tag) {
+      dispatch_flag(all_in_packs, [&](auto aligned) { launch(tag, aligned, gated); });
+    });
+  });
+}
+
+}  // namespace
+
+void Activate::on_cuda(const Gpu& gpu) const {
+  const dim3 grid(ceil_div(columns, kStrip), std::min<int64_t>(ceil_div(rows, kInFlight * kWarps), 65535));
+  dispatch_pass(*this, {input, up, output, slope}, [&](auto tag, auto aligned, auto gated) {
+    activate<typename decltype(tag)::type, aligned.value, gated.value><<<grid, kWarps * 32, 0, gpu.stream>>>(*this);
+  });
+  check_launch("activate");
+}
+
+void ActivateBackward::on_cuda(const Gpu& gpu) const {
+  const dim3 grid(ceil_div(columns, kStrip), parts);
+  dispatch_pass(*this, {d_output, input, up, d_input, d_up, output}, [&](auto tag, auto aligned, auto gated) {
+    using T = typename decltype(tag)::type;
+    activate_backward<T, aligned.value, gated.value><<<grid, kWarps * 32, 0, gpu.stream>>>(*this);
+  });
+  check_launch("activate_backward");
+}
+
+}  // namespace engine::kernels

@@ -1,0 +1,46 @@
+#include "ops/activation.h"
+
+#include <algorithm>
+
+#include "kernels/activation.h"
+#include "ops/column_sums.h"
+
+namespace engine::ops {
+namespace {
+
+kernels::Matrix matrix(const Tensor& tensor) { return {pointer(tensor), tensor.defined() ? tensor.stride(0) : 0}; }
+
+}  // namespace
+
+Operands operands_in(const Tensor& pre_activation, Activation activation) {
+  if (!is_gated(activation)) return {pre_activation, {}};
+  const int64_t half = pre_activation.size(1) / 2;
+  return {pre_activation.narrow(1, 0, half), pre_activation.narrow(1, half, half)};
+}
+
+void activate(Activation activation, const Operands& operands, const Tensor& output, const Tensor& slope) {
+  if (output.numel() == 0) return;
+  launch(kernels::Activate{activation, type_of(output), output.size(0), output.size(1), matrix(operands.input),
+                           matrix(operands.up), matrix(output), matrix(slope)},
+         output.device());
+}
+
+void activate_backward(Activation activation, const Tensor& d_output, const Operands& operands, bool input_is_slope,
+                       const ActivationResults& results, const Context& context) {
+  const int64_t rows = d_output.size(0), columns = d_output.size(1);
+  if (columns == 0) return;
+  // Many small parts balance the work best, but each writes a row of partial sums.
+  const int64_t parts = std::clamp<int64_t>(rows / 16, 1, results.sums ? 128 : 32768);
+  Tensor partials;
+  if (results.sums) {
+    partials = context.temporary({parts, 1, results.sums.into.numel()},
+                                 d_output.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
+  }
+  launch(kernels::ActivateBackward{activation, type_of(d_output), rows, columns, input_is_slope, matrix(d_output),
+                                   matrix(operands.input), matrix(operands.up), matrix(results.gradients.input),
+                                   matrix(results.gradients.up), matrix(results.output), pointer(partials), parts},
+         context.device);
+  if (results.sums) finish_sums(partials, results.sums);
+}
+
+}  // namespace engine::ops
