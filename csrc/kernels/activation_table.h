@@ -107,10 +107,10 @@ template <class Real, Family family, math::Accuracy accuracy = math::Accuracy::f
 HOST_DEVICE void with_curve(Activation activation, Body&& body) {
   switch (activation) {
 #define ROW(name, curve, has_gate)                                        \
-  case Activation::name:                                               \
+  case Activation::name:                                                  \
     if constexpr (family != (has_gate ? Family::plain : Family::gated)) { \
-      body([](Real x) { return Curves<Real, accuracy>::curve(x); });   \
-    }                                                                  \
+      body([](Real x) { return Curves<Real, accuracy>::curve(x); });      \
+    }                                                                     \
     break;
     ENGINE_ACTIVATIONS(ROW)
 #undef ROW

@@ -11,6 +11,8 @@ namespace engine::ops {
 
 using at::Tensor;
 
+class Blas;
+
 // A source of scratch tensors.
 class Memory {
  public:
@@ -25,6 +27,7 @@ struct Context {
   bool any_order = false;    // sums may be taken in no fixed order
   bool time_gemms = false;   // time the GEMM algorithms and keep the fastest
   Memory* memory = nullptr;  // null: torch's allocator
+  Blas* blas = nullptr;      // null: the device's is looked up
 
   // A contiguous, uninitialised tensor for an op's result.
   Tensor take(at::IntArrayRef shape, at::ScalarType type) const;
