@@ -1,0 +1,1 @@
+"""Text files -> token store -> packed, masked batches."""

@@ -1,0 +1,61 @@
+"""Cuts a token store into rows, shuffled anew in each epoch.
+
+The store is read as a ring. An epoch cuts it into windows of seq_length - 2 ids, from a random place on, and a row is
+one window between a cls and a sep. The documents' own frames divide a row into pieces, so no row needs padding.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.data.randomness import below, draw, permute
+from engine.data.store import FRAME, TokenStore
+from engine.data.tokenizer import SpecialIds
+
+
+class Rows(NamedTuple):
+    ids: np.ndarray  # [rows, seq_length]
+    opens: np.ndarray  # [rows, seq_length], true at the cls of each piece of text
+    filler: np.ndarray  # [rows, seq_length]
+    origins: np.ndarray  # [rows], where in the store column 1 comes from
+
+
+class RowCutter:
+    def __init__(self, store: TokenStore, special: SpecialIds, seq_length: int, key: np.ndarray) -> None:
+        self._store, self._special, self._key = store, special, key
+        self._window = np.arange(seq_length - FRAME)
+        self.rows_per_epoch = math.ceil(len(store.ids) / len(self._window))
+        # Enough for a row of short documents, with a part of one at either end.
+        self.max_pieces = math.ceil(seq_length / (store.short_document + FRAME)) + 2
+
+    def cut(self, numbers: np.ndarray) -> Rows:
+        """The rows with these numbers, which count on through the epochs."""
+        epochs, slots = np.divmod(numbers, self.rows_per_epoch)
+        keys = draw(self._key, epochs)
+        size = len(self._store.ids)
+        windows = permute(slots, self.rows_per_epoch, draw(keys, 0))
+        origins = (below(draw(keys, 1), size) + windows * len(self._window)) % size
+
+        ids = np.empty((len(numbers), len(self._window) + FRAME), dtype=np.int64)
+        ids[:, 0], ids[:, -1] = self._special.cls, self._special.sep
+        ids[:, 1:-1] = self._store.ids.take(origins[:, None] + self._window, mode="wrap")
+
+        # Where a window begins or ends within a frame, one or two special tokens are left with no text between them.
+        is_cls, is_sep = ids == self._special.cls, ids == self._special.sep
+        framing = is_cls | is_sep
+        filler = np.zeros_like(framing)
+        filler[:, :-1] = is_cls[:, :-1] & framing[:, 1:]
+        filler[:, 1:] |= is_sep[:, 1:] & framing[:, :-1]
+        ids[filler] = self._special.pad
+        return Rows(ids, is_cls & ~filler, filler, origins)
+
+    def piece_starts(self, rows: Rows) -> np.ndarray:
+        """Flat positions. In the rare row with more than `max_pieces`, the last documents share a piece."""
+        starts_filler = rows.filler.copy()
+        starts_filler[:, 1:] &= ~rows.filler[:, :-1]
+        room = self.max_pieces - np.count_nonzero(starts_filler, axis=1)
+        opens = rows.opens
+        if (np.count_nonzero(opens, axis=1) > room).any():
+            opens = opens & (np.cumsum(opens, axis=1) <= room[:, None])
+        return np.flatnonzero(opens | starts_filler)
