@@ -1,0 +1,182 @@
+#include "cuda/common.cuh"
+#include "kernels/optimizer.h"
+
+namespace engine::kernels {
+namespace {
+
+using namespace cuda;
+
+constexpr int kThreads = 256;
+
+// Neighbouring elements that move in one access. Four, not a Pack's eight, so that a warp's fp32 accesses have no gaps.
+template <class T, int width>
+struct alignas(sizeof(T) * width) Group {
+  T at[width];
+};
+
+template <int width>
+struct Position {
+  static constexpr int kWidth = width;
+  int64_t index;
+
+  template <class T>
+  __device__ Group<T, width>& in(T* values) const {
+    return *reinterpret_cast<Group<T, width>*>(values + index);
+  }
+};
+
+// Calls `body(position)` for this thread's share of the chunk: by fours where the slot allows it.
+template <class Body>
+__device__ __forceinline__ void walk(const Chunk& chunk, const Slot& slot, const Body& body) {
+  const int count = chunk.end - chunk.begin, grouped = slot.aligned ? count / 4 * 4 : 0;
+#pragma unroll 4
+  for (int i = threadIdx.x * 4; i < grouped; i += kThreads * 4) body(Position<4>{chunk.begin + i});
+#pragma unroll 1
+  for (int i = grouped + threadIdx.x; i < count; i += kThreads) body(Position<1>{chunk.begin + i});
+}
+
+template <class Half, int width>
+__device__ __forceinline__ void store_rounded(void* copy, Position<width> position,
+                                              const Group<float, width>& weights) {
+  Group<Half, width> rounded;
+#pragma unroll
+  for (int i = 0; i < width; ++i) rounded.at[i] = Half(weights.at[i]);
+  position.in(static_cast<Half*>(copy)) = rounded;
+}
+
+template <int width>
+__device__ __forceinline__ void store_copy(void* copy, Type type, Position<width> position,
+                                           const Group<float, width>& weights) {
+  type == Type::fp16 ? store_rounded<fp16>(copy, position, weights) : store_rounded<bf16>(copy, position, weights);
+}
+
+template <int width>
+__device__ __forceinline__ void clear(float* gradient, Position<width> position) {
+  Group<float, width> cleared;
+#pragma unroll
+  for (int i = 0; i < width; ++i) cleared.at[i] = kNoGradient;
+  position.in(gradient) = cleared;
+}
+
+// Thread 0 gets the result.
+template <class Real>
+__device__ __forceinline__ SumPair block_sums(Real first, Real second) {
+  __shared__ Real of_warp[2][kThreads / 32];
+  first = warp_sum(first), second = warp_sum(second);
+  if (threadIdx.x % 32 == 0) of_warp[0][threadIdx.x / 32] = first, of_warp[1][threadIdx.x / 32] = second;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    for (int warp = 1; warp < kThreads / 32; ++warp) first += of_warp[0][warp], second += of_warp[1][warp];
+  }
+  return {first, second};
+}
+
+__global__ void __launch_bounds__(kThreads) round_copies(SlotTable table) {
+  const Chunk chunk = table.chunk(blockIdx.x);
+  const Slot slot = table.slots[chunk.slot];
+  if (!slot.copy) return;
+  walk(chunk, slot, [&](auto position) {
+    const auto weights = position.in(slot.weight);
+    store_copy(slot.copy, table.copy_type, position, weights);
+  });
+}
+
+__global__ void __launch_bounds__(kThreads) measure_gradients(const __grid_constant__ OptimizerStep args) {
+  const Chunk chunk = args.table.chunk(blockIdx.x);
+  const Slot slot = args.table.slots[chunk.slot];
+  if (!slot.gradient) return;
+  float squares = 0;
+  uint32_t written = 0;
+  walk(chunk, slot, [&](auto position) {
+    const auto gradients = position.in(slot.gradient);
+#pragma unroll
+    for (float gradient : gradients.at) squares += gradient * gradient, written |= differs_from_no_gradient(gradient);
+  });
+  const SumPair sums = block_sums(squares, float(written != 0));
+  if (threadIdx.x == 0) args.chunk_sums[blockIdx.x] = sums;
+}
+
+__global__ void __launch_bounds__(kThreads) sum_slots(const __grid_constant__ OptimizerStep args) {
+  const Slot slot = args.table.slots[blockIdx.x];
+  const SumPair* of_chunk = args.chunk_sums + slot.first_chunk;
+  const int64_t chunks = slot.gradient ? ceil_div(slot.size, kChunk) : 0;
+  double first = 0, second = 0;
+#pragma unroll 4
+  for (int64_t c = threadIdx.x; c < chunks; c += kThreads) first += of_chunk[c].first, second += of_chunk[c].second;
+  const SumPair sums = block_sums(first, second);
+  if (threadIdx.x == 0) args.steps[blockIdx.x].sums = sums;
+}
+
+__global__ void __launch_bounds__(kThreads) decide_step(const __grid_constant__ OptimizerStep args) {
+  double squares = 0;
+  for (int64_t slot = threadIdx.x; slot < args.table.slot_count; slot += kThreads)
+    squares += args.steps[slot].sums.first;
+  squares = block_sums(squares, 0.).first;
+  if (threadIdx.x == 0) args.decide(squares);
+  __syncthreads();
+  for (int64_t slot = threadIdx.x; slot < args.table.slot_count; slot += kThreads) args.prepare(slot);
+}
+
+enum class Pass { adamw, lamb_moments, lamb_weights };
+
+template <Pass pass>
+__global__ void __launch_bounds__(kThreads) update(const __grid_constant__ OptimizerStep args) {
+  constexpr bool moves_moments = pass != Pass::lamb_weights, moves_weights = pass != Pass::lamb_moments;
+  // Backwards where the pass before went forwards: its last chunks are still in the L2 cache.
+  const int64_t index = moves_moments ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const Chunk chunk = args.table.chunk(index);
+  const Slot slot = args.table.slots[chunk.slot];
+  if (!args.steps[chunk.slot].updates) {
+    if (moves_moments && slot.gradient) walk(chunk, slot, [&](auto position) { clear(slot.gradient, position); });
+    return;
+  }
+  const Adam adam = args.adam(chunk.slot);
+  const float step_size = moves_weights ? args.step_size(chunk.slot) : 0;
+  float weight_squares = 0, direction_squares = 0;
+  walk(chunk, slot, [&](auto position) {
+    constexpr int width = decltype(position)::kWidth;
+    auto weights = position.in(slot.weight), means = position.in(slot.mean), variances = position.in(slot.variance);
+    if (moves_moments) {
+      const auto gradients = position.in(slot.gradient);
+#pragma unroll
+      for (int i = 0; i < width; ++i) adam.absorb(gradients.at[i], means.at[i], variances.at[i]);
+      position.in(slot.mean) = means, position.in(slot.variance) = variances;
+      clear(slot.gradient, position);
+    }
+#pragma unroll
+    for (int i = 0; i < width; ++i) {
+      const float direction = adam.direction(weights.at[i], means.at[i], variances.at[i]);
+      weight_squares += weights.at[i] * weights.at[i], direction_squares += direction * direction;
+      weights.at[i] -= step_size * direction;
+    }
+    if (moves_weights) position.in(slot.weight) = weights;
+    if (moves_weights && slot.copy) store_copy(slot.copy, args.table.copy_type, position, weights);
+  });
+  if (moves_weights) return;
+  const SumPair sums = block_sums(weight_squares, direction_squares);
+  if (threadIdx.x == 0) args.chunk_sums[index] = sums;
+}
+
+}  // namespace
+
+void RoundCopies::on_cuda(const Gpu& gpu) const {
+  round_copies<<<table.chunk_count, kThreads, 0, gpu.stream>>>(table);
+  check_launch("round_copies");
+}
+
+void OptimizerStep::on_cuda(const Gpu& gpu) const {
+  auto run = [&](auto kernel, int64_t blocks) { kernel<<<blocks, kThreads, 0, gpu.stream>>>(*this); };
+  run(measure_gradients, table.chunk_count);
+  run(sum_slots, table.slot_count);
+  run(decide_step, 1);
+  if (rule.lamb) {
+    run(update<Pass::lamb_moments>, table.chunk_count);
+    run(sum_slots, table.slot_count);
+    run(update<Pass::lamb_weights>, table.chunk_count);
+  } else {
+    run(update<Pass::adamw>, table.chunk_count);
+  }
+  check_launch("the optimizer's step");
+}
+
+}  // namespace engine::kernels
