@@ -1,0 +1,80 @@
+"""Drives the fused optimizer, whose rate, step and loss scale live on the device."""
+
+import math
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from engine.native import extension
+from engine.runtime.config import EngineConfig
+from engine.runtime.parameters import Parameters
+from engine.runtime.reports import PendingReport, Scalars
+
+_FIRST_LOSS_SCALE = 2.0**16
+_MOST_SKIPPED_IN_A_ROW = 32  # enough for the loss scale to fall from its highest to 1
+# Steps between an update and the look at its report. Fixed, so that all processes stop at the same step.
+_REPORT_LAG = 8
+_SAVED = ("step", "nominal_weight", "skipped_steps", "skipped_in_a_row")
+_SAVED_FOR_FP16 = ("loss_scale", "steps_at_this_scale")
+
+
+class Optimizer:
+    def __init__(self, parameters: Parameters, config: EngineConfig, dynamic_loss_scale: bool) -> None:
+        settings = config.optimizer
+        lowest_trust, highest_trust = settings.trust_ratio or (0, math.inf)
+        self._rule = extension().UpdateRule(
+            lamb=settings.name == "lamb",
+            beta1=settings.betas[0],
+            beta2=settings.betas[1],
+            eps=settings.eps,
+            weight_decay=settings.weight_decay,
+            bias_correction=settings.bias_correction,
+            lowest_trust=lowest_trust,
+            highest_trust=highest_trust,
+            clipping=config.gradient_clipping or 0,
+            dynamic_loss_scale=dynamic_loss_scale,
+        )
+        self._parameters = parameters
+        self._first = Scalars(loss_scale=_FIRST_LOSS_SCALE if dynamic_loss_scale else 1)
+        self._saved = _SAVED + _SAVED_FOR_FP16 if dynamic_loss_scale else _SAVED
+        self._scalars = torch.tensor(self._first, dtype=torch.float64, device=parameters.totals.device)
+        self._scalar = dict(zip(Scalars._fields, self._scalars, strict=True))
+        self._unchecked: deque[PendingReport] = deque()
+
+    def expect_weight(self, total: Tensor) -> None:
+        """Sets the count by which backward divides, from a guess at a step's total weight. Later steps may raise it."""
+        self._scalar["nominal_weight"].copy_(torch.where(total > 0, total.log2().floor().exp2(), 1))
+
+    def weigh(self, loss: Tensor, weight: float | Tensor) -> Tensor:
+        """Counts a micro-batch into the step's totals, and returns the gradient that its backward starts from."""
+        weights, weighted_losses = self._parameters.totals
+        weights.add_(weight)
+        if isinstance(weight, Tensor):
+            weighted_losses.add_(torch.where(weight == 0, 0, loss.detach() * weight))  # A mean over nothing is NaN.
+        else:
+            weighted_losses.add_(loss.detach(), alpha=weight)
+        return self._scalar["loss_scale"] / self._scalar["nominal_weight"] * weight
+
+    def step(self, rate: float) -> PendingReport:
+        parameters = self._parameters
+        self._scalar["rate"].fill_(rate)
+        parameters.kernels.step(self._rule, self._scalars, parameters.totals, parameters.updates)
+        parameters.mark_updated()
+        self._unchecked.append(PendingReport(self._scalars))
+        return self._unchecked[-1]
+
+    def raise_if_diverged(self) -> None:
+        if len(self._unchecked) > _REPORT_LAG:
+            report = self._unchecked.popleft().result()
+            if report.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+                raise report.diverged()
+
+    def scalars_to_save(self) -> dict[str, float]:
+        return {name: self._scalar[name].item() for name in self._saved}
+
+    def load_scalars(self, saved: dict[str, float]) -> None:
+        """A loss scale is taken only from fp16 to fp16."""
+        scalars = self._first._replace(**{name: saved[name] for name in self._saved if name in saved})
+        self._scalars.copy_(torch.tensor(scalars, dtype=torch.float64))
+        self._unchecked.clear()

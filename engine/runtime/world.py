@@ -1,0 +1,125 @@
+"""The processes of a run, and this one's device."""
+
+import atexit
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from engine.errors import UserError
+
+T = TypeVar("T")
+
+# A process that dies closes its connections, which ends the wait. A slow one is waited for.
+_PATIENCE = timedelta(days=30)
+
+
+@dataclass(frozen=True)
+class World:
+    """Its collectives run on the CPU, so none of them waits for a GPU. Every process must make the same calls."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    group: Any = None  # None outside torchrun
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def distributed(self) -> bool:
+        return self.group is not None
+
+    def gather(self, value: T) -> list[T]:
+        """Each process's `value`, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        """Whether `flag` is set in any process."""
+        if self.size == 1:
+            return flag
+        votes = torch.tensor(int(flag))
+        dist.all_reduce(votes, group=self.group)
+        return bool(votes)
+
+    def on_all(self, action: Callable[[], T]) -> T:
+        """Runs `action` in every process. A UserError in one is raised in all."""
+        try:
+            result = action()
+        except UserError as error:
+            self.gather(error)
+            raise
+        for failure in self.gather(None):
+            if failure is not None:
+                raise failure
+        return result
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Runs `action` in the first process, while the others wait. All get its result, or its UserError."""
+        result: Any = self.on_all(action if self.is_main else lambda: None)
+        return self.gather(result)[0]
+
+
+def join_world(device: str = "auto", home: torch.device | None = None) -> World:
+    """Starts torch's process group under torchrun, unless there is one. `home` is where the model is now."""
+    started = dist.is_available() and dist.is_initialized()
+    chosen = _choose_device(device, home)
+    if not started and not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        return World(chosen)
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
+    if not started:
+        dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
+        atexit.register(_leave)
+    world = World(chosen, dist.get_rank(), dist.get_world_size(), _patient_group(dist.group.WORLD))
+    if chosen.type == "cuda" and dist.get_backend() == "nccl":
+        _check_gpus_differ(world)
+    return world
+
+
+def _choose_device(name: str, home: torch.device | None) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    index = None if name == "auto" else torch.device(name).index
+    if (index or 0) >= count:
+        found = f"{count}, numbered from 0" if count else "none"
+        raise UserError(
+            f"device is {name}, but of GPUs torch finds {found}; use auto or cpu, or ask `bert-engine doctor`"
+        )
+    if index is not None:
+        return torch.device("cuda", index)
+    if "LOCAL_RANK" in os.environ:
+        # A scheduler may show each process its own GPU alone.
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % count)
+    return home if home and home.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
+
+
+def _check_gpus_differ(world: World) -> None:
+    gpus = world.gather(str(torch.cuda.get_device_properties(world.device).uuid))
+    if len(set(gpus)) < world.size:
+        raise UserError(
+            f"each process needs a GPU of its own; got {world.size} processes on {len(set(gpus))}. "
+            "Lower torchrun's --nproc-per-node, and leave device at auto"
+        )
+
+
+@functools.lru_cache(maxsize=1)
+def _patient_group(default_group: object) -> Any:
+    """Cached by the default group, which it does not outlive."""
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+def _leave() -> None:
+    _patient_group.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
