@@ -11,7 +11,7 @@ from engine.errors import UserError
 
 S = TypeVar("S", bound="Settings")
 
-# By the first word of pydantic's error type.
+# By pydantic's error type, or its first word.
 _NEEDS = {
     "int": "be a whole number",
     "float": "be a number",
@@ -19,6 +19,7 @@ _NEEDS = {
     "path": "be a path",
     "tuple": "be a list",
     "missing": "have more items",
+    "too_long": "have fewer items",
     "model": "hold keys with values",
 }
 
@@ -26,7 +27,7 @@ _NEEDS = {
 class Settings(BaseModel):
     """Immutable, with no unknown keys. `model_fields_set` holds the keys that were really given.
 
-    A validator's ValueError is printed after the key, or for a whole section after the section's name.
+    A validator's ValueError is printed after its key or section, unless it starts with a key of that section.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
@@ -122,14 +123,18 @@ def _describe(schema: type[Settings], key: str, errors: list[Mapping[str, Any]])
         return f"{key} is required"
     if error["type"] == "value_error":
         reason = str(error["ctx"]["error"])
-        return f"{key}: {reason}" if key and not reason.startswith(f"{key}.") else reason
-    needs = dict.fromkeys(map(_need, errors))
+        if not key or reason.startswith(f"{key}."):
+            return reason
+        return f"{key} {reason}" if reason.startswith("must ") else f"{key}: {reason}"
+    # A union fails once for each of its members.
+    needs = dict.fromkeys(_need(other) for other in errors if other["input"] is error["input"])
     return f"{key or 'the config'} must {' or '.join(needs)}; got {error['input']!r:.80}"
 
 
 def _need(error: Mapping[str, Any]) -> str:
     """What follows "must". Pydantic's own words serve for bounds and choices: "Input should be greater than 0"."""
-    return _NEEDS.get(error["type"].split("_")[0]) or error["msg"].split(" should ", 1)[-1]
+    kind = error["type"]
+    return _NEEDS.get(kind, _NEEDS.get(kind.split("_")[0])) or error["msg"].split(" should ", 1)[-1]
 
 
 def _suggest(key: str, known: list[str]) -> str:

@@ -76,7 +76,7 @@ def prepare_corpus(
 def _changed(what: str, output: Path) -> UserError:
     return UserError(
         f"{what} has changed since the run in {output} began, so it cannot go on with the same batches; "
-        f"put back what it had, or start a new run with another output"
+        "put back what it had, or start a new run with another output"
     )
 
 
@@ -115,7 +115,11 @@ class _Preparation:
         stores = _open_stores(folder)
         if stores is None:
             with self._lock(folder):
-                stores = _open_stores(folder) or self._write_stores(folder, tokenizer)
+                try:
+                    stores = _open_stores(folder) or self._write_stores(folder, tokenizer)
+                except UserError:
+                    shutil.rmtree(folder, ignore_errors=True)  # The mended text will have another folder.
+                    raise
                 shutil.rmtree(folder / "spool", ignore_errors=True)
         train, valid = stores
         origin = "" if self.valid else ", held out of data.train"

@@ -3,6 +3,7 @@
 import glob
 import importlib.util
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,8 +16,12 @@ _COMPRESSED = (".gz", ".bz2", ".xz")
 _CORPUS_SUFFIXES = {"", ".txt", ".text", ".md", ".rst", ".raw", ".tokens", ".train", ".valid", ".test"}
 _CORPUS_SUFFIXES |= {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
 # What people and tools leave beside the shards of a corpus.
-_COMPANIONS = {"readme", "read_me", "license", "licence", "copying", "changelog", "md5sums", "sha256sums", "_success"}
-_COMPANIONS |= {"dataset_info", "dataset_infos", "dataset_dict", "__macosx", "__pycache__"}
+_COMPANION = re.compile(
+    r"""[.].* | ~[$].* | __.*__ | __macosx | _success | read.?me([._ -].*)?
+    | (licen[cs]e|copying|changelog|(md5|sha\d*|check)sums)([.](txt|md|rst))?
+    | (dataset_infos?|dataset_dict|metadata|manifest|state)[.]json""",
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 def content_suffix(path: Path) -> str:
@@ -32,13 +37,12 @@ def pydoc_path() -> Path | None:
 def find_files(sources: Sequence[str], key: str, outside: Sequence[Path] = ()) -> tuple[list[Path], list[Path]]:
     """The files to read, each once and in a fixed order, and the ones that were passed over.
 
-    Folders and globs do not reach into `outside`, so a run's output may lie within the folder of its text.
+    A folder or glob does not reach down into `outside`, so a run's output may lie within the folder of its text.
     """
-    barred = [folder.resolve() for folder in outside]
     used: dict[Path, Path] = {}
     skipped: list[Path] = []
     for source in sources:
-        wanted, unwanted = _expand(source, key, barred)
+        wanted, unwanted = _expand(source, key, outside)
         if not wanted:
             seen = f", only {name_some(unwanted)}; name a file, or use a glob, to read it anyway" if unwanted else ""
             raise UserError(f"{key}: {source} holds no text files{seen}")
@@ -53,7 +57,7 @@ def name_some(names: Sequence[object], limit: int = 8) -> str:
     return ", ".join(map(str, names[:limit])) + rest
 
 
-def _expand(source: str, key: str, barred: list[Path]) -> tuple[list[Path], list[Path]]:
+def _expand(source: str, key: str, outside: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     if source == PYDOC and (topics := pydoc_path()):
         return [topics], []
     path = Path(source).expanduser()
@@ -61,6 +65,7 @@ def _expand(source: str, key: str, barred: list[Path]) -> tuple[list[Path], list
         return [path], []
     if path.exists() and not path.is_dir():
         raise UserError(f"{key}: {source} is a pipe or a device, which cannot be read twice; save the text to a file")
+    barred = [folder.resolve() for folder in outside if not path.resolve().is_relative_to(folder.resolve())]
     if path.is_dir():
         verdicts = {file: _is_corpus_file(file) for file in _walk(path, barred)}
     else:
@@ -93,8 +98,7 @@ def _walk(folder: Path, barred: list[Path]) -> Iterator[Path]:
 
 
 def _is_companion(path: Path) -> bool:
-    name = path.name.lower()
-    return name.startswith((".", "~$")) or name.split(".")[0] in _COMPANIONS
+    return bool(_COMPANION.fullmatch(path.name))
 
 
 def _is_corpus_file(path: Path) -> bool:

@@ -52,7 +52,7 @@ def _choose_holdout(text: Spool) -> _Tails:
     digests, lengths, copies = _lowest_digests(text)
     weights = lengths * copies
     budget = max(1, min(int(HELD_OUT_SHARE * text.tokens), MAX_HELD_OUT_TOKENS))
-    limit = max(budget, min(weights.min(), text.tokens // 2, 4 * MAX_HELD_OUT_TOKENS))
+    limit = min(max(budget, weights.min()), text.tokens // 2, 4 * MAX_HELD_OUT_TOKENS)
     eligible = np.where(weights <= limit, weights, 0)
     held = np.where((eligible > 0) & (np.cumsum(eligible) - eligible < budget), lengths, 0)
     missing = budget - int((held * copies).sum())

@@ -3,6 +3,7 @@
 import csv
 import difflib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import IO
@@ -12,6 +13,7 @@ from engine.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _HEAD_LINES = 50  # A title and notes may stand above the header.
+_QUOTATION = re.compile(r'(?<![^\t])"[^"\t]+"[^"\t\n][^\t\n]*')  # Such as: "Yes," she said.
 
 
 def json_lines(text: IO[str], name: str, column: str) -> Iterator[str]:
@@ -45,18 +47,23 @@ def json_lines(text: IO[str], name: str, column: str) -> Iterator[str]:
 
 def csv_rows(text: IO[str], name: str, column: str) -> Iterator[str]:
     csv.field_size_limit(2**31 - 1)
-    head = list(islice(text, _HEAD_LINES))
+    lines = (line.rstrip(" \n").lstrip("\ufeff") + "\n" for line in text)
+    head = list(islice(lines, _HEAD_LINES))
     if not "".join(head).strip():
         return
-    above, delimiter, header = _find_header(head, name, column)
+    above, delimiter = _find_header(head, name, column)
+    header = _cells(head[above], delimiter)
     index = header.index(_column_name(header, column, f"{name}, line {above + 1}"))
-    rows = csv.reader(chain(head[above + 1 :], text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    body: Iterator[str] = chain(head[above + 1 :], lines)
+    if len(header) == 1:
+        delimiter = "\t"  # With no other column, a comma can only be part of the text.
+    if delimiter == "\t":
+        body = map(_quote_quotations, body)
+    rows = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = above + 2
     try:
         for row in rows:
             if row != header and "".join(row).strip():
-                if len(header) == 1:
-                    row = [", ".join(row)]  # With no other column, a comma can only be part of the text.
                 if len(row) <= index or "".join(row[len(header) :]).strip():
                     raise csv.Error(f"the header has {len(header)} fields and this row has {len(row)}")
                 yield row[index]
@@ -90,19 +97,38 @@ def parquet_rows(file: IO[bytes], column: str) -> Iterator[str]:
         raise UserError(f"{file.name} is damaged or is not Parquet ({error}); copy it again") from None
 
 
-def _find_header(head: list[str], name: str, column: str) -> tuple[int, str, list[str]]:
-    """The number of lines above the header, the delimiter and the column names."""
-    candidates = [
-        (number, delimiter, next(csv.reader([line.replace("\0", "")], delimiter=delimiter, skipinitialspace=True)))
-        for number, line in enumerate(head)
-        for delimiter in _DELIMITERS
-        if line.strip()
-    ]
-    for candidate in candidates:
-        if _fold(column) in map(_fold, candidate[2]):
-            return candidate
-    number, _, names = max(candidates[: len(_DELIMITERS)], key=lambda candidate: len(candidate[2]))
-    raise _no_such_column(names, column, f"{name}, line {number + 1}")
+def _find_header(head: list[str], name: str, column: str) -> tuple[int, str]:
+    """The number of lines above the header, and the delimiter."""
+    tables = {delimiter: [_cells(line, delimiter) for line in head] for delimiter in _DELIMITERS}
+    for number in range(len(head)):
+        for delimiter, rows in tables.items():
+            if _fold(column) in map(_fold, rows[number]) and not _is_data(rows, number, column):
+                return number, delimiter
+    widths = {(number, _filled(row)): row for rows in tables.values() for number, row in enumerate(rows)}
+    number, width = min(widths, key=lambda place: (-min(place[1], 2), place[0], -place[1]))
+    raise _no_such_column(widths[number, width], column, f"{name}, line {number + 1}")
+
+
+def _is_data(rows: list[list[str]], number: int, column: str) -> bool:
+    """Whether a row that holds the column's name is a record, say of type "text", below a header that lacks it."""
+    row = rows[number]
+    if number == 0 or _filled(rows[number - 1]) < max(_filled(row), 2):
+        return False
+    # Two cells above two may also be a title with a comma in it.
+    return _filled(row) > 2 or any(other != row and _fold(column) in map(_fold, other) for other in rows)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line.replace("\0", "")], delimiter=delimiter, skipinitialspace=True))
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _quote_quotations(line: str) -> str:
+    """Tab-separated files are often written with no quoting, so that a text may begin with a quotation."""
+    return _QUOTATION.sub(lambda field: '"' + field[0].replace('"', '""') + '"', line) if '"' in line else line
 
 
 def _column_name(names: Sequence[str], column: str, where: str) -> str:

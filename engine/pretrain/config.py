@@ -117,12 +117,12 @@ def set_key(values: dict[str, Any], key: str, value: Any) -> None:
             set_key(values, f"{key}.{name}", item)
         return
     *sections, name = key.split(".")
-    for section in sections:
+    for depth, section in enumerate(sections, 1):
         if values.get(section) is None:
             values[section] = {}
         values = values[section]
         if not isinstance(values, dict):
-            raise UserError(f"cannot set {key}: {section} has a value, not keys of its own")
+            raise UserError(f"cannot set {key}: {'.'.join(sections[:depth])} has a value, not keys of its own")
     values[name] = value
 
 

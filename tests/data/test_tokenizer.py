@@ -1,0 +1,142 @@
+import json
+
+import numpy as np
+import pytest
+import tokenizers
+
+from engine.data import vocabulary
+from engine.data.config import DataConfig
+from engine.data.documents import TextFile
+from engine.data.tokenizer import load_tokenizer
+from engine.data.words import Boundaries
+from engine.errors import UserError
+from tests.data.samples import prose, stored_ids, stored_texts, write
+
+TYPED = "ba [MASK] ko [SEP] <s> mi</s> <mask> [CLS] <pad>"
+BERT_SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+
+
+def train(tmp_path, documents, size):
+    path = write(tmp_path / "a.txt", documents)
+    return vocabulary.train_tokenizer([TextFile.inspect(path, DataConfig(train=path))], size)
+
+
+def assert_transformers_agrees(tokenizer, folder):
+    tokenizer.save(folder, max_length=77)
+    (folder / "config.json").write_text('{"model_type": "bert"}')
+    theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
+    text = "Balan korit, Café mi."
+    assert theirs(text)["input_ids"] == tokenizer.encode_prompt(text)
+    assert (theirs.mask_token_id, theirs.pad_token_id) == (tokenizer.special.mask, tokenizer.special.pad)
+    assert tokenizer.special.mask in theirs(f"ba {theirs.mask_token}.")["input_ids"]
+    assert (theirs.model_max_length, len(theirs)) == (77, tokenizer.vocab_size)
+    assert load_tokenizer(folder).fingerprint == tokenizer.fingerprint
+
+
+def test_special_tokens_typed_in_the_corpus_stay_text(prepare, tmp_path, any_tokenizer):
+    corpus = prepare(write(tmp_path / "a.txt", [TYPED, "ba"]), tokenizer=any_tokenizer)
+    assert not corpus.tokenizer.is_special[stored_ids(corpus.train)[0]].any()
+    assert [text.lower().replace(" ", "") for text in stored_texts(corpus)] == [TYPED.lower().replace(" ", ""), "ba"]
+
+
+def test_truncation_and_padding_in_a_tokenizer_file_are_turned_off(prepare, tmp_path, tokenizer_files):
+    limited = tokenizers.Tokenizer.from_file(str(tokenizer_files["byte_level"]))
+    limited.enable_truncation(8)
+    limited.enable_padding(length=8)
+    limited.save(str(tmp_path / "limited.json"))
+    documents = [*prose(2), "ba"]
+    corpus = prepare(write(tmp_path / "a.txt", documents), tokenizer=str(tmp_path / "limited.json"))
+    assert stored_texts(corpus) == documents
+
+
+def test_a_prompt_may_call_the_mask_by_either_name(any_tokenizer):
+    tokenizer = load_tokenizer(any_tokenizer)
+    special, (words, _) = tokenizer.special, tokenizer.encode(["balan"])
+    expected = [special.cls, special.mask, *tokenizer.encode([" balan"])[0], special.mask, special.sep]
+    assert tokenizer.encode_prompt("[MASK] balan <mask>") == expected
+    assert tokenizer.decode(words.tolist()) == "balan"
+
+
+def test_a_saved_tokenizer_is_the_same_in_transformers(any_tokenizer, tmp_path):
+    assert_transformers_agrees(load_tokenizer(any_tokenizer), tmp_path)
+
+
+def test_a_trained_tokenizer_is_the_same_in_transformers(tmp_path):
+    assert_transformers_agrees(train(tmp_path, prose(20), 100), tmp_path / "saved")
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google-bert/bert-base-uncased",
+        "FacebookAI/roberta-base",
+        "FacebookAI/xlm-roberta-base",
+        "sentence-transformers/all-MiniLM-L6-v2",
+    ],
+)
+def test_published_tokenizers(name, tmp_path):
+    try:
+        tokenizer = load_tokenizer(name)
+    except UserError as error:
+        pytest.skip(str(error))
+    assert_transformers_agrees(tokenizer, tmp_path)
+    ids, _ = tokenizer.encode([TYPED + " word" * 600])
+    assert len(ids) > 600 and not tokenizer.is_special[ids].any()
+    ids, _ = tokenizer.encode(["A (hypsilophodont) ate, überraschenderweise, 語語."])
+    starts = Boundaries(tokenizer).starts_word(ids[:-1], ids[1:])
+    words = [tokenizer.decode(word.tolist()) for word in np.split(ids, starts.nonzero()[0] + 1)]
+    assert words[1:6] == ["(", "hypsilophodont", ")", "ate", ","] and words[6].endswith("berraschenderweise")
+
+
+@pytest.mark.parametrize(("words", "expected"), [(["ko", "ba"], [6, 5]), (["ko", "Ba"], [6, 1])])
+def test_a_vocab_txt_is_cased_if_it_has_capitals(tmp_path, words, expected):
+    (tmp_path / "vocab.txt").write_bytes("\r\n".join([*BERT_SPECIALS, *words, ""]).encode("utf-8-sig"))
+    for source in (tmp_path, tmp_path / "vocab.txt"):
+        assert load_tokenizer(source).encode(["Ba Ko"])[0].tolist() == expected
+
+
+def test_vocab_json_with_merges_loads(tmp_path, tokenizer_files):
+    original = load_tokenizer(tokenizer_files["byte_level"])
+    original.backend.model.save(str(tmp_path))
+    assert load_tokenizer(tmp_path).encode_prompt("Balan [MASK].") == original.encode_prompt("Balan [MASK].")
+
+
+def test_special_tokens_may_have_any_name(tmp_path):
+    write(tmp_path / "vocab.txt", ["\n".join([*BERT_SPECIALS[:4], "ba", "@gap@"])])
+    with pytest.raises(UserError, match=r"has no mask token .* name one as mask_token"):
+        load_tokenizer(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"mask_token": {"content": "@gap@"}}))
+    assert load_tokenizer(tmp_path).encode_prompt("ba @gap@ [MASK]") == [2, 4, 5, 5, 3]
+
+
+def test_a_tokenizer_that_cannot_be_read_is_named(tmp_path):
+    write(tmp_path / "broken" / "tokenizer.json", ["{"])
+    write(tmp_path / "notes.txt", ["some prose"])
+    for source, message in [
+        ("none/vocab.txt", "does not exist"),
+        ("", "has no tokenizer.json"),
+        ("broken", "cannot read the tokenizer"),
+        ("notes.txt", "has no line .UNK."),
+    ]:
+        with pytest.raises(UserError, match=message):
+            load_tokenizer(tmp_path / source)
+
+
+def test_training_a_vocabulary_repeats(tmp_path):
+    assert len({train(tmp_path, prose(20), 60).fingerprint for _ in range(4)}) == 1
+
+
+def test_a_vocabulary_keeps_to_its_size_however_many_letters_the_text_has(tmp_path):
+    tokenizer = train(tmp_path, [*prose(20), "".join(map(chr, range(0x4E00, 0x5000))), "αβγδ εζηθ"], 64)
+    assert tokenizer.vocab_size == tokenizer.backend.get_vocab_size() == 64
+    assert tokenizer.is_special.sum() == 5 and not tokenizer.is_special[tokenizer.encode(prose(1))[0]].any()
+
+
+def test_a_vocabulary_is_trained_on_a_bounded_sample_of_every_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(vocabulary, "SAMPLE_CHARS", 1000)
+    paths = [write(tmp_path / f"{word}.txt", [word] * 200 + ["zzz"] * 200) for word in ("first", "other")]
+    files = [TextFile.inspect(path, DataConfig(train=path)) for path in paths]
+    tokens = vocabulary.train_tokenizer(files, 100).backend.get_vocab()
+    assert "first" in tokens and "other" in tokens and "z" not in tokens
