@@ -37,6 +37,12 @@ Tensor dense(const Tensor& tensor) {
 
 std::string name_of(at::ScalarType type) { return "torch." + std::string(c10::getDtypeNames(type).first); }
 
+void check_plain(const Tensor& tensor, const char* name) {
+  TORCH_CHECK_TYPE(tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.has_storage() &&
+                       (tensor.numel() == 0 || tensor.storage().data()),
+                   name, " must be a plain dense tensor; got one that is sparse, nested, sharded or without memory");
+}
+
 void check_device(at::Device device) {
   if (device.is_cpu()) return;
   TORCH_CHECK_VALUE(device.is_cuda(), "bert-engine runs on cpu and cuda; got a tensor on ", device);

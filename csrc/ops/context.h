@@ -64,6 +64,9 @@ Tensor dense(const Tensor& tensor);
 // As Python prints it: torch.bfloat16.
 std::string name_of(at::ScalarType type);
 
+// Raises for a tensor without memory of its own that kernels can read: a sparse, nested, sharded or fake one.
+void check_plain(const Tensor& tensor, const char* name);
+
 // Raises unless this build has kernels for `device`.
 void check_device(at::Device device);
 

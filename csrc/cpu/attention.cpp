@@ -1,0 +1,232 @@
+// A thread takes one head of one sequence, and walks its queries in blocks whose scores stay in the cache.
+#include "kernels/attention.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+#include <ATen/ops/addmm_cpu_dispatch.h>
+#include <ATen/ops/from_blob.h>
+
+#include <atomic>
+#include <vector>
+
+#include "cpu/common.h"
+
+namespace engine::kernels {
+namespace {
+
+using Vector = at::vec::Vectorized<float>;
+
+constexpr int kBlock = 128;  // queries
+constexpr int kTile = 16;    // the side of a dropout tile
+
+struct Matrix {
+  float* data;
+  int64_t rows, columns, stride;
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+  Matrix slice(int64_t first, int64_t count) const { return {(*this)[first], count, columns, stride}; }
+  at::Tensor plain() const { return at::from_blob(data, {rows, columns}, {stride, 1}); }
+  at::Tensor transposed() const { return at::from_blob(data, {columns, rows}, {1, stride}); }
+};
+
+// Grows, and is reused from one head to the next.
+class Buffer {
+ public:
+  // Rows have room for whole dropout tiles.
+  Matrix shaped(int64_t rows, int64_t columns) {
+    const int64_t stride = round_up(columns, kTile);
+    if (int64_t(values_.size()) < rows * stride) values_.resize(rows * stride);
+    return {values_.data(), rows, columns, stride};
+  }
+
+ private:
+  std::vector<float> values_;
+};
+
+void multiply(const at::Tensor& a, const at::Tensor& b, const Matrix& into, float scale = 1, bool accumulate = false) {
+  at::Tensor result = into.plain();
+  at::cpu::addmm_(result, a, b, accumulate ? 1 : 0, scale);
+}
+
+// One head of one sequence at a time, in fp32.
+class Head {
+ public:
+  explicit Head(const AttentionProblem& problem) : problem_(problem) {}
+
+  int sequence, index;
+  Span span;
+  Matrix q, k, v;
+
+  void load(int64_t task) {
+    sequence = task / problem_.heads, index = task % problem_.heads, span = problem_.sequences[sequence];
+    q = gather(problem_.qkv, 0, 3, q_), k = gather(problem_.qkv, 1, 3, k_), v = gather(problem_.qkv, 2, 3, v_);
+  }
+
+  // This head's columns in one of the `parts` of a [tokens, parts, heads, head_size].
+  Matrix gather(const void* tensor, int part, int parts, Buffer& buffer) const {
+    const Matrix into = buffer.shaped(span.length, problem_.head_size);
+    for (int row = 0; row < span.length; ++row) {
+      const float* from = cpu::read({tensor, problem_.type}, offset(row, part, parts), into.columns, into[row]);
+      if (from != into[row]) std::copy_n(from, into.columns, into[row]);
+    }
+    return into;
+  }
+  void scatter(const Matrix& from, void* tensor, int part, int parts) const {
+    for (int row = 0; row < span.length; ++row) {
+      cpu::write({tensor, problem_.type}, offset(row, part, parts), from.columns, from[row]);
+    }
+  }
+
+  int64_t statistic(int query) const { return int64_t(index) * problem_.sequences.tokens + span.first + query; }
+
+  // The masked scores of the block of queries from `first` on, over the keys that any of them sees.
+  Matrix scores(int first) {
+    const int rows = std::min(kBlock, span.length - first), keys = problem_.causal ? first + rows : span.length;
+    const Matrix result = scores_.shaped(rows, keys);
+    multiply(q.slice(first, rows).plain(), k.slice(0, keys).transposed(), result, problem_.scale);
+    for (int row = 0; row < rows; ++row) {
+      if (problem_.bias.values.data) add_bias(first + row, keys, result[row]);
+      if (problem_.causal) std::fill(result[row] + first + row + 1, result[row] + keys, -INFINITY);
+    }
+    return result;
+  }
+
+  // What dropout multiplies each probability of `query` by. A block's queries must be asked for in order.
+  const float* dropout_factors(int query, int keys) {
+    const int tiles = ceil_div(keys, kTile);
+    float* factors = factors_.shaped(1, keys).data;
+    const Dropout dropout = problem_.dropout;
+    if (!dropout.key) return std::fill_n(factors, keys, 1.f) - keys;
+    if (query % kTile == 0) draw(query / kTile, tiles);
+    for (int tile = 0; tile < tiles; ++tile) {
+      const uint32_t* words = &words_[8 * tile + word_in_tile(query, 0)];
+      const uint32_t even = words[0] >> bit_in_word(query, 0), odd = words[1] >> bit_in_word(query, 0);
+#pragma omp simd
+      for (int key = 0; key < kTile; ++key) {
+        const uint32_t word = word_in_tile(0, key) ? odd : even;
+        factors[tile * kTile + key] = (word >> bit_in_word(0, key) & 1) ? dropout.scale : 0.f;
+      }
+    }
+    return factors;
+  }
+
+ private:
+  int64_t offset(int row, int part, int parts) const {
+    return (int64_t(span.first + row) * parts + part) * problem_.hidden() + int64_t(index) * problem_.head_size;
+  }
+
+  void add_bias(int query, int keys, float* scores) {
+    const ScoreBias& bias = problem_.bias;
+    const int64_t start = bias.row(sequence, index, query);
+    const float* row = cpu::read(bias.values, start, bias.key_stride ? keys : 1, bias_.shaped(1, keys).data);
+    if (bias.key_stride) {
+      for (int key = 0; key < keys; ++key) scores[key] += masked_or(row[key]);
+    } else {
+      for (int key = 0; key < keys; ++key) scores[key] += masked_or(row[0]);
+    }
+  }
+
+  void draw(int query_tile, int key_tiles) {
+    words_.resize(8 * key_tiles);
+    const Dropout dropout = problem_.dropout;
+    const uint64_t key = *dropout.key;
+    const int head = index, first = span.first;
+    uint32_t* words = words_.data();
+#pragma omp simd
+    for (int w = 0; w < 8 * key_tiles; ++w) words[w] = attention_keep_word(dropout, key, head, first, query_tile, 0, w);
+  }
+
+  const AttentionProblem& problem_;
+  Buffer q_, k_, v_, scores_, factors_, bias_;
+  std::vector<uint32_t> words_;
+};
+
+// Sequences differ in length, so each thread draws its next head from a counter. `body` is copied for each thread.
+template <class Body>
+void for_each_head(const AttentionProblem& problem, const Body& body) {
+  const int64_t tasks = int64_t(problem.sequences.count) * problem.heads;
+  std::atomic<int64_t> next{0};
+  at::parallel_for(0, tasks, 1, [&](int64_t, int64_t) {
+    at::AutoDispatchBelowADInplaceOrView below_autograd;
+    Head head(problem);
+    Body own = body;
+    for (int64_t task = next++; task < tasks; task = next++) {
+      head.load(task);
+      if (head.span.length) own(head);
+    }
+  });
+}
+
+void exponentiate(float* row, int64_t count, float less) {
+  at::vec::map([=](Vector x) { return (x - Vector(less)).exp(); }, row, row, count);
+}
+
+float dot(const float* a, const float* b, int64_t count) {
+  return at::vec::map2_reduce_all<float>(std::multiplies<Vector>(), std::plus<Vector>(), a, b, count);
+}
+
+}  // namespace
+
+void AttentionForward::on_cpu() const {
+  for_each_head(problem, [this, buffer = Buffer()](Head& head) mutable {
+    const Matrix result = buffer.shaped(head.span.length, problem.head_size);
+    for (int first = 0; first < head.span.length; first += kBlock) {
+      const Matrix p = head.scores(first);
+      for (int row = 0; row < p.rows; ++row) {
+        float* scores = p[row];
+        const auto larger = [](Vector a, Vector b) { return at::vec::maximum(a, b); };
+        const float top = at::vec::reduce_all<float>(larger, scores, p.columns);
+        exponentiate(scores, p.columns, top == -INFINITY ? 0 : top);
+        const float total = at::vec::reduce_all<float>(std::plus<Vector>(), scores, p.columns);
+        log_sum_exp[head.statistic(first + row)] = total == 0 ? INFINITY : top + std::log(total);
+        const float *factors = head.dropout_factors(first + row, p.columns), share = total == 0 ? 0 : 1 / total;
+        for (int64_t key = 0; key < p.columns; ++key) scores[key] *= factors[key] * share;
+      }
+      multiply(p.plain(), head.v.slice(0, p.columns).plain(), result.slice(first, p.rows));
+    }
+    head.scatter(result, output, 0, 1);
+  });
+}
+
+void AttentionBackward::on_cpu() const {
+  struct Buffers {
+    Buffer d_output, d_scores, d_qkv[3];
+  };
+  for_each_head(problem, [this, buffers = Buffers()](Head& head) mutable {
+    const int length = head.span.length;
+    const Matrix d_out = head.gather(d_output, 0, 1, buffers.d_output);
+    const auto zeros = [&](Buffer& buffer) {
+      const Matrix matrix = buffer.shaped(length, problem.head_size);
+      std::fill_n(matrix.data, matrix.rows * matrix.stride, 0.f);
+      return matrix;
+    };
+    const Matrix d_q = zeros(buffers.d_qkv[0]), d_k = zeros(buffers.d_qkv[1]), d_v = zeros(buffers.d_qkv[2]);
+    for (int first = 0; first < length; first += kBlock) {
+      const Matrix p = head.scores(first), d_s = buffers.d_scores.shaped(p.rows, p.columns);
+      const int64_t keys = p.columns;
+      multiply(d_out.slice(first, p.rows).plain(), head.v.slice(0, keys).transposed(), d_s);
+      for (int row = 0; row < p.rows; ++row) {
+        float *probability = p[row], *gradient = d_s[row];
+        exponentiate(probability, keys, log_sum_exp[head.statistic(first + row)]);
+        const float* factors = head.dropout_factors(first + row, keys);
+        for (int64_t key = 0; key < keys; ++key) gradient[key] *= factors[key];
+        const float mean = dot(probability, gradient, keys);
+#pragma omp simd
+        for (int64_t key = 0; key < keys; ++key) {
+          gradient[key] = probability[key] * (gradient[key] - mean);
+          probability[key] *= factors[key];
+        }
+        const int64_t side = problem.sequences.max_length, plane = int64_t(head.sequence) * problem.heads + head.index;
+        if (d_scores) std::copy_n(gradient, keys, d_scores + (plane * side + first + row) * side);
+      }
+      multiply(p.transposed(), d_out.slice(first, p.rows).plain(), d_v.slice(0, keys), 1, true);
+      multiply(d_s.transposed(), head.q.slice(first, p.rows).plain(), d_k.slice(0, keys), problem.scale, true);
+      multiply(d_s.plain(), head.k.slice(0, keys).plain(), d_q.slice(first, p.rows), problem.scale);
+    }
+    head.scatter(d_q, d_qkv, 0, 3), head.scatter(d_k, d_qkv, 1, 3), head.scatter(d_v, d_qkv, 2, 3);
+  });
+}
+
+}  // namespace engine::kernels

@@ -1,0 +1,76 @@
+// Attention over packed tokens. No kernel keeps the scores: backward rebuilds them from each row's log-sum-exp.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/dropout.h"
+
+namespace engine::kernels {
+
+struct Span {
+  int first, length;
+};
+
+struct Sequences {
+  const int32_t* offsets;  // [count + 1]; null where all have `max_length`
+  int count, max_length, tokens;
+
+  // Clamped, so that no value in `offsets` leads outside the tokens.
+  HOST_DEVICE Span operator[](int i) const {
+    if (!offsets) return {i * max_length, max_length};
+    const int first = clamp(offsets[i], 0, tokens);
+    return {first, clamp(clamp(offsets[i + 1], first, tokens) - first, 0, max_length)};
+  }
+  static HOST_DEVICE int clamp(int value, int low, int high) { return value < low ? low : value > high ? high : value; }
+};
+
+// Added to the scores.
+struct ScoreBias {
+  Values values;  // null for none
+  int64_t sequence_stride, head_stride, query_stride, key_stride;
+
+  HOST_DEVICE int64_t row(int sequence, int head, int query) const {
+    return sequence * sequence_stride + head * head_stride + query * query_stride;
+  }
+};
+
+// A type's minimum means "masked". As a number it would swallow the row's log-sum-exp where every key has it.
+HOST_DEVICE float masked_or(float bias) { return bias < -1e30f ? -INFINITY : bias; }
+
+struct AttentionProblem {
+  Type type;
+  const void* qkv;  // [tokens, 3, heads, head_size]
+  Sequences sequences;
+  int heads, head_size;
+  float scale;
+  ScoreBias bias;
+  bool causal;
+  Dropout dropout;
+
+  HOST_DEVICE int64_t hidden() const { return int64_t(heads) * head_size; }
+};
+
+// A row whose keys are all masked gets an output of zero and a log-sum-exp of +infinity.
+struct AttentionForward {
+  AttentionProblem problem;
+  void* output;        // [tokens, heads, head_size]
+  float* log_sum_exp;  // [heads, tokens]
+
+  void on_cpu() const;
+  void on_cuda(const Gpu& gpu) const;
+};
+
+struct AttentionBackward {
+  AttentionProblem problem;
+  const void* output;
+  const float* log_sum_exp;
+  const void* d_output;
+  void* d_qkv;
+  float* row_dots;  // [heads, tokens], scratch for d_output . output on a GPU
+  float* d_scores;  // [count, heads, max_length, max_length], zeroed; null unless the bias wants a gradient
+
+  void on_cpu() const;
+  void on_cuda(const Gpu& gpu) const;
+};
+
+}  // namespace engine::kernels

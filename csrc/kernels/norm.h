@@ -1,0 +1,61 @@
+// output = norm(dropout(input) + residual), where each of the three steps is optional. Matrices are [rows, columns].
+#pragma once
+
+#include "kernels/dropout.h"
+
+namespace engine::kernels {
+
+struct RowStatistics {
+  float mean, inverse_deviation;
+};
+
+struct NormForward {
+  Type type;
+  int64_t rows, columns;
+  const void* input;
+  const void* residual;  // may be null
+  Dropout dropout;
+  Values scale, shift;  // of `type` or fp32; null for no norm
+  float epsilon;
+  void* sum;                  // the norm's input; may be null
+  void* output;               // null for no norm
+  RowStatistics* statistics;  // null for no norm
+
+  void on_cpu() const;
+  void on_cuda(const Gpu& gpu) const;
+};
+
+struct NormBackward {
+  enum Sum { kScale, kShift, kInput, kSums };  // the column sums: two parameters' gradients, and a bias's
+
+  Type type;
+  int64_t rows, columns;
+  const void* d_output;
+  const void* source;  // the norm's input, or its output if `inverted`; null for no norm
+  bool inverted;
+  const RowStatistics* statistics;
+  Values scale, shift;
+  const void* d_bypass;  // the gradient that reaches the sum around the norm; may be null
+  Dropout dropout;
+  void* d_sum;      // may be null
+  void* d_input;    // null without dropout, where it equals d_sum
+  float* partials;  // [parts, kSums, columns]
+  int64_t parts;
+
+  void on_cpu() const;
+  void on_cuda(const Gpu& gpu) const;
+};
+
+// On a GPU a warp holds this many columns of a row in registers, and a row has at most one block.
+constexpr int kNormWarpColumns = 1024;
+constexpr int kNormMostGpuColumns = 32 * kNormWarpColumns;
+
+// The normalised value behind an output. A scale of 0 has lost it, and a tiny one has buried it in rounding, so it is
+// held to `bound`, which no normalised value exceeds.
+HOST_DEVICE float bounded_inverse(float output, float shift, float inverse_scale, float bound) {
+  float value = (output - shift) * inverse_scale;
+  return value > bound ? bound : value < -bound ? -bound : value;
+}
+HOST_DEVICE bool is_invertible(float scale) { return scale > 1e-30f || scale < -1e-30f; }
+
+}  // namespace engine::kernels

@@ -1,0 +1,89 @@
+#include "ops/attention.h"
+
+#include <cmath>
+
+#include "kernels/attention.h"
+#include "ops/attention_library.h"
+#include "ops/column_sums.h"
+
+namespace engine::ops {
+namespace {
+
+kernels::AttentionProblem problem_of(const Tensor& qkv, const Attention& attention) {
+  const Batch& batch = attention.batch;
+  const int head_size = qkv.size(1) / 3 / attention.heads;
+  const auto stride = [&](int dim) {
+    return batch.bias.defined() && batch.bias.size(dim) > 1 ? batch.bias.stride(dim) : 0;
+  };
+  return {type_of(qkv),
+          pointer(qkv),
+          {pointer<int32_t>(batch.cu_seqlens), int(batch.sequences), int(batch.max_length), int(qkv.size(0))},
+          int(attention.heads),
+          head_size,
+          float(1 / std::sqrt(head_size)),
+          {values(batch.bias), stride(0), stride(1), stride(2), stride(3)},
+          batch.causal,
+          attention.dropout};
+}
+
+AttentionGradients general_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
+                                    const Attention& attention, bool bias_wanted, const Context& context) {
+  const Batch& batch = attention.batch;
+  AttentionGradients result{context.take(qkv.sizes(), qkv.scalar_type()), {}};
+  if (bias_wanted) {
+    result.d_bias =
+        context.temporary({batch.sequences, attention.heads, batch.max_length, batch.max_length}, at::kFloat);
+    result.d_bias.zero_();
+  }
+  if (qkv.size(0) == 0) return result;
+  const Tensor row_dots = context.temporary(attended.log_sum_exp.sizes(), at::kFloat);
+  launch(kernels::AttentionBackward{problem_of(qkv, attention), pointer(attended.output),
+                                    pointer<float>(attended.log_sum_exp), pointer(d_output), pointer(result.d_qkv),
+                                    pointer<float>(row_dots), pointer<float>(result.d_bias)},
+         context.device);
+  return result;
+}
+
+}  // namespace
+
+AttentionChoice choose_attention(const AttentionKind& kind) {
+  using Path = AttentionPath;
+  if (kind.device.is_cpu()) return {Path::general, "general, which is the only one on the CPU"};
+  if (kind.empty) return {Path::general, "general, since there are no tokens"};
+  const bool half = kind.type != at::kFloat;
+  if (kind.head_size % 8 != 0) return {Path::general, "general, since the head size is not a multiple of 8"};
+  // Above 192, FlashAttention's backward with dropout needs more shared memory than some GPUs have.
+  if (half && kind.bias == AttentionKind::none && kind.head_size <= 192) {
+    return {Path::flash, "library (FlashAttention-2), since the Hopper kernel needs an sm_90 GPU and head size 64"};
+  }
+  // With cu_seqlens, the efficient kernels' forward and backward draw different dropout masks.
+  if (kind.packed) return {Path::general, "general, since no library kernel packs fp32 or a head size above 192"};
+  return {Path::efficient, "library (memory-efficient), for fp32, a mask or bias, or a head size above 192"};
+}
+
+Attended attention(const Tensor& qkv, const Attention& attention, const Context& context) {
+  const int64_t tokens = qkv.size(0);
+  if (in_library(attention.path)) return library_attention(qkv, attention);
+  Attended result{context.take({tokens, qkv.size(1) / 3}, qkv.scalar_type()),
+                  context.take({attention.heads, tokens}, at::kFloat),
+                  {}};
+  if (tokens == 0) return result;
+  launch(
+      kernels::AttentionForward{problem_of(qkv, attention), pointer(result.output), pointer<float>(result.log_sum_exp)},
+      context.device);
+  return result;
+}
+
+AttentionGradients attention_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
+                                      const Attention& attention, bool bias_wanted, const Gradient& d_qkv_bias,
+                                      const Context& context) {
+  const auto gradient = in_library(attention.path) ? library_attention_gradient : general_gradient;
+  AttentionGradients result = gradient(d_output, qkv, attended, attention, bias_wanted, context);
+  column_sums(result.d_qkv, d_qkv_bias, context);
+  const Tensor& bias = attention.batch.bias;
+  if (bias_wanted)
+    result.d_bias = result.d_bias.to(at::kFloat).sum_to_size(bias.sizes()).to(bias.scalar_type()).contiguous();
+  return result;
+}
+
+}  // namespace engine::ops
