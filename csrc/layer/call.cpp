@@ -1,0 +1,62 @@
+#include "layer/call.h"
+
+namespace engine {
+namespace {
+
+void check_input(const Tensor& x, int64_t hidden, bool packed) {
+  ops::check_device(x.device());
+  ops::check_plain(x, "the input");
+  const at::ScalarType type = x.scalar_type();
+  TORCH_CHECK_TYPE(type == at::kFloat || type == at::kHalf || type == at::kBFloat16,
+                   "the layer computes in torch.float32, torch.float16 or torch.bfloat16; got ", ops::name_of(type));
+  TORCH_CHECK_VALUE(x.dim() == (packed ? 2 : 3) && x.size(-1) == hidden, "the input must be ",
+                    packed ? "[tokens, hidden] with cu_seqlens" : "[batch, seq, hidden]", ", and hidden_size is ",
+                    hidden, "; got ", x.sizes());
+  TORCH_CHECK_VALUE(x.numel() / hidden < (1 << 30), "a call takes fewer than 2^30 tokens; got ", x.sizes());
+}
+
+void check_bias(const Tensor& bias, const ops::Batch& batch, int64_t heads, at::Device device) {
+  ops::check_plain(bias, "attention_mask");
+  const int64_t whole[] = {batch.sequences, heads, batch.max_length, batch.max_length};
+  bool fits = bias.dim() == 4;
+  for (int dim = 0; fits && dim < 4; ++dim) fits = bias.size(dim) == 1 || bias.size(dim) == whole[dim];
+  TORCH_CHECK_VALUE(fits, "attention_mask must broadcast to ", at::IntArrayRef(whole), "; got ", bias.sizes());
+  TORCH_CHECK_VALUE(bias.device() == device, "attention_mask must be on ", device, ", as the input is; got ",
+                    bias.device());
+}
+
+// False for a symbolic size, which is never 0 or 1.
+bool is_exactly(const c10::SymInt& size, int64_t value) { return size.maybe_as_int() == value; }
+
+}  // namespace
+
+ops::Batch Call::checked_batch(const LayerConfig& config) const {
+  check_input(x, config.hidden_size, cu_seqlens.has_value());
+  if (!cu_seqlens) {
+    const ops::Batch batch{x.size(0), x.size(1), {}, bias.value_or(Tensor()), causal};
+    if (bias) check_bias(*bias, batch, config.heads, x.device());
+    return batch;
+  }
+  TORCH_CHECK_VALUE(!bias, "a packed batch takes no attention_mask: cu_seqlens says which keys a query sees");
+  TORCH_CHECK_VALUE(cu_seqlens->dim() == 1 && cu_seqlens->numel() > (x.size(0) > 0) &&
+                        cu_seqlens->scalar_type() == at::kInt && cu_seqlens->device() == x.device(),
+                    "cu_seqlens must be [sequences + 1] of torch.int32 on ", x.device(), "; got ", cu_seqlens->sizes(),
+                    " of ", ops::name_of(cu_seqlens->scalar_type()), " on ", cu_seqlens->device());
+  TORCH_CHECK_VALUE(max_seqlen >= (x.size(0) > 0), "max_seqlen must be positive; got ", max_seqlen);
+  return {cu_seqlens->numel() - 1, std::min(max_seqlen, x.size(0)), cu_seqlens->contiguous(), {}, causal};
+}
+
+ops::AttentionChoice Call::choose_attention(const LayerConfig& config) const {
+  using Kind = ops::AttentionKind;
+  Kind kind{x.device(),
+            x.scalar_type(),
+            config.hidden_size / config.heads,
+            is_exactly(x.sym_numel(), 0),
+            cu_seqlens.has_value(),
+            Kind::none};
+  if (bias)
+    kind.bias = bias_is_learned ? Kind::learned : is_exactly(bias->sym_size(2), 1) ? Kind::per_key : Kind::general;
+  return ops::choose_attention(kind);
+}
+
+}  // namespace engine

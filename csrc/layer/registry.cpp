@@ -1,0 +1,37 @@
+#include "layer/registry.h"
+
+namespace engine {
+
+LayerRegistry& LayerRegistry::instance() {
+  // Never destroyed: at exit, torch's allocators may be gone before a workspace would be.
+  static auto* registry = new LayerRegistry;
+  return *registry;
+}
+
+int64_t LayerRegistry::create(const LayerConfig& config, bool has_workspace) {
+  const std::lock_guard lock(mutex_);
+  layers_[next_id_] = std::make_shared<BertTransformerLayer>(config, has_workspace);
+  return next_id_++;
+}
+
+void LayerRegistry::destroy(int64_t id) {
+  const auto layer = find(id);  // so that its memory is freed outside the lock
+  const std::lock_guard lock(mutex_);
+  layers_.erase(id);
+}
+
+std::shared_ptr<BertTransformerLayer> LayerRegistry::find(int64_t id) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = layers_.find(id);
+  TORCH_CHECK_VALUE(found != layers_.end(), "no layer has the id ", id);
+  return found->second;
+}
+
+std::vector<int64_t> LayerRegistry::ids() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<int64_t> ids;
+  for (const auto& [id, layer] : layers_) ids.push_back(id);
+  return ids;
+}
+
+}  // namespace engine

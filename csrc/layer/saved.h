@@ -1,0 +1,39 @@
+// What one forward keeps for its backward. The caller holds it, with the input, the output and the weights.
+#pragma once
+
+#include "layer/weights.h"
+#include "ops/attention.h"
+
+namespace engine {
+
+// The shape and type of one saved tensor.
+struct Slot {
+  static constexpr int64_t kTokens = -1;
+
+  std::vector<int64_t> shape;
+  at::ScalarType type;
+  bool on_host = false;
+};
+
+struct Saved {
+  // Without what the caller holds: the sum under pre-LN, the output under post-LN. normalize_invertible drops the
+  // other.
+  ops::Normed outer_norm;
+  Tensor qkv;  // [tokens, 3 hidden]
+  ops::Attended attended;
+  ops::Normed attention_norm;  // has no sum under normalize_invertible
+  ops::Activated activated;    // has no output where backward recomputes it
+
+  // A list of fixed length, for save_for_backward.
+  OptionalTensors flatten();
+  static Saved from(const OptionalTensors& flat);
+
+  // What `flatten` will give, for torch.compile.
+  static std::vector<std::optional<Slot>> layout(const LayerConfig& config, at::ScalarType type,
+                                                 ops::AttentionPath path);
+
+ private:
+  std::array<Tensor*, 12> all();
+};
+
+}  // namespace engine

@@ -1,0 +1,177 @@
+//   post-LN:  h = norm(x + drop(attend(x)))        y = norm(h + drop(feed(h)))
+//   pre-LN:   h = x + drop(attend(norm(x)))        y = h + drop(feed(norm(h)))
+// In both, one fused op joins the attention block to the feed-forward block: dropout, residual sum and norm.
+#include "layer/transformer_layer.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "ops/dropout.h"
+
+namespace engine {
+
+using Scope = Workspace::Lease::Scope;
+
+// What forward and backward both set up from a call.
+class BertTransformerLayer::Pass {
+ public:
+  Pass(BertTransformerLayer& layer, const Call& call)
+      : config(layer.config_),
+        batch(call.checked_batch(config)),
+        on_device(call.x.device()),
+        resources(layer.resources_on(call.x.device())),
+        lease(resources.workspace.get(), call.x.device(), expected_bytes(call.x.element_size())),
+        fresh{call.x.device(), config.stochastic_mode, config.test_gemm, nullptr, resources.blas.get()},
+        scratch{fresh.device, fresh.any_order, fresh.time_gemms, &lease, fresh.blas},
+        weights(Weights::from(call.parameters, config, call.x.scalar_type(), scratch)),
+        x(matrix(call.x)),
+        attention{config.heads, batch, dropout(call, ops::DropoutSite::attention, config.attention_dropout),
+                  call.choose_attention(config).path},
+        attention_output_dropout(dropout(call, ops::DropoutSite::attention_output, config.attention_output_dropout)),
+        output_dropout(dropout(call, ops::DropoutSite::output, config.output_dropout)),
+        keep(config.recomputes_activation() ? ops::Keep::pre_activation : ops::Keep::fastest) {}
+
+  Tensor matrix(const Tensor& tensor) const { return ops::dense(tensor).view({-1, config.hidden_size}); }
+
+  const LayerConfig& config;
+  const ops::Batch batch;
+  const c10::DeviceGuard on_device;
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
+  const Resources resources;
+  Workspace::Lease lease;
+  const ops::Context fresh, scratch;  // for results that outlive their block, and for those that do not
+  const Weights weights;
+  const Tensor x;
+  const ops::Attention attention;
+  const Dropout attention_output_dropout, output_dropout;
+  const ops::Keep keep;
+
+ private:
+  static Dropout dropout(const Call& call, ops::DropoutSite site, double rate) {
+    return ops::dropout_at(site, rate, call.dropout_key.value_or(Tensor()), call.x.device());
+  }
+
+  // What the larger block of backward takes.
+  int64_t expected_bytes(int64_t element_size) const {
+    const int64_t recomputed = config.recomputes_activation() ? config.intermediate_size : 0;
+    const int64_t feed_forward = 2 * config.hidden_size + config.pre_activation_size() + recomputed;
+    return config.expected_tokens * element_size * std::max(feed_forward, 6 * config.hidden_size);
+  }
+};
+
+BertTransformerLayer::Resources BertTransformerLayer::resources_on(at::Device device) {
+  const std::lock_guard lock(mutex_);
+  return resources_ = {has_workspace_ ? Workspace::current(device) : nullptr, ops::blas_of(device)};
+}
+
+ForwardResult BertTransformerLayer::forward(const Call& call, bool for_backward) {
+  Pass pass(*this, call);
+  const Weights& weights = pass.weights;
+  const ops::Context &fresh = pass.fresh, &scratch = pass.scratch, &kept = for_backward ? fresh : scratch;
+  const bool pre = config_.pre_layer_norm, keep_sums = for_backward && !config_.normalize_invertible;
+  const bool keep_activation = for_backward && !config_.recomputes_activation();
+  Saved saved;
+  {
+    const Scope attention_block(pass.lease);
+    if (pre) saved.outer_norm = ops::layer_norm(pass.x, weights.outer_norm, kept);
+    saved.qkv = ops::linear(pre ? saved.outer_norm.output : pass.x, weights.qkv, kept);
+    saved.attended = ops::attention(saved.qkv, pass.attention, kept);
+    const Tensor projected = ops::linear(saved.attended.output, weights.attention_output, scratch);
+    saved.attention_norm = ops::dropout_add_norm(projected, pass.x, weights.attention_norm,
+                                                 pass.attention_output_dropout, pre || keep_sums, fresh);
+  }
+  const ops::Normed& middle = saved.attention_norm;
+  saved.activated =
+      ops::linear_activation(middle.output, weights.intermediate, config_.activation,
+                             for_backward ? pass.keep : ops::Keep::nothing, keep_activation ? fresh : scratch, fresh);
+  const Tensor fed = ops::linear(saved.activated.output, weights.output, scratch);
+  Tensor output;
+  if (pre) {
+    output = ops::dropout_add_norm(fed, middle.sum, {}, pass.output_dropout, true, fresh).sum;
+  } else {
+    saved.outer_norm =
+        ops::dropout_add_norm(fed, middle.output, weights.outer_norm, pass.output_dropout, keep_sums, fresh);
+    output = saved.outer_norm.output;
+  }
+
+  (pre ? saved.outer_norm.sum : saved.outer_norm.output).reset();
+  if (!keep_sums) saved.outer_norm.output.reset(), saved.attention_norm.sum.reset();
+  if (!keep_activation) saved.activated.output.reset();
+  return {output.view(call.x.sizes()), for_backward ? saved : Saved{}};
+}
+
+BackwardResult BertTransformerLayer::backward(const Call& call, BackwardRequest request) {
+  Pass pass(*this, call);
+  TORCH_CHECK_VALUE(
+      request.d_output.sizes() == call.x.sizes() && request.d_output.options().type_equal(call.x.options()),
+      "the output's gradient must be ", call.x.toString(), " ", call.x.sizes(), "; got ", request.d_output.toString(),
+      " ", request.d_output.sizes());
+  const Weights& weights = pass.weights;
+  const ops::Context &fresh = pass.fresh, &scratch = pass.scratch;
+  const bool pre = config_.pre_layer_norm;
+  const Tensor d_output = pass.matrix(request.d_output), none;
+  Saved& saved = request.saved;
+  if (pre) saved.outer_norm.sum = pass.x;
+  if (!pre && config_.normalize_invertible) saved.outer_norm.output = pass.matrix(request.output);
+  BackwardResult result{{},
+                        {},
+                        WeightGradients::make(call.parameters, request.weights_wanted, request.destinations, config_,
+                                              call.x.scalar_type(), fresh)};
+  const WeightGradients& d = result.weights;
+
+  Tensor d_middle;
+  {
+    const Scope feed_forward_block(pass.lease);
+    const GradientPair d_norm = pre ? GradientPair{} : d.outer_norm;
+    const auto last =
+        ops::dropout_add_norm_gradient(d_output, none, saved.outer_norm, pre ? ops::Norm{} : weights.outer_norm,
+                                       pass.output_dropout, {d_norm.weight, d_norm.bias, d.output.bias}, scratch);
+    const bool recompute = config_.recomputes_activation() && d.output.weight;
+    const auto [d_wide, recomputed] =
+        ops::linear_activation_gradient(last.d_input, weights.output.weight, saved.activated.kept, config_.activation,
+                                        pass.keep, recompute, d.intermediate.bias, scratch);
+    ops::linear_weight_gradient(last.d_input, recompute ? recomputed : saved.activated.output, d.output.weight,
+                                scratch);
+    ops::linear_weight_gradient(d_wide, saved.attention_norm.output, d.intermediate.weight, scratch);
+    d_middle = ops::linear_input_gradient(d_wide, weights.intermediate.weight, pre ? none : last.d_residual, fresh);
+  }
+
+  const auto middle = ops::dropout_add_norm_gradient(
+      d_middle, pre ? d_output : none, saved.attention_norm, weights.attention_norm, pass.attention_output_dropout,
+      {d.attention_norm.weight, d.attention_norm.bias, d.attention_output.bias}, scratch);
+  d_middle.reset();
+  ops::linear_weight_gradient(middle.d_input, saved.attended.output, d.attention_output.weight, scratch);
+  const bool below_qkv = request.input_wanted || (pre && (d.outer_norm.weight || d.outer_norm.bias));
+  if (!below_qkv && !d.qkv.weight && !d.qkv.bias && !call.bias_is_learned) return result;
+
+  const Tensor d_attended = ops::linear_input_gradient(middle.d_input, weights.attention_output.weight, none, scratch);
+  const auto [d_qkv, d_bias] = ops::attention_gradient(d_attended, saved.qkv, saved.attended, pass.attention,
+                                                       call.bias_is_learned, d.qkv.bias, scratch);
+  result.d_bias = d_bias;
+  if (pre && config_.normalize_invertible) saved.outer_norm = ops::layer_norm(pass.x, weights.outer_norm, scratch);
+  ops::linear_weight_gradient(d_qkv, pre ? saved.outer_norm.output : pass.x, d.qkv.weight, scratch);
+  if (!below_qkv) return result;
+
+  Tensor d_x =
+      ops::linear_input_gradient(d_qkv, weights.qkv.weight, pre ? none : middle.d_residual, pre ? scratch : fresh);
+  if (pre) {
+    d_x = ops::dropout_add_norm_gradient(d_x, middle.d_residual, saved.outer_norm, weights.outer_norm, {},
+                                         {d.outer_norm.weight, d.outer_norm.bias, {}}, fresh)
+              .d_residual;
+  }
+  if (request.input_wanted) result.d_x = d_x.view(call.x.sizes());
+  return result;
+}
+
+std::string BertTransformerLayer::explain(const Call& call) const {
+  call.checked_batch(config_);
+  const at::Device device = call.x.device();
+  const at::ScalarType type = call.x.scalar_type();
+  return c10::str("compute: ", ops::name_of(type), " on ", device,
+                  "\nattention: ", call.choose_attention(config_).description, "\nfeed-forward: ",
+                  ops::explain_linear_activation(device, type, config_.hidden_size, config_.pre_activation_size(),
+                                                 config_.activation));
+}
+
+}  // namespace engine
