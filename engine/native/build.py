@@ -79,7 +79,7 @@ def _mirror(sources: dict[Path, bytes], folder: Path) -> None:
 def _run_ninja(work: Path, lock: int) -> None:
     """ninja inherits the lock, so a build that outlives a killed Python still keeps others out of its folder."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    command = [toolchain.find_ninja(), "-j", os.environ.get("MAX_JOBS") or str(cores)]
+    command = [toolchain.find_ninja(), "-k", "5", "-j", os.environ.get("MAX_JOBS") or str(cores)]
     environment = {**os.environ, "NINJA_STATUS": "[%f/%t] "}
     started, messages, terminal = time.monotonic(), [], sys.stderr.isatty()
     print(f"bert-engine: building the extension, once, in {work.parent}", file=sys.stderr, flush=True)

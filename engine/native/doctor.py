@@ -1,0 +1,73 @@
+"""`bert-engine doctor`: what was found, which kernels will run, and how to mend what is missing."""
+
+import os
+import platform
+import shlex
+import shutil
+from collections.abc import Callable, Iterator
+
+import torch
+
+from engine.errors import UserError
+from engine.native import toolchain
+from engine.native.build import cache_folder, is_built
+from engine.native.target import HOPPER, OLDEST_ARCHITECTURE, Target
+
+
+def _nvcc() -> str:
+    nvcc = toolchain.find_nvcc()
+    return f"{nvcc} (CUDA {toolchain.nvcc_version(nvcc)})"
+
+
+def _gpu(index: int) -> str:
+    major, minor = torch.cuda.get_device_capability(index)
+    architecture, name = 10 * major + minor, f"{torch.cuda.get_device_name(index)}, sm_{major}{minor}"
+    if architecture < OLDEST_ARCHITECTURE:
+        raise UserError(f"{name} is too old: the CUDA kernels need sm_{OLDEST_ARCHITECTURE}; set engine.device=cpu")
+    if architecture != HOPPER:
+        return f"{name}: the CUDA kernels, with cuBLASLt and torch's fused attention"
+    if os.environ.get("BERT_ENGINE_HOPPER") == "0":
+        return f"{name}: the CUDA kernels; BERT_ENGINE_HOPPER=0 has turned the Hopper ones off"
+    return f"{name}: the CUDA kernels, with the Hopper attention and GEMM"
+
+
+def _no_gpu() -> str:
+    if not torch.version.cuda and shutil.which("nvidia-smi"):
+        raise UserError("there is an NVIDIA driver, but this torch is a CPU build; install a CUDA build of torch")
+    return "none that torch can see, so the CPU kernels will run"
+
+
+def _checks(target: Target) -> Iterator[tuple[str, Callable[[], object]]]:
+    yield "python", platform.python_version
+    yield (
+        "torch",
+        lambda: f"{torch.__version__}, " + (f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPU build"),
+    )
+    yield "compiler", lambda: shlex.join(toolchain.find_compiler())
+    yield "Python.h", toolchain.find_python_headers
+    yield "ninja", toolchain.find_ninja
+    yield "CPU", lambda: f"{torch.get_num_threads()} threads, {target.vector_instructions} kernels"
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not gpus:
+        yield "GPU", _no_gpu
+    for index in range(gpus):
+        yield f"GPU {index}", lambda index=index: _gpu(index)  # type: ignore[misc]
+    if target.architectures:
+        yield "nvcc", _nvcc
+    if HOPPER in target.architectures:
+        yield "CUTLASS", toolchain.find_cutlass
+    state = "built" if is_built(target) else "builds on first use, or with `bert-engine build`,"
+    yield "extension", lambda: f"{state} in {cache_folder() / target.name}"
+
+
+def doctor() -> int:
+    """Prints the findings, and returns the exit code."""
+    problems = 0
+    for name, check in _checks(Target.of_this_machine()):
+        try:
+            finding = str(check())
+        except UserError as error:
+            problems += 1
+            finding = f"PROBLEM: {error}"
+        print(f"{name:<10} {finding}")
+    return 1 if problems else 0
