@@ -1,0 +1,1 @@
+"""Speed and memory, measured beside the peers. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,70 @@
+"""Times several candidates in turns. A GPU at its power limit drifts, so only figures of one run compare."""
+
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+Step = Callable[[], object]
+
+
+def _block_ms(step: Step, calls: int, device: torch.device) -> float:
+    """Milliseconds a call, over `calls` of them back to back, the host's share included."""
+    synchronize = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    synchronize()
+    return (time.perf_counter() - start) * 1000 / calls
+
+
+def compare(steps: Mapping[str, Step], device: torch.device, seconds: float = 0.5, rounds: int = 5) -> dict[str, float]:
+    """The median milliseconds of each step. Each runs for about `seconds`, in `rounds` turns, after one to warm up."""
+    calls = {}
+    for name, step in steps.items():
+        _block_ms(step, 2, device)
+        calls[name] = max(1, round(seconds * 1000 / rounds / _block_ms(step, 2, device)))
+    turns = [{name: _block_ms(step, calls[name], device) for name, step in steps.items()} for _ in range(rounds + 1)]
+    return {name: statistics.median(turn[name] for turn in turns[1:]) for name in steps}
+
+
+def graphed(step: Step) -> Step:
+    """`step` as a CUDA graph, so that the cost of launching drops out."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return lambda keep_alive=step: graph.replay()  # type: ignore[misc]
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    processor = f"{model[1] if model else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    return f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def print_row(cells: Iterable[object]) -> None:
+    """One row of a Markdown table, as soon as it is known."""
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(cells: Sequence[str]) -> None:
+    print_row(cells)
+    print_row(["---"] * len(cells))
