@@ -1,1 +1,35 @@
 """A fast training runtime for BERT-style encoders."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from engine.layer.config import TransformerConfig as TransformerConfig
+    from engine.layer.handle import live_layers as live_layers
+    from engine.layer.module import TransformerLayer as TransformerLayer
+    from engine.layer.module import create_layer as create_layer
+    from engine.layer.packing import pack as pack
+    from engine.layer.packing import unpack as unpack
+
+# Each name is imported on first use, so that the command line answers at once and the layer needs only torch.
+_NAMES = {
+    "layer.config": ["TransformerConfig"],
+    "layer.handle": ["live_layers"],
+    "layer.module": ["TransformerLayer", "create_layer"],
+    "layer.packing": ["pack", "unpack"],
+}
+_HOMES = {name: home for home, names in _NAMES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("ops", "compat"):
+        return importlib.import_module(f"engine.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'engine' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"engine.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,34 @@
+"""Checks of a tensor's values. On a GPU each is a wait, so it is made once for a tensor and not once a layer."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+Facts = TypeVar("Facts")
+
+
+class CheckedOnce(Generic[Facts]):
+    def __init__(self, examine: Callable[[Tensor], Facts]) -> None:
+        self._examine = examine
+        self._known = WeakIdKeyDictionary()
+
+    def remember(self, tensor: Tensor, facts: Facts) -> None:
+        self._known[tensor] = (_version(tensor), facts)
+
+    def facts(self, tensor: Tensor) -> Facts | None:
+        """None while a CUDA graph is captured: waiting is impossible then, and each replay may bring other values."""
+        if not tensor.is_cuda:
+            return self._examine(tensor)
+        if torch.cuda.is_current_stream_capturing():
+            return None
+        version, facts = self._known.get(tensor, (None, None))
+        if version != _version(tensor):
+            self.remember(tensor, facts := self._examine(tensor))
+        return facts
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

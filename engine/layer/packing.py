@@ -1,0 +1,95 @@
+"""Packed batches: the tokens of all sequences in one matrix, with `cu_seqlens` to say where each begins."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from engine.layer.checked import CheckedOnce
+from engine.layer.masks import refuse_additive
+
+
+class Packing(NamedTuple):
+    cu_seqlens: Tensor  # [batch + 1], int32
+    max_seqlen: int
+    positions: Tensor  # [tokens]: where each lay in the flattened [batch, seq]
+    shape: tuple[int, int]  # batch, seq
+
+
+class _Extent(NamedTuple):
+    tokens: int
+    longest: int
+
+
+def _measure(cu_seqlens: Tensor) -> _Extent:
+    offsets = cu_seqlens.tolist()
+    lengths = [end - start for start, end in itertools.pairwise(offsets)]
+    if offsets[0] != 0 or min(lengths, default=0) < 0:
+        raise ValueError(f"cu_seqlens must start at 0 and never fall; got {offsets!s:.200}")
+    return _Extent(offsets[-1], max(lengths, default=0))
+
+
+_extents = CheckedOnce(_measure)
+_trusted = WeakIdKeyDictionary()
+
+
+def trust(cu_seqlens: Tensor) -> Tensor:
+    """Marks an int32 tensor whose maker vouches for whatever values it will hold, so that no layer checks it."""
+    _trusted[cu_seqlens] = True
+    return cu_seqlens
+
+
+def usable_offsets(cu_seqlens: Tensor, max_seqlen: int | None, x: Tensor) -> tuple[Tensor, int]:
+    """`cu_seqlens` and `max_seqlen` as the kernels take them, once they are known to fit the rows of `x`."""
+    tokens = x.shape[0]
+    if cu_seqlens in _trusted:
+        return cu_seqlens, tokens if max_seqlen is None else max_seqlen
+    if cu_seqlens.dim() != 1 or not len(cu_seqlens) or cu_seqlens.dtype not in (torch.int32, torch.int64):
+        got = f"{list(cu_seqlens.shape)} of {cu_seqlens.dtype}"
+        raise ValueError(f"cu_seqlens must be [sequences + 1] of torch.int32 or torch.int64; got {got}")
+    extent = _extents.facts(cu_seqlens)
+    if extent is None:
+        clamped = cu_seqlens.clamp(0, tokens).cummax(0).values
+        return clamped.int(), tokens if max_seqlen is None else max_seqlen
+    if extent.tokens != tokens:
+        raise ValueError(f"cu_seqlens must end at the number of tokens, {tokens}; got {extent.tokens}")
+    if max_seqlen is not None and max_seqlen < extent.longest:
+        raise ValueError(f"max_seqlen must be at least the longest sequence, {extent.longest}; got {max_seqlen}")
+    return cu_seqlens.to(x.device, torch.int32), extent.longest if max_seqlen is None else max_seqlen
+
+
+def pack(x: Tensor, keep: Tensor) -> tuple[Tensor, Packing]:
+    """The rows of `x`, [batch, seq, ...], where `keep`, [batch, seq], is non-zero. On a GPU this waits once."""
+    if x.dim() < 2 or keep.shape != x.shape[:2]:
+        raise ValueError(f"keep must be [batch, seq] for an x of {list(x.shape)}; got {list(keep.shape)}")
+    keep = keep.to(x.device)
+    kept = keep.bool()
+    lengths = kept.sum(1)
+    cu_seqlens = F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+    if torch.compiler.is_compiling():
+        positions, longest = kept.flatten().nonzero()[:, 0], x.shape[1]
+    else:
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("pack cannot be captured in a CUDA graph, since its result's shape depends on keep")
+        # A row with a negative value shows as a negative length, so that one transfer answers both questions.
+        signed = lengths.masked_fill((keep < 0).any(1), -1) if keep.dtype.is_signed else lengths
+        counts = signed.tolist()
+        if min(counts, default=0) < 0:
+            refuse_additive("keep", keep.min().item())
+        tokens, longest = sum(counts), max(counts, default=0)
+        positions = torch.nonzero_static(kept.flatten(), size=tokens)[:, 0]
+        _extents.remember(cu_seqlens, _Extent(tokens, longest))
+    packing = Packing(cu_seqlens, longest, positions, (x.shape[0], x.shape[1]))
+    return x.flatten(0, 1).index_select(0, positions), packing
+
+
+def unpack(packed: Tensor, packing: Packing) -> Tensor:
+    """[batch, seq, ...] again, with zeros in the rows that `pack` dropped."""
+    if packed.dim() == 0 or packed.shape[0] != packing.positions.shape[0]:
+        raise ValueError(f"this packing has {len(packing.positions)} tokens; got a tensor of {list(packed.shape)}")
+    batch, seq = packing.shape
+    rows = packed.new_zeros((batch * seq, *packed.shape[1:]))
+    return rows.index_copy_(0, packing.positions, packed).unflatten(0, (batch, seq))
