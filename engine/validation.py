@@ -146,4 +146,4 @@ def _suggest(key: str, known: list[str]) -> str:
     for names, cutoff in ((everywhere, 0.9), (siblings, 0.6), (everywhere, 0.7)):
         if close := difflib.get_close_matches(name, names, n=1, cutoff=cutoff):
             return f"did you mean {names[close[0]]}?"
-    return f"the keys there are {', '.join(siblings)}"
+    return f"the keys there are {', '.join(siblings.values())}"

@@ -5,6 +5,7 @@ called `no` is false.
 """
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
 MAX_DEPTH = 16
 
+# A config copied from a web page has no-break spaces.
+_PASTED_BLANKS = re.compile(r"^[ \xa0]+|(?<=:)[ \xa0]+")
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
 
@@ -42,7 +45,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 def parse(text: str, source: str) -> Any:
     # Blanks after a value mean nothing, but PyYAML refuses a tab there.
-    lines = [line.rstrip() for line in text.splitlines()]
+    lines = [_PASTED_BLANKS.sub(lambda blanks: " " * len(blanks[0]), line.rstrip()) for line in text.splitlines()]
     if text.lstrip().startswith("{"):
         lines = [line.expandtabs() for line in lines]  # JSON may be indented with tabs.
     try:

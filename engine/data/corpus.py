@@ -133,6 +133,9 @@ class _Preparation:
 
     def _write_stores(self, folder: Path, tokenizer: Tokenizer) -> tuple[TokenStore, TokenStore]:
         files = {"train": self._inspect(self.train), "valid": self._inspect(self.valid)}
+        # This reads the start of every file, so a wrong column in the last one shows before any long work.
+        if empty := [file.path for file in files["train"] + files["valid"] if file.is_empty()]:
+            self._report(f"No text in {name_some(empty)}")
         # The validation text first: it is the smaller, so a fault in it shows sooner.
         spools = {
             name: self._tokenize(name, files[name], folder, tokenizer) for name in ("valid", "train") if files[name]

@@ -39,11 +39,12 @@ class TextFile:
 
     @classmethod
     def inspect(cls, path: Path, config: DataConfig) -> "TextFile":
-        """Works out the format and reads a first chunk, so that a wrong column is found before any long work."""
         with open_file(path) as file:
-            inspected = cls(path, _format(file, config), config.text_column)
-            next(inspected.chunks(file), None)
-        return inspected
+            return cls(path, _format(file, config), config.text_column)
+
+    def is_empty(self) -> bool:
+        with open_file(self.path) as file:
+            return next(self.chunks(file), None) is None
 
     def chunks(self, file: IO[bytes]) -> Iterator[Chunk]:
         """The text of `file`, which is this one opened: its position tells how far the reading is."""

@@ -32,6 +32,13 @@ def test_a_folder_gives_its_text_files_in_order_and_lists_them(prepare, folder):
         assert any(line.startswith("Passed over") and "README.md" in line and "logo.png" in line for line in lines)
 
 
+def test_an_empty_file_among_the_shards_is_pointed_out(prepare, folder):
+    (folder / "c.jsonl").touch()
+    lines = []
+    assert prepare(folder, report=lines.append).train.documents == 3
+    assert f"No text in {folder}/c.jsonl" in lines
+
+
 def test_globs_and_lists_take_each_file_once(prepare, folder):
     assert stored_texts(prepare([f"{folder}/*.txt", folder / "b.txt", f"{folder}/**/wiki_*"])) == [
         "b.txt",

@@ -1,0 +1,149 @@
+"""Times the data path: tokenizing beside the tokenizer alone, start-up on a large store, and making batches.
+
+python -m benchmarks.tokenizing TEXT [--tokenizer NAME] [--megabytes 100 1000] [--store-tokens 1e9]
+"""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from engine.data.config import DataConfig
+from engine.data.corpus import prepare_corpus
+from engine.data.documents import TextFile, open_file
+from engine.data.files import find_files
+from engine.data.store import FRAME, write_store
+from engine.data.tokenizer import load_tokenizer
+
+R = TypeVar("R")
+
+
+def in_new_process(function: Callable[..., R], *arguments: Any) -> R:
+    """So that the peak memory is that call's own, and nothing is warm."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def documents(config: DataConfig) -> Iterator[str]:
+    parts = []
+    for path in find_files(config.train, "TEXT")[0]:
+        with open_file(path) as file:
+            for chunk in TextFile.inspect(path, config).chunks(file):
+                parts.append(chunk.text)
+                if chunk.ends_document:
+                    yield "".join(parts).replace("\n\n", "\n")
+                    parts = []
+
+
+def write_text(source: DataConfig, path: Path, megabytes: int) -> None:
+    """The source over and over, with each document numbered so that no two are copies."""
+    with path.open("wb") as file:
+        for number, document in enumerate(cycle(documents(source))):
+            if file.tell() >= megabytes * 10**6:
+                return
+            file.write(f"{number} {document}\n\n".encode())
+
+
+def time_tokenizer_alone(config: DataConfig) -> float:
+    """Its fastest call, on text that is already in memory; the ids are not even fetched."""
+    backend, texts = load_tokenizer(str(config.tokenizer)).backend, list(documents(config))
+    start = time.perf_counter()
+    for first in range(0, len(texts), 1000):
+        backend.encode_batch_fast(texts[first : first + 1000], add_special_tokens=False)
+    return time.perf_counter() - start
+
+
+def time_preparing(config: DataConfig, output: Path) -> tuple[float, float, int]:
+    """Seconds and peak megabytes from the files to the finished stores, and the tokens in them."""
+    start = time.perf_counter()
+    corpus = prepare_corpus(config, output)
+    seconds = time.perf_counter() - start
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3, corpus.train.tokens + corpus.valid.tokens
+
+
+def enlarge_store(config: DataConfig, output: Path, tokens: int) -> None:
+    """Repeats the training store in place, which is far quicker than tokenizing that much."""
+    corpus = prepare_corpus(config, output)
+    block = corpus.train.ids.copy(), np.diff(corpus.train.offsets) - FRAME
+    [folder] = output.glob("cache/tokens-*/train")
+    write_store(folder, corpus.tokenizer.vocab_size, [block] * -(-tokens // corpus.train.tokens))
+
+
+def time_start_up(config: DataConfig, output: Path, step: int) -> tuple[float, int]:
+    """Seconds from the config to the first batch, with the store out of the page cache, and the store's tokens."""
+    from engine.data.batches import Batches  # Only here: torch would be most of the memory of tokenizing.
+
+    for path in output.rglob("*.bin"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    start = time.perf_counter()
+    corpus = prepare_corpus(config, output)
+    Batches(corpus.train, corpus.tokenizer, config, batch_size=256, seed=0).batch(step, range(32))
+    return time.perf_counter() - start, corpus.train.tokens
+
+
+def report_batches(config: DataConfig, output: Path) -> None:
+    from engine.data.batches import Batches
+
+    corpus = prepare_corpus(config, output)
+    for rows, length, words, pairs in ((32, 512, 0, 0), (128, 128, 0, 0), (128, 128, 1, 0), (128, 128, 1, 1)):
+        recipe = config.model_copy(update={"seq_length": length, "whole_word_mask": bool(words)})
+        batches = Batches(corpus.train, corpus.tokenizer, recipe, batch_size=rows, seed=0, next_sentence=bool(pairs))
+        start = time.perf_counter()
+        real = sum(batches.batch(step).real_tokens for step in range(500))
+        speed, share = real / (time.perf_counter() - start), real / (500 * rows * length)
+        name = f"{rows} x {length}{', whole words' * words}{', pairs' * pairs}"
+        print(f"Batches of {name}: {speed / 1e6:.1f}M tokens a second, {share:.3%} real", flush=True)
+
+
+def report_tokenizing(source: DataConfig, sizes: list[int], scratch: Path) -> None:
+    for megabytes in sizes:
+        config = DataConfig(train=(str(scratch / "text.txt"),), tokenizer=source.tokenizer, documents="blank_lines")
+        in_new_process(write_text, source, scratch / "text.txt", megabytes)
+        seconds, peak, tokens = in_new_process(time_preparing, config, scratch / "run")
+        print(f"Preparing {megabytes} MB, {tokens:,} tokens: {seconds:.1f} s, {peak:.0f} MB of memory", flush=True)
+        if megabytes == sizes[0]:
+            alone = in_new_process(time_tokenizer_alone, config)
+            print(f"The tokenizer alone: {alone:.1f} s; preparing has {alone / seconds:.0%} of its speed", flush=True)
+        shutil.rmtree(scratch / "run")
+
+
+def report_start_up(source: DataConfig, store_tokens: int, scratch: Path) -> None:
+    report_batches(source, scratch / "run")
+    for large in (False, True):
+        if large:
+            in_new_process(enlarge_store, source, scratch / "run", store_tokens)
+        for step in (0, 100_000):
+            seconds, tokens = in_new_process(time_start_up, source, scratch / "run", step)
+            print(f"Start-up at step {step:,} on {tokens:,} tokens: {seconds:.2f} s", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text", help="a file, folder or glob of real text, which is repeated to the sizes needed")
+    parser.add_argument("--tokenizer", default="google-bert/bert-base-uncased")
+    parser.add_argument("--megabytes", type=int, nargs="*", default=[100, 1000])
+    parser.add_argument("--store-tokens", type=float, default=1e9, help="0 leaves out start-up and batches")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        load_tokenizer(arguments.tokenizer).save(scratch / "tokenizer")  # No download inside a timing.
+        source = DataConfig(train=(arguments.text,), tokenizer=str(scratch / "tokenizer"))
+        print(f"{os.cpu_count()} cores")
+        report_tokenizing(source, arguments.megabytes, scratch)
+        if arguments.store_tokens:
+            report_start_up(source, int(arguments.store_tokens), scratch)
+
+
+if __name__ == "__main__":
+    main()
