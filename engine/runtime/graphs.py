@@ -1,5 +1,6 @@
 """Replays a micro-batch's forward and backward from CUDA graphs."""
 
+import gc
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +41,7 @@ class Graphs:
         recordings, self._recordings = self._recordings, {}
         for recording in recordings.values():
             recording.graph = None
+        gc.collect()  # Now, since a dead graph that is collected during a capture breaks it.
         torch.cuda.empty_cache()
 
         before = self._bytes_ever_allocated()

@@ -92,14 +92,14 @@ class Parameters:
 
     def round_copies(self, *, always: bool) -> None:
         """An edit through `.data` or NumPy leaves no trace, so only `always` is safe after code of the user's."""
-        if self._has_copies and (always or self._versions != self._current_versions()):
+        if self._copies and (always or self._versions != self._current_versions()):
             self.kernels.round_copies()
             self._versions = self._current_versions()
 
     def mark_updated(self) -> None:
         """Tells autograd, and any cache that goes by version, what the optimizer did through raw pointers."""
         self.round_copies(always=False)  # The optimizer rounds only those that it updates.
-        torch.autograd.graph.increment_version(self._trained)
+        torch.autograd.graph.increment_version(self._trained + self._copies)
         self._versions = self._current_versions()
 
     def _current_versions(self) -> list[int]:
@@ -129,7 +129,7 @@ class Parameters:
             ]
         )
         self.loans = {id(slot.parameter): slot.loan() for slot in self.slots}
-        self._has_copies = any(slot.copy is not None for slot in self.slots)
+        self._copies = [slot.copy for slot in self.slots if slot.copy is not None]
         self._modules = list(self._module.modules())  # held, so that no newcomer takes one's id
         self._tables = [table for module in self._modules for table in (module._parameters, module._modules)]
         self._description = self._describe_module()
