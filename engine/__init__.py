@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from engine.layer.module import create_layer as create_layer
     from engine.layer.packing import pack as pack
     from engine.layer.packing import unpack as unpack
+    from engine.runtime.engine import Engine as Engine
+    from engine.runtime.engine import initialize as initialize
 
 # Each name is imported on first use, so that the command line answers at once and the layer needs only torch.
 _NAMES = {
@@ -17,6 +19,7 @@ _NAMES = {
     "layer.handle": ["live_layers"],
     "layer.module": ["TransformerLayer", "create_layer"],
     "layer.packing": ["pack", "unpack"],
+    "runtime.engine": ["Engine", "initialize"],
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from engine.native import extension
+
 
 @dataclass
 class _Recording:
@@ -47,6 +49,8 @@ class Graphs:
         before = self._bytes_ever_allocated()
         work(*inputs)
         recordings[key] = _Recording(work, [given.clone() for given in inputs], self._bytes_ever_allocated() - before)
+
+        extension().release_workspaces()  # A graph has scratch memory of its own.
 
         # The largest first: the others then fit into the blocks that it has left.
         self._stream = self._stream or torch.cuda.Stream()

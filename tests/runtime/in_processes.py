@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from engine import initialize
 from engine.errors import UserError
-from engine.runtime.engine import initialize
 from engine.runtime.world import join_world
-from tests.runtime.toys import batch, count, micro_step, toy_trainer, train, weights
+from tests.runtime.toys import batch, count, layer_gradients, micro_step, toy_trainer, train, weights
 
 
 def outcome(trainer, reports):
@@ -59,6 +59,10 @@ def half_precision(world, folder):
     trainer.module.first.requires_grad_(False)
     trainer.backward(trainer(*batch(0)) * 0.1)
     return outcome(trainer, [*reports, trainer.step().result()])
+
+
+def real_layers(world, folder):
+    return layer_gradients(world.device, parts=2)
 
 
 def dropout(world, folder):
@@ -119,7 +123,7 @@ def lose_a_process(world):
     train(trainer, 1)
 
 
-SCENARIOS = [even_shares, uneven_shares, two_backwards_or_none, half_precision, dropout, overlap, resume]
+SCENARIOS = [even_shares, uneven_shares, two_backwards_or_none, half_precision, real_layers, dropout, overlap, resume]
 SCENARIOS += [save_within_a_step, refusals]
 
 if __name__ == "__main__":

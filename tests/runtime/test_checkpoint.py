@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
+from engine import initialize
 from engine.errors import UserError
 from engine.runtime import checkpoint
 from engine.runtime.checkpoint import DamagedCheckpoint
-from engine.runtime.engine import initialize
 from tests.runtime.toys import assert_identical, batch, micro_step, toy_trainer, train, weights
 
 VERSION_1 = Path(__file__).parent / "checkpoint-v1"

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+from engine import initialize
 from engine.ops import loans
-from engine.runtime.engine import initialize
 from tests.runtime.toys import Borrower, Toy, assert_identical, batch, micro_step, toy_trainer, train, weights
 
 

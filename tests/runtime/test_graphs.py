@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from engine.runtime.engine import initialize
+from engine import initialize
 from tests.runtime.toys import assert_identical, batch, toy_trainer, weights
 
 pytestmark = pytest.mark.gpu

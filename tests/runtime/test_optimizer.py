@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 
+from engine import initialize
 from engine.ops import loans
 from engine.runtime.config import ScheduleConfig
-from engine.runtime.engine import initialize
 from tests.accuracy import GRADIENT_FACTOR, assert_as_accurate_as_torch
 from tests.runtime.toys import assert_identical
 

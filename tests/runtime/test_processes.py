@@ -10,7 +10,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.runtime.toys import assert_identical, batch, micro_step, toy_trainer, train, weights
+from tests.runtime.toys import (
+    assert_identical,
+    batch,
+    layer_gradients,
+    micro_step,
+    toy_trainer,
+    train,
+    weights,
+)
 
 pytestmark = pytest.mark.slow
 GROUPS = ["cpu-2", "cpu-3", pytest.param("cuda-1", marks=pytest.mark.gpu)]
@@ -59,6 +67,12 @@ def test_processes_give_the_losses_and_weights_of_one_big_batch(group, scenario)
     torch.testing.assert_close(first["weights"], weights(alone))
     for rank in group.ranks:
         assert_identical(rank[scenario], first)
+
+
+def test_gradients_that_the_layers_add_in_place_are_reduced(group):
+    expected = layer_gradients(group.device, parts=1)
+    for rank in group.ranks:
+        torch.testing.assert_close(rank["real_layers"], expected, atol=1e-7, rtol=1e-4)
 
 
 def test_an_overflow_or_a_gradient_in_one_process_counts_in_all(group):

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from engine.runtime.engine import initialize
+from engine import initialize
 from tests.runtime.toys import assert_identical, batch, micro_step, toy_trainer, train, weights
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
+from engine import initialize
 from engine.errors import UserError
-from engine.runtime.engine import initialize
 from engine.runtime.reports import Diverged
 from tests.runtime.toys import Toy, assert_identical, batch, count, micro_step, toy_trainer, train, weights
 

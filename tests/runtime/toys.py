@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from engine import create_layer, initialize
 from engine.ops import loans
-from engine.runtime.engine import initialize
 
 WIDTH, CLASSES = 16, 5
 
@@ -62,6 +62,24 @@ class Toy(nn.Module):
 def toy_trainer(device="cpu", dropout=0.0, weights_seed=0, **config):
     torch.manual_seed(weights_seed)
     return initialize(Toy(dropout), {"device": device, "precision": "fp32", "optimizer": {"lr": 0.01}, **config})
+
+
+def layer_stack(dropout=0.0):
+    torch.manual_seed(0)
+    config = {"hidden_size": 128, "heads": 2, "attn_dropout_ratio": dropout, "hidden_dropout_ratio": dropout}
+    return nn.Sequential(create_layer(config), create_layer(config))
+
+
+def layer_gradients(device, parts):
+    """Those of the third step, with 12 rows cut up among processes and micro-batches."""
+    config = {"device": device, "precision": "fp32", "accumulation_steps": parts, "optimizer": {"lr": 0}}
+    trainer = initialize(layer_stack(), config)
+    world, rows = trainer.world, torch.randn(12, 3, 128)
+    for x in rows.chunk(world.size * parts)[world.rank :: world.size] * 3:
+        trainer.backward(trainer(x).sin().mean(), weight=len(x))
+        gradients = [parameter.grad.cpu().clone() for parameter in trainer.module.parameters()]
+        trainer.step()
+    return gradients
 
 
 def batch(step, rows=24):
