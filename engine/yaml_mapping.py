@@ -51,15 +51,15 @@ def parse(text: str, source: str) -> Any:
     try:
         return _Composer("\n".join(lines), source).plain_document()
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
+        line = error.problem_mark.line if error.problem_mark else 0
         problem = ", ".join(filter(None, [error.context, error.problem]))
         if "'\\t'" in problem:
             problem = "YAML does not allow a tab here; use spaces"
         elif "alias" in problem:
             problem += "; put a value that starts with * in quotes"
-        elif error.context_mark and error.context_mark.line != mark.line:
+        elif error.context_mark and error.context_mark.line != line:
             problem += f" (from line {error.context_mark.line + 1} on)"
-        raise UserError(f"{source}, line {mark.line + 1}: {problem}") from None
+        raise UserError(f"{source}, line {line + 1}: {problem}") from None
     except yaml.reader.ReaderError as error:
         line = "\n".join(lines).count("\n", 0, error.position) + 1
         raise UserError(f"{source}, line {line}: a config cannot hold the character U+{error.character:04X}") from None

@@ -8,7 +8,7 @@ from engine.data.config import DataConfig
 from engine.data.masking import Masker
 from engine.data.pairs import PairMaker
 from engine.data.randomness import draw, seed_key
-from engine.data.rows import RowCutter
+from engine.data.rows import RowCutter, rows_per_epoch
 from engine.data.store import TokenStore
 from engine.data.tokenizer import Tokenizer
 from engine.data.words import Boundaries
@@ -80,9 +80,8 @@ def validation_batches(
     store: TokenStore, tokenizer: Tokenizer, config: DataConfig, *, next_sentence: bool = False
 ) -> Batches:
     """Batches whose step 0 is the validation set: the whole store, or a fixed sample of a large one."""
-    batches = Batches(store, tokenizer, config, batch_size=1, seed=_VALIDATION_SEED, next_sentence=next_sentence)
-    batches.batch_size = min(batches.rows_per_epoch, MAX_VALIDATION_TOKENS // config.seq_length)
-    return batches
+    rows = min(rows_per_epoch(store, config.seq_length), MAX_VALIDATION_TOKENS // config.seq_length)
+    return Batches(store, tokenizer, config, batch_size=rows, seed=_VALIDATION_SEED, next_sentence=next_sentence)
 
 
 def _fill(target: np.ndarray, values: np.ndarray, padding: int = 0) -> None:

@@ -29,11 +29,11 @@ Layout = Literal["auto", "blank_lines", "lines"]
 class DataConfig(Settings):
     train: Sources
     valid: Sources | None = None
-    text_column: str = Field("text", min_length=1)
+    text_column: str = Field(default="text", min_length=1)
     documents: Layout = "auto"
-    tokenizer: str | None = Field(None, min_length=1)
-    vocab_size: int = Field(30522, ge=16, le=2**24)
-    seq_length: int = Field(512, ge=4, le=2**20)
-    mask_ratio: float = Field(0.15, gt=0, le=1)
+    tokenizer: str | None = Field(default=None, min_length=1)
+    vocab_size: int = Field(default=30522, ge=16, le=2**24)
+    seq_length: int = Field(default=512, ge=4, le=2**20)
+    mask_ratio: float = Field(default=0.15, gt=0, le=1)
     whole_word_mask: bool = False
     cache: Folder | None = None

@@ -23,6 +23,7 @@ from engine.data.vocabulary import train_tokenizer
 from engine.errors import UserError
 
 _LISTED_FILES = 30
+_USUAL_UNKNOWN_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -121,15 +122,23 @@ class _Preparation:
                     shutil.rmtree(folder, ignore_errors=True)  # The mended text will have another folder.
                     raise
                 shutil.rmtree(folder / "spool", ignore_errors=True)
-        train, valid = stores
+        self._summarize(folder, tokenizer, *stores)
+        return stores
+
+    def _summarize(self, folder: Path, tokenizer: Tokenizer, train: TokenStore, valid: TokenStore) -> None:
         origin = "" if self.valid else ", held out of data.train"
         self._report(
             f"Training text: {train.documents:,} documents, {train.tokens:,} tokens. "
             f"Validation text{origin}: {valid.documents:,} documents, {valid.tokens:,} tokens."
         )
+        unknown = 0 if tokenizer.special.unk is None else train.counts[tokenizer.special.unk] / train.tokens
+        if unknown > _USUAL_UNKNOWN_SHARE:
+            self._report(
+                f"Warning: {unknown:.0%} of the tokens are unknown to the tokenizer; "
+                "set data.tokenizer to one that suits this text, or train one with a larger data.vocab_size"
+            )
         if copies := read_json(folder / "sources.json").get("left_out"):
             self._report(f"Left out of training, as copies of validation text: {copies:,} documents")
-        return stores
 
     def _write_stores(self, folder: Path, tokenizer: Tokenizer) -> tuple[TokenStore, TokenStore]:
         files = {"train": self._inspect(self.train), "valid": self._inspect(self.valid)}
@@ -149,7 +158,7 @@ class _Preparation:
         else:
             split.write_with_holdout(spools["train"], folder, tokenizer.vocab_size)
         listing = {name: {str(file.path): file.format for file in files[name]} for name in files}
-        write_json(folder / "sources.json", {**listing, "left_out": int(left_out)})
+        write_json(folder / "sources.json", {**listing, "left_out": left_out})
         return TokenStore(folder / "train"), TokenStore(folder / "valid")
 
     def _tokenize(self, name: str, files: list[TextFile], folder: Path, tokenizer: Tokenizer) -> Spool:

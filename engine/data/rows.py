@@ -21,11 +21,15 @@ class Rows(NamedTuple):
     origins: np.ndarray  # [rows], where in the store column 1 comes from
 
 
+def rows_per_epoch(store: TokenStore, seq_length: int) -> int:
+    return -(-len(store.ids) // (seq_length - FRAME))
+
+
 class RowCutter:
     def __init__(self, store: TokenStore, special: SpecialIds, seq_length: int, key: np.ndarray) -> None:
         self._store, self._special, self._key = store, special, key
         self._window = np.arange(seq_length - FRAME)
-        self.rows_per_epoch = math.ceil(len(store.ids) / len(self._window))
+        self.rows_per_epoch = rows_per_epoch(store, seq_length)
         # Enough for a row of short documents, with a part of one at either end.
         self.max_pieces = math.ceil(seq_length / (store.short_document + FRAME)) + 2
 

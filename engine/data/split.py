@@ -38,7 +38,7 @@ def write_with_valid(train: Spool, valid: Spool, folder: Path, vocab_size: int) 
         raise UserError("all the text of data.train is also in data.valid; leave data.valid out to hold out a sample")
     write_store(folder / "valid", vocab_size, valid.select(_spans(valid, tails, valid=True)))
     write_store(folder / "train", vocab_size, train.select(_spans(train, tails, valid=False)))
-    return sum(np.count_nonzero(tails(records)) for records in train.records())
+    return sum(int(np.count_nonzero(tails(records))) for records in train.records())
 
 
 def _spans(spool: Spool, tails: _Tails, valid: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:

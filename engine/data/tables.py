@@ -47,7 +47,8 @@ def json_lines(text: IO[str], name: str, column: str) -> Iterator[str]:
 
 def csv_rows(text: IO[str], name: str, column: str) -> Iterator[str]:
     csv.field_size_limit(2**31 - 1)
-    lines = (line.rstrip(" \n").lstrip("\ufeff") + "\n" for line in text)
+    # The csv module refuses a blank after a closing quote, and before Python 3.11 a NUL.
+    lines = (line.replace("\0", "").rstrip(" \n").lstrip("\ufeff") + "\n" for line in text)
     head = list(islice(lines, _HEAD_LINES))
     if not "".join(head).strip():
         return
@@ -119,7 +120,7 @@ def _is_data(rows: list[list[str]], number: int, column: str) -> bool:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line.replace("\0", "")], delimiter=delimiter, skipinitialspace=True))
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
 
 def _filled(cells: list[str]) -> int:

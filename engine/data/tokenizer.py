@@ -39,12 +39,13 @@ class Tokenizer:
         self.backend = backend
         self._settings = dict(settings)
         self._names = {role: token for role in _USUAL_NAMES if (token := self._find_special(role, name))}
-        ids = {role: backend.token_to_id(token) for role, token in self._names.items()}
+        vocabulary: dict[str, int] = backend.get_vocab()
+        ids = {role: vocabulary[token] for role, token in self._names.items()}
         if len({ids["cls"], ids["sep"], ids["mask"]}) < 3:
             raise UserError(f"the tokenizer {name} needs three different tokens as cls_token, sep_token and mask_token")
         self.special = SpecialIds(ids["pad"], ids["cls"], ids["sep"], ids["mask"], ids.get("unk"))
         self.mask_token = self._names["mask"]
-        self.vocab_size: int = max(backend.get_vocab().values()) + 1
+        self.vocab_size = max(vocabulary.values()) + 1
 
         backend.no_truncation()
         backend.no_padding()
@@ -121,9 +122,8 @@ class Tokenizer:
         spelled = []
         for index in ids:
             if self._never_text[index]:
-                letters = (
-                    token.id for c in self.backend.id_to_token(index) for token in self.backend.model.tokenize(c)
-                )
+                name = self.backend.id_to_token(index) or ""
+                letters = (token.id for character in name for token in self.backend.model.tokenize(character))
                 spelled += [letter for letter in letters if not self._never_text[letter]]
             else:
                 spelled.append(index)

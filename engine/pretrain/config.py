@@ -25,20 +25,20 @@ ActivationName = Literal[
 class ModelConfig(Settings):
     """With `init_from`, the keys outside `model_fields_set` come from that model rather than from these defaults."""
 
-    hidden_size: int = Field(768, gt=0)
-    heads: int = Field(12, gt=0)
-    intermediate_size: int | None = Field(None, gt=0)
-    num_hidden_layers: int = Field(12, gt=0)
-    max_position_embeddings: int = Field(512, gt=0)
+    hidden_size: int = Field(default=768, gt=0)
+    heads: int = Field(default=12, gt=0)
+    intermediate_size: int | None = Field(default=None, gt=0)
+    num_hidden_layers: int = Field(default=12, gt=0)
+    max_position_embeddings: int = Field(default=512, gt=0)
     activation: ActivationName = "gelu"
     pre_layer_norm: bool = False
-    layer_norm_eps: float = Field(1e-12, gt=0)
-    initializer_range: float = Field(0.02, gt=0)
-    attn_dropout_ratio: float = Field(0.1, ge=0, lt=1)
-    hidden_dropout_ratio: float = Field(0.1, ge=0, lt=1)
+    layer_norm_eps: float = Field(default=1e-12, gt=0)
+    initializer_range: float = Field(default=0.02, gt=0)
+    attn_dropout_ratio: float = Field(default=0.1, ge=0, lt=1)
+    hidden_dropout_ratio: float = Field(default=0.1, ge=0, lt=1)
     position_init: Literal["sinusoidal", "normal"] = "sinusoidal"
     next_sentence: bool = False
-    init_from: str | None = Field(None, min_length=1)
+    init_from: str | None = Field(default=None, min_length=1)
 
     @model_validator(mode="after")
     def _heads_divide_hidden_size(self) -> "ModelConfig":
@@ -50,15 +50,15 @@ class ModelConfig(Settings):
 class TrainConfig(Settings):
     """Exactly one of `steps` and `epochs` is None."""
 
-    steps: int | None = Field(10_000, gt=0)
-    epochs: float | None = Field(None, gt=0)
-    batch_size: int = Field(256, gt=0)
-    micro_batch_size: int = Field(32, gt=0)
+    steps: int | None = Field(default=10_000, gt=0)
+    epochs: float | None = Field(default=None, gt=0)
+    batch_size: int = Field(default=256, gt=0)
+    micro_batch_size: int = Field(default=32, gt=0)
     cuda_graph: Literal["auto"] | bool = "auto"
-    log_every: int = Field(10, gt=0)
-    valid_every: int = Field(500, gt=0)
-    checkpoint_every: int = Field(500, gt=0)
-    keep_checkpoints: int = Field(3, gt=0)
+    log_every: int = Field(default=10, gt=0)
+    valid_every: int = Field(default=500, gt=0)
+    checkpoint_every: int = Field(default=500, gt=0)
+    keep_checkpoints: int = Field(default=3, gt=0)
 
     @model_validator(mode="before")
     @classmethod
@@ -76,10 +76,10 @@ class TrainConfig(Settings):
 
 
 class RunConfig(Settings):
-    model: ModelConfig = ModelConfig.model_validate({})
+    model: ModelConfig = ModelConfig()
     data: DataConfig
     engine: EngineConfig = EngineConfig.model_validate({})
-    train: TrainConfig = TrainConfig.model_validate({})
+    train: TrainConfig = TrainConfig()
     output: Folder = Path("runs/bert")
 
     @model_validator(mode="after")

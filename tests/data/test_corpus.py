@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 from engine.data import split
+from engine.data.config import DataConfig
+from engine.data.corpus import prepare_corpus
 from engine.errors import UserError
 from tests.data.samples import prose, stored_ids, stored_texts, write
 
@@ -165,6 +167,21 @@ def test_nothing_left_to_train_or_validate_on_is_an_error(prepare, text, tmp_pat
         prepare(text, valid=write(tmp_path / "blank.txt", [" "]))
     with pytest.raises(UserError, match=r"data.train is empty"):
         prepare(tmp_path / "blank.txt", tokenizer=None)
+
+
+def test_a_tokenizer_that_does_not_know_the_text_gets_a_warning(prepare, tmp_path, tokenizer_files):
+    lines = []
+    prepare(
+        write(tmp_path / "a.txt", ["ba ko mi 語"]), tokenizer=str(tokenizer_files["wordpiece"]), report=lines.append
+    )
+    assert lines[-1].startswith("Warning: 25% of the tokens are unknown")
+
+
+def test_progress_comes_as_plain_lines_where_there_is_no_terminal(text, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("engine.data.progress._SECONDS_BETWEEN_LINES", 0)
+    for show in (False, True):
+        prepare_corpus(DataConfig(train=text), tmp_path / str(show), show_progress=show)
+        assert capsys.readouterr().err == "Tokenizing data.train: 100% of 0 MB\n" * show
 
 
 def test_a_vocabulary_above_65536_keeps_its_ids(prepare, tmp_path):
