@@ -38,7 +38,13 @@ def stand_in_backward(weights: Weights, gradients: list[Tensor]) -> Step:
 def engine_step(weights: Weights, gradients: list[Tensor], name: str) -> Step:
     trainer = engine.initialize(weights, {"precision": "bf16", "optimizer": {"name": name}})
     fill = stand_in_backward(weights, gradients)
-    return lambda: (fill(), trainer.backward(weights[-1][0]), trainer.step())
+
+    def step() -> None:
+        fill()
+        trainer.backward(weights[-1][0])
+        trainer.step()
+
+    return step
 
 
 def torch_step(weights: Weights, gradients: list[Tensor]) -> Step:

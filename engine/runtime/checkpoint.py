@@ -4,12 +4,14 @@ A checkpoint exists once its `checkpoint.json` does, and that is put in place la
 named after their checksums, so a new checkpoint never overwrites the files of the one that it replaces.
 """
 
+import errno
 import json
 import os
 import re
 import shutil
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -157,7 +159,8 @@ def _stage(staging: Path, manifest: Manifest, parts: Mapping[str, Mapping[str, T
         path = staging / part
         # Copies, since safetensors refuses tensors that share memory.
         save_file({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}, path)
-        shutil.copymode(staging / MANIFEST, path)  # safetensors may leave it readable by its owner alone.
+        with suppress(OSError):  # Not every file system has modes.
+            shutil.copymode(staging / MANIFEST, path)  # safetensors may leave it readable by its owner alone.
         _flush(path)
         manifest.files[part] = _describe_file(path)
         path.rename(staging / manifest.file_name(part))
@@ -207,5 +210,8 @@ def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot flush a folder.
+            raise
     finally:
         os.close(descriptor)

@@ -23,10 +23,10 @@ _Positive = Annotated[float, Field(gt=0)]
 
 class OptimizerConfig(Settings):
     name: Literal["adamw", "lamb"] = "adamw"
-    lr: float = Field(6e-4, ge=0)
+    lr: float = Field(default=6e-4, ge=0)
     betas: tuple[_Beta, _Beta] = (0.9, 0.98)
     eps: _Positive = 1e-6
-    weight_decay: float = Field(0.01, ge=0)
+    weight_decay: float = Field(default=0.01, ge=0)
     bias_correction: bool = True
     trust_ratio: tuple[Annotated[float, Field(ge=0)], _Positive] | None = None  # LAMB's is clamped to this range
 
@@ -42,8 +42,8 @@ class OptimizerConfig(Settings):
 
 class ScheduleConfig(Settings):
     name: Literal["linear", "cosine", "constant"] = "linear"
-    warmup_ratio: float = Field(0.1, ge=0, le=1)
-    total_steps: int | None = Field(None, gt=0)
+    warmup_ratio: float = Field(default=0.1, ge=0, le=1)
+    total_steps: int | None = Field(default=None, gt=0)
 
     def factor(self, step: int) -> float:
         """The share of the peak rate that `step`, counted from 0, uses. Without `total_steps` it is always 1."""
@@ -59,13 +59,13 @@ class ScheduleConfig(Settings):
 
 
 class EngineConfig(Settings):
-    seed: int = Field(0, ge=0, lt=2**64)
+    seed: int = Field(default=0, ge=0, lt=2**64)
     device: str = "auto"
     precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
-    accumulation_steps: int = Field(1, gt=0)
-    gradient_clipping: float | None = Field(1.0, ge=0)  # null or 0: none
+    accumulation_steps: int = Field(default=1, gt=0)
+    gradient_clipping: float | None = Field(default=1.0, ge=0)  # null or 0: none
     # Null leaves each layer as it is.
     gradient_checkpointing: bool | None = None
     gelu_checkpoint: bool | None = None

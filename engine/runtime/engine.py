@@ -221,7 +221,6 @@ class Engine:
                 self._progress.reduced = True
             elif losses:
                 torch.autograd.backward(losses, seeds)
-                self._progress.reduced = False
 
     def _end_micro_batch(self) -> None:
         self._progress.micro_batches += 1

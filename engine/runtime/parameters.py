@@ -62,6 +62,7 @@ class Parameters:
         self.slots: list[Slot] = []
         self.reduction: Reduction | None = None
         self.generation = 0
+        self._versions: list[int] = []  # the parameters', when the copies were last rounded
         # A step's totals are the gradient of a stand-in, so that they cross to the other processes with the rest.
         self._stand_in = nn.Parameter(torch.zeros(2, device=world.device))
         self._stand_in.grad = torch.zeros_like(self._stand_in)
@@ -133,7 +134,6 @@ class Parameters:
         self._modules = list(self._module.modules())  # held, so that no newcomer takes one's id
         self._tables = [table for module in self._modules for table in (module._parameters, module._modules)]
         self._description = self._describe_module()
-        self._versions: list[int] = []
         self.generation += 1
         self.round_copies(always=True)
 

@@ -65,7 +65,9 @@ def _checkpoint_as_transformers_does(module: nn.Module) -> bool:
         model for model in module.modules() if getattr(model, "supports_gradient_checkpointing", False)
     ]
     for model in models:
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        # Newer versions have renamed it.
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
     return bool(models)
 
 

@@ -1,6 +1,7 @@
 """The Engine with the real layer."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -86,9 +87,17 @@ def test_an_unchanged_hugging_face_model_trains_with_its_own_gradient_checkpoint
     sizes = {"vocab_size": 20, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     model = transformers.BertForMaskedLM(transformers.BertConfig(num_hidden_layers=1, **sizes))
     trainer = engine.initialize(model, {"device": device, "gradient_checkpointing": True, "optimizer": {"lr": 0.01}})
-    assert model.is_gradient_checkpointing
+    assert model.bert.encoder.layer[0].gradient_checkpointing
     ids, losses = torch.randint(20, (4, 8)), []
     for _ in range(20):
         trainer.backward(trainer(input_ids=ids, labels=ids).loss)
         losses.append(trainer.step().result().loss)
     assert losses[-1] < losses[0] - 1
+
+
+def test_the_example_in_the_docs_runs(monkeypatch, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "engine.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(page.split("```python")[1].split("```")[0], names)
+    assert names["trainer"].steps == 10
