@@ -42,15 +42,15 @@ HOST_DEVICE Real positive_part(Real x) {
   return x < 0 ? Real(0) : x;
 }
 
+// For x <= 0.
 HOST_DEVICE float power_of_two(float x) {
 #ifdef __CUDA_ARCH__
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 #else
-  // Adding 1.5 * 2^23 rounds to a whole number, which the low bits then hold. The limits give 0 and infinity.
+  // Adding 1.5 * 2^23 rounds to a whole number, which the low bits then hold. The limit gives 0.
   constexpr float kRounder = 12582912.f;
   x = x < -127.f ? -127.f : x;
-  x = x > 128.f ? 128.f : x;
   float scale = x + kRounder;
   const float fraction = x - (scale - kRounder);
   uint32_t bits;
@@ -62,23 +62,29 @@ HOST_DEVICE float power_of_two(float x) {
 #endif
 }
 
-// 1 / (1 + exp(-x)).
-template <Accuracy>
-HOST_DEVICE double logistic(double x) {
-  return 1 / (1 + exp(-x));
+HOST_DEVICE double power_of_two(double x) { return exp2(x); }
+
+template <class Real>
+HOST_DEVICE Real reciprocal(Real x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<Real, float>) return __fdividef(1.f, x);
+#endif
+  return 1 / x;
 }
-template <Accuracy accuracy>
-HOST_DEVICE float logistic(float x) {
-  constexpr float kLog2E = 1.44269504f;
+
+// 1 / (1 + exp(-x)).
+template <Accuracy accuracy, class Real>
+HOST_DEVICE Point<Real> logistic(Real x) {
 #ifdef __CUDA_ARCH__
   if constexpr (accuracy == Accuracy::half) {
     asm("tanh.approx.f32 %0, %1;" : "=f"(x) : "f"(0.5f * x));
-    return 0.5f * x + 0.5f;
+    const float value = 0.5f * x + 0.5f;
+    return {value, value - value * value};
   }
-  return __fdividef(1.f, 1.f + power_of_two(-kLog2E * x));
-#else
-  return 1.f / (1.f + power_of_two(-kLog2E * x));
 #endif
+  // Both the value and 1 less it come without a subtraction, which would lose the tails.
+  const Real decay = power_of_two(Real(-1.4426950408889634) * std::abs(x)), upper = reciprocal(1 + decay);
+  return {x < 0 ? decay * upper : upper, decay * upper * upper};
 }
 
 // x Phi(x), with Phi the normal distribution function.
@@ -104,7 +110,7 @@ HOST_DEVICE Point<float> gelu(float x) {
                        -0.000616586055f, 0.000152596368f, -1.20628853e-05f);
   }
   const float tail = power_of_two(log_tail);
-  return {positive_part(x) - a * tail, 0.5f + copysignf(0.5f - tail * ratio, x)};
+  return {positive_part(x) - a * tail, x > 0 ? 1.f - tail * ratio : tail * ratio};
 }
 
 }  // namespace engine::math

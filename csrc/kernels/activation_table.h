@@ -33,18 +33,15 @@ struct Curves {
 
   static HOST_DEVICE Point gelu_tanh(Real x) {
     constexpr Real linear = 1.5957691216057308, cubic = 0.044715 * 1.5957691216057308;  // 2 sqrt(2 / pi)
-    const Real s = math::logistic<accuracy>(x * (linear + cubic * (x * x))), value = x * s;
-    return {value, s + (value - value * s) * (linear + 3 * cubic * (x * x))};
+    const Point s = sigmoid(x * (linear + cubic * (x * x)));
+    return {x * s.value, s.value + x * s.slope * (linear + 3 * cubic * (x * x))};
   }
 
-  static HOST_DEVICE Point sigmoid(Real x) {
-    const Real s = math::logistic<accuracy>(x);
-    return {s, s - s * s};
-  }
+  static HOST_DEVICE Point sigmoid(Real x) { return math::logistic<accuracy>(x); }
 
   static HOST_DEVICE Point silu(Real x) {
-    const Real s = math::logistic<accuracy>(x), value = x * s;
-    return {value, s + (value - value * s)};
+    const Point s = sigmoid(x);
+    return {x * s.value, s.value + x * s.slope};
   }
 
   static HOST_DEVICE Point relu(Real x) { return {math::positive_part(x), Real(x <= 0 ? 0 : 1)}; }
