@@ -10,6 +10,16 @@ if TYPE_CHECKING:
     from engine.layer.module import create_layer as create_layer
     from engine.layer.packing import pack as pack
     from engine.layer.packing import unpack as unpack
+    from engine.ops.dense import dense_no_bias_function as dense_no_bias_function
+    from engine.ops.dense import fused_dense_function as fused_dense_function
+    from engine.ops.dense import fused_dense_gelu_dense_function as fused_dense_gelu_dense_function
+    from engine.ops.dense import geglu_linear as geglu_linear
+    from engine.ops.dense import glu_linear as glu_linear
+    from engine.ops.dense import swiglu_linear as swiglu_linear
+    from engine.ops.modules import Activation as Activation
+    from engine.ops.modules import FusedDense as FusedDense
+    from engine.ops.modules import FusedDenseGeluDense as FusedDenseGeluDense
+    from engine.ops.modules import FusedLinear as FusedLinear
     from engine.runtime.engine import Engine as Engine
     from engine.runtime.engine import initialize as initialize
 
@@ -20,6 +30,15 @@ _NAMES = {
     "layer.module": ["TransformerLayer", "create_layer"],
     "layer.packing": ["pack", "unpack"],
     "runtime.engine": ["Engine", "initialize"],
+    "ops.dense": [
+        "dense_no_bias_function",
+        "fused_dense_function",
+        "fused_dense_gelu_dense_function",
+        "geglu_linear",
+        "glu_linear",
+        "swiglu_linear",
+    ],
+    "ops.modules": ["Activation", "FusedDense", "FusedDenseGeluDense", "FusedLinear"],
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}
 __all__ = sorted(_HOMES)

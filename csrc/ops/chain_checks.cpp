@@ -38,10 +38,9 @@ class Reference {
 
  private:
   void check_kind(const Tensor& other, const char* name) const {
-    TORCH_CHECK_TYPE(other.layout() == at::kStrided && !other.is_nested(), name,
-                     " must be a dense tensor; got a sparse or nested one");
     TORCH_CHECK_VALUE(other.device() == tensor_.device(), name, " must be on the device of ", name_, ", ",
                       tensor_.device(), "; got ", other.device());
+    check_plain(other, name);
     TORCH_CHECK_TYPE(other.scalar_type() == tensor_.scalar_type(), name, " must have the type of ", name_, ", ",
                      name_of(tensor_.scalar_type()), "; got ", name_of(other.scalar_type()));
   }

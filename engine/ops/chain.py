@@ -8,6 +8,7 @@ from torch import Tensor
 from engine.native import extension
 from engine.ops import chain_calls as calls
 from engine.ops.chain_calls import Inputs, Tensors
+from engine.ops.first_order import first_order_only
 from engine.ops.loans import compute_weights, gradient_destinations
 
 
@@ -57,7 +58,9 @@ class _Chain(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> Any:  # type: ignore[override]
+        saved, destinations = ctx.saved_tensors, [None, None, *gradient_destinations(ctx.parameters)]
+        gradients = extension().chain_backward(d_output, saved, *ctx.call, destinations, ctx.was_cast)
         if torch.is_grad_enabled():
-            raise RuntimeError("the fused ops have no second derivative; call backward without create_graph=True")
-        destinations = [None, None, *gradient_destinations(ctx.parameters)]
-        return *extension().chain_backward(d_output, ctx.saved_tensors, *ctx.call, destinations, ctx.was_cast), None
+            unsaved = torch.empty(0, requires_grad=True)  # stands for the inputs that forward did not keep
+            gradients = first_order_only(gradients, [d_output, unsaved, *saved])
+        return *gradients, None

@@ -24,7 +24,9 @@ def test_as_accurate_as_torch(name, dtype, backend):
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
-@pytest.mark.parametrize("rows, features", [(1, (33, 65, 47)), (37, (13, 531, 7)), (33, (20, 24, 16)), (33, (16, 24, 20))])
+@pytest.mark.parametrize(
+    "rows, features", [(1, (33, 65, 47)), (37, (13, 531, 7)), (33, (20, 24, 16)), (33, (16, 24, 20))]
+)
 @pytest.mark.parametrize("name", KINDS)
 def test_sizes_that_are_not_aligned(name, rows, features, dtype, device):
     op = KINDS[name]

@@ -71,9 +71,11 @@ def test_a_second_backward_gives_the_same_gradients(op, backend):
 
 @kinds
 def test_double_backward_is_refused(op):
-    arguments = op.arguments()
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(op.ours(*arguments).sum(), arguments, create_graph=True)
+    x, *others = op.arguments()
+    output = op.ours(x, *(other.detach() for other in others))
+    (d_x,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        d_x.sum().backward()
 
 
 @kinds

@@ -86,7 +86,7 @@ WRONG_CALLS = [
     (dense, (X, W, B.double()), TypeError, "bias must have the type of input, torch.float32; got torch.float64"),
     (dense, (X.long(), W.long(), None), TypeError, "input must be float64, .*; got torch.int64"),
     (dense, (X, W.to("meta"), B), ValueError, "weight must be on the device of input, cpu; got meta"),
-    (dense, (X.to_sparse(), W, B), TypeError, "input must be a dense tensor"),
+    (dense, (X.to_sparse(), W, B), TypeError, "input must be a plain dense tensor"),
     (dense, (X, None, B), TypeError, "weight must be a tensor; got NoneType"),
     (dense, (X, W, 1.0), TypeError, "bias must be a tensor or None; got float"),
     (linear, (X, W, B, "gleu"), ValueError, "one of gelu, .*swiglu; got 'gleu'"),
