@@ -1,0 +1,1 @@
+"""BERT, and its ways to and from Hugging Face."""

@@ -1,0 +1,106 @@
+"""Finds and reads a model in Hugging Face's layout, without transformers."""
+
+import json
+import pickle
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from engine.errors import UserError
+from engine.models import hf_config
+from engine.models.bert import Bert, BertConfig
+from engine.models.hf_weights import load_hugging_face
+
+CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
+_TORCH_FILE = "pytorch_model.bin"
+# A tokenizer's files and the settings of sentence-transformers; then the weights of its own modules, as in 2_Dense/.
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "[0-9]*_*/*"]
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    folder: Path
+    settings: dict[str, Any]  # its config.json
+    config: BertConfig
+    hub_name: str | None = None
+
+    @classmethod
+    def find(cls, name: str | Path) -> "Pretrained":
+        """From a folder, a run's output folder, or a name on the Hugging Face hub. No weights are fetched yet."""
+        path, hub_name = Path(name).expanduser(), None
+        if path.is_dir():
+            folder = _model_within(path)
+        elif path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
+            raise UserError(f"{name} must be a model's folder, or its name on the Hugging Face hub")
+        else:
+            hub_name = str(name)
+            folder = _model_within(_download(hub_name, _SMALL_FILES))
+        settings = read_json(folder / CONFIG_FILE)
+        if not isinstance(settings, dict):
+            raise UserError(f"{folder / CONFIG_FILE} must hold a JSON object")
+        return cls(folder, settings, hf_config.from_json(settings, str(name)), hub_name)
+
+    @property
+    def name(self) -> str:
+        return self.hub_name or str(self.folder)
+
+    def weight_files(self) -> list[Path]:
+        for name in (WEIGHTS_FILE, _TORCH_FILE):
+            folder = _download(self.hub_name, [name.replace(".", "*.")]) if self.hub_name else self.folder
+            if (folder / name).is_file():
+                return [folder / name]
+            if (index := folder / f"{name}.index.json").is_file():
+                return [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
+        raise UserError(f"{self.name} has neither {WEIGHTS_FILE} nor {_TORCH_FILE}")
+
+    def read_weights(self) -> dict[str, Tensor]:
+        weights: dict[str, Tensor] = {}
+        for file in self.weight_files():
+            try:
+                safe = file.suffix == ".safetensors"
+                weights |= load_file(file) if safe else torch.load(file, map_location="cpu", weights_only=True)
+            except (OSError, EOFError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+                raise UserError(f"cannot read the weights in {file}: {_first_line(error)}") from None
+        return weights
+
+    def load(self) -> Bert:
+        """The model for inference, which needs its masked-LM head."""
+        model = Bert(self.config)
+        if new_heads := load_hugging_face(model, self.read_weights(), self.name).new_heads:
+            raise UserError(f"{self.name} has no {new_heads[0]}")
+        return model.eval()
+
+
+def _model_within(folder: Path) -> Path:
+    for candidate in (folder, folder / "model"):
+        if (candidate / CONFIG_FILE).is_file():
+            return candidate
+    if (folder / "checkpoints").is_dir():
+        raise UserError(f"the run in {folder} has not finished; `bert-engine export {folder}` makes a model of it")
+    raise UserError(f"{folder} holds no model: it has no {CONFIG_FILE}")
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["onnx/*", "openvino/*"]))
+    except Exception as error:  # The client raises its own errors, and those of whichever HTTP library it uses.
+        raise UserError(f"{name} is no folder here, and the Hugging Face hub gave: {_first_line(error)}") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
