@@ -98,6 +98,12 @@ class RunConfig(Settings):
                 raise ValueError(f"{key} cannot be set in a run: it follows from {origin}")
         return self
 
+    @property
+    def total_steps(self) -> int:
+        """`train.steps`, once the run has worked it out from any `train.epochs`."""
+        assert self.train.steps is not None
+        return self.train.steps
+
     def flat(self) -> dict[str, Any]:
         """Every value as plain JSON data, by dotted key."""
         return {key: value for key, value in _flatten(self.model_dump(mode="json")).items() if key not in DERIVED_KEYS}

@@ -1,0 +1,62 @@
+"""Shows what a model has learned, by its guesses for masked tokens."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from engine.data.batches import Batches
+from engine.data.tokenizer import Tokenizer, load_tokenizer
+from engine.errors import UserError
+from engine.models.bert import Bert
+from engine.models.pretrained import Pretrained
+
+_EXAMPLES = 5
+_CONTEXT = 8  # tokens shown on each side of an example's mask
+
+
+def fill_mask(source: str, texts: Sequence[str], top: int) -> Iterator[str]:
+    """Lines with the likeliest tokens for each mask of each text."""
+    pretrained = Pretrained.find(source)
+    tokenizer = load_tokenizer(pretrained.folder)
+    prompts = [tokenizer.encode_prompt(text) for text in texts]
+    for text, ids in zip(texts, prompts, strict=True):
+        if tokenizer.special.mask not in ids:
+            raise UserError(f"the text needs a [MASK] to fill in; got {text!r:.80}")
+        if len(ids) > pretrained.config.max_length:
+            raise UserError(f"the model takes up to {pretrained.config.max_length} tokens; the text has {len(ids)}")
+    model = pretrained.load()
+    for text, ids in zip(texts, prompts, strict=True):
+        yield text
+        yield from (f"  {guesses}" for guesses in _guesses(model, tokenizer, ids, top))
+
+
+def describe_guesses(model: Bert, tokenizer: Tokenizer, valid: Batches) -> Iterator[str]:
+    """Lines with the model's guesses for one word in each of a few rows of validation text."""
+    for row in range(0, valid.batch_size, -(-valid.batch_size // _EXAMPLES)):
+        batch = valid.batch(0, range(row, row + 1))
+        text = batch.input_ids.clone()
+        text[batch.masked_positions[: batch.masked_tokens]] = batch.labels[: batch.masked_tokens]
+        ids = text[: batch.cu_seqlens[1]].tolist()
+        words = [place for place, token in enumerate(ids) if tokenizer.decode([token]).isalpha()]
+        if not words:
+            continue
+        place = words[len(words) // 2]
+        truth, ids[place] = ids[place], tokenizer.special.mask
+        yield (
+            "... "
+            + " ".join(tokenizer.decode(ids[1:-1][max(0, place - 1 - _CONTEXT) : place + _CONTEXT]).split())
+            + " ..."
+        )
+        yield f"  was {tokenizer.decode([truth])}; guessed {_guesses(model, tokenizer, ids, top=3)[0]}"
+
+
+@torch.no_grad()
+def _guesses(model: Bert, tokenizer: Tokenizer, ids: list[int], top: int) -> list[str]:
+    """One line a mask."""
+    tokens = torch.tensor(ids, device=model.words.device)
+    logits = model.logits(tokens[None], (tokens == tokenizer.special.mask).nonzero()[:, 0])
+    best = logits.float().softmax(-1)[:, : tokenizer.vocab_size].topk(min(top, tokenizer.vocab_size))
+    return [
+        "  ".join(f"{tokenizer.decode([token])} {chance:.1%}" for token, chance in zip(row, chances, strict=True))
+        for row, chances in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    ]

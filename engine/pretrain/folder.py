@@ -1,0 +1,92 @@
+"""A run's output folder: what lies where, and who may write there."""
+
+import fcntl
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from engine.data.disk import sync
+from engine.errors import UserError
+
+_MARK = ".bert-engine-run"  # says that the files beside it are a run's, and is locked while the run lives
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.plot = path / "loss.png"
+        self.tensorboard = path / "tensorboard"
+        self.checkpoints = path / "checkpoints"
+        self.template = path / "template"  # all of `model` but the trained weights
+        self.model = path / "model"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}"
+
+    def kept_steps(self) -> list[int]:
+        """Those with a checkpoint, in ascending order."""
+        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.checkpoints.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Makes the folder this process's alone. The kernel frees the lock when the process ends, however it does."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"output must be a folder; {self.path} is a file")
+        self._refuse_other_files()
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            mark = (self.path / _MARK).open("a")
+        with mark:
+            with writing(self.path):
+                try:
+                    fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise UserError(f"another run is using {self.path}; stop it, or choose another output") from None
+            yield
+
+    def adopt(self) -> None:
+        """From now on the files under the run's names count as its own. A start that fails never gets this far."""
+        if not self._is_adopted():
+            with writing(self.path), (self.path / _MARK).open("a") as mark:
+                mark.write("bert-engine pretrain writes in this folder.\n")
+                sync(mark)
+
+    def _is_adopted(self) -> bool:
+        mark = self.path / _MARK
+        return mark.is_file() and mark.stat().st_size > 0
+
+    def _refuse_other_files(self) -> None:
+        ours = (self.config, self.metrics, self.plot, self.tensorboard, self.checkpoints, self.template, self.model)
+        taken = [path.name for path in ours if (any(path.iterdir()) if path.is_dir() else path.exists())]
+        if taken and not self._is_adopted():
+            raise UserError(
+                f"the run would overwrite {', '.join(taken)} in {self.path}, which it did not write; "
+                "choose another output"
+            )
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Puts a full disk or a missing permission into plain words."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a draft to write, which then takes the place of `path` whole or not at all."""
+    draft = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            yield draft
+            with draft.open("rb") as file:
+                sync(file)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

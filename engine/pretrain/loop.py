@@ -1,0 +1,120 @@
+"""The training loop: steps, with validation and checkpoints at their intervals."""
+
+import math
+import time
+
+from engine.data.batches import Batches
+from engine.pretrain.display import Display
+from engine.pretrain.folder import RunFolder, writing
+from engine.pretrain.journal import Journal
+from engine.pretrain.metrics import Metrics
+from engine.pretrain.planning import Plan
+from engine.pretrain.signals import Stopped, StopRequests
+from engine.pretrain.steps import Stepper
+from engine.runtime.checkpoint import remove_checkpoint
+from engine.runtime.engine import Engine
+from engine.runtime.reports import Diverged
+
+_SECONDS_BETWEEN_PLOTS = 60
+
+
+class Loop:
+    """Every process runs it, and makes the same calls in the same order."""
+
+    def __init__(self, plan: Plan, trainer: Engine, stop: StopRequests, display: Display) -> None:
+        self._plan, self._trainer, self._display = plan, trainer, display
+        self._config, self._folder = plan.config, RunFolder(plan.config.output)
+        self._stepper = Stepper(plan.config, trainer, stop)
+        self._metrics = trainer.world.on_all(self._open_metrics)
+        self._journal = Journal(plan.config, trainer.device, display, self._metrics)
+        self._saved_step, self._plotted_at = trainer.steps, time.monotonic()
+
+    def run(self, train: Batches, valid: Batches) -> None:
+        """To the last step, of which there is then a checkpoint."""
+        try:
+            with self._display.training(self._trainer.steps, self._config.total_steps):
+                self._train(train, valid)
+            self._plot()
+        except Stopped as stop:
+            self._trainer.abandon_step()
+            self._save()
+            self._plot()
+            self._display.say(f"Stopped by {stop}. {self._describe_last_checkpoint()}")
+            raise
+        except Diverged as error:
+            self._journal.catch_up()
+            self._plot()
+            raise Diverged(f"{error}. {self._describe_last_checkpoint()}") from None
+        finally:
+            if self._metrics:
+                self._metrics.close()
+
+    def _train(self, train: Batches, valid: Batches) -> None:
+        intervals, journal = self._config.train, self._journal
+        if self._owes_validation():
+            self._validate(valid)
+        with self._stepper.steps(train) as steps:
+            journal.restart_clock()
+            for step in steps:
+                journal.add(step)
+                validates, saves = self._is_due(intervals.valid_every), self._is_due(intervals.checkpoint_every)
+                if validates:
+                    self._validate(valid)
+                if saves:
+                    self._save()
+                if validates or saves:
+                    journal.restart_clock()
+        if journal.latest and self._is_diverging():
+            raise journal.latest.diverged()
+
+    def _open_metrics(self) -> Metrics | None:
+        return Metrics(self._folder, self._trainer.steps) if self._trainer.world.is_main else None
+
+    def _is_due(self, interval: int) -> bool:
+        return self._trainer.steps % interval == 0 or self._trainer.steps == self._config.total_steps
+
+    def _owes_validation(self) -> bool:
+        """A trained model's before its first step, or the one that a stop broke off."""
+        if self._trainer.steps == 0:
+            return self._config.model.init_from is not None
+        done = self._trainer.world.any(bool(self._metrics and self._metrics.validated))
+        return self._is_due(self._config.train.valid_every) and not done
+
+    def _validate(self, valid: Batches) -> None:
+        self._journal.catch_up()
+        self._journal.add_validation(self._trainer.steps, self._stepper.validate(valid))
+
+    def _is_diverging(self) -> bool:
+        """A gradient that overflows is fp16's routine. A loss that does is not."""
+        latest = self._journal.latest
+        return latest is not None and not math.isfinite(latest.loss)
+
+    def _save(self) -> None:
+        """Not while the loss is NaN: such checkpoints would push out the good ones."""
+        self._journal.catch_up()
+        step, world = self._trainer.steps, self._trainer.world
+        if step == self._saved_step or self._is_diverging():
+            return
+        world.on_all(lambda: self._metrics and self._metrics.sync())
+        self._trainer.save_checkpoint(self._folder.checkpoint(step), self._plan.notes.as_json())
+        self._saved_step = step
+        world.on_main(self._prune)
+        if world.any(time.monotonic() - self._plotted_at > _SECONDS_BETWEEN_PLOTS):
+            self._plot()
+
+    def _prune(self) -> None:
+        """Checkpoints of later steps are damaged ones that the run went back from. They count for nothing."""
+        earlier = [step for step in self._folder.kept_steps() if step <= self._saved_step]
+        for step in earlier[: -self._config.train.keep_checkpoints]:
+            with writing(self._folder.checkpoints):
+                remove_checkpoint(self._folder.checkpoint(step))
+
+    def _plot(self) -> None:
+        """The others wait, since torchrun ends all processes once one has failed."""
+        self._trainer.world.on_all(lambda: self._metrics and self._metrics.plot())
+        self._plotted_at = time.monotonic()
+
+    def _describe_last_checkpoint(self) -> str:
+        if not self._saved_step:
+            return "There is no checkpoint yet"
+        return f"The run is saved at step {self._saved_step}, in {self._folder.checkpoint(self._saved_step)}"
