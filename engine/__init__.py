@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from engine.layer.module import create_layer as create_layer
     from engine.layer.packing import pack as pack
     from engine.layer.packing import unpack as unpack
+    from engine.models.swap.replace import replace_layers as replace_layers
+    from engine.models.swap.replace import restore_layers as restore_layers
     from engine.ops.dense import dense_no_bias_function as dense_no_bias_function
     from engine.ops.dense import fused_dense_function as fused_dense_function
     from engine.ops.dense import fused_dense_gelu_dense_function as fused_dense_gelu_dense_function
@@ -29,6 +31,7 @@ _NAMES = {
     "layer.handle": ["live_layers"],
     "layer.module": ["TransformerLayer", "create_layer"],
     "layer.packing": ["pack", "unpack"],
+    "models.swap.replace": ["replace_layers", "restore_layers"],
     "runtime.engine": ["Engine", "initialize"],
     "ops.dense": [
         "dense_no_bias_function",

@@ -31,20 +31,20 @@ class _Layer(torch.autograd.Function):
         native, weights = extension(), compute_weights(parameters, x.dtype)
         output, saved = native.layer_forward(handle.id, native.Call(x, weights, bias, *arguments), True)
         inverts_output = handle.config.normalize_invertible and not handle.config.pre_layer_norm
-        ctx.save_for_backward(x, bias, arguments.cu_seqlens, output if inverts_output else None, *weights, *saved)
-        ctx.handle, ctx.arguments, ctx.parameters = handle, arguments, parameters
+        ctx.save_for_backward(x, bias, *arguments[:2], output if inverts_output else None, *weights, *saved)
+        ctx.handle, ctx.settings, ctx.parameters = handle, arguments[2:], parameters
         return output
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         native, count = extension(), len(ctx.parameters)
-        x, bias, cu_seqlens, output, *rest = ctx.saved_tensors
+        x, bias, cu_seqlens, key, output, *rest = ctx.saved_tensors
         weights, saved = rest[:count], rest[count:]
         _, _, input_wanted, _, *wanted = ctx.needs_input_grad
         destinations = gradient_destinations(ctx.parameters)
         if count != FUSED_COUNT:
             destinations = [None, None, *destinations[6:]]
-        call = native.Call(x, weights, bias, cu_seqlens, *ctx.arguments[1:])
+        call = native.Call(x, weights, bias, cu_seqlens, key, *ctx.settings)
         d_x, d_bias, d_weights = native.layer_backward(
             ctx.handle.id, call, d_output, output, saved, input_wanted, fuse_wanted(wanted), destinations
         )

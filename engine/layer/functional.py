@@ -64,7 +64,7 @@ def run_layer(
     max_seqlen: int | None = None,
 ) -> Tensor:
     x, bias = _prepare(handle, parameters[0], x, attention_mask, cu_seqlens, max_seqlen)
-    key = draw_key(x.device) if training and handle.has_dropout else None
+    key = draw_key(x.device, handle.dropout_seed) if training and handle.has_dropout else None
     learned = _is_learned(bias)
     grad = torch.is_grad_enabled() and (x.requires_grad or learned or any(p.requires_grad for p in parameters))
     recompute = grad and handle.gradient_checkpointing

@@ -6,22 +6,25 @@ import json
 import weakref
 from typing import Any
 
+from engine.errors import UserError
 from engine.layer.config import OPTIONS, TransformerConfig
 from engine.native import extension
 
 
+@dataclasses.dataclass(eq=False)
 class LayerHandle:
     """Its layer lives as long as it does: a module holds it, and so does each pending backward. It never changes."""
 
-    def __init__(
-        self, config: TransformerConfig, drops_attention_output: bool = True, gradient_checkpointing: bool = False
-    ) -> None:
-        self.config = config
-        self.drops_attention_output = drops_attention_output  # DistilBERT does not
-        self.gradient_checkpointing = gradient_checkpointing
-        self.has_dropout = config.attn_dropout_ratio > 0 or config.hidden_dropout_ratio > 0
+    config: TransformerConfig
+    attention_output_dropout: float | None = None  # where it is not the config's hidden_dropout_ratio
+    gradient_checkpointing: bool = False
+    dropout_seed: int = 0
+
+    def __post_init__(self) -> None:
+        config, own_rate = self.config, self.attention_output_dropout
+        self.has_dropout = bool(config.attn_dropout_ratio or config.hidden_dropout_ratio or own_rate)
         fields = dataclasses.asdict(config)
-        fields["attention_output_dropout"] = config.hidden_dropout_ratio if drops_attention_output else 0.0
+        fields["attention_output_dropout"] = config.hidden_dropout_ratio if own_rate is None else own_rate
         fields["expected_tokens"] = (config.batch_size or 0) * (config.max_seq_length or 0)
         # What a compiled graph is given. An id would make each layer of a stack compile anew.
         self.text = json.dumps({key: value for key, value in fields.items() if key != "initializer_range"})
@@ -31,15 +34,17 @@ class LayerHandle:
     def with_options(self, **options: bool) -> "LayerHandle":
         """A handle like this one, but for the given flags: those of `OPTIONS`, and `gradient_checkpointing`."""
         checkpointing = options.pop("gradient_checkpointing", self.gradient_checkpointing)
+        if not isinstance(checkpointing, bool):
+            raise UserError(f"gradient_checkpointing must be True or False; got {checkpointing!r}")
         if unknown := sorted(set(options) - set(OPTIONS)):
             raise TypeError(f"unknown option {unknown[0]}; there are {', '.join(OPTIONS)} and gradient_checkpointing")
         config = dataclasses.replace(self.config, **options)  # type: ignore[arg-type]
         if config == self.config and checkpointing == self.gradient_checkpointing:
             return self
-        return LayerHandle(config, self.drops_attention_output, checkpointing)
+        return dataclasses.replace(self, config=config, gradient_checkpointing=checkpointing)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LayerHandle, (self.config, self.drops_attention_output, self.gradient_checkpointing)
+        return LayerHandle, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
 
 @functools.cache

@@ -8,22 +8,26 @@ from engine.layer.checked import CheckedOnce
 _lowest = CheckedOnce(lambda mask: mask.min().item() if mask.numel() else 0)
 
 
-def refuse_additive(name: str, lowest: float | None) -> None:
+def _keys_to_keep(mask: Tensor) -> Tensor:
+    lowest = _lowest.facts(mask)
     if lowest is not None and not lowest >= 0:
         raise ValueError(
-            f"a 2-D {name} says which tokens to keep (non-zero), and cannot hold {lowest:g}; "
+            f"a 2-D mask says which tokens to keep (non-zero), and cannot hold {lowest:g}; "
             "an additive attention_mask must be [batch, 1, 1, seq]"
         )
-
-
-def _keys_to_keep(mask: Tensor) -> Tensor:
-    refuse_additive("attention_mask", _lowest.facts(mask))
     return (mask != 0).contiguous()
 
 
 # A compiled graph cannot look at values, but an op in it can.
 _keys_to_keep_op = torch.library.custom_op("bert_engine::keys_to_keep", _keys_to_keep, mutates_args=())
 _keys_to_keep_op.register_fake(lambda mask: mask.new_empty(mask.shape, dtype=torch.bool))
+
+
+def keys_to_keep(mask: Tensor) -> Tensor:
+    """A 2-D mask of any type, as bools."""
+    if mask.dtype == torch.bool:
+        return mask
+    return _keys_to_keep_op(mask.detach()) if torch.compiler.is_compiling() else _keys_to_keep(mask)
 
 
 def score_bias(mask: Tensor, x: Tensor, heads: int) -> Tensor:
@@ -33,9 +37,7 @@ def score_bias(mask: Tensor, x: Tensor, heads: int) -> Tensor:
     batch, seq, _ = x.shape
     whole = (batch, heads, seq, seq)
     if mask.dim() == 2 and mask.shape[0] == batch and mask.shape[1] == seq:
-        if mask.dtype != torch.bool:
-            mask = _keys_to_keep_op(mask.detach()) if torch.compiler.is_compiling() else _keys_to_keep(mask)
-        mask = mask[:, None, None]
+        mask = keys_to_keep(mask)[:, None, None]
     elif mask.dim() != 4 or any(size != 1 and size != full for size, full in zip(mask.shape, whole, strict=True)):
         raise ValueError(
             f"attention_mask must be [batch, seq] = [{batch}, {seq}] or broadcast to {list(whole)}; "

@@ -3,13 +3,14 @@
 import itertools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from engine.layer.checked import CheckedOnce
-from engine.layer.masks import refuse_additive
+from engine.layer.masks import keys_to_keep
 
 
 class Packing(NamedTuple):
@@ -61,29 +62,35 @@ def usable_offsets(cu_seqlens: Tensor, max_seqlen: int | None, x: Tensor) -> tup
     return cu_seqlens.to(x.device, torch.int32), extent.longest if max_seqlen is None else max_seqlen
 
 
+def packing_of(kept: np.ndarray, device: torch.device) -> Packing:
+    """For bools of [batch, seq]. On the host this takes less time than the launches that it would on a GPU."""
+    lengths = kept.sum(1)
+    offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
+    cu_seqlens, positions = (torch.from_numpy(a).to(device, non_blocking=True) for a in (offsets, np.flatnonzero(kept)))
+    longest = int(lengths.max(initial=0))
+    _extents.remember(cu_seqlens, _Extent(int(offsets[-1]), longest))
+    return Packing(cu_seqlens, longest, positions, (kept.shape[0], kept.shape[1]))
+
+
+def kept_rows(x: Tensor, packing: Packing) -> Tensor:
+    return x.flatten(0, 1).index_select(0, packing.positions)
+
+
 def pack(x: Tensor, keep: Tensor) -> tuple[Tensor, Packing]:
-    """The rows of `x`, [batch, seq, ...], where `keep`, [batch, seq], is non-zero. On a GPU this waits once."""
+    """The rows of `x`, [batch, seq, ...], where `keep`, [batch, seq], is non-zero. It waits for a `keep` on a GPU."""
+    if not isinstance(x, Tensor) or not isinstance(keep, Tensor):
+        raise TypeError(f"pack takes two tensors; got {type(x).__name__} and {type(keep).__name__}")
     if x.dim() < 2 or keep.shape != x.shape[:2]:
         raise ValueError(f"keep must be [batch, seq] for an x of {list(x.shape)}; got {list(keep.shape)}")
-    keep = keep.to(x.device)
-    kept = keep.bool()
-    lengths = kept.sum(1)
-    cu_seqlens = F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
     if torch.compiler.is_compiling():
-        positions, longest = kept.flatten().nonzero()[:, 0], x.shape[1]
+        kept = keys_to_keep(keep).to(x.device)
+        cu_seqlens = F.pad(kept.sum(1).cumsum(0, dtype=torch.int32), (1, 0))
+        packing = Packing(cu_seqlens, x.shape[1], kept.flatten().nonzero()[:, 0], (x.shape[0], x.shape[1]))
+    elif x.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("pack cannot be captured in a CUDA graph, since its result's shape depends on keep")
     else:
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("pack cannot be captured in a CUDA graph, since its result's shape depends on keep")
-        # A row with a negative value shows as a negative length, so that one transfer answers both questions.
-        signed = lengths.masked_fill((keep < 0).any(1), -1) if keep.dtype.is_signed else lengths
-        counts = signed.tolist()
-        if min(counts, default=0) < 0:
-            refuse_additive("keep", keep.min().item())
-        tokens, longest = sum(counts), max(counts, default=0)
-        positions = torch.nonzero_static(kept.flatten(), size=tokens)[:, 0]
-        _extents.remember(cu_seqlens, _Extent(tokens, longest))
-    packing = Packing(cu_seqlens, longest, positions, (x.shape[0], x.shape[1]))
-    return x.flatten(0, 1).index_select(0, positions), packing
+        packing = packing_of(keys_to_keep(keep.cpu()).numpy(), x.device)
+    return kept_rows(x, packing), packing
 
 
 def unpack(packed: Tensor, packing: Packing) -> Tensor:

@@ -8,9 +8,9 @@ from torch import Tensor
 from engine.native import extension
 
 
-def draw_key(device: torch.device) -> Tensor:
+def draw_key(device: torch.device, seed: int = 0) -> Tensor:
     """From torch's generator and outside any op, so that seeding, checkpointing, graphs and compilation all hold."""
-    return torch.randint(2**62, (1,), device=device)
+    return torch.randint(seed, seed + 2**62, (1,), device=device)
 
 
 class _Dropout(torch.autograd.Function):

@@ -1,0 +1,159 @@
+"""A swapped model is still the user's model: it is saved, copied, edited, wrapped and restored as before."""
+
+import copy
+import gc
+import pickle
+
+import pytest
+import torch
+import transformers
+
+import engine
+from tests.swap.models import assert_same, batch, gradients, relative_error, skips_padding, tiny, with_swapped
+
+
+def outline(model):
+    """All that a swap could change."""
+    return [(name, type(m), sorted(vars(m)), len(m._forward_pre_hooks)) for name, m in model.named_modules()]
+
+
+def test_parameters_keep_their_identity_and_names_and_restore_undoes_all():
+    model = tiny(head="ForMaskedLM")
+    gc.collect()
+    before, parameters, layers = outline(model), dict(model.named_parameters()), engine.live_layers()
+    assert engine.replace_layers(engine.replace_layers(model)) is model
+    assert len(set(engine.live_layers()) - set(layers)) == 2
+    assert [(name, id(p)) for name, p in model.named_parameters()] == [(name, id(p)) for name, p in parameters.items()]
+    assert "fused by bert-engine" in repr(model)
+    assert "attention: general" in model.bert.encoder.layer[0].explain(torch.randn(1, 3, 32))
+    assert engine.restore_layers(engine.restore_layers(model)) is model
+    assert outline(model) == before
+    assert engine.live_layers() == layers
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_swapped_and_independent(duplicate):
+    original, swapped = with_swapped(tiny(head="ForMaskedLM"))
+    twin, inputs = duplicate(swapped), batch("ForMaskedLM")
+    engine.restore_layers(swapped).bert.encoder.layer[0].output.dense.weight.detach().zero_()
+    assert skips_padding(twin, inputs)
+    assert_same(original, twin, inputs)
+    assert outline(engine.restore_layers(twin)) == outline(original)
+
+
+def test_save_pretrained_writes_the_same_files(tmp_path):
+    for name, model in zip(["original", "swapped"], with_swapped(tiny()), strict=True):
+        model.save_pretrained(tmp_path / name)
+    for file in ("config.json", "model.safetensors"):
+        assert (tmp_path / "swapped" / file).read_bytes() == (tmp_path / "original" / file).read_bytes()
+
+
+@pytest.mark.parametrize("how", ["reentrant", "non-reentrant", "option"])
+def test_gradient_checkpointing_gives_the_same_gradients_with_dropout(device, how):
+    plain = engine.replace_layers(tiny(dropout=0.2).to(device))
+    checkpointed, inputs = copy.deepcopy(plain), batch(device=device)
+    if how == "option":
+        engine.replace_layers(checkpointed, gradient_checkpointing=True)
+    else:
+        checkpointed.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": how == "reentrant"})
+    kept = []
+    for model in (plain, checkpointed):
+        torch.manual_seed(1)
+        shapes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, seen=shapes: seen.append(t.shape) or t, lambda t: t):
+            loss = model(**inputs).loss
+        loss.backward()
+        kept.append((22, 96) in shapes)  # Q, K and V of the real tokens
+    assert kept == [True, False]
+    torch.testing.assert_close(gradients(checkpointed), gradients(plain), rtol=1e-6, atol=1e-8)
+
+
+def test_frozen_parameters():
+    models = with_swapped(tiny())
+    for model in models:
+        model.bert.embeddings.requires_grad_(False)
+        model.bert.encoder.layer[0].requires_grad_(False)
+        model.bert.encoder.layer[1].attention.self.key.requires_grad_(False)
+    assert_same(*models, batch())
+
+
+def test_edits_after_the_swap_take_effect():
+    models, fresh = with_swapped(tiny(attn_implementation="eager")), tiny(attn_implementation="eager")
+    for model in models:
+        model.load_state_dict(copy.deepcopy(fresh.state_dict()), assign=True)
+        layers = model.bert.encoder.layer
+        layers[0].output.dense = copy.deepcopy(fresh.bert.encoder.layer[1].output.dense)
+        layers[0].intermediate.intermediate_act_fn = torch.nn.ReLU()
+        layers[1] = copy.deepcopy(fresh.bert.encoder.layer[0])  # one of transformers' own, among ours
+    assert_same(*models, batch())
+
+
+def test_a_hook_on_a_layer_sees_and_changes_padded_tensors():
+    models = with_swapped(tiny())
+    for model in models:
+        model.bert.encoder.layer[0].register_forward_hook(lambda layer, args, output: output + args[0][:, :1])
+    assert_same(*models, batch())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_model_cast_after_the_swap(device, dtype):
+    models, inputs = with_swapped(tiny(head="Model").to(device)), batch("Model", device=device)
+    exact = models[0](**inputs).pooler_output
+    theirs, ours = (relative_error(model.to(dtype)(**inputs).pooler_output, exact) for model in models)
+    assert ours < 2 * theirs
+
+
+@pytest.mark.gpu
+def test_data_parallel_replicas_run_on_their_own_weights():
+    original, swapped = with_swapped(tiny().cuda())
+    inputs, last = batch(lengths=(9, 3, 5, 9), device="cuda"), torch.cuda.device_count() - 1
+    original(**inputs).loss.backward()
+    torch.nn.DataParallel(swapped, device_ids=[0, last])(**inputs).loss.mean().backward()
+    assert max(map(relative_error, gradients(swapped).values(), gradients(original).values())) < 1e-4
+
+
+def test_a_replica_as_data_parallel_makes_it_runs_on_its_own_weights():
+    def replica(module, source):
+        twin = module._replicate_for_data_parallel()
+        twin._modules = {name: replica(child, source._modules[name]) for name, child in module._modules.items()}
+        for name, parameter in source._parameters.items():
+            setattr(twin, name, parameter * 1)
+        return twin
+
+    swapped, other, inputs = engine.replace_layers(tiny()), tiny(), batch()
+    assert relative_error(replica(swapped, other)(**inputs).logits, other(**inputs).logits) < 1e-5
+
+
+def test_compiles_as_one_graph(device):
+    original, swapped = with_swapped(tiny().to(device))
+    swapped.compile(fullgraph=True, backend="aot_eager")
+    assert_same(original, swapped, batch(device=device))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_engine_trains_it_and_sets_its_options(device, precision):
+    config = {"device": device.type, "precision": precision, "optimizer": {"lr": 1e-3}}
+    original, swapped = with_swapped(tiny())
+    trainers = [engine.initialize(original, config), engine.initialize(swapped, {**config, "gelu_checkpoint": True})]
+    assert swapped.bert.encoder.layer[1]._fused.handle.config.gelu_checkpoint
+    inputs, losses = batch(), []
+    for trainer in trainers:
+        for _ in range(4):
+            loss = trainer(**inputs).loss
+            trainer.backward(loss)
+            trainer.step()
+            losses.append(loss.item())
+    assert losses[3] < 0.9 * losses[0]
+    assert losses[4:] == pytest.approx(losses[:4], rel=1e-4 if precision == "fp32" else 3e-2)
+
+
+def test_sentence_transformer(tmp_path):
+    sentence_transformers = pytest.importorskip("sentence_transformers")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(tmp_path)
+    tiny(head="Model").save_pretrained(tmp_path)
+    model, texts = sentence_transformers.SentenceTransformer(str(tmp_path), device="cpu"), ["a b c a b", "c"]
+    expected = model.encode(texts, convert_to_tensor=True)
+    assert engine.replace_layers(model) is model
+    assert relative_error(model.encode(texts, convert_to_tensor=True), expected) < 1e-5
+    assert skips_padding(model, {}, lambda: model.encode(texts))

@@ -1,0 +1,119 @@
+"""What the fused layer cannot do faithfully is refused by name, and a refused swap changes nothing."""
+
+import peft
+import pytest
+import torch
+import torch.nn.utils.prune
+import transformers
+from transformers.models.bert.modeling_bert import BertLayer
+
+import engine
+from tests.swap.models import assert_same, batch, tiny
+from tests.swap.test_lifecycle import outline
+
+
+def assert_refused(model, reason, error=ValueError, **arguments):
+    before = outline(model)
+    with pytest.raises(error, match=reason):
+        engine.replace_layers(model, **arguments)
+    assert outline(model) == before
+
+
+def with_lora(model):
+    config = peft.LoraConfig(target_modules=["query", "value"], layers_to_transform=[1], init_lora_weights=False)
+    return peft.get_peft_model(model, config)
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"is_decoder": True}, "is_decoder"),
+        ({"is_decoder": True, "add_cross_attention": True}, "cross-attention"),
+        ({"hidden_act": "mish"}, "Mish"),
+        ({"output_attentions": True, "attn_implementation": "eager"}, "output_attentions"),
+        ({"attn_implementation": "flex_attention"}, "flex_attention"),
+    ],
+)
+def test_configs(fields, reason):
+    assert_refused(tiny(head="Model", **fields), reason)
+
+
+def test_unknown_architectures():
+    gpt = transformers.GPT2Model(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=8))
+    assert_refused(gpt, "GPT2Model")
+    assert_refused(torch.nn.ModuleList([tiny(), gpt]), "GPT2Model.*Pass the part")
+    assert_refused(torch.nn.Linear(2, 2), "Linear")
+    assert_refused(tiny("ViT", "Model", head_dim=8), "head_dim")
+    assert_refused(tiny().double(), "float64")
+
+
+def test_a_subclass_of_the_layer():
+    class OwnLayer(BertLayer):
+        pass
+
+    model = tiny()
+    model.bert.encoder.layer[1] = OwnLayer(model.config)
+    assert_refused(model, "OwnLayer")
+
+
+def test_bad_arguments():
+    assert_refused(tiny(), "skip_padding", skip_padding="yes")
+    assert_refused(tiny(), "gelu_checkpoints", TypeError, gelu_checkpoints=True)
+    with pytest.raises(TypeError, match="got str"):
+        engine.replace_layers("bert-base-uncased")
+
+
+def test_lora_before_the_swap():
+    model = with_lora(tiny())
+    assert_refused(model, "LoRA")
+    engine.replace_layers(model.merge_and_unload())
+
+
+def test_lora_after_the_swap_works_once_restored():
+    torch.manual_seed(1)
+    expected = with_lora(tiny())
+    torch.manual_seed(1)
+    model = with_lora(engine.replace_layers(tiny()))
+    with pytest.raises(ValueError, match=r"LoRA.*attention\.self\.query"):
+        model(**batch())
+    assert_same(expected, engine.restore_layers(model), batch())
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (lambda layer: layer.intermediate.register_forward_hook(print), "hook.*intermediate"),
+        (lambda layer: layer.attention.self.register_full_backward_hook(print), "hook.*attention.self"),
+        (lambda layer: torch.nn.utils.prune.identity(layer.output.dense, "weight"), "hook.*output.dense"),
+        (lambda layer: torch.nn.utils.parametrizations.weight_norm(layer.output.dense), "ParametrizedLinear"),
+        (lambda layer: setattr(layer.output, "forward", print), "patched forward"),
+        (lambda layer: setattr(layer, "output", torch.nn.Sequential(layer.output)), "Sequential at output"),
+        (lambda layer: setattr(layer.output.LayerNorm, "eps", 0.1), "eps"),
+        (lambda layer: setattr(layer.attention.self, "scaling", 1.0), "scaling"),
+    ],
+)
+def test_edits_inside_a_layer_before_and_after_the_swap(edit, reason):
+    before, after = tiny(), engine.replace_layers(tiny())
+    for model in (before, after):
+        edit(model.bert.encoder.layer[1])
+    assert_refused(before, reason)
+    with pytest.raises(ValueError, match=reason):
+        after(**batch())
+
+
+@pytest.mark.parametrize("family", ["Bert", "DistilBert", "ViT"])
+def test_output_attentions(family):
+    model = engine.replace_layers(tiny(family, "Model", attn_implementation="eager"))
+    inputs = {"pixel_values": torch.randn(1, 3, 12, 12)} if family == "ViT" else batch("Model")
+    with pytest.raises(ValueError, match="output_attentions"):
+        model(**inputs, output_attentions=True)
+    model.config.output_attentions = True
+    with pytest.raises(ValueError, match="output_attentions"):
+        model(**inputs)
+
+
+@pytest.mark.parametrize("name", ["past_key_values", "is_causal"])
+def test_a_decoders_arguments(name):
+    model = engine.replace_layers(tiny(head="Model"))
+    with pytest.raises(ValueError, match=name):
+        model(**batch("Model"), **{name: name == "is_causal" or transformers.DynamicCache()})
