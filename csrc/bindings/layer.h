@@ -1,9 +1,10 @@
-// The registry and its layers, and the norm on its own.
+// The registry and its layers, and the norm and the attention on their own.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
 #include "layer/registry.h"
+#include "ops/standalone_attention.h"
 #include "ops/standalone_norm.h"
 
 namespace engine {
@@ -73,6 +74,8 @@ inline void bind_layer(pybind11::module_& module) {
     return Saved::layout(config, call.x.scalar_type(), call.choose_attention(config).path);
   });
 
+  module.def("attention_forward", &ops::standalone_attention, WithoutGil());
+  module.def("attention_backward", &ops::standalone_attention_gradient, WithoutGil());
   module.def("dropout", &ops::standalone_dropout, WithoutGil());
   module.def("norm_forward", &ops::standalone_norm, WithoutGil());
   module.def("norm_backward", &ops::standalone_norm_gradient, WithoutGil());

@@ -9,22 +9,40 @@ namespace engine {
 constexpr int kDropoutBits = 12;  // the rate is a multiple of 2^-12
 
 struct Dropout {
-  const uint64_t* key = nullptr;  // on the kernel's device; null turns dropout off
-  uint32_t site = 0;              // tells apart the dropouts that share a key
-  uint32_t threshold = 0;         // the rate, in units of 2^-kDropoutBits
-  float scale = 1;                // 1 / (1 - rate)
+  const uint64_t* key = nullptr;            // on the kernel's device; null turns dropout off
+  uint32_t site = 0;                        // tells apart the dropouts that share a key
+  uint32_t threshold = 0;                   // the rate, in units of 2^-kDropoutBits
+  float scale = 1;                          // 1 / (1 - rate)
+  uint32_t zero_digits[kDropoutBits] = {};  // all ones where the threshold's binary digit is 0, lowest first
 };
 
 struct Words {
   uint32_t x, y, z, w;
 };
 
-// Philox4x32 with seven rounds, the fewest that pass BigCrush (Salmon et al., 2011).
-HOST_DEVICE Words philox(Words c, uint64_t key) {
-  uint32_t k0 = uint32_t(key), k1 = uint32_t(key >> 32);
+struct Product {
+  uint32_t low, high;
+};
+
+HOST_DEVICE Product wide_product(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__  // from the C++ form, nvcc makes three instructions and not one
+  Product product;
+  asm("{ .reg .b64 wide; mul.wide.u32 wide, %2, %3; mov.b64 {%0, %1}, wide; }"
+      : "=r"(product.low), "=r"(product.high)
+      : "r"(a), "r"(b));
+  return product;
+#else
+  return {a * b, uint32_t(uint64_t(a) * b >> 32)};
+#endif
+}
+
+// Philox4x32 with seven rounds, the fewest that pass BigCrush (Salmon et al., 2011). Its own key is fixed and
+// ours goes into the counter, so that the round keys are constants and take no registers.
+HOST_DEVICE Words philox(Words c) {
+  uint32_t k0 = 0x243F6A88u, k1 = 0x85A308D3u;
   for (int round = 0; round < 7; ++round, k0 += 0x9E3779B9u, k1 += 0xBB67AE85u) {
-    uint64_t a = uint64_t(0xD2511F53u) * c.x, b = uint64_t(0xCD9E8D57u) * c.z;
-    c = {uint32_t(b >> 32) ^ c.y ^ k0, uint32_t(b), uint32_t(a >> 32) ^ c.w ^ k1, uint32_t(a)};
+    const Product a = wide_product(c.x, 0xD2511F53u), b = wide_product(c.z, 0xCD9E8D57u);
+    c = {b.high ^ c.y ^ k0, b.low, a.high ^ c.w ^ k1, a.low};
   }
   return c;
 }
@@ -34,16 +52,13 @@ HOST_DEVICE Words philox(Words c, uint64_t key) {
 // only settle ties of the other eight, so they reuse a neighbour's bits: the rate stays exact, two neighbours
 // correlate by less than 0.001, and a third of the drawing is saved.
 HOST_DEVICE uint32_t keep_word(const Dropout& dropout, uint64_t key, uint32_t head, uint32_t token, uint32_t word) {
-  Words low = philox({word, token, head, 2 * dropout.site}, key);
-  Words high = philox({word, token, head, 2 * dropout.site + 1}, key);
+  const uint32_t third = uint32_t(key) + head, fourth = uint32_t(key >> 32) + 2 * dropout.site;
+  const Words low = philox({word, token, third, fourth}), high = philox({word, token, third, fourth + 1});
   auto turned = [&](int by) { return low.x << by | low.x >> (32 - by); };
   const uint32_t digits[kDropoutBits] = {turned(4), turned(3), turned(2), turned(1), low.x,  low.y,
                                          low.z,     low.w,     high.x,    high.y,    high.z, high.w};
   uint32_t keep = ~0u;
-  for (int i = 0; i < kDropoutBits; ++i) {
-    uint32_t zero = (dropout.threshold >> i & 1) - 1;  // all ones where the threshold's digit is 0
-    keep = (keep & digits[i]) | (zero & (keep | digits[i]));
-  }
+  for (int i = 0; i < kDropoutBits; ++i) keep = (keep & digits[i]) | (dropout.zero_digits[i] & (keep | digits[i]));
   return keep;
 }
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "kernels/attention.h"
+#include "kernels/hopper_attention.h"
 #include "ops/attention_library.h"
 #include "ops/column_sums.h"
 
@@ -44,6 +44,28 @@ AttentionGradients general_gradient(const Tensor& d_output, const Tensor& qkv, c
   return result;
 }
 
+#ifdef WITH_SM90
+void hopper_forward(const kernels::AttentionForward& args, const Context& context) {
+  kernels::HopperAttentionForward kernel{args, nullptr};
+  const Tensor scratch = context.temporary({kernel.scratch_bytes()}, at::kByte);
+  kernel.scratch = pointer(scratch);
+  kernel.on_cuda(gpu_of(context.device));
+}
+
+Tensor hopper_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended, const Attention& attention,
+                       const Gradient& d_qkv_bias, const Context& context) {
+  const Tensor d_qkv = context.take(qkv.sizes(), qkv.scalar_type());
+  kernels::HopperAttentionBackward kernel{{problem_of(qkv, attention), pointer(attended.output),
+                                           pointer<float>(attended.log_sum_exp), pointer(d_output), pointer(d_qkv)}};
+  const Tensor scratch = context.temporary({kernel.scratch_bytes()}, at::kByte);
+  const Tensor partials = context.temporary({kernel.bias_parts(), 1, qkv.size(1)}, at::kFloat);
+  kernel.scratch = pointer(scratch), kernel.bias_partials = pointer<float>(partials);
+  kernel.on_cuda(gpu_of(context.device));
+  finish_sums(partials, d_qkv_bias);
+  return d_qkv;
+}
+#endif
+
 }  // namespace
 
 AttentionChoice choose_attention(const AttentionKind& kind) {
@@ -51,6 +73,10 @@ AttentionChoice choose_attention(const AttentionKind& kind) {
   if (kind.device.is_cpu()) return {Path::general, "general, which is the only one on the CPU"};
   if (kind.empty) return {Path::general, "general, since there are no tokens"};
   const bool half = kind.type != at::kFloat;
+  if (half && kind.head_size == kernels::kHopperHeadSize && kind.bias <= AttentionKind::per_key &&
+      uses_hopper(kind.device)) {
+    return {Path::hopper, "Hopper, which takes half types at head size 64 with at most a mask for each key"};
+  }
   if (kind.head_size % 8 != 0) return {Path::general, "general, since the head size is not a multiple of 8"};
   // Above 192, FlashAttention's backward with dropout needs more shared memory than some GPUs have.
   if (half && kind.bias == AttentionKind::none && kind.head_size <= 192) {
@@ -67,16 +93,22 @@ Attended attention(const Tensor& qkv, const Attention& attention, const Context&
   Attended result{context.take({tokens, qkv.size(1) / 3}, qkv.scalar_type()),
                   context.take({attention.heads, tokens}, at::kFloat),
                   {}};
-  if (tokens == 0) return result;
-  launch(
-      kernels::AttentionForward{problem_of(qkv, attention), pointer(result.output), pointer<float>(result.log_sum_exp)},
-      context.device);
+  const kernels::AttentionForward args{problem_of(qkv, attention), pointer(result.output),
+                                       pointer<float>(result.log_sum_exp)};
+#ifdef WITH_SM90
+  if (attention.path == AttentionPath::hopper) return hopper_forward(args, context), result;
+#endif
+  if (tokens) launch(args, context.device);
   return result;
 }
 
 AttentionGradients attention_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
                                       const Attention& attention, bool bias_wanted, const Gradient& d_qkv_bias,
                                       const Context& context) {
+#ifdef WITH_SM90
+  if (attention.path == AttentionPath::hopper)
+    return {hopper_gradient(d_output, qkv, attended, attention, d_qkv_bias, context), {}};
+#endif
   const auto gradient = in_library(attention.path) ? library_attention_gradient : general_gradient;
   AttentionGradients result = gradient(d_output, qkv, attended, attention, bias_wanted, context);
   column_sums(result.d_qkv, d_qkv_bias, context);

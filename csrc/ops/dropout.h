@@ -18,7 +18,10 @@ inline Dropout dropout_at(DropoutSite site, double rate, const Tensor& key, at::
                     "the dropout key must be one int64 on ", device, "; got ", key.sizes(), " on ", key.device());
   constexpr long steps = 1 << kDropoutBits;
   const long threshold = std::clamp(std::lround(rate * steps), 1L, steps - 1);
-  return {pointer<uint64_t>(key), uint32_t(site), uint32_t(threshold), float(double(steps) / (steps - threshold))};
+  Dropout dropout{pointer<uint64_t>(key), uint32_t(site), uint32_t(threshold),
+                  float(double(steps) / (steps - threshold))};
+  for (int i = 0; i < kDropoutBits; ++i) dropout.zero_digits[i] = (threshold >> i & 1) ? 0 : ~0u;
+  return dropout;
 }
 
 }  // namespace engine::ops

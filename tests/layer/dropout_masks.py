@@ -8,7 +8,7 @@ ATTENTION, ATTENTION_OUTPUT, OUTPUT = range(3)
 LOW = np.uint64(0xFFFFFFFF)
 
 
-def philox(counter, key, rounds=7):
+def philox(counter, key=0x85A308D3_243F6A88, rounds=7):
     x, y, z, w = (part.astype(np.uint64) for part in np.broadcast_arrays(*map(np.asarray, counter)))
     k0, k1 = key & 0xFFFFFFFF, key >> 32
     for _ in range(rounds):
@@ -21,7 +21,8 @@ def philox(counter, key, rounds=7):
 def _factors(key, site, rate, head, token, word, bit):
     """Each element spells a 12-bit number from one bit of twelve words, and is kept if that reaches the threshold."""
     threshold = min(max(round(rate * 2**BITS), 1), 2**BITS - 1) if rate else 0
-    words = philox((word, token, head, 2 * site), key) + philox((word, token, head, 2 * site + 1), key)
+    third, fourth = (key + head) % 2**32, (key >> 32) + 2 * site
+    words = philox((word, token, third, fourth)) + philox((word, token, third, fourth + 1))
     bit = np.asarray(bit).astype(np.uint64)
     digits = [words[0] >> (bit + np.uint64(32 - back)) % np.uint64(32) for back in (4, 3, 2, 1)] + [
         w >> bit for w in words

@@ -1,0 +1,77 @@
+// The warpgroup of the backward that sums dQ. It computes the transpose, K^T dS^T, so that K stays in registers.
+#pragma once
+
+#include "cuda/sm90/attention_backward.cuh"
+
+namespace engine::sm90::backward {
+
+// The first 24 values give up their lowest byte, to hold the upper three bytes of the last eight. They are read back
+// with that byte in place, which errs by less than 2^-15, and in either direction.
+__device__ __forceinline__ void store_sums(const Accumulator& sums, StoredSums& into) {
+  const auto word = [&](int i) {
+    return __uint_as_float(
+        __byte_perm(__float_as_uint(sums.at[i]), __float_as_uint(sums.at[24 + i / 3]), 0x3215 + i % 3));
+  };
+  UNROLLED(i, 6) into.chunks[i][lane()] = {word(4 * i), word(4 * i + 1), word(4 * i + 2), word(4 * i + 3)};
+}
+
+__device__ __forceinline__ void load_sums(Accumulator& sums, const StoredSums& from) {
+  UNROLLED(i, 6) {
+    const float4 chunk = from.chunks[i][lane()];
+    sums.at[4 * i] = chunk.x, sums.at[4 * i + 1] = chunk.y, sums.at[4 * i + 2] = chunk.z, sums.at[4 * i + 3] = chunk.w;
+  }
+  const auto word = [&](int i) { return __float_as_uint(sums.at[i]); };
+  UNROLLED(i, 8) {
+    sums.at[24 + i] =
+        __uint_as_float(__byte_perm(__byte_perm(word(3 * i), word(3 * i + 1), 0x0400), word(3 * i + 2), 0x4210));
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared& shared, int warp) {
+  const float scale = p.args.problem.scale * p.args.problem.dropout.scale;
+  Turn<1> keys;
+  Turn<kScoreStages> scores;
+  for (Turn<kItemStages> turn;; ++turn) {
+    shared.items.wait_full(turn);
+    const Item& item = shared.item[turn.slot];
+    if (item.length == 0) return;
+    float bias_sums[2] = {};
+    for (int key = 0; key < keys_seen(p, item); key += kKeysAtOnce, ++keys) {
+      shared.keys.wait_full(keys);
+      Operand k[kKeyGroups] = {load_transposed(shared.k[0], warp), load_transposed(shared.k[1], warp)};
+      shared.keys.release(keys);
+      for (int tile = 0; tile < query_tiles(item); ++tile, ++scores) {
+        StoredSums& stored = shared.d_q[tile][warp];
+        Accumulator d_q;
+        key == 0 ? d_q.clear() : load_sums(d_q, stored);
+        shared.scores.wait_full(scores);
+        d_q.pin(), k[0].pin(), k[1].pin();
+        const auto add_groups = [&](int groups) {
+          begin_products();
+          UNROLLED(group, groups) add_product<T>(d_q, k[group], shared.d_scores[scores.slot][group]);
+          commit_products();
+          wait_products(d_q);
+        };
+        key + kSide < item.length ? add_groups(2) : add_groups(1);
+        shared.scores.release(scores);
+        if (key + kKeysAtOnce < keys_seen(p, item)) {
+          store_sums(d_q, stored);
+          continue;
+        }
+        __syncwarp();
+        UNROLLED(i, 32) bias_sums[Accumulator::half(i)] += d_q.at[i];
+        const int query = item.first_query + tile * kSide;
+        write_columns(rounded<T>(d_q, scale, scale), reinterpret_cast<uint4*>(&stored),
+                      gradient_row<T>(p, item, query, 0) + 16 * warp, 3 * p.args.problem.hidden(), item.length - query);
+      }
+    }
+    UNROLLED(half, 2) {
+      const float total = cuda::warp_sum<4>(bias_sums[half]) * scale;
+      if (lane() % 4 == 0) bias_partials(p, item, 0)[16 * warp + 8 * half + lane() / 4] = total;
+    }
+    shared.items.release(turn);
+  }
+}
+
+}  // namespace engine::sm90::backward

@@ -1,0 +1,76 @@
+// How the attention kernels, which stay resident, share out their work. An item is one head of one run of a sequence's
+// queries. No result depends on which block takes it.
+#pragma once
+
+#include "cuda/sm90/pipeline.cuh"
+#include "kernels/hopper_attention.h"
+
+namespace engine::sm90 {
+
+constexpr float kLog2e = 1.44269504089f;
+
+struct alignas(16) Run {
+  int sequence, first_token, length;  // of the whole sequence; a length of 0 ends the work
+  int first_query;
+};
+
+struct Item : Run {
+  int head;
+};
+
+// Ragged batches get a list of their runs, the longest first, from which blocks draw in turn.
+struct Plan {
+  int drawn, runs;
+  Run list[1];
+};
+
+struct Work {
+  kernels::Sequences sequences;
+  int heads, run_length;
+  Plan* plan;  // null: every block strides over the runs of a dense batch
+
+  HOST_DEVICE int runs_of_longest() const { return (sequences.max_length + run_length - 1) / run_length; }
+  int64_t most_runs() const {
+    return sequences.offsets ? sequences.tokens / run_length + sequences.count : sequences.count * runs_of_longest();
+  }
+  // Below most_runs(), and the same in whatever order the runs are taken.
+  __device__ int number_of(const Run& run) const {
+    const int first =
+        sequences.offsets ? run.first_token / run_length + run.sequence : run.sequence * runs_of_longest();
+    return first + run.first_query / run_length;
+  }
+  int64_t plan_bytes() const { return round_up(sizeof(Plan) + most_runs() * sizeof(Run), 128); }
+
+  // Called by a whole warp. Without a plan it gives item number `index`.
+  __device__ Item next(int index) const {
+    if (plan) {
+      if (lane() == 0) index = atomicAdd(&plan->drawn, 1);
+      index = __shfl_sync(cuda::kWholeWarp, index, 0);
+      return {index / heads < plan->runs ? plan->list[index / heads] : Run{}, index % heads};
+    }
+    const int run = index / heads, sequence = run / runs_of_longest();
+    if (sequence >= sequences.count) return {};
+    return {{sequence, sequence * sequences.max_length, sequences.max_length, run % runs_of_longest() * run_length},
+            index % heads};
+  }
+};
+
+// Memory to clear on the way, in multiples of 16 bytes.
+struct Zeroed {
+  void* data = nullptr;
+  int64_t bytes = 0;
+};
+
+// Fills in `work.plan`. A sequence's runs follow one another in it.
+void make_plan(const Work& work, Zeroed first, Zeroed second, const Gpu& gpu);
+
+// A key's bias in the units of the unscaled scores; -infinity past the end of the sequence.
+__device__ __forceinline__ float key_bias(const kernels::AttentionProblem& problem, const Item& item, int key) {
+  if (key >= item.length) return -INFINITY;
+  const kernels::ScoreBias& bias = problem.bias;
+  if (!bias.values.data) return 0;
+  static_assert(kernels::kHopperHeadSize == 8 * 8);
+  return 8 * kernels::masked_or(cuda::read(bias.values, bias.row(item.sequence, item.head, 0) + key * bias.key_stride));
+}
+
+}  // namespace engine::sm90

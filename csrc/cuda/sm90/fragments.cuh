@@ -1,0 +1,206 @@
+// 64 x 64 matrices in the registers of a warpgroup, and their products on the tensor cores. Each of the four warps
+// holds 16 rows.
+#pragma once
+
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <utility>
+
+#include "cuda/sm90/pipeline.cuh"
+
+namespace engine::sm90 {
+
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
+struct Accumulator {
+  float at[32];
+
+  // Element i lies in row lane / 4 + 8 half(i) of the warp's, and in column 2 (lane % 4) + column(i).
+  static constexpr __device__ int half(int i) { return i / 2 % 2; }
+  static constexpr __device__ int column(int i) { return i / 4 * 8 + i % 2; }
+
+  __device__ void clear() { UNROLLED(i, 32) at[i] = 0; }
+  // Keeps the compiler from moving a use across the start or the end of a product that runs in the background.
+  __device__ void pin() { UNROLLED(i, 32) asm volatile("" : "+f"(at[i])::"memory"); }
+};
+
+// The same in pairs of half values, which is also what a product takes as its left side.
+struct Operand {
+  uint32_t at[16];
+
+  __device__ void pin() { UNROLLED(i, 16) asm volatile("" : "+r"(at[i])::"memory"); }
+};
+
+template <class T>
+__device__ __forceinline__ uint32_t pair_of(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, cuda::bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class T>
+__device__ __forceinline__ Operand rounded(const Accumulator& values, float upper_scale = 1, float lower_scale = 1) {
+  Operand result;
+  UNROLLED(i, 16) {
+    const float scale = Accumulator::half(2 * i) ? lower_scale : upper_scale;
+    result.at[i] = pair_of<T>(values.at[2 * i] * scale, values.at[2 * i + 1] * scale);
+  }
+  return result;
+}
+
+__device__ __forceinline__ float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Products run in the background: begin, start some, commit them as a group, and wait until at most `pending` run.
+__device__ __forceinline__ void begin_products() { cute::warpgroup_arrive(); }
+__device__ __forceinline__ void commit_products() { cute::warpgroup_commit_batch(); }
+template <int pending = 0, class... Results>
+__device__ __forceinline__ void wait_products(Results&... results) {
+  cute::warpgroup_wait<pending>();
+  (results.pin(), ...);
+}
+
+namespace detail {
+
+namespace gmma = cute::SM90::GMMA;
+
+// The descriptor of the 16 columns, or the 16 rows, that step `k` of a product reads.
+__device__ __forceinline__ uint64_t describe(const Tile& tile, bool by_rows, int k) {
+  constexpr uint64_t kSwizzled128 = 1ull << 62, kEightRows = uint64_t(1024 / 16) << 32;
+  return kSwizzled128 | kEightRows | (shared_address(&tile) / 16 + k * (by_rows ? 16 * 128 : 32) / 16);
+}
+
+template <class Instruction, size_t... i, class... Operands>
+__device__ __forceinline__ void issue(Accumulator& into, bool add, std::index_sequence<i...>, Operands... operands) {
+  Instruction::fma(operands..., into.at[i]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+}
+
+template <class T, gmma::Major right_major>
+__device__ __forceinline__ void multiply(Accumulator& into, const Operand& left, const Tile& right, bool add) {
+  using Instruction =
+      std::conditional_t<std::is_same_v<T, cuda::bf16>, gmma::MMA_64x64x16_F32BF16BF16_RS<gmma::Major::K, right_major>,
+                         gmma::MMA_64x64x16_F32F16F16_RS<gmma::Major::K, right_major>>;
+  UNROLLED(k, 4) {
+    const uint32_t* a = left.at + 4 * k;
+    issue<Instruction>(into, add || k, std::make_index_sequence<32>{}, a[0], a[1], a[2], a[3],
+                       describe(right, right_major == gmma::Major::MN, k));
+  }
+}
+
+}  // namespace detail
+
+// into += left right
+template <class T>
+__device__ __forceinline__ void add_product(Accumulator& into, const Operand& left, const Tile& right) {
+  detail::multiply<T, detail::gmma::Major::MN>(into, left, right, true);
+}
+
+// into = left right^T
+template <class T>
+__device__ __forceinline__ void row_dots(Accumulator& into, const Operand& left, const Tile& right) {
+  detail::multiply<T, detail::gmma::Major::K>(into, left, right, false);
+}
+template <class T>
+__device__ __forceinline__ void row_dots(Accumulator& into, const Tile& left, const Tile& right) {
+  using namespace detail;
+  using Instruction = std::conditional_t<std::is_same_v<T, cuda::bf16>,
+                                         gmma::MMA_64x64x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>,
+                                         gmma::MMA_64x64x16_F32F16F16_SS<gmma::Major::K, gmma::Major::K>>;
+  UNROLLED(k, 4)
+  issue<Instruction>(into, k, std::make_index_sequence<32>{}, describe(left, false, k), describe(right, false, k));
+}
+
+// In all that follows, `warp` counts within the warpgroup, and a warp touches only its own part of a tile.
+
+__device__ __forceinline__ Operand load_operand(Tile& tile, int warp) {
+  Operand result;
+  UNROLLED(k, 4) {
+    uint32_t* a = result.at + 4 * k;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+                 : "r"(shared_address(&tile.at(16 * warp + lane() % 16, 2 * k + lane() / 16)))
+                 : "memory");
+  }
+  return result;
+}
+
+__device__ __forceinline__ Operand load_transposed(Tile& tile, int warp) {
+  Operand result;
+  UNROLLED(k, 4) {
+    uint32_t* a = result.at + 4 * k;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+                 : "r"(shared_address(&tile.at(16 * k + lane() / 16 * 8 + lane() % 8, 2 * warp + lane() / 8 % 2)))
+                 : "memory");
+  }
+  return result;
+}
+
+__device__ __forceinline__ void store_operand(const Operand& values, Tile& tile, int warp) {
+  UNROLLED(k, 4) {
+    const uint32_t* a = values.at + 4 * k;
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     shared_address(&tile.at(16 * warp + lane() % 16, 2 * k + lane() / 16))),
+                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+                 : "memory");
+  }
+}
+
+// Writes the first `count` of the warp's rows to `first` and on. `staging` turns them into whole 128-byte lines; TMA
+// cannot do it, since it would write past the end of a sequence.
+template <class T>
+__device__ __forceinline__ void write_rows(const Operand& values, Tile& staging, int warp, T* first, int64_t stride,
+                                           int count) {
+  store_operand(values, staging, warp);
+  __syncwarp();
+  UNROLLED(step, 4) {
+    const int row = 4 * step + lane() / 8;
+    const uint4 chunk = staging.at(16 * warp + row, lane() % 8);
+    if (row < count) reinterpret_cast<uint4*>(first + row * stride)[lane() % 8] = chunk;
+  }
+  __syncwarp();
+}
+
+// Writes the warp's rows as 16 columns of the first `count` rows from `first` on. `staging` holds 128 chunks.
+template <class T>
+__device__ __forceinline__ void write_columns(const Operand& values, uint4* staging, T* first, int64_t stride,
+                                              int count) {
+  UNROLLED(k, 4) {
+    const uint32_t* a = values.at + 4 * k;
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     shared_address(staging + 32 * k + lane())),
+                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+                 : "memory");
+  }
+  __syncwarp();
+  UNROLLED(k, 4) {
+    const int row = 16 * k + lane() / 2;
+    const uint4 chunk = staging[32 * k + (lane() & 16) + lane() % 2 * 8 + lane() / 2 % 8];
+    if (row < count) reinterpret_cast<uint4*>(first + row * stride)[lane() % 2] = chunk;
+  }
+  __syncwarp();
+}
+
+// The sums of columns 2 lane and 2 lane + 1 over the warp's rows. At each step two lanes trade halves of what they
+// hold.
+__device__ __forceinline__ float2 column_sums(const Accumulator& values) {
+  float sums[16];
+  UNROLLED(i, 16) sums[i] = values.at[i / 2 * 4 + i % 2] + values.at[i / 2 * 4 + i % 2 + 2];
+  UNROLLED(step, 3) {
+    const int kept = 8 >> step;
+    const bool upper = lane() & 2 * kept;
+    UNROLLED(i, 8) {
+      if (i >= kept) continue;
+      const float low = sums[i], high = sums[i + kept];
+      sums[i] = (upper ? high : low) + __shfl_xor_sync(cuda::kWholeWarp, upper ? low : high, 2 * kept);
+    }
+  }
+  return {sums[0], sums[1]};
+}
+
+}  // namespace engine::sm90

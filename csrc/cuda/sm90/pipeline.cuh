@@ -1,0 +1,134 @@
+// Moving tiles from global to shared memory with TMA, through rings of buffers that mbarriers guard.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/common.cuh"
+
+namespace engine::sm90 {
+
+__device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+// Through a shuffle, which tells the compiler that the whole warp agrees.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(cuda::kWholeWarp, threadIdx.x / 32, 0); }
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+class Barrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  // One arrival for the whole warp, after all that its lanes did before.
+  __device__ void arrive() {
+    __syncwarp();
+    if (lane() == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // Likewise, and the phase also waits for `bytes` from TMA.
+  __device__ void arrive_expecting(int bytes) {
+    __syncwarp();
+    if (lane() != 0) return;
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  __device__ void wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// A warp's place in a ring. Every warp that uses the ring steps through all of its turns.
+template <int slots>
+struct Turn {
+  uint32_t slot = 0, parity = 0;
+
+  __device__ void operator++() {
+    if (++slot == slots) slot = 0, parity ^= 1;
+  }
+};
+
+template <int slots>
+class Ring {
+ public:
+  __device__ void init(int writing_warps, int reading_warps) {
+    for (int slot = 0; slot < slots; ++slot) full_[slot].init(writing_warps), empty_[slot].init(reading_warps);
+  }
+  __device__ void wait_empty(Turn<slots> turn) { empty_[turn.slot].wait(turn.parity ^ 1); }
+  __device__ Barrier& full(Turn<slots> turn) { return full_[turn.slot]; }
+  __device__ void wait_full(Turn<slots> turn) { full_[turn.slot].wait(turn.parity); }
+  __device__ void release(Turn<slots> turn) { empty_[turn.slot].arrive(); }
+
+ private:
+  Barrier full_[slots], empty_[slots];
+};
+
+// Makes ordinary writes to shared memory visible to TMA and to the tensor cores.
+__device__ __forceinline__ void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <int count>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
+}
+template <int count>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
+}
+
+// 64 x 64 half values. A row is eight chunks of 16 bytes, swizzled as TMA and the tensor cores expect.
+constexpr int kSide = 64;
+struct alignas(1024) Tile {
+  uint4 chunks[kSide][8];
+
+  __device__ uint4& at(int row, int chunk) { return chunks[row][chunk ^ row % 8]; }
+};
+
+// The tiles of a contiguous matrix of half values. Rows past its end read as zeros.
+struct TileSource {
+  CUtensorMap map;
+
+  TileSource(const void* matrix, uint64_t rows, uint64_t columns) {
+    static const auto encode = [] {
+      void* function = nullptr;
+      cuda::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+                  "finding cuTensorMapEncodeTiled");
+      return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+    }();
+    const cuuint64_t shape[] = {columns, rows}, row_bytes[] = {2 * columns};
+    const cuuint32_t box[] = {kSide, kSide}, steps[] = {1, 1};
+    const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(matrix), shape, row_bytes,
+                                   box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (status != CUDA_SUCCESS)
+      throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
+  }
+
+  // Called by a whole warp.
+  __device__ void load(Tile& into, int row, int column, Barrier& done) const {
+    if (lane() != 0) return;
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+            shared_address(&into)),
+        "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done))
+        : "memory");
+  }
+  // Into L2. Called by one thread.
+  __device__ void prefetch(int row, int column) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
+  }
+};
+
+template <class Shared, class Parameters>
+void launch(void (*kernel)(Parameters), int blocks, int threads, const Parameters& parameters, const Gpu& gpu) {
+  static_assert(sizeof(Shared) <= 227 * 1024);
+  cuda::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
+              "reserving shared memory");
+  kernel<<<blocks, threads, sizeof(Shared), gpu.stream>>>(parameters);
+  cuda::check_launch("a Hopper attention kernel");
+}
+
+}  // namespace engine::sm90

@@ -1,0 +1,28 @@
+// Attention on Hopper: head size 64, half types, and a bias that is the same for every query.
+#pragma once
+
+#include "kernels/attention.h"
+
+namespace engine::kernels {
+
+constexpr int kHopperHeadSize = 64;
+
+struct HopperAttentionForward {
+  AttentionForward args;
+  void* scratch;
+
+  int64_t scratch_bytes() const;
+  void on_cuda(const Gpu& gpu) const;
+};
+
+struct HopperAttentionBackward {
+  AttentionBackward args;
+  void* scratch;
+  float* bias_partials;  // [bias_parts(), 3 hidden]: partial column sums of d_qkv
+
+  int64_t scratch_bytes() const;
+  int64_t bias_parts() const;
+  void on_cuda(const Gpu& gpu) const;
+};
+
+}  // namespace engine::kernels

@@ -1,0 +1,81 @@
+"""The Hopper attention, at the lengths where its tiles, runs and relays begin and end."""
+
+import pytest
+import torch
+
+from tests.layer.reference import assert_matches_reference, make_layer, offsets, random_input
+
+pytestmark = pytest.mark.gpu
+
+
+def hopper_layer(heads=2, head_size=64, **fields):
+    layer = make_layer(
+        "cuda", head_size * heads, heads, **{"dtype": "bf16", "dropout": 0.1, "intermediate_size": 64, **fields}
+    )
+    if "attention: Hopper" not in layer.explain(random_input(layer, 1, 8)):
+        pytest.skip("needs a Hopper GPU")
+    return layer
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("length", [1, 15, 64, 65, 128, 129, 197, 512, 513, 1100])
+def test_dense_lengths(length, causal):
+    layer = hopper_layer()
+    assert_matches_reference(layer, random_input(layer, 2, length), causal=causal)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("lengths", [[0, 3, 0, 0, 512, 70, 129, 0], [600, 1, 0, 513, 40]], ids=["short", "long"])
+def test_ragged_lengths(lengths, dtype, causal):
+    layer = hopper_layer(dtype=dtype)
+    assert_matches_reference(
+        layer, random_input(layer, sum(lengths)), causal=causal, cu_seqlens=offsets(lengths, "cuda")
+    )
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_blocks_that_take_many_items(packed):
+    layer = hopper_layer(heads=12, dropout=0.0)
+    if packed:
+        lengths = torch.randint(0, 300, (70,)).tolist()
+        assert_matches_reference(layer, random_input(layer, sum(lengths)), cu_seqlens=offsets(lengths, "cuda"))
+    else:
+        assert_matches_reference(layer, random_input(layer, 70, 150))
+
+
+@pytest.mark.parametrize("length", [64, 192, 700])
+@pytest.mark.parametrize("masked", [-10000.0, torch.finfo(torch.bfloat16).min, -torch.inf])
+def test_a_bias_for_each_key_and_head(length, masked):
+    layer = hopper_layer()
+    bias = torch.randn(3, 2, 1, length, device="cuda", dtype=torch.bfloat16)
+    bias[0, :, :, : length - 5] = masked
+    bias[1, :, :, ::3] = masked
+    assert_matches_reference(layer, random_input(layer, 3, length), bias)
+
+
+def test_scores_that_keep_rising_rescale_the_output():
+    layer = hopper_layer(dtype="fp16")
+    bias = torch.linspace(0, 60, 400, device="cuda", dtype=torch.float16).view(1, 1, 1, -1)
+    assert_matches_reference(layer, random_input(layer, 2, 400), bias)
+
+
+def test_length_8192():
+    layer = hopper_layer(dropout=0.0, dtype="fp16")
+    assert_matches_reference(layer, random_input(layer, 1, 8192))
+
+
+def test_repeats_bit_for_bit_whichever_block_takes_an_item():
+    layer = hopper_layer(heads=8)
+    lengths = [2000, *torch.randint(0, 700, (40,)).tolist()]
+    x, cu_seqlens = random_input(layer, sum(lengths)), offsets(lengths, "cuda")
+    d_output = torch.randn_like(x)
+
+    def results():
+        torch.manual_seed(1)
+        y = layer(x, cu_seqlens=cu_seqlens)
+        return [y, *torch.autograd.grad(y, [x, *layer.parameters()], d_output)]
+
+    first = results()
+    for _ in range(5):
+        assert all(map(torch.equal, first, results()))
