@@ -13,7 +13,7 @@ engine:
   optimizer: {name: adamw, lr: 2e-3, betas: [0.9, 0.98], eps: 1e-6, weight_decay: 0.01}
   schedule: {name: linear, warmup_ratio: 0.1}
 train:
-  steps: 1200
+  steps: 1000
   batch_size: 64
   micro_batch_size: 64
   log_every: 50

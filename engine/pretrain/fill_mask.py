@@ -36,17 +36,14 @@ def describe_guesses(model: Bert, tokenizer: Tokenizer, valid: Batches) -> Itera
         batch = valid.batch(0, range(row, row + 1))
         text = batch.input_ids.clone()
         text[batch.masked_positions[: batch.masked_tokens]] = batch.labels[: batch.masked_tokens]
-        ids = text[: batch.cu_seqlens[1]].tolist()
+        ids = max(text.split(batch.cu_seqlens.diff().tolist()), key=len).tolist()
         words = [place for place, token in enumerate(ids) if tokenizer.decode([token]).isalpha()]
         if not words:
             continue
         place = words[len(words) // 2]
         truth, ids[place] = ids[place], tokenizer.special.mask
-        yield (
-            "... "
-            + " ".join(tokenizer.decode(ids[1:-1][max(0, place - 1 - _CONTEXT) : place + _CONTEXT]).split())
-            + " ..."
-        )
+        around = tokenizer.decode(ids[max(1, place - _CONTEXT) : min(len(ids) - 1, place + _CONTEXT + 1)])
+        yield f"... {' '.join(around.split())} ..."
         yield f"  was {tokenizer.decode([truth])}; guessed {_guesses(model, tokenizer, ids, top=3)[0]}"
 
 

@@ -1,0 +1,134 @@
+"""Tiny runs, on a made-up language whose words follow each other by a rule."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from engine.cli import main
+from engine.pretrain.steps import Stepper
+
+ROOT = Path(__file__).parents[2]
+WORDS = [consonant + vowel for consonant in "bdfgklmnpr" for vowel in "aeio"]
+CONFIG = """
+model: {hidden_size: 16, heads: 2, num_hidden_layers: 2, max_position_embeddings: 24}
+data: {seq_length: 24}
+engine: {device: cpu, optimizer: {lr: 3e-3}}
+train: {steps: 6, batch_size: 8, micro_batch_size: 8, log_every: 1, valid_every: 3, checkpoint_every: 2}
+"""
+NO_DROPOUT = {"model.attn_dropout_ratio": 0, "model.hidden_dropout_ratio": 0}
+
+
+def write_text(path, documents, seed):
+    draw = random.Random(seed)
+
+    def sentence():
+        first = draw.randrange(len(WORDS))
+        return " ".join(WORDS[(first + i) % len(WORDS)] for i in range(draw.randint(2, 9))) + " ."
+
+    path.write_text("\n\n".join("\n".join(sentence() for _ in range(draw.randint(2, 6))) for _ in range(documents)))
+
+
+def write_corpus(folder):
+    write_text(folder / "train.txt", 120, seed=1)
+    write_text(folder / "valid.txt", 12, seed=2)
+    (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", *WORDS]))
+    (folder / "tiny.yaml").write_text(CONFIG)
+    return folder
+
+
+class Run:
+    """Settings are dotted keys. Those given to a call hold for that call alone."""
+
+    def __init__(self, corpus, output, settings):
+        self.output, self.config = output, corpus / "tiny.yaml"
+        files = {"data.train": "train.txt", "data.valid": "valid.txt", "data.tokenizer": "vocab.txt"}
+        self.settings = {key: corpus / name for key, name in files.items()} | {"output": output} | settings
+
+    def arguments(self, command="pretrain", **settings):
+        values = {key: "null" if value is None else value for key, value in (self.settings | settings).items()}
+        return [command, str(self.config), *(f"{key}={value}" for key, value in values.items())]
+
+    def finish(self, **settings):
+        assert main(self.arguments(**settings)) == 0
+        return self
+
+    def refusal(self, capsys, **settings):
+        capsys.readouterr()
+        assert main(self.arguments(**settings)) == 1
+        return capsys.readouterr().err
+
+    def start(self, processes=None, **settings):
+        """In a process of its own, or under torchrun."""
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        launcher = [*torchrun, f"--nproc-per-node={processes}"] if processes else []
+        return subprocess.Popen(
+            [sys.executable, *launcher, "-m", "engine", *self.arguments(**settings)],
+            cwd=ROOT,
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
+            stdout=self.log.open("a"),
+            stderr=subprocess.STDOUT,
+        )
+
+    @property
+    def log(self):
+        return self.output.with_suffix(".log")
+
+    def records(self, key):
+        path = self.output / "metrics.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [record for record in map(json.loads, lines) if key in record]
+
+    def series(self, key):
+        return [(record["step"], record[key]) for record in self.records(key)]
+
+    def values(self, key):
+        return [record[key] for record in self.records(key)]
+
+    def checkpoints(self):
+        return [int(path.name.removeprefix("step-")) for path in sorted(self.output.glob("checkpoints/step-*"))]
+
+    def weights(self):
+        return load_file(self.output / "model/model.safetensors")
+
+    def files(self):
+        return {
+            path: path.read_bytes() for path in self.output.rglob("*") if path.is_file() and "cache" not in path.parts
+        }
+
+
+def assert_same_run(run, expected):
+    weights, wanted = run.weights(), expected.weights()
+    assert weights.keys() == wanted.keys()
+    assert [name for name in wanted if not torch.equal(weights[name], wanted[name])] == []
+    for key in ("loss", "valid_loss", "learning_rate", "loss_scale", "gradient_norm"):
+        assert run.series(key) == expected.series(key)
+
+
+def before_micro_batch(monkeypatch, number, action):
+    """Runs `action` once, ahead of the given micro-batch of training, counted from 1."""
+    accumulate, calls = Stepper._accumulate, iter(range(1, 10**9))
+
+    def interfering(*arguments, **options):
+        if next(calls) == number:
+            action()
+        accumulate(*arguments, **options)
+
+    monkeypatch.setattr(Stepper, "_accumulate", interfering)
+
+
+def wait_until(condition, process, seconds=240):
+    """False if the process ends first."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if process.poll() is not None:
+            return False
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+    return True
