@@ -38,7 +38,10 @@ __attribute__((flatten)) void evaluate(Activation activation, const Real* x, int
   with_curve<Real, Family::all>(activation, [=](auto curve) {
     if (slopes) {
 #pragma omp simd
-      for (int64_t i = 0; i < count; ++i) values[i] = curve(x[i]).value, slopes[i] = curve(x[i]).slope;
+      for (int64_t i = 0; i < count; ++i) {
+        const math::Point<Real> point = curve(x[i]);
+        values[i] = point.value, slopes[i] = point.slope;
+      }
     } else {
 #pragma omp simd
       for (int64_t i = 0; i < count; ++i) values[i] = curve(x[i]).value;
