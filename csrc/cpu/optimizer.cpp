@@ -57,39 +57,35 @@ double sum_slots(const OptimizerStep& args) {
   return total;
 }
 
-void absorb(const Adam adam, const Slot slot, const Chunk chunk) {
-#pragma omp simd
-  for (int64_t i = chunk.begin; i < chunk.end; ++i) adam.absorb(slot.gradient[i], slot.mean[i], slot.variance[i]);
-}
-
-void measure_directions(const OptimizerStep& args) {
+// One loop, so that the divisions run while memory is waited for.
+template <Pass pass>
+void update(const OptimizerStep& args) {
+  constexpr bool moves_moments = pass != Pass::lamb_weights, moves_weights = pass != Pass::lamb_moments;
   for_each_chunk(args.table, [&](int64_t index, const Chunk chunk, const Slot slot) {
-    if (!args.steps[chunk.slot].updates) return;
-    const Adam adam = args.adam(chunk.slot);
-    absorb(adam, slot, chunk);
-    float directions[kChunk];
-    for (int64_t i = chunk.begin; i < chunk.end; ++i) {
-      directions[i - chunk.begin] = adam.direction(slot.weight[i], slot.mean[i], slot.variance[i]);
+    if (!args.steps[chunk.slot].updates) {
+      if (moves_moments && slot.gradient)
+        std::fill(slot.gradient + chunk.begin, slot.gradient + chunk.end, kNoGradient);
+      return;
     }
+    const Adam adam = args.adam(chunk.slot);
+    const float step_size = moves_weights ? args.step_size(chunk.slot) : 0;
+    float directions[kChunk];
+#pragma omp simd
+    for (int64_t i = chunk.begin; i < chunk.end; ++i) {
+      if (moves_moments) {
+        adam.absorb(slot.gradient[i], slot.mean[i], slot.variance[i]);
+        slot.gradient[i] = kNoGradient;
+      }
+      const float direction = adam.direction(slot.weight[i], slot.mean[i], slot.variance[i]);
+      if (moves_weights) {
+        slot.weight[i] -= step_size * direction;
+      } else {
+        directions[i - chunk.begin] = direction;
+      }
+    }
+    if (moves_weights) return round_copy(slot, chunk, args.table.copy_type);
     const int64_t count = chunk.end - chunk.begin;
     args.chunk_sums[index] = {sum_of_squares(slot.weight + chunk.begin, count), sum_of_squares(directions, count)};
-  });
-}
-
-// A chunk stays in the cache from one loop to the next.
-void update(const OptimizerStep& args) {
-  for_each_chunk(args.table, [&](int64_t, const Chunk chunk, const Slot slot) {
-    if (args.steps[chunk.slot].updates) {
-      const Adam adam = args.adam(chunk.slot);
-      const float step_size = args.step_size(chunk.slot);
-      if (!args.rule.lamb) absorb(adam, slot, chunk);
-#pragma omp simd
-      for (int64_t i = chunk.begin; i < chunk.end; ++i) {
-        slot.weight[i] -= step_size * adam.direction(slot.weight[i], slot.mean[i], slot.variance[i]);
-      }
-      round_copy(slot, chunk, args.table.copy_type);
-    }
-    if (slot.gradient) std::fill(slot.gradient + chunk.begin, slot.gradient + chunk.end, kNoGradient);
   });
 }
 
@@ -105,10 +101,12 @@ void OptimizerStep::on_cpu() const {
   decide(sum_slots(*this));
   for (int64_t slot = 0; slot < table.slot_count; ++slot) prepare(slot);
   if (rule.lamb) {
-    measure_directions(*this);
+    update<Pass::lamb_moments>(*this);
     sum_slots(*this);
+    update<Pass::lamb_weights>(*this);
+  } else {
+    update<Pass::adamw>(*this);
   }
-  update(*this);
 }
 
 }  // namespace engine::kernels

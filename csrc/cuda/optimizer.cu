@@ -117,8 +117,6 @@ __global__ void __launch_bounds__(kThreads) decide_step(const __grid_constant__ 
   for (int64_t slot = threadIdx.x; slot < args.table.slot_count; slot += kThreads) args.prepare(slot);
 }
 
-enum class Pass { adamw, lamb_moments, lamb_weights };
-
 template <Pass pass>
 __global__ void __launch_bounds__(kThreads) update(const __grid_constant__ OptimizerStep args) {
   constexpr bool moves_moments = pass != Pass::lamb_weights, moves_weights = pass != Pass::lamb_moments;

@@ -104,6 +104,8 @@ struct RoundCopies {
   void on_cuda(const Gpu& gpu) const;
 };
 
+enum class Pass { adamw, lamb_moments, lamb_weights };
+
 // A pass for the gradient's norm, in a fixed order, and one that unscales, clips, updates, rounds the copies and
 // clears the gradients. LAMB's last pass is two, since a weight's step needs the norm of its whole direction.
 struct OptimizerStep {

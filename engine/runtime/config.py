@@ -1,12 +1,17 @@
 """What `engine.initialize` takes, which is also the `engine` section of a run's config."""
 
 import math
+import os
 import re
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from engine.validation import Settings
+from engine.errors import UserError
+from engine.validation import Settings, validate
+from engine.yaml_mapping import read_mapping
 
 LAYER_OPTIONS = (
     "gradient_checkpointing",
@@ -89,3 +94,20 @@ class EngineConfig(Settings):
     def layer_options(self) -> dict[str, bool]:
         """The options that are given for every layer."""
         return {name: getattr(self, name) for name in LAYER_OPTIONS if getattr(self, name) is not None}
+
+
+ConfigSource = EngineConfig | Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def read_config(given: ConfigSource) -> EngineConfig:
+    """From a mapping, or from the path of a YAML or JSON file."""
+    source = "engine.initialize"
+    if isinstance(given, str | os.PathLike):
+        source, given = str(given), read_mapping(Path(given))
+    config = validate(EngineConfig, {} if given is None else given, source)
+    schedule, asked = config.schedule, config.schedule.model_fields_set
+    decays = "name" in asked and schedule.name != "constant"
+    warms_up = "warmup_ratio" in asked and schedule.warmup_ratio > 0
+    if (decays or warms_up) and schedule.total_steps is None:
+        raise UserError(f"{source}: a schedule that warms up or decays needs schedule.total_steps; got none")
+    return config

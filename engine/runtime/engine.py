@@ -16,14 +16,13 @@ from torch import Tensor, nn
 from engine.errors import UserError
 from engine.ops.loans import lend
 from engine.runtime import checkpoint, preparation, state
-from engine.runtime.config import EngineConfig
+from engine.runtime.config import ConfigSource, read_config
 from engine.runtime.graphs import Graphs
 from engine.runtime.optimizer import Optimizer
 from engine.runtime.parameters import Parameters
 from engine.runtime.randomness import seeded
 from engine.runtime.reports import PendingReport
 from engine.runtime.world import join_world
-from engine.validation import validate
 
 _HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -41,12 +40,12 @@ class _Progress:
 class Engine:
     """Made by `initialize`. For each micro-batch: call it, then `backward`, then `step`."""
 
-    def __init__(self, module: nn.Module, config: EngineConfig | Mapping[str, Any] | None = None) -> None:
+    def __init__(self, module: nn.Module, config: ConfigSource = None) -> None:
         if not isinstance(module, nn.Module) or isinstance(
             module, nn.DataParallel | nn.parallel.DistributedDataParallel
         ):
             raise TypeError(f"the Engine needs a torch.nn.Module that is not yet parallel; got {type(module).__name__}")
-        self.module, self.config = module, _validated(config)
+        self.module, self.config = module, read_config(config)
         self.world = join_world(self.config.device, home=next((p.device for p in module.parameters()), None))
         self.device = self.world.device
         automatic = "bf16" if self.device.type == "cuda" else "fp32"
@@ -236,20 +235,9 @@ class Engine:
         return manifest, weights, checkpoint.read_tensors(folder, manifest, "optimizer")
 
 
-def initialize(model: nn.Module, config: EngineConfig | Mapping[str, Any] | None = None) -> Engine:
+def initialize(model: nn.Module, config: ConfigSource = None) -> Engine:
     """An Engine that trains `model`, which it moves to its device. Under torchrun it joins the other processes."""
     return Engine(model, config)
-
-
-def _validated(given: EngineConfig | Mapping[str, Any] | None) -> EngineConfig:
-    config = validate(EngineConfig, {} if given is None else given, "engine.initialize")
-    schedule, asked = config.schedule, config.schedule.model_fields_set
-    varies = ("name" in asked and schedule.name != "constant") or (
-        "warmup_ratio" in asked and schedule.warmup_ratio > 0
-    )
-    if varies and schedule.total_steps is None:
-        raise UserError("engine.initialize: a schedule that warms up or decays needs schedule.total_steps; got none")
-    return config
 
 
 def _checked_loss(loss: Tensor) -> Tensor:

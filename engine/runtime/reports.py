@@ -59,9 +59,6 @@ class PendingReport:
         self._content: Tensor | StepReport = scalars.to("cpu", non_blocking=True, copy=True)
         self._arrival = torch.cuda.current_stream(scalars.device).record_event() if scalars.is_cuda else None
 
-    def done(self) -> bool:
-        return self._arrival is None or self._arrival.query()
-
     def result(self) -> StepReport:
         """Waits for this step alone, not for those queued behind it."""
         if isinstance(self._content, Tensor):

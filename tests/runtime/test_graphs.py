@@ -85,4 +85,3 @@ def test_a_step_never_waits_for_the_gpu(graphs):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert last.result().step == 14
-    assert last.done()

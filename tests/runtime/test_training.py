@@ -166,6 +166,11 @@ def test_a_bad_config_is_refused_by_key(config, message):
         initialize(Toy(), config)
 
 
+def test_a_config_may_be_a_file(tmp_path):
+    (tmp_path / "engine.yaml").write_text("optimizer: {lr: 1e-4}")
+    assert train(initialize(Toy(), tmp_path / "engine.yaml"), 1)[0].rate == 1e-4
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [
