@@ -210,8 +210,10 @@ void AttentionBackward::on_cpu() const {
       for (int row = 0; row < p.rows; ++row) {
         float *probability = p[row], *gradient = d_s[row];
         exponentiate(probability, keys, log_sum_exp[head.statistic(first + row)]);
-        const float* factors = head.dropout_factors(first + row, keys);
-        for (int64_t key = 0; key < keys; ++key) gradient[key] *= factors[key];
+        // Far from zero, the rounding of the log-sum-exp leaves a row that does not add up to 1.
+        const float total = at::vec::reduce_all<float>(std::plus<Vector>(), probability, keys);
+        const float *factors = head.dropout_factors(first + row, keys), share = total == 0 ? 0 : 1 / total;
+        for (int64_t key = 0; key < keys; ++key) gradient[key] *= factors[key], probability[key] *= share;
         const float mean = dot(probability, gradient, keys);
 #pragma omp simd
         for (int64_t key = 0; key < keys; ++key) {

@@ -33,8 +33,10 @@ bool is_exactly(const c10::SymInt& size, int64_t value) { return size.maybe_as_i
 ops::Batch Call::checked_batch(const LayerConfig& config) const {
   check_input(x, config.hidden_size, cu_seqlens.has_value());
   if (!cu_seqlens) {
-    const ops::Batch batch{x.size(0), x.size(1), {}, bias.value_or(Tensor()), causal};
-    if (bias) check_bias(*bias, batch, config.heads, x.device());
+    ops::Batch batch{x.size(0), x.size(1), {}, {}, causal};
+    if (!bias) return batch;
+    check_bias(*bias, batch, config.heads, x.device());
+    batch.bias = bias->stride(3) > 1 ? bias->detach().contiguous() : *bias;  // kernels read a query's keys in one piece
     return batch;
   }
   TORCH_CHECK_VALUE(!bias, "a packed batch takes no attention_mask: cu_seqlens says which keys a query sees");

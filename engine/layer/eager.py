@@ -49,7 +49,7 @@ class _Layer(torch.autograd.Function):
             ctx.handle.id, call, d_output, output, saved, input_wanted, fuse_wanted(wanted), destinations
         )
         gradients = [d_x, d_bias, *split_gradients(d_weights, count)]
-        return None, None, *first_order_only(gradients, [d_output, x, *ctx.parameters])
+        return None, None, *first_order_only(gradients, [d_output, x, bias, *ctx.parameters])
 
 
 def run(

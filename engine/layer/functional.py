@@ -6,6 +6,7 @@ and then their biases.
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -17,12 +18,15 @@ from engine.layer.packing import usable_offsets
 from engine.native import extension
 from engine.ops.dropout import draw_key
 
+_INTEGERS = (int, torch.SymInt, np.integer, Tensor)
+
 
 def _prepare(
     handle: LayerHandle,
     weight: Tensor,
     x: Tensor,
     attention_mask: Tensor | None,
+    causal: bool,
     cu_seqlens: Tensor | None,
     max_seqlen: int | None,
 ) -> tuple[Tensor, Tensor | None]:
@@ -39,6 +43,10 @@ def _prepare(
         raise ValueError("a packed batch takes no attention_mask: cu_seqlens says which keys a query sees")
     if not packed and max_seqlen is not None:
         raise ValueError("max_seqlen belongs to a packed batch; pass cu_seqlens with it")
+    if max_seqlen is not None and not isinstance(max_seqlen, _INTEGERS):
+        raise TypeError(f"max_seqlen must be an integer; got {max_seqlen!r}")
+    if not isinstance(causal, int):
+        raise TypeError(f"causal must be True or False; got {type(causal).__name__}")
     if x.device != weight.device:
         raise ValueError(f"the input must be on {weight.device}, as the weights are; got {x.device}")
     if x.is_floating_point() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
@@ -63,7 +71,7 @@ def run_layer(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
-    x, bias = _prepare(handle, parameters[0], x, attention_mask, cu_seqlens, max_seqlen)
+    x, bias = _prepare(handle, parameters[0], x, attention_mask, causal, cu_seqlens, max_seqlen)
     key = draw_key(x.device, handle.dropout_seed) if training and handle.has_dropout else None
     learned = _is_learned(bias)
     grad = torch.is_grad_enabled() and (x.requires_grad or learned or any(p.requires_grad for p in parameters))
@@ -100,7 +108,7 @@ def explain_layer(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> str:
-    x, bias = _prepare(handle, parameters[0], x, attention_mask, cu_seqlens, max_seqlen)
+    x, bias = _prepare(handle, parameters[0], x, attention_mask, causal, cu_seqlens, max_seqlen)
     if cu_seqlens is not None:
         cu_seqlens, max_seqlen = usable_offsets(cu_seqlens, max_seqlen, x)
     arguments = eager.Arguments(cu_seqlens, None, max_seqlen or 0, causal, _is_learned(bias))

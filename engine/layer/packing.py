@@ -59,7 +59,7 @@ def usable_offsets(cu_seqlens: Tensor, max_seqlen: int | None, x: Tensor) -> tup
         raise ValueError(f"cu_seqlens must end at the number of tokens, {tokens}; got {extent.tokens}")
     if max_seqlen is not None and max_seqlen < extent.longest:
         raise ValueError(f"max_seqlen must be at least the longest sequence, {extent.longest}; got {max_seqlen}")
-    return cu_seqlens.to(x.device, torch.int32), extent.longest if max_seqlen is None else max_seqlen
+    return cu_seqlens.to(x.device, torch.int32), extent.longest if max_seqlen is None else int(max_seqlen)
 
 
 def packing_of(kept: np.ndarray, device: torch.device) -> Packing:

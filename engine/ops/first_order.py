@@ -9,7 +9,7 @@ from torch import Tensor
 
 class _Refuse(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gradient: Tensor, *sources: Tensor) -> Tensor:
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
         return gradient.clone()
 
     @staticmethod
@@ -17,7 +17,7 @@ class _Refuse(torch.autograd.Function):
         raise RuntimeError("bert-engine's fused ops do not support double backward (a gradient of their gradient)")
 
 
-def first_order_only(gradients: Sequence[Tensor | None], sources: Sequence[Tensor]) -> Sequence[Tensor | None]:
+def first_order_only(gradients: Sequence[Tensor | None], sources: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     """Call on a backward's results, with the tensors that they depend on. It acts only under `create_graph=True`."""
     if not torch.is_grad_enabled():
         return gradients

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.native import extension
 from engine.ops.first_order import first_order_only
-from engine.ops.loans import gradient_destinations
+from engine.ops.loans import gradient_sums
 
 
 class _LayerNorm(torch.autograd.Function):
@@ -21,15 +21,7 @@ class _LayerNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         x, statistics, weight, bias = ctx.saved_tensors
-        lent = gradient_destinations(ctx.parameters)
-        own = [
-            weight.new_zeros(weight.shape, dtype=torch.float32) if wanted and place is None else None
-            for wanted, place in zip(ctx.needs_input_grad[1:3], lent, strict=True)
-        ]
-        into = [
-            place if wanted and mine is None else mine
-            for wanted, place, mine in zip(ctx.needs_input_grad[1:3], lent, own, strict=True)
-        ]
+        into, own = gradient_sums(ctx.parameters, ctx.needs_input_grad[1:3])
         d_x = extension().norm_backward(d_output, x, statistics, weight, bias, *into)
         return *first_order_only([d_x, *own], [d_output, x, weight]), None
 

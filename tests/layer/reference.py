@@ -26,7 +26,7 @@ ACTIVATIONS = {
 
 
 def make_layer(device="cpu", hidden_size=128, heads=2, dropout=0.0, **fields):
-    """With random biases and norms, since zeros and ones hide faults, and weights large enough for attention to matter."""
+    """With random biases and norms, since zeros and ones hide faults, and weights that make attention matter."""
     fields = {"attn_dropout_ratio": dropout, "hidden_dropout_ratio": dropout, **fields}
     layer = engine.create_layer({"hidden_size": hidden_size, "heads": heads, **fields}).to(device)
     with torch.no_grad():
@@ -40,6 +40,29 @@ def make_layer(device="cpu", hidden_size=128, heads=2, dropout=0.0, **fields):
 
 def random_input(layer, *leading):
     return torch.randn(*leading, layer.config.hidden_size).to(layer.attn_qkvw).requires_grad_()
+
+
+def results_of(layer, x, *args, run=None, seed=1, **kwargs):
+    """The output and the gradients of all that wants one, under the dropout of `seed`."""
+    torch.manual_seed(seed)
+    output = (layer if run is None else run)(x, *args, **kwargs)
+    return [output, *gradients_of(output, layer, x)]
+
+
+def gradients_of(output, layer, x, **arguments):
+    d_output = torch.arange(output.numel(), device=output.device).sin().view(output.shape).to(output.dtype)
+    inputs = [tensor for tensor in (x, *layer.parameters()) if tensor.requires_grad]
+    return torch.autograd.grad(output, inputs, d_output, **arguments)
+
+
+def assert_identical(ours, expected):
+    torch.testing.assert_close(list(ours), list(expected), rtol=0, atol=0)
+
+
+def assert_same_to_rounding(ours, expected, dtype):
+    """Relative to the norm, within a few of the steps of `dtype`, or of the error of fp32's long sums."""
+    for index, (a, b) in enumerate(zip(ours, expected, strict=True)):
+        assert (a.double() - b.double()).norm() <= max(3 * torch.finfo(dtype).eps, 1e-5) * b.double().norm(), index
 
 
 def offsets(lengths, device):
@@ -107,8 +130,8 @@ def next_key(device):
         return draw_key(device).item()
 
 
-def assert_matches_reference(layer, x, attention_mask=None, run=None, **arguments):
-    """The output and every gradient of `run`, which is the layer unless given, are as accurate as PyTorch's."""
+def beside_reference(layer, x, attention_mask=None, run=None, **arguments):
+    """For the output and every gradient: its name, that of `run` (the layer unless given), PyTorch's, and float64's."""
     named = {"x": x, **dict(layer.named_parameters()), "attention_mask": attention_mask}
     wanted = [name for name, tensor in named.items() if tensor is not None and tensor.requires_grad]
     d_output = torch.randn(x.shape).to(x)
@@ -124,6 +147,11 @@ def assert_matches_reference(layer, x, attention_mask=None, run=None, **argument
         x, *weights, mask = copies.values()
         return results(reference(layer.config, weights, x, mask, key=key, **arguments), copies)
 
-    ours = results((run or layer)(x, attention_mask, **arguments), named)
-    for name, *compared in zip(["output", *wanted], ours, in_pytorch(x.dtype), in_pytorch(torch.float64), strict=True):
+    ours = results((layer if run is None else run)(x, attention_mask, **arguments), named)
+    return zip(["output", *wanted], ours, in_pytorch(x.dtype), in_pytorch(torch.float64), strict=True)
+
+
+def assert_matches_reference(layer, x, attention_mask=None, run=None, **arguments):
+    """The output and every gradient are as accurate as PyTorch's."""
+    for name, *compared in beside_reference(layer, x, attention_mask, run, **arguments):
         assert_as_accurate_as_torch(*compared, OUTPUT_FACTOR if name == "output" else GRADIENT_FACTOR, name)

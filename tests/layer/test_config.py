@@ -1,0 +1,105 @@
+"""TransformerConfig and create_layer."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import engine
+
+SIZES = {"hidden_size": 16, "heads": 2}
+
+
+def test_the_defaults_are_berts():
+    config = engine.TransformerConfig(**SIZES)
+    assert (config.intermediate_size, config.activation, config.pre_layer_norm) == (64, "gelu", False)
+    assert (config.attn_dropout_ratio, config.hidden_dropout_ratio, config.layer_norm_eps) == (0.1, 0.1, 1e-12)
+
+
+def test_it_is_keyword_only_and_immutable():
+    with pytest.raises(TypeError):
+        engine.TransformerConfig(16, 2)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        engine.TransformerConfig(**SIZES).heads = 4
+
+
+def test_values_of_numpy_torch_and_our_enum_are_taken_as_meant():
+    given = {"hidden_size": np.int64(16), "dtype": torch.bfloat16, "activation": engine.Activation.ReLU}
+    layer = engine.create_layer({**SIZES, **given})
+    assert layer.config == engine.TransformerConfig(**SIZES, dtype="bf16", activation="relu")
+    assert layer.norm_w.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("heads", 3),
+        ("heads", 0),
+        ("heads", True),
+        ("hidden_size", 16.5),
+        ("hidden_size", None),
+        ("intermediate_size", -1),
+        ("batch_size", 0),
+        ("attn_dropout_ratio", 1.0),
+        ("hidden_dropout_ratio", -0.1),
+        ("hidden_dropout_ratio", float("nan")),
+        ("layer_norm_eps", float("inf")),
+        ("activation", "gleu"),
+        ("dtype", torch.float64),
+        ("pre_layer_norm", "false"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(name, value):
+    with pytest.raises(ValueError, match=f"{name} must be .*; got"):
+        engine.TransformerConfig(**{**SIZES, name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("layer.yaml", "\ufeffhidden_size: 1_6\r\nheads: 2\r\nlayer_norm_eps: 1e-5\r\npre_layer_norm: yes\r\n"),
+        ("layer.json", json.dumps({**SIZES, "layer_norm_eps": 1e-5, "pre_layer_norm": True, "batch_size": None})),
+    ],
+)
+@pytest.mark.parametrize("as_path", [str, lambda path: path])
+def test_from_a_file(tmp_path, name, text, as_path):
+    (tmp_path / name).write_bytes(text.encode())
+    expected = engine.TransformerConfig(**SIZES, layer_norm_eps=1e-5, pre_layer_norm=True)
+    assert engine.create_layer(as_path(tmp_path / name)).config == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("hidden_size: 16\nhaeds: 2", "unknown key haeds; did you mean heads"),
+        ("hidden_size: 16", "heads is required"),
+        ("hidden_size: 16\nheads: 2\nheads: 4", "heads"),
+        ("hidden_size: 16\nheads: two", "heads must be a positive integer; got 'two'"),
+        ("hidden_size: 16\nheads: [2]", "heads must be a positive integer"),
+        ("hidden_size: 16\nheads: 2\nfp16: true", "DeepSpeedTransformerConfig"),
+        ("- 16", ""),
+        (None, ""),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_name(tmp_path, text, message):
+    path = tmp_path / "layer.yaml"
+    if text is not None:
+        path.write_text(text)
+    with pytest.raises(ValueError, match=message) as refusal:
+        engine.create_layer(path)
+    assert "layer.yaml" in str(refusal.value)
+
+
+@pytest.mark.parametrize("key", ["fp16", "seed", "local_rank"])
+def test_a_mapping_with_deepspeeds_keys_is_pointed_to_its_class(key):
+    with pytest.raises(ValueError, match=f"{key}.*DeepSpeedTransformerConfig"):
+        engine.create_layer({**SIZES, key: 0})
+
+
+def test_what_is_no_config():
+    with pytest.raises(TypeError, match="got int"):
+        engine.create_layer(16)
+    with pytest.raises(TypeError, match="create_layer"):
+        engine.TransformerLayer(SIZES)

@@ -1,0 +1,60 @@
+"""Shapes, masks and options drawn at random, against the reference."""
+
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.accuracy import GRADIENT_FACTOR
+from tests.layer.reference import beside_reference, make_layer, offsets, random_input
+
+FLAGS = ("pre_layer_norm", "gelu_checkpoint", "normalize_invertible", "attn_dropout_checkpoint", "stochastic_mode")
+# Around the sides of the kernels' tiles.
+LENGTHS = st.integers(1, 40) | st.sampled_from([63, 64, 65, 127, 128, 129, 257])
+
+
+@st.composite
+def layer_fields(draw):
+    heads, head_size = draw(st.integers(1, 3)), draw(st.sampled_from([64, 8, 32]) | st.integers(7, 70))
+    return {
+        "hidden_size": heads * head_size,
+        "heads": heads,
+        "intermediate_size": draw(st.sampled_from([64, 256]) | st.integers(1, 100)),
+        "dtype": draw(st.sampled_from(["fp32", "fp16", "bf16"])),
+        # Those with a kink are left out: one rounding across it changes a gradient by far more than a rounding.
+        "activation": draw(st.sampled_from(["gelu", "gelu_tanh", "silu", "swiglu"])),
+        "attn_dropout_ratio": draw(st.sampled_from([0, 0.1, 0.5])),
+        "hidden_dropout_ratio": draw(st.sampled_from([0, 0.1])),
+        **{flag: draw(st.booleans()) for flag in FLAGS},
+    }
+
+
+def draw_batch(draw, layer, device):
+    arguments = {"causal": draw(st.booleans())}
+    kind = draw(st.sampled_from(["none", "keys", "packed", "bool", "bias", "learned"]))
+    if kind == "packed":
+        lengths = draw(st.lists(LENGTHS | st.just(0), min_size=1, max_size=4))
+        return random_input(layer, sum(lengths)), {**arguments, "cu_seqlens": offsets(lengths, device)}
+    batch, length = draw(st.integers(1, 3)), draw(LENGTHS)
+    x = random_input(layer, batch, length)
+    if kind == "keys":
+        arguments["attention_mask"] = torch.rand(batch, length, device=device) < draw(st.sampled_from([0.1, 0.8]))
+    elif kind != "none":
+        shape = [draw(st.sampled_from([size, 1])) for size in (batch, layer.config.heads, length)]
+        bias = torch.randn(*shape, length).to(x)
+        arguments["attention_mask"] = bias > -0.5 if kind == "bool" else bias.requires_grad_(kind == "learned")
+    return x, arguments
+
+
+@settings(max_examples=150, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@given(fields=layer_fields(), recompute=st.booleans(), data=st.data())
+def test_matches_the_reference(backend, fields, recompute, data):
+    torch.manual_seed(0)
+    layer = make_layer(backend, **fields)
+    x, arguments = draw_batch(data.draw, layer, backend)
+    if "attention: library" in layer.explain(x, **arguments):  # it hides its dropout mask
+        layer = make_layer(backend, **{**fields, "attn_dropout_ratio": 0})
+    layer.set_options(gradient_checkpointing=recompute)
+    # By the norm, since the largest error of a few elements is too much a matter of luck.
+    for name, ours, theirs, exact in beside_reference(layer, x, **arguments):
+        allowed = GRADIENT_FACTOR * (theirs - exact).norm() + 4 * torch.finfo(x.dtype).eps * exact.norm().clamp(min=1)
+        assert (ours - exact).norm() <= allowed, name

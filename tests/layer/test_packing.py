@@ -1,0 +1,51 @@
+"""pack and unpack."""
+
+import pytest
+import torch
+
+import engine
+
+KEEP = [[1, 1, 0, 0], [0, 0, 0, 0], [0, 2, 0, 1], [1, 1, 1, 0]]
+
+
+@pytest.mark.parametrize("mask_type", [torch.bool, torch.uint8, torch.int64, torch.bfloat16])
+@pytest.mark.parametrize("rest", [(), (3,), (2, 3)])
+def test_unpack_puts_the_kept_rows_back_among_zeros(device, mask_type, rest):
+    x = torch.randn(4, 4, *rest, device=device, requires_grad=True)
+    kept = torch.tensor(KEEP, device=device).bool()
+    packed, packing = engine.pack(x, torch.tensor(KEEP, device=device).to(mask_type))
+    assert torch.equal(packed, x[kept])
+    assert (packing.cu_seqlens.tolist(), packing.max_seqlen) == ([0, 2, 2, 4, 7], 3)
+    assert (packing.cu_seqlens.dtype, packing.cu_seqlens.device) == (torch.int32, x.device)
+    restored = engine.unpack(packed, packing)
+    assert torch.equal(restored[kept], packed)
+    assert not restored[~kept].any()
+    restored.backward(x.detach())
+    assert torch.equal(x.grad, restored)
+
+
+def test_what_a_dropped_row_held_does_not_matter(device):
+    keep = torch.tensor(KEEP)  # on the host, where it costs no wait
+    x = torch.ones(4, 4).masked_fill(keep == 0, torch.nan).to(device)
+    assert torch.equal(engine.unpack(*engine.pack(x, keep)).cpu(), keep.clamp(max=1).float())
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (3, 0), (2, 4)])
+def test_nothing_kept(device, shape):
+    layer = engine.create_layer({"hidden_size": 8, "heads": 1}).to(device)
+    x = torch.ones(*shape, 8, device=device)
+    packed, packing = engine.pack(x, torch.zeros(shape, device=device))
+    output = layer(packed, cu_seqlens=packing.cu_seqlens, max_seqlen=packing.max_seqlen)
+    assert torch.equal(engine.unpack(output, packing), torch.zeros_like(x))
+
+
+def test_bad_arguments(device):
+    x, keep = torch.ones(4, 4, 2, device=device), torch.tensor(KEEP, device=device)
+    with pytest.raises(ValueError, match=r"x of \[4, 4, 2\]; got \[4, 3\]"):
+        engine.pack(x, keep[:, :3])
+    with pytest.raises(ValueError, match="additive"):
+        engine.pack(x, keep - 1)
+    with pytest.raises(TypeError, match="got Tensor and list"):
+        engine.pack(x, KEEP)
+    with pytest.raises(ValueError, match=r"has 7 tokens; got a tensor of \[4, 4, 2\]"):
+        engine.unpack(x, engine.pack(x, keep)[1])
