@@ -63,12 +63,13 @@ def time_tokenizer_alone(config: DataConfig) -> float:
     return time.perf_counter() - start
 
 
-def time_preparing(config: DataConfig, output: Path) -> tuple[float, float, int]:
-    """Seconds and peak megabytes from the files to the finished stores, and the tokens in them."""
-    start = time.perf_counter()
+def time_preparing(config: DataConfig, output: Path) -> tuple[float, float, float, int]:
+    """Seconds, processor seconds and peak MiB from the files to the finished stores, and the tokens in them."""
+    start, busy_start = time.perf_counter(), time.process_time()
     corpus = prepare_corpus(config, output)
-    seconds = time.perf_counter() - start
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3, corpus.train.tokens + corpus.valid.tokens
+    seconds, busy = time.perf_counter() - start, time.process_time() - busy_start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return seconds, busy, peak, corpus.train.tokens + corpus.valid.tokens
 
 
 def enlarge_store(config: DataConfig, output: Path, tokens: int) -> None:
@@ -110,8 +111,9 @@ def report_tokenizing(source: DataConfig, sizes: list[int], scratch: Path) -> No
     for megabytes in sizes:
         config = DataConfig(train=(str(scratch / "text.txt"),), tokenizer=source.tokenizer, documents="blank_lines")
         in_new_process(write_text, source, scratch / "text.txt", megabytes)
-        seconds, peak, tokens = in_new_process(time_preparing, config, scratch / "run")
-        print(f"Preparing {megabytes} MB, {tokens:,} tokens: {seconds:.1f} s, {peak:.0f} MB of memory", flush=True)
+        seconds, busy, peak, tokens = in_new_process(time_preparing, config, scratch / "run")
+        cost = f"{seconds:.1f} s on {busy / seconds:.2f} busy cores, {peak:.0f} MiB"
+        print(f"Preparing {megabytes} MB, {tokens:,} tokens: {cost}", flush=True)
         if megabytes == sizes[0]:
             alone = in_new_process(time_tokenizer_alone, config)
             print(f"The tokenizer alone: {alone:.1f} s; preparing has {alone / seconds:.0%} of its speed", flush=True)
