@@ -11,6 +11,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -61,7 +62,7 @@ def write_checkpoint(
     staging = folder / ".checkpoint.partial" if exists else _hidden_sibling(folder)
     tied = _tied_names(weights)
     manifest = Manifest(step, engine, notes, tied, files={})
-    parts = {"weights": {name: weights[name] for name in weights if name not in tied}, "optimizer": optimizer}
+    parts = {"optimizer": optimizer, "weights": {name: weights[name] for name in weights if name not in tied}}
     try:
         shutil.rmtree(staging, ignore_errors=True)  # left by a save that was killed
         staging.mkdir(parents=True)
@@ -155,15 +156,20 @@ def _tied_names(weights: Mapping[str, Tensor]) -> dict[str, str]:
 
 def _stage(staging: Path, manifest: Manifest, parts: Mapping[str, Mapping[str, Tensor]]) -> None:
     (staging / MANIFEST).touch()
-    for part, tensors in parts.items():
-        path = staging / part
-        # Copies, since safetensors refuses tensors that share memory.
-        save_file({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}, path)
-        with suppress(OSError):  # Not every file system has modes.
-            shutil.copymode(staging / MANIFEST, path)  # safetensors may leave it readable by its owner alone.
-        _flush(path)
-        manifest.files[part] = _describe_file(path)
-        path.rename(staging / manifest.file_name(part))
+    # Flushes and checksums run beside the writing, since a pre-empted run has seconds to save in.
+    with ThreadPoolExecutor(2 * len(parts)) as pool:
+        finishing = {}
+        for part, tensors in parts.items():
+            path = staging / part
+            # Copies, since safetensors refuses tensors that share memory.
+            save_file({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}, path)
+            with suppress(OSError):  # Not every file system has modes.
+                shutil.copymode(staging / MANIFEST, path)  # safetensors may leave it readable by its owner alone.
+            finishing[part] = pool.submit(_flush, path), pool.submit(_describe_file, path)
+    for part, (flushed, described) in finishing.items():
+        flushed.result()
+        manifest.files[part] = described.result()
+        (staging / part).rename(staging / manifest.file_name(part))
     content = json.loads(json.dumps(asdict(manifest)))  # as a reader will see it
     content = {"format": FORMAT, "version": VERSION, **content, "crc32": _checksum_of_json(content)}
     (staging / MANIFEST).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -143,7 +143,7 @@ def test_a_save_that_runs_out_of_space_leaves_the_earlier_checkpoint_and_no_litt
     trainer, folder = saved
     files = set(folder.parent.rglob("*"))
     handler, limits = signal.signal(signal.SIGXFSZ, signal.SIG_IGN), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))  # Room for the weights, but not for the moments.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))  # Too little for the moments.
     try:
         with pytest.raises(UserError, match=f"cannot save a checkpoint in .*{os.strerror(errno.EFBIG)}"):
             trainer.save_checkpoint(folder.with_name(name))
