@@ -121,5 +121,6 @@ def _patient_group(default_group: object) -> Any:
 
 def _leave() -> None:
     _patient_group.cache_clear()
-    if dist.is_initialized():
+    # NCCL's shutdown may wait for the other processes, which after an error here would be waiting for this one.
+    if dist.is_initialized() and (dist.get_backend() == "gloo" or dist.get_world_size() == 1):
         dist.destroy_process_group()
