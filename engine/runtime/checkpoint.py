@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import zlib
+from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -154,6 +155,12 @@ def _tied_names(weights: Mapping[str, Tensor]) -> dict[str, str]:
     return {name: other for name, other in stored.items() if name != other}
 
 
+def _separate_on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory. Only those are copied, since copying takes longer than writing."""
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    return {n: t.to("cpu", copy=users[t.untyped_storage().data_ptr()] > 1).contiguous() for n, t in tensors.items()}
+
+
 def _stage(staging: Path, manifest: Manifest, parts: Mapping[str, Mapping[str, Tensor]]) -> None:
     (staging / MANIFEST).touch()
     # Flushes and checksums run beside the writing, since a pre-empted run has seconds to save in.
@@ -161,8 +168,7 @@ def _stage(staging: Path, manifest: Manifest, parts: Mapping[str, Mapping[str, T
         finishing = {}
         for part, tensors in parts.items():
             path = staging / part
-            # Copies, since safetensors refuses tensors that share memory.
-            save_file({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}, path)
+            save_file(_separate_on_cpu(tensors), path)
             with suppress(OSError):  # Not every file system has modes.
                 shutil.copymode(staging / MANIFEST, path)  # safetensors may leave it readable by its owner alone.
             finishing[part] = pool.submit(_flush, path), pool.submit(_describe_file, path)
