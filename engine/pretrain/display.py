@@ -1,7 +1,7 @@
 """What a run shows: a progress bar on a terminal, and plain lines elsewhere."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 
 from rich.console import Console
@@ -20,10 +20,11 @@ class Display:
         self._total = 0
 
     def say(self, text: str) -> None:
-        if self._has_bar:
-            self._console.out(text, highlight=False)
-        elif not self._quiet:
-            print(text, flush=True)
+        with suppress(OSError):  # Ctrl-C ends the `tee` that reads this too, and the run has yet to save.
+            if self._has_bar:
+                self._console.out(text, highlight=False)
+            elif not self._quiet:
+                print(text, flush=True)
 
     @contextmanager
     def training(self, step: int, total: int) -> Iterator[None]:

@@ -1,15 +1,16 @@
 """A run's output folder: what lies where, and who may write there."""
 
 import fcntl
+import os
 import re
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from engine.data.disk import sync
 from engine.errors import UserError
-
-_MARK = ".bert-engine-run"  # says that the files beside it are a run's, and is locked while the run lives
+from engine.runtime.checkpoint import remove_checkpoint
 
 
 class RunFolder:
@@ -22,6 +23,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.template = path / "template"  # all of `model` but the trained weights
         self.model = path / "model"
+        self._mark = path / ".bert-engine-run"  # says that the files beside it are a run's, and is its lock
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"
@@ -31,33 +33,50 @@ class RunFolder:
         names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.checkpoints.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
+    def prune(self, latest: int, keep: int) -> None:
+        """Checkpoints after `latest` are damaged ones that the run went back from. They count for nothing."""
+        with writing(self.checkpoints):
+            for step in [step for step in self.kept_steps() if step <= latest][:-keep]:
+                remove_checkpoint(self.checkpoint(step))
+            for left_by_a_kill in self.checkpoints.glob(".step-*.partial"):
+                shutil.rmtree(left_by_a_kill)
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Makes the folder this process's alone. The kernel frees the lock when the process ends, however it does."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"output must be a folder; {self.path} is a file")
-        self._refuse_other_files()
         with writing(self.path):
+            existed = self.path.exists()
+            if existed and not self.path.is_dir():
+                raise UserError(f"output must be a folder; {self.path} is a file")
+            self._refuse_other_files()
             self.path.mkdir(parents=True, exist_ok=True)
-            mark = (self.path / _MARK).open("a")
+            mark = self._mark.open("a")
         with mark:
-            with writing(self.path):
-                try:
-                    fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise UserError(f"another run is using {self.path}; stop it, or choose another output") from None
-            yield
+            self._lock(mark.fileno())
+            try:
+                yield
+            finally:
+                if not self._is_adopted():
+                    self._mark.unlink(missing_ok=True)
+                    if not existed and not any(self.path.iterdir()):
+                        self.path.rmdir()
 
     def adopt(self) -> None:
         """From now on the files under the run's names count as its own. A start that fails never gets this far."""
         if not self._is_adopted():
-            with writing(self.path), (self.path / _MARK).open("a") as mark:
+            with writing(self.path), self._mark.open("a") as mark:
                 mark.write("bert-engine pretrain writes in this folder.\n")
                 sync(mark)
 
+    def _lock(self, mark: int) -> None:
+        with writing(self.path), suppress(BlockingIOError):
+            fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.fstat(mark).st_nlink:  # A start that failed may just have removed this file.
+                return
+        raise UserError(f"another run is using {self.path}; stop it, or choose another output")
+
     def _is_adopted(self) -> bool:
-        mark = self.path / _MARK
-        return mark.is_file() and mark.stat().st_size > 0
+        return self._mark.is_file() and self._mark.stat().st_size > 0
 
     def _refuse_other_files(self) -> None:
         ours = (self.config, self.metrics, self.plot, self.tensorboard, self.checkpoints, self.template, self.model)

@@ -5,13 +5,12 @@ import time
 
 from engine.data.batches import Batches
 from engine.pretrain.display import Display
-from engine.pretrain.folder import RunFolder, writing
+from engine.pretrain.folder import RunFolder
 from engine.pretrain.journal import Journal
 from engine.pretrain.metrics import Metrics
 from engine.pretrain.planning import Plan
 from engine.pretrain.signals import Stopped, StopRequests
 from engine.pretrain.steps import Stepper
-from engine.runtime.checkpoint import remove_checkpoint
 from engine.runtime.engine import Engine
 from engine.runtime.reports import Diverged
 
@@ -98,16 +97,9 @@ class Loop:
         world.on_all(lambda: self._metrics and self._metrics.sync())
         self._trainer.save_checkpoint(self._folder.checkpoint(step), self._plan.notes.as_json())
         self._saved_step = step
-        world.on_main(self._prune)
+        world.on_main(lambda: self._folder.prune(step, self._config.train.keep_checkpoints))
         if world.any(time.monotonic() - self._plotted_at > _SECONDS_BETWEEN_PLOTS):
             self._plot()
-
-    def _prune(self) -> None:
-        """Checkpoints of later steps are damaged ones that the run went back from. They count for nothing."""
-        earlier = [step for step in self._folder.kept_steps() if step <= self._saved_step]
-        for step in earlier[: -self._config.train.keep_checkpoints]:
-            with writing(self._folder.checkpoints):
-                remove_checkpoint(self._folder.checkpoint(step))
 
     def _plot(self) -> None:
         """The others wait, since torchrun ends all processes once one has failed."""

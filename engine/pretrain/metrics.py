@@ -31,8 +31,8 @@ class Metrics:
         with writing(self._folder.metrics):
             while line:
                 line = line[self._file.write(line) :]
-        if self._board:
-            for name in record.keys() - {"step"}:
+        with writing(self._folder.tensorboard):
+            for name in record.keys() - {"step"} if self._board else ():
                 self._board.add_scalar(name, record[name], record["step"])
 
     def sync(self) -> None:

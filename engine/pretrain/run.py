@@ -1,5 +1,6 @@
 """`bert-engine pretrain`, from a config to a model."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -19,6 +20,7 @@ from engine.pretrain.loop import Loop
 from engine.pretrain.planning import Plan, make_plan, training_batches
 from engine.pretrain.resume import with_total_steps
 from engine.pretrain.signals import StopRequests
+from engine.runtime.config import LAYER_OPTIONS
 from engine.runtime.engine import Engine, initialize
 from engine.runtime.world import World, join_world
 
@@ -27,8 +29,8 @@ def pretrain(config: RunConfig) -> None:
     """Starts the run, or goes on with it. Under torchrun every process calls it."""
     world = join_world(config.engine.device)
     config = _on_this_device(config, world)
-    folder, display = RunFolder(config.output), Display(quiet=not world.is_main)
-    with ExitStack() as stack, _advising_on_memory(config), _repeatable(config):
+    folder, display, stop = RunFolder(config.output), Display(quiet=not world.is_main), StopRequests(world)
+    with ExitStack() as stack, _in_plain_words(config), _repeatable(config):
         world.on_main(lambda: stack.enter_context(folder.claimed()))
         planned = world.on_all(lambda: make_plan(config, folder, display.say) if world.is_main else None)
         plan, model = planned or (None, None)
@@ -38,10 +40,10 @@ def pretrain(config: RunConfig) -> None:
             display.say(f"The run is finished, at step {plan.first_step}. Its model is in {folder.model}")
         else:
             # The first process's weights reach the others when the Engine starts.
-            _carry_out(plan, model or origin.new_model(plan.model, config.engine.seed), world, display)
+            _carry_out(plan, model or origin.new_model(plan.model, config.engine.seed), world, stop, display)
 
 
-def _carry_out(plan: Plan, model: Bert, world: World, display: Display) -> None:
+def _carry_out(plan: Plan, model: Bert, world: World, stop: StopRequests, display: Display) -> None:
     config, folder = plan.config, RunFolder(plan.config.output)
     corpus = world.on_all(lambda: _open_corpus(plan, folder))
     train = training_batches(config, corpus)
@@ -54,7 +56,6 @@ def _carry_out(plan: Plan, model: Bert, world: World, display: Display) -> None:
     display.say(_describe_run(config, trainer, train.rows_per_epoch))
     display.say(f"Guessing by word frequency alone has a validation loss of {corpus.frequency_loss():.4f}")
 
-    stop = StopRequests(world)
     with stop.listening():
         Loop(plan, trainer, stop, display).run(train, valid)
         world.on_main(lambda: export.write_model(folder, model.state_dict(), trainer.steps, folder.model))
@@ -66,7 +67,7 @@ def _carry_out(plan: Plan, model: Bert, world: World, display: Display) -> None:
 
 
 def _on_this_device(config: RunConfig, world: World) -> RunConfig:
-    """Puts what `auto` means here in its place."""
+    """Puts what `auto` and null mean here in their places."""
     engine, asked = config.engine, config.train.cuda_graph
     on_gpu = world.device.type == "cuda"
     can_capture = on_gpu and not world.distributed
@@ -77,6 +78,7 @@ def _on_this_device(config: RunConfig, world: World) -> RunConfig:
             "engine.device": world.device.type if engine.device == "auto" else engine.device,
             "engine.precision": ("bf16" if on_gpu else "fp32") if engine.precision == "auto" else engine.precision,
             "train.cuda_graph": can_capture and bool(asked),
+            **{f"engine.{option}": bool(getattr(engine, option)) for option in LAYER_OPTIONS},
         }
     )
 
@@ -119,15 +121,18 @@ def _repeatable(config: RunConfig) -> Iterator[None]:
 
 
 @contextmanager
-def _advising_on_memory(config: RunConfig) -> Iterator[None]:
+def _in_plain_words(config: RunConfig) -> Iterator[None]:
+    """torch reports both a lack of memory and the death of another process as a RuntimeError."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-        if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in signs):
-            raise
-        raise UserError(
-            f"out of memory. Lower train.micro_batch_size (now {config.train.micro_batch_size}), or set "
-            "engine.gradient_checkpointing=true; neither changes what is learned, and the run goes on from its last "
-            f"checkpoint. Failing those, use a shorter data.seq_length or a smaller model. ({str(error)[:200]})"
-        ) from None
+        text = str(error)
+        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory|ALLOC_FAILED", text):
+            raise UserError(
+                f"out of memory. Lower train.micro_batch_size (now {config.train.micro_batch_size}), or set "
+                "engine.gradient_checkpointing=true; the run then goes on from its last checkpoint. Failing those, "
+                f"use a shorter data.seq_length or a smaller model. ({text.partition(' GPU ')[0][:200]})"
+            ) from None
+        if re.search("gloo.*(by peer|Broken pipe)", text):
+            raise UserError("another process has ended; the same command goes on from the last checkpoint") from None
+        raise

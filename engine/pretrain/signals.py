@@ -1,5 +1,6 @@
 """Turns SIGTERM and Ctrl-C into a request to stop, which the loop answers at a point where it can save."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ class StopRequests:
         self._world = world
         self._received = 0
         self._at_once = False
+        self._torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -34,6 +36,8 @@ class StopRequests:
 
     def check(self) -> None:
         """Every process calls it. Raises in all of them if any has had a signal."""
+        if self._torchrun not in (None, os.getppid()):
+            self._received = signal.SIGHUP  # torchrun was killed. Its orphans would hold the GPUs and the folder.
         if self._world.any(bool(self._received)):
             raise Stopped(max(self._world.gather(self._received)))
 

@@ -123,11 +123,11 @@ def before_micro_batch(monkeypatch, number, action):
     monkeypatch.setattr(Stepper, "_accumulate", interfering)
 
 
-def wait_until(condition, process, seconds=240):
+def wait_until(condition, process=None, seconds=240):
     """False if the process ends first."""
     deadline = time.monotonic() + seconds
     while not condition():
-        if process.poll() is not None:
+        if process and process.poll() is not None:
             return False
         assert time.monotonic() < deadline
         time.sleep(0.002)

@@ -45,8 +45,10 @@ def test_help_names_every_command(capsys):
     ],
 )
 def test_a_run_that_cannot_start_names_the_cause(new_run, capsys, settings, message):
-    error = new_run().refusal(capsys, **settings)
+    run = new_run()
+    error = run.refusal(capsys, **settings)
     assert message in error and error.count("\n") == 1
+    assert not run.output.exists()
 
 
 def test_prepare_ends_with_its_counts_and_the_run_reuses_its_store(new_run, corpus, capsys):

@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import shutil
 import signal
 import time
@@ -85,7 +86,17 @@ def test_when_one_process_dies_the_rest_exit_and_the_lock_is_free(new_run, start
     assert wait_until(lambda: run.records("loss"), process), run.log.read_text()
     os.kill(workers_of(process)[1], signal.SIGKILL)
     assert process.wait(timeout=25) != 0
+    assert "engine/cli.py" not in run.log.read_text()  # no traceback of ours
     assert run.finish(**{"train.steps": 2}).checkpoints() == [2]
+
+
+def test_when_torchrun_is_killed_its_workers_save_and_exit(new_run, start):
+    run = new_run(**LONG | {"train.steps": 5000})
+    process = start(run, 1)
+    assert wait_until(lambda: run.records("loss"), process), run.log.read_text()
+    process.kill()
+    wait_until(lambda: re.search("Stopped by SIGHUP|Finished", run.log.read_text()))
+    assert run.checkpoints()[0] < 5000
 
 
 @pytest.mark.gpu
@@ -125,4 +136,5 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(new_run, s
     unbroken = new_run("unbroken", **settings)
     assert start(unbroken).wait(timeout=300) == 0
     assert_same_run(run, unbroken)
+    assert not any(run.output.rglob("*.partial"))
     assert [step for step, _ in run.series("loss")] == list(range(1, settings["train.steps"] + 1))

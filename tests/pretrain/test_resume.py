@@ -55,6 +55,14 @@ def test_a_validation_that_a_signal_broke_off_is_made_up_for(new_run, monkeypatc
     assert_same_run(run.finish(), new_run("unbroken").finish())
 
 
+def test_a_run_outlives_the_reader_of_its_output(new_run, monkeypatch):
+    def broken(_):
+        raise BrokenPipeError
+
+    before_micro_batch(monkeypatch, 2, lambda: monkeypatch.setattr("sys.stdout.write", broken))
+    assert new_run().finish().checkpoints()[-1] == 6
+
+
 def test_a_finished_run_says_so_and_changes_nothing(new_run, capsys):
     run = new_run().finish()
     before = run.files()
@@ -152,7 +160,7 @@ def test_two_runs_cannot_share_a_folder(stopped, capsys):
 def test_files_that_the_run_did_not_write_are_never_overwritten(new_run, capsys, name):
     run = new_run()
     assert "no-such-file" in run.refusal(capsys, **{"data.train": "no-such-file"})  # This must not claim the folder.
-    (run.output / name).parent.mkdir(exist_ok=True)
+    (run.output / name).parent.mkdir(parents=True)
     (run.output / name).write_text("mine")
     assert name.split("/")[0] in run.refusal(capsys)
     assert (run.output / name).read_text() == "mine"
