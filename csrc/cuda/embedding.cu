@@ -15,6 +15,7 @@ constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kStrip = 32 * kPack;  // the columns of a warp
 constexpr int kChunk = EmbeddingGradient::kChunk;
+constexpr int kShare = 8;    // the keys of a chunk at which one warp looks for a piece's start
 constexpr int kTile = 2048;  // the keys that one block sorts
 
 // A key is an id above a token's number, so no two are equal. Ids outside the table share the last id.
@@ -134,27 +135,32 @@ __global__ void __launch_bounds__(kThreads) merge_tiles(const uint64_t* tiles, u
   sorted[blockIdx.z * tokens + place] = key;
 }
 
-// The warp at a piece's first key sums it: a run's first piece into the table, a later one into its chunk's partial.
+// A warp sums the pieces that start in its share of a chunk: a run's first piece into the table, a later one into the
+// chunk's partial.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     sum_pieces(const __grid_constant__ EmbeddingGradient args, const uint64_t* sorted) {
-  const int64_t index = index_of_warp();
-  if (index >= args.tokens) return;
+  const int64_t first = index_of_warp() * kShare, chunk = first / kChunk;
+  if (first >= args.tokens) return;
   sorted += blockIdx.z * args.tokens;
-  const int64_t end = min(round_up(index + 1, kChunk), args.tokens), of_lane = index + threadIdx.x % 32;
-  const uint64_t key = of_lane < end ? sorted[of_lane] : ~0ull;
-  const uint32_t id = id_of(sorted[index]);
-  const bool continues = index > 0 && id_of(sorted[index - 1]) == id;
-  if (id == kOutside || (continues && index % kChunk)) return;
+  const int lane = threadIdx.x % 32;
+  const int64_t index = chunk * kChunk + lane;
+  const uint64_t key = index < args.tokens ? sorted[index] : ~0ull;
+  const bool repeats = 0 < index && index < args.tokens && id_of(sorted[index - 1]) == id_of(key);
+  const unsigned run_starts = __ballot_sync(kWholeWarp, !repeats), share = ((1u << kShare) - 1) << first % kChunk;
 
-  Columns columns = columns_of_thread(args.columns);
-  const int length = __popc(__ballot_sync(kWholeWarp, id_of(key) == id));
-  columns.add_rows(static_cast<const T*>(args.d_output.data), length,
-                   [&](int i) { return __shfl_sync(kWholeWarp, token_of(key), i); });
-  if (continues) {
-    columns.write({args.partials}, blockIdx.z * ceil_div(args.tokens, kChunk) + index / kChunk);
-  } else {
-    columns.write(args.d_tables[blockIdx.z], id);
+  for (unsigned starts = (run_starts | 1) & share; starts; starts &= starts - 1) {
+    const int start = __ffs(starts) - 1;
+    const uint32_t id = __shfl_sync(kWholeWarp, id_of(key), start);
+    if (id == kOutside) return;
+    Columns columns = columns_of_thread(args.columns);
+    columns.add_rows(static_cast<const T*>(args.d_output.data), __popc(__ballot_sync(kWholeWarp, id_of(key) == id)),
+                     [&](int i) { return __shfl_sync(kWholeWarp, token_of(key), start + i); });
+    if (run_starts >> start & 1) {
+      columns.write(args.d_tables[blockIdx.z], id);
+    } else {
+      columns.write({args.partials}, blockIdx.z * ceil_div(args.tokens, kChunk) + chunk);
+    }
   }
 }
 
@@ -192,7 +198,7 @@ void Embedding::on_cuda(const Gpu& gpu) const {
 }
 
 void EmbeddingGradient::on_cuda(const Gpu& gpu) const {
-  static_assert(kChunk == 32, "a warp reads a piece's keys at one a lane");
+  static_assert(kChunk == 32, "a warp reads a chunk's keys at one a lane");
   const int64_t strips = ceil_div(columns, kStrip), chunks = ceil_div(tokens, kChunk);
   uint64_t* sorted = keys;
   sort_tiles<<<dim3(ceil_div(tokens, kTile), 1, count), kTile / 2, 0, gpu.stream>>>(*this);
@@ -201,7 +207,7 @@ void EmbeddingGradient::on_cuda(const Gpu& gpu) const {
     merge_tiles<<<dim3(ceil_div(tokens, kThreads), 1, count), kThreads, 0, gpu.stream>>>(keys, sorted, tokens);
   }
   dispatch_up_to_fp32(d_output.type, [&](auto tag) {
-    const dim3 grid(ceil_div(tokens, kWarps), strips, count);
+    const dim3 grid(ceil_div(tokens, kWarps * kShare), strips, count);
     sum_pieces<typename decltype(tag)::type><<<grid, kThreads, 0, gpu.stream>>>(*this, sorted);
   });
   if (chunks > 1) join_pieces<<<dim3(chunks - 1, strips, count), kThreads, 0, gpu.stream>>>(*this, sorted);
