@@ -65,7 +65,8 @@ def _names(config: BertConfig) -> dict[str, str]:
 
 def as_hugging_face(state: Mapping[str, Tensor], config: BertConfig) -> dict[str, Tensor]:
     """Views of a Bert's state dict, without the vocabulary's padding. The decoder is left out, as it is tied."""
-    names, views = _names(config), {}
+    names = _names(config)
+    views: dict[str, Tensor] = {}
     for ours, tensor in state.items():
         theirs = names[ours]
         if "{}" in theirs:

@@ -10,7 +10,7 @@ from engine.errors import UserError
 from engine.models.bert import Bert
 from engine.models.pretrained import Pretrained
 
-_EXAMPLES = 5
+_EXAMPLES, _CANDIDATE_ROWS = 5, 64
 _CONTEXT = 8  # tokens shown on each side of an example's mask
 
 
@@ -31,16 +31,15 @@ def fill_mask(source: str, texts: Sequence[str], top: int) -> Iterator[str]:
 
 
 def describe_guesses(model: Bert, tokenizer: Tokenizer, valid: Batches) -> Iterator[str]:
-    """Lines with the model's guesses for one word in each of a few rows of validation text."""
-    for row in range(0, valid.batch_size, -(-valid.batch_size // _EXAMPLES)):
-        batch = valid.batch(0, range(row, row + 1))
-        text = batch.input_ids.clone()
-        text[batch.masked_positions[: batch.masked_tokens]] = batch.labels[: batch.masked_tokens]
-        ids = max(text.split(batch.cu_seqlens.diff().tolist()), key=len).tolist()
-        words = [place for place, token in enumerate(ids) if tokenizer.decode([token]).isalpha()]
-        if not words:
-            continue
-        place = words[len(words) // 2]
+    """Lines with the model's guesses for the middle word of a few pieces of validation text, the most like prose."""
+    batch = valid.batch(0, range(min(valid.batch_size, _CANDIDATE_ROWS)))
+    batch.input_ids[batch.masked_positions[: batch.masked_tokens]] = batch.labels[: batch.masked_tokens]
+    pieces = [piece.tolist() for piece in batch.input_ids.split(batch.cu_seqlens.diff().tolist())]
+    words = {token for token in batch.input_ids.unique().tolist() if tokenizer.decode([token]).isalpha()}
+    for ids in sorted(pieces, key=lambda piece: -sum(token in words for token in piece))[:_EXAMPLES]:
+        if not (places := [place for place, token in enumerate(ids) if token in words]):
+            return
+        place = places[len(places) // 2]
         truth, ids[place] = ids[place], tokenizer.special.mask
         around = tokenizer.decode(ids[max(1, place - _CONTEXT) : min(len(ids) - 1, place + _CONTEXT + 1)])
         yield f"... {' '.join(around.split())} ..."

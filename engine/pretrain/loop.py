@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 
 from engine.data.batches import Batches
 from engine.pretrain.display import Display
@@ -94,7 +95,7 @@ class Loop:
         step, world = self._trainer.steps, self._trainer.world
         if step == self._saved_step or self._is_diverging():
             return
-        world.on_all(lambda: self._metrics and self._metrics.sync())
+        self._with_metrics(Metrics.sync)
         self._trainer.save_checkpoint(self._folder.checkpoint(step), self._plan.notes.as_json())
         self._saved_step = step
         world.on_main(lambda: self._folder.prune(step, self._config.train.keep_checkpoints))
@@ -102,9 +103,12 @@ class Loop:
             self._plot()
 
     def _plot(self) -> None:
-        """The others wait, since torchrun ends all processes once one has failed."""
-        self._trainer.world.on_all(lambda: self._metrics and self._metrics.plot())
+        self._with_metrics(Metrics.plot)
         self._plotted_at = time.monotonic()
+
+    def _with_metrics(self, action: Callable[[Metrics], None]) -> None:
+        """The other processes wait, since torchrun ends them all once one has exited with an error."""
+        self._trainer.world.on_all(lambda: action(self._metrics) if self._metrics else None)
 
     def _describe_last_checkpoint(self) -> str:
         if not self._saved_step:

@@ -7,8 +7,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from engine.data.disk import sync
 from engine.pretrain.folder import RunFolder, replacing, writing
+
+_MOST_POINTS = 1000  # in a plotted curve; more are averaged, as drawing them all takes seconds
 
 
 class Metrics:
@@ -46,12 +50,14 @@ class Metrics:
         records = list(filter(None, map(_parse, self._folder.metrics.read_bytes().splitlines())))
         figure = Figure(figsize=(8, 4.5), layout="constrained")
         axes = figure.subplots()
-        for key, style in (("loss", {"label": "training"}), ("valid_loss", {"label": "validation", "marker": "o"})):
-            points = [record for record in records if record.get(key) is not None]
-            axes.plot([point["step"] for point in points], [point[key] for point in points], linewidth=1, **style)
+        for key, label, style in (("loss", "training", "-"), ("valid_loss", "validation", ".-")):
+            if points := [(record["step"], record[key]) for record in records if record.get(key) is not None]:
+                groups = np.array_split(np.array(points), min(len(points), _MOST_POINTS))
+                axes.plot(*np.transpose([group.mean(0) for group in groups]), style, label=label, linewidth=1)
         axes.set(xlabel="step", ylabel="loss (nats)")
         axes.grid(alpha=0.3)
-        axes.legend(loc="upper right")
+        if axes.lines:
+            axes.legend(loc="upper right")
         with replacing(self._folder.plot) as draft:
             figure.savefig(draft, format="png", dpi=120)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -108,7 +109,7 @@ def _describe_run(config: RunConfig, trainer: Engine, rows_per_epoch: int) -> st
 @contextmanager
 def _repeatable(config: RunConfig) -> Iterator[None]:
     """torch's attention kernels sum in a fixed order only when asked."""
-    settings = torch.utils.deterministic
+    settings: Any = torch.utils.deterministic
     mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
     # As `use_deterministic_algorithms`, which takes seconds to import the compiler.
     torch.set_deterministic_debug_mode("default" if config.engine.stochastic_mode else "error")
