@@ -11,7 +11,7 @@ from engine.cli import main
 from engine.pretrain import steps
 from engine.pretrain.folder import RunFolder
 from engine.runtime import checkpoint
-from tests.pretrain.runs import NO_DROPOUT, assert_same_run, before_micro_batch, write_text
+from tests.pretrain.runs import NO_DROPOUT, ROOT, assert_same_run, before_micro_batch, write_text
 
 
 def stop(run, monkeypatch, micro_batch, number=signal.SIGTERM):
@@ -183,3 +183,14 @@ def test_a_finished_model_without_checkpoints_is_not_trained_over(new_run, capsy
     run = new_run().finish()
     shutil.rmtree(run.output / "checkpoints")
     assert "holds a finished model" in run.refusal(capsys)
+
+
+def test_a_run_saved_in_format_1_is_still_exported_and_resumed(new_run, capsys):
+    settings = {"model.hidden_size": 4, "model.num_hidden_layers": 1, "train.steps": 3}
+    run = new_run(**settings)
+    shutil.copytree(ROOT / "tests/pretrain/run-v1", run.output)
+    assert main(["export", str(run.output)]) == 0
+    later = new_run("later", **settings).finish(**{"model.init_from": run.output / "model-2"})
+    assert later.values("valid_loss")[0] == pytest.approx(run.values("valid_loss")[0], abs=1e-5)
+    assert run.finish().checkpoints() == [2, 3]
+    assert "Resuming from step 2" in capsys.readouterr().out

@@ -78,6 +78,18 @@ def test_next_sentence_adds_its_mean_to_the_loss(new_run):
     assert run.values("valid_next_sentence_loss")[0] == pytest.approx(math.log(2), abs=0.02)
 
 
+def test_weight_decay_spares_the_biases_and_norms_of_the_whole_model(new_run):
+    """From a trained model, since a new one's biases are zero and would not show it."""
+    first = new_run("first", **{"model.next_sentence": True}).finish()
+    settings = {"model.init_from": first.output, "model.next_sentence": True, "train.steps": 1}
+    plain, decayed = (
+        new_run(f"decay-{decay}", **settings).finish(**{"engine.optimizer.weight_decay": decay}).weights()
+        for decay in (0, 10)
+    )
+    spared = {name for name in plain if plain[name].equal(decayed[name])}
+    assert spared == {name for name in plain if name.endswith("bias") or "LayerNorm" in name}
+
+
 def test_validation_has_fixed_masks_and_no_effect_on_training(new_run):
     often, once = (new_run(f"every-{n}").finish(**{"train.valid_every": n}) for n in (1, 100))
     assert often.series("loss") == once.series("loss")
