@@ -63,19 +63,22 @@ def from_json(values: Mapping[str, Any], source: str) -> BertConfig:
 
     roberta = model_type in _ROBERTAS
     sizes = {key: values.get(key, default) for key, default in _MODEL_FIELDS.items()}
+    sizes["pad_token_id"] = int(roberta) if values.get("pad_token_id") is None else values["pad_token_id"]
     for key, size in sizes.items():
-        if not isinstance(size, int) or size < 1:
-            raise UserError(f"{source}: {key} must be a positive whole number; got {size!r}")
+        least = 0 if key == "pad_token_id" else 1
+        if not isinstance(size, int) or size < least:
+            raise UserError(f"{source}: {key} must be a whole number, at least {least}; got {size!r}")
     try:
         layer = TransformerConfig(
             activation=activation,
-            pre_layer_norm=values["pre_layer_norm"] if model_type == OWN_TYPE else model_type == "megatron-bert",
+            pre_layer_norm=values.get("pre_layer_norm", False)
+            if model_type == OWN_TYPE
+            else model_type == "megatron-bert",
             **{ours: values.get(theirs, default) for ours, (theirs, default) in _LAYER_FIELDS.items()},
         )
     except (TypeError, ValueError) as error:
         raise UserError(f"{source}: {error}") from None
-    pad = values.get("pad_token_id")
-    return BertConfig(layer=layer, pad_token_id=int(roberta) if pad is None else pad, roberta=roberta, **sizes)
+    return BertConfig(layer=layer, roberta=roberta, **sizes)
 
 
 def to_json(config: BertConfig, inherited: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Reads each step's report once the device has finished it, and logs it."""
 
+import math
 import resource
 import sys
 from collections import deque
@@ -23,6 +24,7 @@ class Journal:
         self._queued: deque[QueuedStep] = deque()
         self._steps, self._tokens, self._seconds = 0, 0, 0.0  # since the last line
         self.latest: StepReport | None = None
+        self.is_diverging = False  # by the last loss; a gradient that overflows is only fp16's routine
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -39,12 +41,14 @@ class Journal:
             self._log(self._queued.popleft())
 
     def add_validation(self, step: int, results: Mapping[str, float]) -> None:
+        self.is_diverging |= not math.isfinite(results["valid_loss"])
         self._display.validation(step, results)
         if self._metrics:
             self._metrics.write({"step": step, **results})
 
     def _log(self, step: QueuedStep) -> None:
         report = self.latest = step.report.result()
+        self.is_diverging = not math.isfinite(report.loss)
         self._steps += 1
         self._tokens += step.tokens
         self._seconds += step.end.seconds_since(self._since)

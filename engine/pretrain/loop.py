@@ -1,6 +1,5 @@
 """The training loop: steps, with validation and checkpoints at their intervals."""
 
-import math
 import time
 from collections.abc import Callable
 
@@ -64,8 +63,10 @@ class Loop:
                     self._save()
                 if validates or saves:
                     journal.restart_clock()
-        if journal.latest and self._is_diverging():
+        if journal.latest and journal.latest.skipped and journal.is_diverging:
             raise journal.latest.diverged()
+        if journal.is_diverging:
+            raise Diverged("the last step left a model whose validation loss is not finite. Lower optimizer.lr")
 
     def _open_metrics(self) -> Metrics | None:
         return Metrics(self._folder, self._trainer.steps) if self._trainer.world.is_main else None
@@ -84,16 +85,11 @@ class Loop:
         self._journal.catch_up()
         self._journal.add_validation(self._trainer.steps, self._stepper.validate(valid))
 
-    def _is_diverging(self) -> bool:
-        """A gradient that overflows is fp16's routine. A loss that does is not."""
-        latest = self._journal.latest
-        return latest is not None and not math.isfinite(latest.loss)
-
     def _save(self) -> None:
         """Not while the loss is NaN: such checkpoints would push out the good ones."""
         self._journal.catch_up()
         step, world = self._trainer.steps, self._trainer.world
-        if step == self._saved_step or self._is_diverging():
+        if step == self._saved_step or self._journal.is_diverging:
             return
         self._with_metrics(Metrics.sync)
         self._trainer.save_checkpoint(self._folder.checkpoint(step), self._plan.notes.as_json())

@@ -124,6 +124,7 @@ def test_sharded_weights_load(tmp_path):
         (lambda folder: edit_config(folder, position_embedding_type="relative_key"), "must be absolute"),
         (lambda folder: edit_config(folder, hidden_act="mish"), "hidden_act must be one of .* got mish"),
         (lambda folder: edit_config(folder, num_attention_heads=3), "heads must be a divisor"),
+        (lambda folder: edit_config(folder, pad_token_id="a"), "pad_token_id must be a whole number"),
         (lambda folder: edit_config(folder, vocab_size=80), r"must be \[80, 16\]; got \[75, 16\]"),
         (lambda folder: edit_config(folder, num_hidden_layers=3), "lack bert.encoder.layer.2"),
         (lambda folder: edit_config(folder, model_type="bert-engine", format_version=2), "reads format 1; got 2"),

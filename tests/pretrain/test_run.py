@@ -149,6 +149,12 @@ def test_a_loss_that_stays_nan_stops_the_run_and_keeps_its_last_good_checkpoint(
     assert run.values("loss")[-1] is None and len(run.values("loss")) < 100
 
 
+def test_weights_that_the_last_step_ruined_are_neither_saved_nor_exported(new_run, capsys):
+    run = new_run(**{"train.steps": 1, "engine.optimizer.lr": 1e30})
+    assert "validation loss is not finite" in run.refusal(capsys)
+    assert run.checkpoints() == [] and not (run.output / "model").exists()
+
+
 def test_out_of_memory_says_what_to_change(new_run, monkeypatch, capsys, device):
     before_micro_batch(monkeypatch, 1, lambda: torch.empty(2**55, device=device))
     message = new_run().refusal(capsys)
