@@ -88,7 +88,7 @@ void NormForward::on_cpu() const {
 void NormBackward::on_cpu() const {
   const Row gamma = as_floats(scale, columns), beta = as_floats(shift, columns);
   Row inverse_gamma = gamma;
-  for (float& value : inverse_gamma) value = is_invertible(value) ? 1 / value : 0;
+  for (float& value : inverse_gamma) value = inverse_of_scale(value);
   const float bound = std::sqrt(float(columns));
 
   cpu::for_each_part(rows, parts, [&](int64_t part, int64_t begin, int64_t end) {

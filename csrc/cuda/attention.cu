@@ -1,6 +1,7 @@
 // The general attention: fp32 arithmetic on tiles of 64 x 64, for any type, head size and bias. A block owns 64 rows
 // and 64 of the head's columns of one result, so nothing is summed across blocks and the order of sums is fixed.
 #include "cuda/common.cuh"
+#include "cuda/unrolled.cuh"
 #include "kernels/attention.h"
 
 namespace engine::kernels {
@@ -12,7 +13,9 @@ constexpr int kSide = 64, kThreads = 256;
 using Tile = float[kSide][kSide + 4];  // the padding spreads a column over the banks
 using Patch = float[4][4];             // a thread's part of a tile
 
-#define FOR_PATCH(i, j) _Pragma("unroll") for (int i = 0; i < 4; ++i) _Pragma("unroll") for (int j = 0; j < 4; ++j)
+#define FOR_PATCH(i, j) \
+  UNROLLED(i, 4)        \
+    UNROLLED(j, 4)
 
 __device__ int patch_row() { return threadIdx.x / 16 * 4; }
 __device__ int patch_column() { return threadIdx.x % 16 * 4; }

@@ -1,234 +1,177 @@
-// A row lives in registers, so each matrix crosses the memory bus once. A warp holds 1024 columns of it, as four packs
-// a lane. Up to that width, and aligned, each warp of a block has rows of its own; otherwise a block shares one.
-#include "cuda/common.cuh"
-#include "kernels/norm.h"
+// Each matrix crosses the memory bus once. The kernels stay resident, and ask for their next row as soon as they have
+// widened this one, so that loads are in flight throughout.
+#include "cuda/norm_rows.cuh"
 
 namespace engine::kernels {
 namespace {
 
-using namespace cuda;
+using namespace norm;
 
-constexpr int kPacks = kNormWarpColumns / (32 * kPack);
-constexpr int kWarps = 8;
-
-// A thread's place in its row.
-template <class T, bool narrow_rows>
-struct Place {
-  int columns;
-  bool all_aligned;
-
-  __device__ int lane() const { return threadIdx.x % 32; }
-  __device__ int warp() const { return threadIdx.x / 32; }
-  __device__ bool aligned() const { return narrow_rows || all_aligned; }
-  __device__ int64_t first_row() const { return narrow_rows ? int64_t(blockIdx.x) * kWarps + warp() : blockIdx.x; }
-  __device__ int64_t row_step() const { return narrow_rows ? gridDim.x * kWarps : gridDim.x; }
-  __device__ int column(int pack) const {
-    return (narrow_rows ? 0 : warp() * kNormWarpColumns) + (pack * 32 + lane()) * kPack;
-  }
-  __device__ bool holds(int pack, int i) const { return column(pack) + (narrow_rows ? 0 : i) < columns; }
-
-  __device__ void load(const void* matrix, int64_t row, Pack<T> (&packs)[kPacks]) const {
-#pragma unroll
-    for (int p = 0; p < kPacks; ++p) {
-      packs[p] = load_pack(static_cast<const T*>(matrix) + row * columns, column(p), matrix ? columns : 0, aligned());
-    }
-  }
-  __device__ void store(void* matrix, int64_t row, int pack, const Pack<T>& values) const {
-    if (matrix) store_pack(static_cast<T*>(matrix) + row * columns, column(pack), columns, aligned(), values);
-  }
-  __device__ Pack<float> parameter(const Values& vector, int pack) const {
-    if (vector.type == Type::fp32)
-      return load_pack(static_cast<const float*>(vector.data), column(pack), columns, aligned());
-    const Pack<T> stored = load_pack(static_cast<const T*>(vector.data), column(pack), columns, aligned());
-    Pack<float> wide;
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) wide.at[i] = float(stored.at[i]);
-    return wide;
-  }
-
-  // Each lane draws one of the warp's 32 words, and fetches a pack's eight bits from the lane that drew them.
-  __device__ uint32_t draw(const Dropout& dropout, int64_t row) const {
-    return dropout.key ? hidden_keep_word(dropout, *dropout.key, row, narrow_rows ? lane() : threadIdx.x) : ~0u;
-  }
-  __device__ uint32_t keep_bits(uint32_t drawn, int pack) const {
-    return __shfl_sync(kWholeWarp, drawn, pack * 8 + lane() / 4) >> lane() % 4 * 8;
-  }
-
-  __device__ float row_mean(float value) const {
-    value = warp_sum(value);
-    if constexpr (!narrow_rows) {
-      __shared__ float of_warp[32];
-      __syncthreads();
-      if (lane() == 0) of_warp[warp()] = value;
-      __syncthreads();
-      value = warp_sum(lane() < blockDim.x / 32 ? of_warp[lane()] : 0.f);
-    }
-    return value / columns;
-  }
-};
+constexpr int kForwardBlocks = 2;  // to a multiprocessor
 
 template <class T, bool narrow_rows, int most_threads>
-__global__ void __launch_bounds__(most_threads) norm_forward(const NormForward args, bool aligned) {
-  const Place<T, narrow_rows> place{int(args.columns), aligned};
-  const int64_t row = place.first_row();
-  if (row >= args.rows) return;
-  Pack<T> x[kPacks], residual[kPacks];
-  place.load(args.input, row, x);
-  place.load(args.residual, row, residual);
-  const uint32_t drawn = place.draw(args.dropout, row);
+__global__ void __launch_bounds__(most_threads, narrow_rows && sizeof(T) == 2 ? kForwardBlocks : 1)
+    norm_forward(const NormForward args) {
+  const Place<T, narrow_rows> place{int(args.rows), int(args.columns)};
+  Stored<T> input{}, residual{};
+  int row = place.first_row();
+  place.load(args.input, row, input), place.load(args.residual, row, residual);
+  const uint64_t key = args.dropout.key ? *args.dropout.key : 0;
+  __shared__ Table<narrow_rows> tables[2];
+  const Parameter<T, narrow_rows> scales(place, args.scale, tables[0]), shifts(place, args.shift, tables[1]);
+  __syncthreads();
 
-  float total = 0;
-#pragma unroll
-  for (int p = 0; p < kPacks; ++p) {
-    const uint32_t keep = place.keep_bits(drawn, p);
-    float sum[kPack];
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      sum[i] = fmaf(float(x[p].at[i]), keep >> i & 1 ? args.dropout.scale : 0.f, float(residual[p].at[i]));
+  for (; row >= 0; row = place.next_row(row)) {
+    const uint32_t drawn = place.draw(args.dropout, key, row);
+    Floats x[kPacks];
+    UNROLLED(p, kPacks) {
+      const uint32_t keep = place.keep_bits(drawn, p);
+      UNROLLED(i, kPack)
+        x[p][i] = keep & 1 << i ? fmaf(input(p, i), args.dropout.scale, residual(p, i)) : residual(p, i);
     }
-    x[p] = narrow<T>(sum);  // the statistics are those of the sum that backward will read
-    place.store(args.sum, row, p, x[p]);
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) total += float(x[p].at[i]);
-  }
-  if (!args.output) return;
+    place.load(args.input, place.next_row(row), input), place.load(args.residual, place.next_row(row), residual);
 
-  const float mean = place.row_mean(total);
-  float squares = 0;
-#pragma unroll
-  for (int p = 0; p < kPacks; ++p) {
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      const float centred = float(x[p].at[i]) - mean;
-      if (place.holds(p, i)) squares = fmaf(centred, centred, squares);
+    float totals[kPacks] = {}, squares[kPacks] = {};
+    Stored<T> sum;
+    UNROLLED(p, kPacks) {
+      const Pack<T> rounded = narrow<T>(x[p]);
+      place.store(args.sum, row, p, rounded);
+      sum.set(p, rounded);
+      UNROLLED(i, kPack) totals[p] += x[p][i] = sum(p, i);  // the statistics are those of what backward will read
     }
-  }
-  const float inverse_deviation = 1 / sqrtf(place.row_mean(squares) + args.epsilon);
-  if (place.column(0) == 0) args.statistics[row] = {mean, inverse_deviation};
-#pragma unroll
-  for (int p = 0; p < kPacks; ++p) {
-    const Pack<float> scale = place.parameter(args.scale, p), shift = place.parameter(args.shift, p);
-    float y[kPack];
-#pragma unroll
-    for (int i = 0; i < kPack; ++i)
-      y[i] = fmaf((float(x[p].at[i]) - mean) * inverse_deviation, scale.at[i], shift.at[i]);
-    place.store(args.output, row, p, narrow<T>(y));
+    if (!args.output) continue;
+    const float mean = place.row_mean(totals[0] + totals[1] + totals[2] + totals[3]);
+    UNROLLED(p, kPacks)
+      UNROLLED(i, kPack) {
+        x[p][i] -= mean;
+        if (place.holds(p, i)) squares[p] = fmaf(x[p][i], x[p][i], squares[p]);
+      }
+    const float inverse_deviation =
+        rsqrtf(place.row_mean(squares[0] + squares[1] + squares[2] + squares[3]) + args.epsilon);
+    if (place.column(0) == 0) args.statistics[row] = {mean, inverse_deviation};
+    UNROLLED(p, kPacks) {
+      Floats scale, shift;
+      scales.get(p, scale), shifts.get(p, shift);
+      UNROLLED(i, kPack) x[p][i] = fmaf(x[p][i] * inverse_deviation, scale[i], shift[i]);
+      place.store(args.output, row, p, narrow<T>(x[p]));
+    }
   }
 }
 
-using ColumnSums = Pack<float>[NormBackward::kSums][kPacks];
+using ColumnSums = Floats[NormBackward::kSums][kPacks];
 
 template <class T, bool narrow_rows>
 __device__ void write_partials(const Place<T, narrow_rows>& place, const ColumnSums& sums, float* partials) {
-#pragma unroll
-  for (int s = 0; s < NormBackward::kSums; ++s, partials += place.columns) {
+  UNROLLED(s, NormBackward::kSums) {
+    float* into = partials + s * place.columns;
     if constexpr (narrow_rows) {
-      __shared__ Pack<float> of_warp[kWarps][kPacks * 32];
+      __shared__ Table<true> of_warp[kWarps];
       __syncthreads();
-#pragma unroll
-      for (int p = 0; p < kPacks; ++p) of_warp[place.warp()][p * 32 + place.lane()] = sums[s][p];
+      UNROLLED(p, kPacks)
+        UNROLLED(half, 2) {
+          const float* four = sums[s][p] + 4 * half;
+          of_warp[place.warp()][half][p * 32 + place.lane()] = {four[0], four[1], four[2], four[3]};
+        }
       __syncthreads();
-      for (int column = threadIdx.x; column < place.columns; column += kWarps * 32) {
-        float total = 0;
-#pragma unroll
-        for (int w = 0; w < kWarps; ++w) total += of_warp[w][column / kPack].at[column % kPack];
-        partials[column] = total;
+      float4 total = {};
+      UNROLLED(warp, kWarps) {
+        const float4 four = of_warp[warp][threadIdx.x % 2][threadIdx.x / 2];
+        total.x += four.x, total.y += four.y, total.z += four.z, total.w += four.w;
       }
+      if (4 * threadIdx.x < place.columns) reinterpret_cast<float4*>(into)[threadIdx.x] = total;
     } else {
-#pragma unroll
-      for (int p = 0; p < kPacks; ++p) store_pack(partials, place.column(p), place.columns, false, sums[s][p]);
+      UNROLLED(p, kPacks) store_pack(into, place.column(p), place.columns, false, narrow<float>(sums[s][p]));
     }
   }
 }
 
 template <class T, bool narrow_rows, int most_threads>
-__global__ void __launch_bounds__(most_threads) norm_backward(const NormBackward args, bool aligned) {
-  const Place<T, narrow_rows> place{int(args.columns), aligned};
-  const float bound = sqrtf(float(args.columns));
-  ColumnSums sums = {};
-  for (int64_t row = place.first_row(); row < args.rows; row += place.row_step()) {
-    Pack<T> d_output[kPacks], source[kPacks], bypass[kPacks];
-    place.load(args.d_output, row, d_output);
-    place.load(args.source, row, source);
-    place.load(args.d_bypass, row, bypass);
-    const RowStatistics statistics = args.source ? args.statistics[row] : RowStatistics{0, 1};
-    const uint32_t drawn = place.draw(args.dropout, row);
+__global__ void __launch_bounds__(most_threads) norm_backward(const NormBackward args) {
+  const Place<T, narrow_rows> place{int(args.rows), int(args.columns)};
+  Stored<T> d_output{}, source{};
+  RowStatistics next_statistics{0, 1};
+  const auto load = [&](int row) {
+    place.load(args.d_output, row, d_output), place.load(args.source, row, source);
+    if (args.source && row >= 0) next_statistics = args.statistics[row];
+  };
+  int row = place.first_row();
+  load(row);
+  const uint64_t key = args.dropout.key ? *args.dropout.key : 0;
+  __shared__ Table<narrow_rows> tables[3];
+  const Parameter<T, narrow_rows> scales(place, args.scale, tables[0]), shifts(place, args.shift, tables[1]);
+  const Parameter<T, narrow_rows, true> inverse_scales(place, args.scale, tables[2]);
+  __syncthreads();
 
-    float d[kPacks][kPack], normalised[kPacks][kPack], mean = 0, slope = 0;
-#pragma unroll
-    for (int p = 0; p < kPacks; ++p) {
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) {
-        d[p][i] = float(d_output[p].at[i]);
-        normalised[p][i] = (float(source[p].at[i]) - statistics.mean) * statistics.inverse_deviation;
+  ColumnSums sums = {};
+  for (; row >= 0; row = place.next_row(row)) {
+    const uint32_t drawn = place.draw(args.dropout, key, row);
+    const RowStatistics statistics = next_statistics;
+    Floats d[kPacks], normalised[kPacks];
+    UNROLLED(p, kPacks)
+      UNROLLED(i, kPack) d[p][i] = d_output(p, i);
+    if (args.inverted) {
+      const float bound = sqrtf(float(place.columns));
+      UNROLLED(p, kPacks) {
+        Floats shift, inverse_scale;
+        shifts.get(p, shift), inverse_scales.get(p, inverse_scale);
+        UNROLLED(i, kPack) normalised[p][i] = bounded_inverse(source(p, i), shift[i], inverse_scale[i], bound);
       }
-      if (!args.source) continue;
-      const Pack<float> scale = place.parameter(args.scale, p);
-      if (args.inverted) {
-        const Pack<float> shift = place.parameter(args.shift, p);
-#pragma unroll
-        for (int i = 0; i < kPack; ++i) {
-          const float inverse_scale = is_invertible(scale.at[i]) ? __fdividef(1.f, scale.at[i]) : 0.f;
-          normalised[p][i] = bounded_inverse(float(source[p].at[i]), shift.at[i], inverse_scale, bound);
+    } else {
+      UNROLLED(p, kPacks)
+        UNROLLED(i, kPack) normalised[p][i] = (source(p, i) - statistics.mean) * statistics.inverse_deviation;
+    }
+    load(place.next_row(row));
+
+    if (args.source) {
+      float means[kPacks] = {}, slopes[kPacks] = {};
+      UNROLLED(p, kPacks) {
+        Floats scale;
+        scales.get(p, scale);
+        UNROLLED(i, kPack) {
+          sums[NormBackward::kScale][p][i] += d[p][i] * normalised[p][i];
+          sums[NormBackward::kShift][p][i] += d[p][i];
+          d[p][i] = __fmul_rn(d[p][i], scale[i]);  // never fused into the subtraction below, which must cancel it
+          means[p] += d[p][i], slopes[p] += d[p][i] * normalised[p][i];
         }
       }
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) {
-        sums[NormBackward::kScale][p].at[i] += d[p][i] * normalised[p][i];
-        sums[NormBackward::kShift][p].at[i] += d[p][i];
-        d[p][i] = __fmul_rn(d[p][i], scale.at[i]);  // never fused into a later subtraction, which must cancel it
-        mean += d[p][i];
-        slope += d[p][i] * normalised[p][i];
-      }
+      const float mean = place.row_mean(means[0] + means[1] + means[2] + means[3]);
+      const float slope = place.row_mean(slopes[0] + slopes[1] + slopes[2] + slopes[3]);
+      UNROLLED(p, kPacks)
+        UNROLLED(i, kPack) d[p][i] = (d[p][i] - mean - normalised[p][i] * slope) * statistics.inverse_deviation;
     }
-    mean = place.row_mean(mean), slope = place.row_mean(slope);
-
-#pragma unroll
-    for (int p = 0; p < kPacks; ++p) {
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) {
-        d[p][i] = fmaf(d[p][i] - mean - normalised[p][i] * slope, statistics.inverse_deviation, float(bypass[p].at[i]));
-      }
+    if (args.d_bypass) {
+      Stored<T> bypass{};
+      place.load(args.d_bypass, row, bypass);
+      UNROLLED(p, kPacks)
+        UNROLLED(i, kPack) d[p][i] += bypass(p, i);
+    }
+    UNROLLED(p, kPacks) {
       place.store(args.d_sum, row, p, narrow<T>(d[p]));
       const uint32_t keep = place.keep_bits(drawn, p);
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) {
-        d[p][i] *= keep >> i & 1 ? args.dropout.scale : 0.f;
-        sums[NormBackward::kInput][p].at[i] += d[p][i];
-      }
+      UNROLLED(i, kPack)
+        sums[NormBackward::kInput][p][i] += d[p][i] = keep & 1 << i ? d[p][i] * args.dropout.scale : 0.f;
       place.store(args.d_input, row, p, narrow<T>(d[p]));
     }
   }
   write_partials(place, sums, args.partials + blockIdx.x * NormBackward::kSums * args.columns);
 }
 
-// Calls `launch(type, narrow_rows, most_threads, threads, aligned)`. The op has aligned each tensor's start.
-template <class Launch>
-void dispatch_width(Type type, int64_t columns, Launch&& launch) {
-  const bool aligned = columns % kPack == 0;
-  const int threads = 32 * ceil_div(columns, kNormWarpColumns);
-  using Few = std::integral_constant<int, kWarps * 32>;
-  dispatch_up_to_fp32(type, [&](auto tag) {
-    if (aligned && threads == 32) return launch(tag, std::true_type{}, Few{}, Few::value, aligned);
-    if (threads <= Few::value) return launch(tag, std::false_type{}, Few{}, threads, aligned);
-    launch(tag, std::false_type{}, std::integral_constant<int, 1024>{}, threads, aligned);
-  });
-}
-
 }  // namespace
 
 void NormForward::on_cuda(const Gpu& gpu) const {
-  dispatch_width(type, columns, [&](auto tag, auto narrow_rows, auto most_threads, int threads, bool aligned) {
+  dispatch_width(type, columns, [&](auto tag, auto narrow_rows, auto most_threads, int threads) {
+    const int resident = gpu.multiprocessors * std::max(1, kForwardBlocks * kWarps * 32 / threads);
+    const int blocks = std::min<int64_t>(narrow_rows.value ? ceil_div(rows, kWarps) : rows, resident);
     norm_forward<typename decltype(tag)::type, narrow_rows.value, most_threads.value>
-        <<<narrow_rows.value ? ceil_div(rows, kWarps) : rows, threads, 0, gpu.stream>>>(*this, aligned);
+        <<<blocks, threads, 0, gpu.stream>>>(*this);
   });
   check_launch("norm_forward");
 }
 
 void NormBackward::on_cuda(const Gpu& gpu) const {
-  dispatch_width(type, columns, [&](auto tag, auto narrow_rows, auto most_threads, int threads, bool aligned) {
+  dispatch_width(type, columns, [&](auto tag, auto narrow_rows, auto most_threads, int threads) {
     norm_backward<typename decltype(tag)::type, narrow_rows.value, most_threads.value>
-        <<<parts, threads, 0, gpu.stream>>>(*this, aligned);
+        <<<parts, threads, 0, gpu.stream>>>(*this);
   });
   check_launch("norm_backward");
 }

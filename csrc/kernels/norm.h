@@ -5,7 +5,7 @@
 
 namespace engine::kernels {
 
-struct RowStatistics {
+struct alignas(8) RowStatistics {
   float mean, inverse_deviation;
 };
 
@@ -50,12 +50,14 @@ struct NormBackward {
 constexpr int kNormWarpColumns = 1024;
 constexpr int kNormMostGpuColumns = 32 * kNormWarpColumns;
 
+inline bool has_narrow_rows(int64_t columns) { return columns % 8 == 0 && columns <= kNormWarpColumns; }
+
 // The normalised value behind an output. A scale of 0 has lost it, and a tiny one has buried it in rounding, so it is
 // held to `bound`, which no normalised value exceeds.
 HOST_DEVICE float bounded_inverse(float output, float shift, float inverse_scale, float bound) {
   float value = (output - shift) * inverse_scale;
   return value > bound ? bound : value < -bound ? -bound : value;
 }
-HOST_DEVICE bool is_invertible(float scale) { return scale > 1e-30f || scale < -1e-30f; }
+HOST_DEVICE float inverse_of_scale(float scale) { return scale > 1e-30f || scale < -1e-30f ? 1 / scale : 0; }
 
 }  // namespace engine::kernels

@@ -14,6 +14,7 @@ void check_operands(const Tensor& matrix, const Norm& norm) {
   TORCH_CHECK_VALUE(columns > 0 && (matrix.is_cpu() || columns <= kernels::kNormMostGpuColumns),
                     "the norm takes at least one column, and on a GPU at most ", kernels::kNormMostGpuColumns, "; got ",
                     columns);
+  TORCH_CHECK_VALUE(matrix.size(0) <= INT32_MAX, "the norm takes fewer than 2^31 rows; got ", matrix.size(0));
   if (!norm.scale.defined()) return;
   for (const Tensor& vector : {norm.scale, norm.shift}) {
     TORCH_CHECK_VALUE(vector.sizes() == at::IntArrayRef(columns) && vector.device() == matrix.device(),
@@ -25,11 +26,12 @@ void check_operands(const Tensor& matrix, const Norm& norm) {
   }
 }
 
-// On a GPU one block fills a multiprocessor, and so does one part.
-int64_t backward_parts(int64_t rows, [[maybe_unused]] at::Device device) {
+// On a GPU each block sums one part, and eight warps fill a multiprocessor.
+int64_t backward_parts(int64_t rows, [[maybe_unused]] int64_t columns, [[maybe_unused]] at::Device device) {
   int64_t most = 64;
 #ifdef WITH_CUDA
-  if (device.is_cuda()) most = gpu_of(device).multiprocessors;
+  const int64_t block_warps = kernels::has_narrow_rows(columns) ? 8 : ceil_div(columns, kernels::kNormWarpColumns);
+  if (device.is_cuda()) most = gpu_of(device).multiprocessors * std::max<int64_t>(1, 8 / block_warps);
 #endif
   return std::clamp<int64_t>(ceil_div(rows, 8), 1, most);
 }
@@ -63,7 +65,8 @@ SumGradients dropout_add_norm_gradient(const Tensor& d_output, const Tensor& d_b
                                        const Norm& norm, const Dropout& dropout, const NormGradients& gradients,
                                        const Context& context) {
   check_operands(d_output, norm);
-  const int64_t rows = d_output.size(0), columns = d_output.size(1), parts = backward_parts(rows, context.device);
+  const int64_t rows = d_output.size(0), columns = d_output.size(1),
+                parts = backward_parts(rows, columns, context.device);
   const bool has_norm = norm.scale.defined(), inverted = has_norm && !normed.sum.defined();
   const Tensor source = !has_norm ? Tensor() : inverted ? normed.output : normed.sum;
   const auto take = [&](bool wanted) {
