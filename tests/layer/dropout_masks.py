@@ -38,7 +38,10 @@ def hidden_factors(key, site, rate, tokens, hidden):
 
 def attention_factors(key, rate, first_token, length, heads):
     """[heads, length, length], for the sequence that starts at `first_token`."""
-    head, q, k = np.ogrid[:heads, :length, :length]
+    tiles = -(-length // 16)
+    head, tile, word, bit = np.ogrid[:heads, :tiles, : 8 * tiles, :32]
+    drawn = _factors(key, ATTENTION, rate, head, first_token + 16 * tile, word, bit)
+    q, k = torch.arange(length)[:, None], torch.arange(length)
     word = k // 16 * 8 + (q & 6) + (k >> 2 & 1)
     bit = (k & 2) * 8 + (q & 1) * 8 + (k & 1) * 4 + (q & 8) // 4 + (k & 8) // 8
-    return _factors(key, ATTENTION, rate, head, first_token + q // 16 * 16, word, bit)
+    return drawn[:, q // 16, word, bit]

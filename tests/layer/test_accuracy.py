@@ -78,7 +78,7 @@ def test_library_dropout_gradient_matches_finite_differences(monkeypatch, dtype,
     weight = layer.attn_qkvw
     (gradient,) = torch.autograd.grad(loss(weight), weight)
     # Along the gradient itself: one taken under another mask has as large a norm, but a far smaller slope.
-    step = 0.03 * weight.std() / gradient.std() * gradient
+    step = 0.01 * weight.std() / gradient.std() * gradient
     ahead, behind = (weight + step).detach(), (weight - step).detach()
     predicted = (gradient.double() * (ahead.double() - behind.double())).sum()
     assert (loss(ahead) - loss(behind)).item() == pytest.approx(predicted.item(), rel=0.02)

@@ -54,6 +54,13 @@ def test_a_bias_for_each_key_and_head(length, masked):
     assert_matches_reference(layer, random_input(layer, 3, length), bias)
 
 
+@pytest.mark.parametrize("head_size", [8, 32, 40])
+def test_smaller_heads(head_size):
+    layer = hopper_layer(heads=3, head_size=head_size)
+    assert_matches_reference(layer, random_input(layer, 2, 150), torch.randn(2, 1, 1, 150, device="cuda").bfloat16())
+    assert_matches_reference(layer, random_input(layer, 650), cu_seqlens=offsets([50, 600], "cuda"))
+
+
 def test_scores_that_keep_rising_rescale_the_output():
     layer = hopper_layer(dtype="fp16")
     bias = torch.linspace(0, 60, 400, device="cuda", dtype=torch.float16).view(1, 1, 1, -1)

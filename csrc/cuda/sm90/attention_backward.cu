@@ -1,29 +1,27 @@
+#include "cuda/sm90/attention_backward_feed.cuh"
 #include "cuda/sm90/attention_backward_keys.cuh"
-#include "cuda/sm90/attention_backward_loads.cuh"
 #include "cuda/sm90/attention_backward_queries.cuh"
 
 namespace engine::sm90::backward {
 namespace {
 
 template <class T, bool drops>
-__global__ void __launch_bounds__(32 * kWarps, 1) hopper_attention_backward(const __grid_constant__ Parameters p) {
+__global__ void __launch_bounds__(kThreads, 1) hopper_attention_backward(const __grid_constant__ Parameters p) {
   extern __shared__ Tile memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
-    shared.items.init(1, kWarps);
+    shared.items.init(1, kThreads / 32);
     shared.keys.init(1, 4 * kKeyGroups + 4);
-    shared.queries.init(1, 4 * kKeyGroups);
+    shared.queries.init(1 + 4, 4 * kKeyGroups);  // the loads, and the masks
     shared.scores.init(4 * kKeyGroups, 4);
-    for (auto& of_item : shared.statistics_ready) {
-      for (Barrier& of_tile : of_item) of_tile.init(kSide / kStatisticsRows);
-    }
+    shared.residents.init(kStatisticsWarps, 4);
     publish_shared();
   }
   __syncthreads();
   const int warp = warp_index();
   if (warp < 4) {
     shrink_registers<32>();
-    warp == 0 ? load_tiles(p, shared) : prepare_items<T>(p, shared, warp - 1);
+    Feeder<T, drops>(p, shared, warp).run();
   } else if (warp < 8) {
     shrink_registers<96>();
     sum_query_gradients<T>(p, shared, warp % 4);
@@ -66,17 +64,19 @@ int64_t HopperAttentionBackward::bias_parts() const { return Layout(args.problem
 
 void HopperAttentionBackward::on_cuda(const Gpu& gpu) const {
   const AttentionProblem& problem = args.problem;
-  const int64_t tokens = problem.sequences.tokens, hidden = problem.hidden();
+  const auto tiles_of = [&](const void* tensor, int parts) {
+    return TileSource(tensor, problem.sequences.tokens, parts * problem.heads, problem.head_size);
+  };
   Layout layout(problem);
   char* counts = static_cast<char*>(scratch) + layout.plan_bytes;
   if (layout.plan_bytes) {
     layout.work.plan = static_cast<Plan*>(scratch);
     make_plan(layout.work, {counts, layout.count_bytes},
-              {bias_partials, bias_parts() * 3 * hidden * int64_t(sizeof(float))}, gpu);
+              {bias_partials, bias_parts() * 3 * problem.hidden() * int64_t(sizeof(float))}, gpu);
   }
-  const Parameters parameters{TileSource(problem.qkv, tokens, 3 * hidden),
-                              TileSource(args.output, tokens, hidden),
-                              TileSource(args.d_output, tokens, hidden),
+  const Parameters parameters{tiles_of(problem.qkv, 3),
+                              tiles_of(args.output, 1),
+                              tiles_of(args.d_output, 1),
                               args,
                               layout.work,
                               bias_partials,
@@ -86,8 +86,8 @@ void HopperAttentionBackward::on_cuda(const Gpu& gpu) const {
   const int blocks = std::min<int64_t>(layout.work.most_runs() * problem.heads, gpu.multiprocessors);
   cuda::dispatch_half(problem.type, [&](auto tag) {
     cuda::dispatch_flag(problem.dropout.key, [&](auto drops) {
-      launch<Shared>(hopper_attention_backward<typename decltype(tag)::type, drops.value>, blocks, 32 * kWarps,
-                     parameters, gpu);
+      launch<Shared>(hopper_attention_backward<typename decltype(tag)::type, drops.value>, blocks, kThreads, parameters,
+                     gpu);
     });
   });
 }

@@ -1,24 +1,24 @@
 // A block takes up to 512 queries of one head through all the keys, 128 at a time. dQ then stays on the chip, which
-// needs no atomics and no pass before or after, and repeats bit for bit. Its warps have four roles:
+// needs no atomics and no pass before or after, and repeats bit for bit. Its warpgroups have three roles:
 //
-//   one warp      loads K and V, and streams Q and dO past them        (attention_backward_loads.cuh)
-//   three warps   run an item ahead, and prepare each query's two statistics   (likewise)
-//   two groups    own 64 keys each: they rebuild the probabilities, sum dK and dV in registers, and hand on dS
-//                                                                        (attention_backward_keys.cuh)
-//   one group     multiplies dS by K, and sums dQ in shared memory      (attention_backward_queries.cuh)
+//   one feeds the others: it loads K and V, streams Q and dO past them, draws the dropout masks, and prepares each
+//     query's two statistics (attention_backward_feed.cuh);
+//   two own 64 keys each: they rebuild the probabilities, sum dK and dV in registers, and hand on dS
+//     (attention_backward_keys.cuh);
+//   one multiplies dS by K, and sums dQ in shared memory (attention_backward_queries.cuh).
 //
+// The key owners set the pace, by the latency of their instructions, so all that can be done elsewhere is.
 // A longer sequence has several runs of queries. They pass their dK and dV on through global memory, in order.
 #pragma once
 
-#include "cuda/sm90/attention_work.cuh"
-#include "cuda/sm90/fragments.cuh"
+#include "cuda/sm90/attention_dropout.cuh"
 
 namespace engine::sm90::backward {
 
 constexpr int kKeyGroups = 2, kKeysAtOnce = kKeyGroups * kSide;
 constexpr int kQueryTiles = 8, kRunLength = kQueryTiles * kSide;
-constexpr int kItemStages = 2, kQueryStages = 3, kScoreStages = 2;
-constexpr int kWarps = 16;
+constexpr int kItemStages = 4, kQueryStages = 3, kScoreStages = 2;
+constexpr int kStatisticsWarps = 2, kThreads = 128 * (2 + kKeyGroups);
 
 // The fp32 dK and dV that one warp hands to the next run.
 struct Relay {
@@ -36,8 +36,8 @@ struct Parameters {
 };
 
 struct Statistics {
-  alignas(8) float log_sum_exp[kRunLength];  // to base 2; +infinity past the end, which zeroes the probabilities
-  alignas(8) float row_dot[kRunLength];      // dO . O, without dropout's scale
+  alignas(8) float log_sum_exp[kSide];  // to base 2; +infinity past the end, which zeroes the probabilities
+  alignas(8) float row_dot[kSide];      // dO . O, without dropout's scale
 };
 
 // One warp's part of a tile of dQ, at three bytes a value: fp32 would leave no room to load ahead.
@@ -45,19 +45,27 @@ struct StoredSums {
   float4 chunks[6][32];
 };
 
+// What stays on the chip for each tile of the run's queries. O is needed only before the first sums are stored.
+union QueryMemory {
+  Tile output;
+  StoredSums d_q[4];
+};
+
 struct Shared {
   Tile k[kKeyGroups], v[kKeyGroups];
   Tile q[kQueryStages], d_output[kQueryStages];
   Tile d_scores[kScoreStages][kKeyGroups];  // [keys, queries]
-  StoredSums d_q[kQueryTiles][4];
-  Statistics statistics[kItemStages];
+  QueryMemory resident[kQueryTiles];
+  Statistics statistics[kQueryTiles];
+  float arriving_log_sum_exp[kSide];
   float2 d_v_sums[kItemStages][4 * kKeyGroups][32];
+  KeyRowsMask::Drawn masks[kQueryStages][4 * kKeyGroups];
   Item item[kItemStages];
   Ring<kItemStages> items;
   Ring<1> keys;
   Ring<kQueryStages> queries;
   Ring<kScoreStages> scores;
-  Barrier statistics_ready[kItemStages][kQueryTiles];
+  Ring<kQueryTiles> residents;  // full when the statistics are ready
 };
 
 __device__ __forceinline__ int query_tiles(const Item& item) {
@@ -67,14 +75,19 @@ __device__ __forceinline__ int keys_seen(const Parameters& p, const Item& item) 
   return p.args.problem.causal ? min(item.length, item.first_query + kRunLength) : item.length;
 }
 
-// This head's columns of d_qkv, in the row of the sequence's token `row`. `part` is 0, 1 or 2 for Q, K or V.
+// This head's columns of d_qkv, from the sequence's token `row` on. `part` is 0, 1 or 2 for Q, K or V.
 template <class T>
-__device__ __forceinline__ T* gradient_row(const Parameters& p, const Item& item, int row, int part) {
-  return static_cast<T*>(p.args.d_qkv) + (3 * int64_t(item.first_token + row) + part) * p.args.problem.hidden() +
-         item.head * kSide;
+__device__ __forceinline__ Window<T> gradient_rows(const Parameters& p, const Item& item, int row, int part) {
+  const kernels::AttentionProblem& problem = p.args.problem;
+  const int64_t first = (3 * int64_t(item.first_token + row) + part) * problem.hidden() + item.head * problem.head_size;
+  return {static_cast<T*>(p.args.d_qkv) + first, 3 * problem.hidden(), item.length - row, problem.head_size};
 }
-__device__ __forceinline__ float* bias_partials(const Parameters& p, const Item& item, int part) {
-  return p.bias_partials + (3 * int64_t(p.work.number_of(item)) + part) * p.args.problem.hidden() + item.head * kSide;
+
+__device__ __forceinline__ void write_bias_partial(const Parameters& p, const Item& item, int part, int column,
+                                                   float sum) {
+  const kernels::AttentionProblem& problem = p.args.problem;
+  const int64_t first = (3 * int64_t(p.work.number_of(item)) + part) * problem.hidden() + item.head * problem.head_size;
+  if (column < problem.head_size) p.bias_partials[first + column] = sum;
 }
 
 }  // namespace engine::sm90::backward

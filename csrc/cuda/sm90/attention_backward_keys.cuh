@@ -3,7 +3,6 @@
 #pragma once
 
 #include "cuda/sm90/attention_backward.cuh"
-#include "cuda/sm90/attention_dropout.cuh"
 
 namespace engine::sm90::backward {
 
@@ -27,7 +26,7 @@ __device__ __forceinline__ bool relay(const Parameters& p, const Item& item, int
   }
   if (item.first_query + kRunLength >= item.length) return true;
   UNROLLED(i, 16)
-  __stcg(&p.relays[index].values[i][lane()], make_float4(values(i)[0], values(i)[1], values(i)[2], values(i)[3]));
+    __stcg(&p.relays[index].values[i][lane()], make_float4(values(i)[0], values(i)[1], values(i)[2], values(i)[3]));
   __syncwarp();
   if (lane() == 0) asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(p.relay_counts + index) : "memory");
   return false;
@@ -37,31 +36,26 @@ template <class T, bool drops>
 class KeyOwner {
  public:
   __device__ KeyOwner(const Parameters& p, Shared& shared, int group, int warp)
-      : p_(p),
-        problem_(p.args.problem),
-        shared_(shared),
-        group_(group),
-        warp_(warp),
-        seed_(drops ? *problem_.dropout.key : 0) {}
+      : p_(p), problem_(p.args.problem), shared_(shared), group_(group), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
     for (;; ++items_) {
       shared_.items.wait_full(items_);
-      const Item& item = shared_.item[items_.slot];
+      const Item& item = shared_.item[items_.slot()];
       if (item.length == 0) return;
       d_v_sums() = {};
       for (int key = group_ * kSide; key - group_ * kSide < keys_seen(p_, item); key += kKeysAtOnce, ++keys_) {
         shared_.keys.wait_full(keys_);
         key < item.length ? take_keys(item, key + 16 * warp_) : stand_by(item);
       }
-      statistics_parities_ ^= ((1 << query_tiles(item)) - 1) << items_.slot * kQueryTiles;
+      residents_ = residents_ + query_tiles(item);
       write_bias_partials(item);
       shared_.items.release(items_);
     }
   }
 
  private:
-  __device__ float2& d_v_sums() { return shared_.d_v_sums[items_.slot][4 * group_ + warp_][lane()]; }
+  __device__ float2& d_v_sums() { return shared_.d_v_sums[items_.slot()][4 * group_ + warp_][lane()]; }
 
   // The sequence ends before this group's keys.
   __device__ __forceinline__ void stand_by(const Item& item) {
@@ -80,62 +74,90 @@ class KeyOwner {
     shared_.keys.release(keys_);
     const float bias[2] = {key_bias(problem_, item, key + lane() / 4), key_bias(problem_, item, key + lane() / 4 + 8)};
     const bool masked = problem_.causal || __any_sync(cuda::kWholeWarp, bias[0] != 0 || bias[1] != 0);
-    Accumulator d_k, d_v;
+    Accumulator d_k, d_v, scores, d_weights;
     d_k.clear(), d_v.clear();
-
-    for (int tile = 0, tiles = query_tiles(item); tile < tiles; ++tile, ++queries_, ++scores_) {
-      const Tile &q = shared_.q[queries_.slot], &d_output = shared_.d_output[queries_.slot];
-      Accumulator scores, d_weights;
-      shared_.queries.wait_full(queries_);
-      k.pin(), v.pin();
+    const auto start_scores = [&](Turn<kQueryStages> turn) {
+      row_dots<T>(scores, k, shared_.q[turn.slot()]);
+      commit_products();
+    };
+    // While the scores become probabilities, the tensor cores find the gradient of the weights.
+    const auto find_probabilities = [&](int tile) {
       begin_products();
-      row_dots<T>(scores, k, q);
+      row_dots<T>(d_weights, v, shared_.d_output[queries_.slot()]);
       commit_products();
-      row_dots<T>(d_weights, v, d_output);
-      commit_products();
-      KeyRowsMask mask;
-      if constexpr (drops) mask.draw(problem_.dropout, seed_, item, item.first_query + tile * kSide, key), mask.pin();
-      if (key < kKeysAtOnce) {
-        shared_.statistics_ready[items_.slot][tile].wait(statistics_parities_ >> (items_.slot * kQueryTiles + tile) &
-                                                         1);
-      }
-      const Statistics& statistics = shared_.statistics[items_.slot];
-      const auto of_query = [&](const float* values, int i) {
-        const float2 pair =
-            reinterpret_cast<const float2*>(values + tile * kSide)[Accumulator::column(i) / 2 + lane() % 4];
-        return i % 2 ? pair.y : pair.x;
-      };
-
+      if (key < kKeysAtOnce) shared_.residents.wait_full(residents_ + tile);
       wait_products<1>(scores);
       if (masked) mask_scores(scores, bias, key - item.first_query - tile * kSide);
-      UNROLLED(i, 32)
-      scores.at[i] = exp2_fast(fmaf(scores.at[i], problem_.scale * kLog2e, -of_query(statistics.log_sum_exp, i)));
+      const float* log_sum_exp = shared_.statistics[(residents_ + tile).slot()].log_sum_exp;
+      UNROLLED(i, 32) scores.at[i] = exp2_fast(fmaf(scores.at[i], problem_.scale * kLog2e, -of_query(log_sum_exp, i)));
       wait_products(d_weights);
-      UNROLLED(bit, 32) {
-        const int i = KeyRowsMask::element_of(bit);
-        const float probability = scores.at[i], row_dot = of_query(statistics.row_dot, i);
-        if constexpr (drops) {
-          scores.at[i] = mask.keeps(bit) ? probability : 0.f;
-          d_weights.at[i] = fmaf(scores.at[i], d_weights.at[i], -probability * row_dot);
-        } else {
-          d_weights.at[i] = probability * (d_weights.at[i] - row_dot);
-        }
-      }
+    };
 
+    shared_.queries.wait_full(queries_);
+    k.pin(), v.pin();
+    begin_products();
+    start_scores(queries_);
+    find_probabilities(0);
+    for (int tile = 0, tiles = query_tiles(item);;) {
+      differentiate_softmax(scores, d_weights, shared_.statistics[(residents_ + tile).slot()].row_dot);
       Operand weights = rounded<T>(scores), d_scores = rounded<T>(d_weights);
       weights.pin(), d_scores.pin(), d_k.pin(), d_v.pin();
+      const Turn<kQueryStages> used = queries_;
+      ++queries_;
+      const auto start_gradients = [&] {
+        begin_products();
+        add_product<T>(d_v, weights, shared_.d_output[used.slot()]);
+        add_product<T>(d_k, d_scores, shared_.q[used.slot()]);
+        commit_products();
+      };
+      if (++tile == tiles) {
+        start_gradients();
+        hand_on(d_scores);
+        wait_products(d_k, d_v);
+        shared_.queries.release(used);
+        break;
+      }
+      start_gradients();
+      shared_.queries.wait_full(queries_);
       begin_products();
-      add_product<T>(d_v, weights, d_output);
-      add_product<T>(d_k, d_scores, q);
-      commit_products();
-      shared_.scores.wait_empty(scores_);
-      store_operand(d_scores, shared_.d_scores[scores_.slot][group_], warp_);
-      publish_shared();
-      shared_.scores.full(scores_).arrive();
-      wait_products(d_k, d_v);
-      shared_.queries.release(queries_);
+      start_scores(queries_);
+      hand_on(d_scores);
+      wait_products<1>(d_k, d_v);
+      shared_.queries.release(used);
+      find_probabilities(tile);
     }
     if (relay(p_, item, key, d_k, d_v)) write_gradients(item, key, d_k, d_v);
+  }
+
+  // The value of the query that element i belongs to.
+  static __device__ __forceinline__ float of_query(const float* values, int i) {
+    const float2 pair = reinterpret_cast<const float2*>(values)[Accumulator::column(i) / 2 + lane() % 4];
+    return i % 2 ? pair.y : pair.x;
+  }
+
+  // Probabilities become the weights that dropout left, and the weights' gradient becomes dS. Both lack dropout's
+  // scale.
+  __device__ __forceinline__ void differentiate_softmax(Accumulator& probabilities, Accumulator& gradient,
+                                                        const float* row_dots) const {
+    if constexpr (drops) {
+      const KeyRowsMask mask(shared_.masks[queries_.slot()][4 * group_ + warp_]);
+      UNROLLED(bit, 32) {
+        const int i = KeyRowsMask::element_of(bit);
+        const float probability = probabilities.at[i];
+        probabilities.at[i] = mask.keeps(bit) ? probability : 0.f;
+        gradient.at[i] = fmaf(probabilities.at[i], gradient.at[i], -probability * of_query(row_dots, i));
+      }
+    } else {
+      UNROLLED(i, 32) gradient.at[i] = probabilities.at[i] * (gradient.at[i] - of_query(row_dots, i));
+    }
+  }
+
+  __device__ __forceinline__ void hand_on(const Operand& d_scores) {
+    shared_.scores.wait_empty(scores_);
+    store_operand(d_scores, shared_.d_scores[scores_.slot()][group_], warp_);
+    publish_shared();
+    shared_.scores.full(scores_).arrive();
+    ++scores_;
   }
 
   // `lead` is the warp's first key less the tile's first query.
@@ -153,12 +175,9 @@ class KeyOwner {
     const float2 sums = column_sums(d_v);
     d_v_sums().x += sums.x * v_scale, d_v_sums().y += sums.y * v_scale;
     shared_.scores.wait_empty(scores_);  // the place of the next dS serves for staging until then
-    Tile& staging = shared_.d_scores[scores_.slot][group_];
-    const int64_t stride = 3 * problem_.hidden();
-    write_rows(rounded<T>(d_k, k_scale, k_scale), staging, warp_, gradient_row<T>(p_, item, key, 1), stride,
-               item.length - key);
-    write_rows(rounded<T>(d_v, v_scale, v_scale), staging, warp_, gradient_row<T>(p_, item, key, 2), stride,
-               item.length - key);
+    Tile& staging = shared_.d_scores[scores_.slot()][group_];
+    write_rows(rounded<T>(d_k, k_scale, k_scale), staging, warp_, gradient_rows<T>(p_, item, key, 1));
+    write_rows(rounded<T>(d_v, v_scale, v_scale), staging, warp_, gradient_rows<T>(p_, item, key, 2));
   }
 
   __device__ __forceinline__ void write_bias_partials(const Item& item) {
@@ -166,24 +185,23 @@ class KeyOwner {
     if (group_ != 0 || warp_ != 0) return;
     float2 total = {};
     UNROLLED(warp, 4 * kKeyGroups) {
-      const float2 sums = shared_.d_v_sums[items_.slot][warp][lane()];
+      const float2 sums = shared_.d_v_sums[items_.slot()][warp][lane()];
       total.x += sums.x, total.y += sums.y;
     }
     // K's bias shifts all of a query's scores alike, which the softmax does not see.
-    reinterpret_cast<float2*>(bias_partials(p_, item, 1))[lane()] = {};
-    reinterpret_cast<float2*>(bias_partials(p_, item, 2))[lane()] = total;
+    UNROLLED(i, 2) write_bias_partial(p_, item, 1, 2 * lane() + i, 0);
+    UNROLLED(i, 2) write_bias_partial(p_, item, 2, 2 * lane() + i, i ? total.y : total.x);
   }
 
   const Parameters& p_;
   const kernels::AttentionProblem& problem_;
   Shared& shared_;
   const int group_, warp_;
-  const uint64_t seed_;
   Turn<kItemStages> items_;
   Turn<1> keys_;
   Turn<kQueryStages> queries_;
   Turn<kScoreStages> scores_;
-  uint32_t statistics_parities_ = 0;  // a bit for each of the barriers, which only an item with that tile uses
+  Turn<kQueryTiles> residents_;  // that of the item's first tile
 };
 
 }  // namespace engine::sm90::backward

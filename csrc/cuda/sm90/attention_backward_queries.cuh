@@ -32,9 +32,10 @@ __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared&
   const float scale = p.args.problem.scale * p.args.problem.dropout.scale;
   Turn<1> keys;
   Turn<kScoreStages> scores;
+  Turn<kQueryTiles> residents;
   for (Turn<kItemStages> turn;; ++turn) {
     shared.items.wait_full(turn);
-    const Item& item = shared.item[turn.slot];
+    const Item& item = shared.item[turn.slot()];
     if (item.length == 0) return;
     float bias_sums[2] = {};
     for (int key = 0; key < keys_seen(p, item); key += kKeysAtOnce, ++keys) {
@@ -42,14 +43,14 @@ __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared&
       Operand k[kKeyGroups] = {load_transposed(shared.k[0], warp), load_transposed(shared.k[1], warp)};
       shared.keys.release(keys);
       for (int tile = 0; tile < query_tiles(item); ++tile, ++scores) {
-        StoredSums& stored = shared.d_q[tile][warp];
+        StoredSums& stored = shared.resident[(residents + tile).slot()].d_q[warp];
         Accumulator d_q;
         key == 0 ? d_q.clear() : load_sums(d_q, stored);
         shared.scores.wait_full(scores);
         d_q.pin(), k[0].pin(), k[1].pin();
         const auto add_groups = [&](int groups) {
           begin_products();
-          UNROLLED(group, groups) add_product<T>(d_q, k[group], shared.d_scores[scores.slot][group]);
+          UNROLLED(group, groups) add_product<T>(d_q, k[group], shared.d_scores[scores.slot()][group]);
           commit_products();
           wait_products(d_q);
         };
@@ -62,14 +63,17 @@ __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared&
         __syncwarp();
         UNROLLED(i, 32) bias_sums[Accumulator::half(i)] += d_q.at[i];
         const int query = item.first_query + tile * kSide;
-        write_columns(rounded<T>(d_q, scale, scale), reinterpret_cast<uint4*>(&stored),
-                      gradient_row<T>(p, item, query, 0) + 16 * warp, 3 * p.args.problem.hidden(), item.length - query);
+        write_columns(rounded<T>(d_q, scale, scale), reinterpret_cast<uint4*>(&stored), warp,
+                      gradient_rows<T>(p, item, query, 0));
+        publish_shared();
+        shared.residents.release(residents + tile);
       }
     }
     UNROLLED(half, 2) {
       const float total = cuda::warp_sum<4>(bias_sums[half]) * scale;
-      if (lane() % 4 == 0) bias_partials(p, item, 0)[16 * warp + 8 * half + lane() / 4] = total;
+      if (lane() % 4 == 0) write_bias_partial(p, item, 0, 16 * warp + 8 * half + lane() / 4, total);
     }
+    residents = residents + query_tiles(item);
     shared.items.release(turn);
   }
 }

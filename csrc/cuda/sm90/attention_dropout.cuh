@@ -1,5 +1,5 @@
 // The dropout mask of one Accumulator of scores. Each lane draws one of the 32 words that cover the warp's four
-// dropout tiles, and fetches its own eight bits of each tile from the lane that drew them.
+// dropout tiles, and then picks its own eight bits of each tile from the word that has them.
 #pragma once
 
 #include "cuda/sm90/attention_work.cuh"
@@ -20,8 +20,6 @@ class QueryRowsMask {
     bits_ = __byte_perm(__byte_perm(words[0], words[1], that_byte_of_both),
                         __byte_perm(words[2], words[3], that_byte_of_both), 0x5410);
   }
-  // Keeps the drawing ahead of the wait for the tensor cores.
-  __device__ void pin() { asm volatile("" : "+r"(bits_)::"memory"); }
 
   // Two elements at a time: prmt spreads a byte's top bit over half a word.
   __device__ void apply(Operand& weights) const {
@@ -44,18 +42,22 @@ class QueryRowsMask {
 // For a warp whose rows are the 16 keys from `key` on, and whose columns are the 64 queries from `query` on.
 class KeyRowsMask {
  public:
-  __device__ void draw(const Dropout& dropout, uint64_t seed, const Item& item, int query, int key) {
-    const uint32_t drawn = attention_keep_word(dropout, seed, item.head, item.first_token, (query >> 4) + lane() / 8,
-                                               key >> 4, lane() % 8);
-    const int row = lane() / 4, column = lane() % 4 * 2;
-    bits_ = 0;
-    UNROLLED(tile, 4) {
-      const uint32_t word = __shfl_sync(cuda::kWholeWarp, drawn, 8 * tile + word_in_tile(column, row));
-      bits_ += (word >> bit_in_word(column, row) & 0x0f0f) << place_of(tile);
+  // Another warp draws it ahead, into shared memory: [word][tile].
+  struct Drawn {
+    uint4 words[8];
+
+    __device__ void draw(const Dropout& dropout, uint64_t seed, const Item& item, int query, int key) {
+      (&words->x)[lane()] = attention_keep_word(dropout, seed, item.head, item.first_token, (query >> 4) + lane() % 4,
+                                                key >> 4, lane() / 4);
     }
+  };
+
+  __device__ explicit KeyRowsMask(const Drawn& drawn) {
+    const int row = lane() / 4, column = lane() % 4 * 2;
+    const uint4 words = drawn.words[word_in_tile(column, row)];
+    const auto own = [&](uint32_t word) { return word >> bit_in_word(column, row) & 0x0f0f; };
+    bits_ = own(words.x) | own(words.y) << 4 | own(words.z) << 16 | own(words.w) << 20;
   }
-  // Keeps the drawing ahead of the wait for the tensor cores.
-  __device__ void pin() { asm volatile("" : "+r"(bits_)::"memory"); }
 
   // Taken in the order of their bits, seven decisions move into predicates with one instruction.
   __device__ bool keeps(int bit) const { return bits_ & 1u << bit; }
@@ -64,8 +66,6 @@ class KeyRowsMask {
   }
 
  private:
-  static constexpr __device__ int place_of(int tile) { return tile / 2 * 16 + tile % 2 * 4; }
-
   uint32_t bits_;
 };
 

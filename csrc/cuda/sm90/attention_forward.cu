@@ -36,18 +36,17 @@ __device__ int keys_seen(const kernels::AttentionProblem& problem, const Item& i
 
 __device__ __forceinline__ void load(const Parameters& p, TeamTiles& tiles, TeamState& state, int team) {
   const kernels::AttentionProblem& problem = p.args.problem;
-  const int hidden = problem.heads * kSide;
   Turn<kQueryStages> queries;
   Turn<kKeyStages> keys;
   for (int index = team * gridDim.x + blockIdx.x;; index += kTeams * gridDim.x, ++queries) {
     state.queries.wait_empty(queries);
     const Item item = p.work.next(index);
-    if (lane() == 0) state.items[queries.slot] = item;
-    const int groups = min(kGroups, (item.length - item.first_query + kSide - 1) / kSide), column = item.head * kSide;
+    if (lane() == 0) state.items[queries.slot()] = item;
+    const int groups = min(kGroups, (item.length - item.first_query + kSide - 1) / kSide);
     state.queries.full(queries).arrive_expecting(groups * sizeof(Tile));
     if (item.length == 0) return;
     for (int group = 0; group < groups; ++group) {
-      p.qkv.load(tiles.q[queries.slot][group], item.first_token + item.first_query + group * kSide, column,
+      p.qkv.load(tiles.q[queries.slot()][group], item.first_token + item.first_query + group * kSide, item.head,
                  state.queries.full(queries));
     }
     for (int key = 0, end = keys_seen(problem, item); key < end; key += kSide, ++keys) {
@@ -55,45 +54,59 @@ __device__ __forceinline__ void load(const Parameters& p, TeamTiles& tiles, Team
       Barrier& full = state.keys.full(keys);
       if (problem.bias.values.data) {
 #pragma unroll 1
-        for (int i = lane(); i < kSide; i += 32) (&state.bias[keys.slot]->x)[i] = key_bias(problem, item, key + i);
+        for (int i = lane(); i < kSide; i += 32) (&state.bias[keys.slot()]->x)[i] = key_bias(problem, item, key + i);
       }
       full.arrive_expecting(2 * sizeof(Tile));
-      p.qkv.load(tiles.k[keys.slot], item.first_token + key, hidden + column, full);
-      p.qkv.load(tiles.v[keys.slot], item.first_token + key, 2 * hidden + column, full);
+      p.qkv.load(tiles.k[keys.slot()], item.first_token + key, problem.heads + item.head, full);
+      p.qkv.load(tiles.v[keys.slot()], item.first_token + key, 2 * problem.heads + item.head, full);
     }
   }
 }
 
-// The running softmax of a thread's two rows, in powers of two.
-struct Softmax {
-  // A row's reference moves only when a score passes it by this much, which after the first keys is rare. Weights then
-  // stay below 2^8, and the usual step needs neither shuffles nor a rescaling of the output.
-  static constexpr float kSlack = 8;
-
+// The running softmax of a thread's two rows, in powers of two. A row's reference is not its largest score: it moves
+// only when a weight comes out too large, which after the first keys is rare. So the usual step finds no maximum.
+class Softmax {
+ public:
   float reference[2] = {-INFINITY, -INFINITY}, total[2] = {0, 0};
 
+  template <class T>
+  __device__ __forceinline__ Operand weights_of(const Accumulator& scores, Accumulator& output, float scale) {
+    constexpr float kLargestSum = 4096;  // within the range of fp16
+    Operand weights;
+    float sums[2];
+    for (bool moves = unset_;; moves = true) {
+      if (moves) move_reference(scores, output, scale);
+      const float less[2] = {finite_reference(0), finite_reference(1)};
+      UNROLLED(pair, 16) {
+        const int half = Accumulator::half(2 * pair);
+        const float low = exp2_fast(fmaf(scores.at[2 * pair], scale, -less[half]));
+        const float high = exp2_fast(fmaf(scores.at[2 * pair + 1], scale, -less[half]));
+        sums[half] = pair < 2 ? low + high : sums[half] + (low + high);
+        weights.at[pair] = pair_of<T>(low, high);
+      }
+      if (!__any_sync(cuda::kWholeWarp, sums[0] + sums[1] > kLargestSum) || moves) break;
+    }
+    total[0] += sums[0], total[1] += sums[1];
+    return weights;
+  }
+
+ private:
   __device__ float finite_reference(int half) const { return reference[half] == -INFINITY ? 0.f : reference[half]; }
 
-  __device__ __forceinline__ void exponentiate(Accumulator& scores, Accumulator& output, float scale) {
-    float top[2] = {scores.at[0], scores.at[2]};
+  __device__ __forceinline__ void move_reference(const Accumulator& scores, Accumulator& output, float scale) {
+    float top[2] = {scores.at[0], scores.at[2]}, decay[2];
     UNROLLED(i, 32) top[Accumulator::half(i)] = fmaxf(top[Accumulator::half(i)], scores.at[i]);
-    if (__any_sync(cuda::kWholeWarp,
-                   top[0] * scale > reference[0] + kSlack || top[1] * scale > reference[1] + kSlack)) {
-      float decay[2];
-      UNROLLED(half, 2) {
-        const float before = reference[half];
-        reference[half] = fmaxf(before, cuda::warp_max<4>(top[half]) * scale);
-        decay[half] = exp2_fast(before - finite_reference(half));
-        total[half] *= decay[half];
-      }
-      UNROLLED(i, 32) output.at[i] *= decay[Accumulator::half(i)];
+    UNROLLED(half, 2) {
+      const float before = reference[half];
+      reference[half] = fmaxf(before, cuda::warp_max<4>(top[half]) * scale);
+      decay[half] = exp2_fast(before - finite_reference(half));
+      total[half] *= decay[half];
     }
-    const float less[2] = {finite_reference(0), finite_reference(1)};
-    UNROLLED(i, 32) {
-      scores.at[i] = exp2_fast(fmaf(scores.at[i], scale, -less[Accumulator::half(i)]));
-      total[Accumulator::half(i)] += scores.at[i];
-    }
+    UNROLLED(i, 32) output.at[i] *= decay[Accumulator::half(i)];
+    unset_ = __any_sync(cuda::kWholeWarp, fminf(reference[0], reference[1]) == -INFINITY);
   }
+
+  bool unset_ = true;  // some row of the warp has seen only masked keys
 };
 
 // `query` and `key` are the warp's first.
@@ -105,7 +118,7 @@ __device__ __forceinline__ void mask_scores(Accumulator& scores, const kernels::
       scores.at[i] += i % 2 ? pair.y : pair.x;
     }
   }
-  if (key + kSide <= (problem.causal ? min(query, length) : length)) return;
+  if (!problem.causal && key + kSide <= length) return;
   UNROLLED(half, 2) {
     const int visible =
         (problem.causal ? min(query + lane() / 4 + 8 * half + 1, length) : length) - key - lane() % 4 * 2;
@@ -122,7 +135,7 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles& tiles, Te
   Turn<kKeyStages> keys;
   for (Turn<kQueryStages> queries;; ++queries) {
     state.queries.wait_full(queries);
-    const Item item = state.items[queries.slot];
+    const Item item = uniform(state.items[queries.slot()]);
     if (item.length == 0) return;
     const int end = keys_seen(problem, item), query = item.first_query + group * kSide + warp * 16;
     if (item.first_query + group * kSide >= item.length) {
@@ -131,13 +144,14 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles& tiles, Te
       continue;
     }
 
+    const int unmasked = problem.bias.values.data ? 0 : problem.causal ? min(query, item.length) : item.length;
     Accumulator scores, output;
     Softmax softmax;
     QueryRowsMask mask;
     const auto start_scores = [&](int key) {
-      row_dots<T>(scores, tiles.q[queries.slot][group], tiles.k[keys.slot]);
+      row_dots<T>(scores, tiles.q[queries.slot()][group], tiles.k[keys.slot()]);
       commit_products();
-      if constexpr (drops) mask.draw(problem.dropout, seed, item, query, key), mask.pin();
+      if constexpr (drops) mask.draw(problem.dropout, seed, item, query, key);
     };
     state.keys.wait_full(keys);
     begin_products();
@@ -145,16 +159,15 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles& tiles, Te
     output.clear();
     wait_products(scores);
     for (int key = 0;;) {
-      mask_scores(scores, problem, state.bias[keys.slot], item.length, query, key);
-      softmax.exponentiate(scores, output, problem.scale * kLog2e);
-      Operand weights = rounded<T>(scores);
+      if (key + kSide > unmasked) mask_scores(scores, problem, state.bias[keys.slot()], item.length, query, key);
+      Operand weights = softmax.weights_of<T>(scores, output, problem.scale * kLog2e);
       if constexpr (drops) mask.apply(weights);
       weights.pin(), output.pin();
       const Turn<kKeyStages> used = keys;
       ++keys, key += kSide;
       if (key >= end) {
         begin_products();
-        add_product<T>(output, weights, tiles.v[used.slot]);
+        add_product<T>(output, weights, tiles.v[used.slot()]);
         commit_products();
         state.queries.release(queries);
         wait_products(output);
@@ -163,7 +176,7 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles& tiles, Te
       }
       state.keys.wait_full(keys);
       begin_products();
-      add_product<T>(output, weights, tiles.v[used.slot]);
+      add_product<T>(output, weights, tiles.v[used.slot()]);
       start_scores(key);
       wait_products(scores, output);
       state.keys.release(used);
@@ -179,9 +192,10 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles& tiles, Te
             total == 0 ? INFINITY : (softmax.reference[half] + __log2f(total)) * (1 / kLog2e);
       }
     }
-    T* first = static_cast<T*>(p.args.output) + (item.first_token + query) * problem.hidden() + item.head * kSide;
-    write_rows(rounded<T>(output, share[0], share[1]), tiles.staging[group], warp, first, problem.hidden(),
-               item.length - query);
+    T* first =
+        static_cast<T*>(p.args.output) + (item.first_token + query) * problem.hidden() + item.head * problem.head_size;
+    write_rows(rounded<T>(output, share[0], share[1]), tiles.staging[group], warp,
+               Window<T>{first, problem.hidden(), item.length - query, problem.head_size});
   }
 }
 
@@ -224,8 +238,8 @@ int64_t HopperAttentionForward::scratch_bytes() const {
 void HopperAttentionForward::on_cuda(const Gpu& gpu) const {
   using namespace sm90;
   const AttentionProblem& problem = args.problem;
-  const Parameters parameters{TileSource(problem.qkv, problem.sequences.tokens, 3 * problem.hidden()), args,
-                              work_of(*this)};
+  const Parameters parameters{TileSource(problem.qkv, problem.sequences.tokens, 3 * problem.heads, problem.head_size),
+                              args, work_of(*this)};
   if (parameters.work.plan) make_plan(parameters.work, {}, {}, gpu);
   const int blocks = std::min<int64_t>(parameters.work.most_runs() * problem.heads, gpu.multiprocessors);
   cuda::dispatch_half(problem.type, [&](auto tag) {

@@ -18,6 +18,11 @@ struct Item : Run {
   int head;
 };
 
+__device__ __forceinline__ Item uniform(const Item& item) {
+  return {{uniform(item.sequence), uniform(item.first_token), uniform(item.length), uniform(item.first_query)},
+          uniform(item.head)};
+}
+
 // Ragged batches get a list of their runs, the longest first, from which blocks draw in turn.
 struct Plan {
   int drawn, runs;
@@ -69,8 +74,8 @@ __device__ __forceinline__ float key_bias(const kernels::AttentionProblem& probl
   if (key >= item.length) return -INFINITY;
   const kernels::ScoreBias& bias = problem.bias;
   if (!bias.values.data) return 0;
-  static_assert(kernels::kHopperHeadSize == 8 * 8);
-  return 8 * kernels::masked_or(cuda::read(bias.values, bias.row(item.sequence, item.head, 0) + key * bias.key_stride));
+  const float value = cuda::read(bias.values, bias.row(item.sequence, item.head, 0) + key * bias.key_stride);
+  return kernels::masked_or(value) * (problem.scale * problem.head_size);
 }
 
 }  // namespace engine::sm90

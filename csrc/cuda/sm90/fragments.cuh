@@ -6,10 +6,9 @@
 #include <utility>
 
 #include "cuda/sm90/pipeline.cuh"
+#include "cuda/unrolled.cuh"
 
 namespace engine::sm90 {
-
-#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
 struct Accumulator {
   float at[32];
@@ -18,16 +17,22 @@ struct Accumulator {
   static constexpr __device__ int half(int i) { return i / 2 % 2; }
   static constexpr __device__ int column(int i) { return i / 4 * 8 + i % 2; }
 
-  __device__ void clear() { UNROLLED(i, 32) at[i] = 0; }
+  __device__ void clear() {
+    UNROLLED(i, 32) at[i] = 0;
+  }
   // Keeps the compiler from moving a use across the start or the end of a product that runs in the background.
-  __device__ void pin() { UNROLLED(i, 32) asm volatile("" : "+f"(at[i])::"memory"); }
+  __device__ void pin() {
+    UNROLLED(i, 32) asm volatile("" : "+f"(at[i])::"memory");
+  }
 };
 
 // The same in pairs of half values, which is also what a product takes as its left side.
 struct Operand {
   uint32_t at[16];
 
-  __device__ void pin() { UNROLLED(i, 16) asm volatile("" : "+r"(at[i])::"memory"); }
+  __device__ void pin() {
+    UNROLLED(i, 16) asm volatile("" : "+r"(at[i])::"memory");
+  }
 };
 
 template <class T>
@@ -112,20 +117,22 @@ __device__ __forceinline__ void row_dots(Accumulator& into, const Tile& left, co
                                          gmma::MMA_64x64x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>,
                                          gmma::MMA_64x64x16_F32F16F16_SS<gmma::Major::K, gmma::Major::K>>;
   UNROLLED(k, 4)
-  issue<Instruction>(into, k, std::make_index_sequence<32>{}, describe(left, false, k), describe(right, false, k));
+    issue<Instruction>(into, k, std::make_index_sequence<32>{}, describe(left, false, k), describe(right, false, k));
 }
 
 // In all that follows, `warp` counts within the warpgroup, and a warp touches only its own part of a tile.
 
+// Columns 16 k to 16 k + 15.
+__device__ __forceinline__ void load_block(uint32_t* into, Tile& tile, int warp, int k) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(into[0]), "=r"(into[1]), "=r"(into[2]), "=r"(into[3])
+               : "r"(shared_address(&tile.at(16 * warp + lane() % 16, 2 * k + lane() / 16)))
+               : "memory");
+}
+
 __device__ __forceinline__ Operand load_operand(Tile& tile, int warp) {
   Operand result;
-  UNROLLED(k, 4) {
-    uint32_t* a = result.at + 4 * k;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
-                 : "r"(shared_address(&tile.at(16 * warp + lane() % 16, 2 * k + lane() / 16)))
-                 : "memory");
-  }
+  UNROLLED(k, 4) load_block(result.at + 4 * k, tile, warp, k);
   return result;
 }
 
@@ -151,25 +158,34 @@ __device__ __forceinline__ void store_operand(const Operand& values, Tile& tile,
   }
 }
 
-// Writes the first `count` of the warp's rows to `first` and on. `staging` turns them into whole 128-byte lines; TMA
+// Where a result goes, and how much of it exists there.
+template <class T>
+struct Window {
+  T* first;
+  int64_t stride;
+  int rows, columns;
+
+  __device__ void put(int row, int chunk, const uint4& values) const {
+    if (row < rows && 8 * chunk < columns) reinterpret_cast<uint4*>(first + row * stride)[chunk] = values;
+  }
+};
+
+// Writes the warp's 16 rows. `staging` turns them into whole 128-byte lines; TMA
 // cannot do it, since it would write past the end of a sequence.
 template <class T>
-__device__ __forceinline__ void write_rows(const Operand& values, Tile& staging, int warp, T* first, int64_t stride,
-                                           int count) {
+__device__ __forceinline__ void write_rows(const Operand& values, Tile& staging, int warp, const Window<T>& into) {
   store_operand(values, staging, warp);
   __syncwarp();
   UNROLLED(step, 4) {
     const int row = 4 * step + lane() / 8;
-    const uint4 chunk = staging.at(16 * warp + row, lane() % 8);
-    if (row < count) reinterpret_cast<uint4*>(first + row * stride)[lane() % 8] = chunk;
+    into.put(row, lane() % 8, staging.at(16 * warp + row, lane() % 8));
   }
   __syncwarp();
 }
 
-// Writes the warp's rows as 16 columns of the first `count` rows from `first` on. `staging` holds 128 chunks.
+// Writes the warp's rows as its 16 of the 64 columns. `staging` holds 128 chunks.
 template <class T>
-__device__ __forceinline__ void write_columns(const Operand& values, uint4* staging, T* first, int64_t stride,
-                                              int count) {
+__device__ __forceinline__ void write_columns(const Operand& values, uint4* staging, int warp, const Window<T>& into) {
   UNROLLED(k, 4) {
     const uint32_t* a = values.at + 4 * k;
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
@@ -179,9 +195,8 @@ __device__ __forceinline__ void write_columns(const Operand& values, uint4* stag
   }
   __syncwarp();
   UNROLLED(k, 4) {
-    const int row = 16 * k + lane() / 2;
-    const uint4 chunk = staging[32 * k + (lane() & 16) + lane() % 2 * 8 + lane() / 2 % 8];
-    if (row < count) reinterpret_cast<uint4*>(first + row * stride)[lane() % 2] = chunk;
+    into.put(16 * k + lane() / 2, 2 * warp + lane() % 2,
+             staging[32 * k + (lane() & 16) + lane() % 2 * 8 + lane() / 2 % 8]);
   }
   __syncwarp();
 }

@@ -8,8 +8,9 @@
 namespace engine::sm90 {
 
 __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
-// Through a shuffle, which tells the compiler that the whole warp agrees.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(cuda::kWholeWarp, threadIdx.x / 32, 0); }
+// Tells the compiler that the whole warp agrees on a value, so that branches on it need not wait for stragglers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(cuda::kWholeWarp, value, 0); }
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / 32); }
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 class Barrier {
@@ -20,7 +21,9 @@ class Barrier {
   // One arrival for the whole warp, after all that its lanes did before.
   __device__ void arrive() {
     __syncwarp();
-    if (lane() == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    asm volatile("{ .reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                     shared_address(this))
+                 : "memory");
   }
   // Likewise, and the phase also waits for `bytes` from TMA.
   __device__ void arrive_expecting(int bytes) {
@@ -45,11 +48,12 @@ class Barrier {
 // A warp's place in a ring. Every warp that uses the ring steps through all of its turns.
 template <int slots>
 struct Turn {
-  uint32_t slot = 0, parity = 0;
+  uint32_t count = 0;  // modulo 2 slots
 
-  __device__ void operator++() {
-    if (++slot == slots) slot = 0, parity ^= 1;
-  }
+  __device__ uint32_t slot() const { return (slots & (slots - 1)) == 0 ? count % slots : min(count, count - slots); }
+  __device__ uint32_t parity() const { return count >= slots; }
+  __device__ Turn operator+(uint32_t turns) const { return {(count + turns) % (2 * slots)}; }
+  __device__ void operator++() { count = count == 2 * slots - 1 ? 0 : count + 1; }
 };
 
 template <int slots>
@@ -58,10 +62,10 @@ class Ring {
   __device__ void init(int writing_warps, int reading_warps) {
     for (int slot = 0; slot < slots; ++slot) full_[slot].init(writing_warps), empty_[slot].init(reading_warps);
   }
-  __device__ void wait_empty(Turn<slots> turn) { empty_[turn.slot].wait(turn.parity ^ 1); }
-  __device__ Barrier& full(Turn<slots> turn) { return full_[turn.slot]; }
-  __device__ void wait_full(Turn<slots> turn) { full_[turn.slot].wait(turn.parity); }
-  __device__ void release(Turn<slots> turn) { empty_[turn.slot].arrive(); }
+  __device__ void wait_empty(Turn<slots> turn) { empty_[turn.slot()].wait(turn.parity() ^ 1); }
+  __device__ Barrier& full(Turn<slots> turn) { return full_[turn.slot()]; }
+  __device__ void wait_full(Turn<slots> turn) { full_[turn.slot()].wait(turn.parity()); }
+  __device__ void release(Turn<slots> turn) { empty_[turn.slot()].arrive(); }
 
  private:
   Barrier full_[slots], empty_[slots];
@@ -87,20 +91,21 @@ struct alignas(1024) Tile {
   __device__ uint4& at(int row, int chunk) { return chunks[row][chunk ^ row % 8]; }
 };
 
-// The tiles of a contiguous matrix of half values. Rows past its end read as zeros.
+// The tiles of a contiguous [tokens, heads, head_size] of half values. What lies past the last token, or past the end
+// of a head, reads as zeros.
 struct TileSource {
   CUtensorMap map;
 
-  TileSource(const void* matrix, uint64_t rows, uint64_t columns) {
+  TileSource(const void* tensor, uint64_t tokens, uint64_t heads, uint64_t head_size) {
     static const auto encode = [] {
       void* function = nullptr;
       cuda::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
                   "finding cuTensorMapEncodeTiled");
       return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
     }();
-    const cuuint64_t shape[] = {columns, rows}, row_bytes[] = {2 * columns};
-    const cuuint32_t box[] = {kSide, kSide}, steps[] = {1, 1};
-    const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(matrix), shape, row_bytes,
+    const cuuint64_t shape[] = {head_size, heads, tokens}, strides[] = {2 * head_size, 2 * head_size * heads};
+    const cuuint32_t box[] = {kSide, 1, kSide}, steps[] = {1, 1, 1};
+    const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(tensor), shape, strides,
                                    box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS)
@@ -108,17 +113,13 @@ struct TileSource {
   }
 
   // Called by a whole warp.
-  __device__ void load(Tile& into, int row, int column, Barrier& done) const {
+  __device__ void load(Tile& into, int token, int head, Barrier& done) const {
     if (lane() != 0) return;
     asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
-            shared_address(&into)),
-        "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done))
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+            "r"(shared_address(&into)),
+        "l"(&map), "r"(0), "r"(head), "r"(token), "r"(shared_address(&done))
         : "memory");
-  }
-  // Into L2. Called by one thread.
-  __device__ void prefetch(int row, int column) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
   }
 };
 

@@ -1,0 +1,134 @@
+// The warpgroup of the backward that feeds the others. All four warps draw masks; the last also loads, and the first
+// two also prepare the statistics.
+#pragma once
+
+#include <cute/arch/mma_sm80.hpp>
+
+#include "cuda/sm90/attention_backward.cuh"
+
+namespace engine::sm90::backward {
+
+// The dot products of the matching rows of two tiles, for rows 16 `group` + lane / 4 and 8 more: the diagonal of a
+// product, which takes an eighth of the instructions that the sums would. Only lanes with lane / 8 == lane % 4 get
+// them.
+template <class T>
+__device__ __forceinline__ float2 matching_dots(Tile& left, Tile& right, int group) {
+  using Product = std::conditional_t<std::is_same_v<T, cuda::bf16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                                     cute::SM80_16x8x16_F32F16F16F32_TN>;
+  float sums[2][4] = {};
+  UNROLLED(k, 4) {
+    uint32_t a[4], b[4];
+    load_block(a, left, group, k), load_block(b, right, group, k);
+    UNROLLED(half, 2) {
+      float* s = sums[half];
+      Product::fma(s[0], s[1], s[2], s[3], a[0], a[1], a[2], a[3], b[half], b[half + 2], s[0], s[1], s[2], s[3]);
+    }
+  }
+  return lane() & 4 ? make_float2(sums[0][1], sums[1][3]) : make_float2(sums[0][0], sums[1][2]);
+}
+
+template <class T, bool drops>
+class Feeder {
+ public:
+  __device__ Feeder(const Parameters& p, Shared& shared, int warp)
+      : p_(p), problem_(p.args.problem), shared_(shared), warp_(warp), seed_(drops ? *problem_.dropout.key : 0) {}
+
+  __device__ __forceinline__ void run() {
+    const bool loads = warp_ == 3;
+    for (int index = blockIdx.x;; index += gridDim.x, ++items_) {
+      if (loads) draw_item(index);
+      shared_.items.wait_full(items_);
+      const Item& item = shared_.item[items_.slot()];
+      if (item.length == 0) return;
+      for (int key = 0; key < keys_seen(p_, item); key += kKeysAtOnce) {
+        if (loads) load_keys(item, key);
+        for (int query = item.first_query; query < min(item.length, item.first_query + kRunLength);
+             query += kSide, ++queries_) {
+          shared_.queries.wait_empty(queries_);
+          if (loads) load_queries(item, query, key == 0);
+          const bool prepares = key == 0 && warp_ < kStatisticsWarps;
+          if (prepares) request_log_sum_exp(item, query);
+          if constexpr (drops) {
+            UNROLLED(group, kKeyGroups) {
+              shared_.masks[queries_.slot()][4 * group + warp_].draw(problem_.dropout, seed_, item, query,
+                                                                     key + group * kSide + 16 * warp_);
+            }
+          }
+          shared_.queries.full(queries_).arrive();
+          if (prepares) prepare_statistics();
+          if (key == 0) ++residents_;
+        }
+      }
+      shared_.items.release(items_);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void draw_item(int index) {
+    shared_.items.wait_empty(items_);
+    const Item item = p_.work.next(index);
+    if (lane() == 0) shared_.item[items_.slot()] = item;
+    shared_.items.full(items_).arrive();
+  }
+
+  __device__ __forceinline__ void load_keys(const Item& item, int key) {
+    shared_.keys.wait_empty(keys_);
+    Barrier& full = shared_.keys.full(keys_);
+    const int groups = key + kSide < item.length ? 2 : 1;
+    full.arrive_expecting(groups * 2 * sizeof(Tile));
+    for (int group = 0; group < groups; ++group) {
+      p_.qkv.load(shared_.k[group], item.first_token + key + group * kSide, problem_.heads + item.head, full);
+      p_.qkv.load(shared_.v[group], item.first_token + key + group * kSide, 2 * problem_.heads + item.head, full);
+    }
+    ++keys_;
+  }
+
+  __device__ __forceinline__ void load_queries(const Item& item, int query, bool with_output) {
+    Barrier& full = shared_.queries.full(queries_);
+    const int token = item.first_token + query;
+    full.arrive_expecting((2 + with_output) * sizeof(Tile));
+    p_.qkv.load(shared_.q[queries_.slot()], token, item.head, full);
+    p_.d_output.load(shared_.d_output[queries_.slot()], token, item.head, full);
+    if (!with_output) return;
+    shared_.residents.wait_empty(residents_);
+    p_.output.load(shared_.resident[residents_.slot()].output, token, item.head, full);
+  }
+
+  // It arrives while the masks are drawn, and takes no register meanwhile.
+  __device__ __forceinline__ void request_log_sum_exp(const Item& item, int first_query) {
+    const int row = 32 * warp_ + lane(), query = first_query + row;
+    float* into = &shared_.arriving_log_sum_exp[row];
+    const float* from = p_.args.log_sum_exp + int64_t(item.head) * problem_.sequences.tokens + item.first_token + query;
+    if (query >= item.length) *into = INFINITY;
+    if (query < item.length)
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(into)), "l"(from) : "memory");
+  }
+
+  __device__ __forceinline__ void prepare_statistics() {
+    shared_.queries.wait_full(queries_);
+    Statistics& statistics = shared_.statistics[residents_.slot()];
+#pragma unroll 1
+    for (int group = 2 * warp_; group < 2 * warp_ + 2; ++group) {
+      const float2 dots =
+          matching_dots<T>(shared_.resident[residents_.slot()].output, shared_.d_output[queries_.slot()], group);
+      float* into = statistics.row_dot + 16 * group + lane() / 4;
+      if (lane() / 8 == lane() % 4)
+        into[0] = __fdividef(dots.x, problem_.dropout.scale), into[8] = __fdividef(dots.y, problem_.dropout.scale);
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    statistics.log_sum_exp[32 * warp_ + lane()] = shared_.arriving_log_sum_exp[32 * warp_ + lane()] * kLog2e;
+    shared_.residents.full(residents_).arrive();
+  }
+
+  const Parameters& p_;
+  const kernels::AttentionProblem& problem_;
+  Shared& shared_;
+  const int warp_;
+  const uint64_t seed_;
+  Turn<kItemStages> items_;
+  Turn<1> keys_;
+  Turn<kQueryStages> queries_;
+  Turn<kQueryTiles> residents_;
+};
+
+}  // namespace engine::sm90::backward
