@@ -1,8 +1,10 @@
 // The registry and its layers, and the norm and the attention on their own.
 #pragma once
 
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 
+#include "layer/autograd.h"
 #include "layer/registry.h"
 #include "ops/standalone_attention.h"
 #include "ops/standalone_norm.h"
@@ -49,6 +51,12 @@ inline void bind_layer(pybind11::module_& module) {
   module.def("release_workspaces", &Workspace::release_all);
 
   module.def(
+      "layer",
+      [](int64_t id, const Call& call, const std::vector<Tensor>& parameters, Destinations destinations) {
+        return differentiable_layer(registry.find(id), call, parameters, std::move(destinations));
+      },
+      WithoutGil());
+  module.def(
       "layer_forward",
       [](int64_t id, const Call& call, bool for_backward) {
         ForwardResult result = registry.find(id)->forward(call, for_backward);
@@ -58,10 +66,10 @@ inline void bind_layer(pybind11::module_& module) {
   module.def(
       "layer_backward",
       [](int64_t id, const Call& call, const Tensor& d_output, const Optional& output, const OptionalTensors& saved,
-         bool input_wanted, const std::vector<bool>& weights_wanted, const OptionalTensors& destinations) {
-        BackwardResult result = registry.find(id)->backward(
-            call,
-            {d_output, output.value_or(Tensor()), Saved::from(saved), input_wanted, weights_wanted, destinations});
+         bool input_wanted, const std::vector<bool>& weights_wanted) {
+        BackwardResult result =
+            registry.find(id)->backward(call, {d_output, output.value_or(Tensor()), Saved::from(saved), input_wanted,
+                                               weights_wanted, OptionalTensors(Weights::kCount)});
         return std::tuple(result.d_x, result.d_bias, result.weights.returned());
       },
       WithoutGil());

@@ -10,20 +10,25 @@ LayerRegistry& LayerRegistry::instance() {
 
 int64_t LayerRegistry::create(const LayerConfig& config, bool has_workspace) {
   const std::lock_guard lock(mutex_);
-  layers_[next_id_] = std::make_shared<BertTransformerLayer>(config, has_workspace);
-  return next_id_++;
+  const int64_t id = next_id_++;
+  layers_[id].reset(new BertTransformerLayer(config, has_workspace), [this, id](BertTransformerLayer* layer) {
+    delete layer;
+    const std::lock_guard lock(mutex_);
+    layers_.erase(id);
+  });
+  return id;
 }
 
 void LayerRegistry::destroy(int64_t id) {
-  const auto layer = find(id);  // so that its memory is freed outside the lock
+  const auto layer = find(id);  // so that it is deleted outside the lock
   const std::lock_guard lock(mutex_);
-  layers_.erase(id);
+  layers_[id].reset();
 }
 
 std::shared_ptr<BertTransformerLayer> LayerRegistry::find(int64_t id) const {
   const std::lock_guard lock(mutex_);
   const auto found = layers_.find(id);
-  TORCH_CHECK_VALUE(found != layers_.end(), "no layer has the id ", id);
+  TORCH_CHECK_VALUE(found != layers_.end() && found->second, "no layer has the id ", id);
   return found->second;
 }
 

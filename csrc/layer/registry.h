@@ -14,7 +14,7 @@ class LayerRegistry {
   // Ids are never reused.
   int64_t create(const LayerConfig& config, bool has_workspace);
 
-  // A call that is running holds its layer until it returns.
+  // A running call, or a pending backward, keeps the layer alive and among `ids` until it is done.
   void destroy(int64_t id);
   std::shared_ptr<BertTransformerLayer> find(int64_t id) const;
 

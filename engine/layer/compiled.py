@@ -98,9 +98,7 @@ def layer_backward(
     native, layer_id = extension(), shared_layer(config)
     call = _call(x, parameters, bias, cu_seqlens, key, max_seqlen, causal, wanted[1])
     saved = _with_gaps(results[1:], native.saved_layout(layer_id, call))
-    d_x, d_bias, d_weights = native.layer_backward(
-        layer_id, call, d_output, results[0], saved, wanted[0], wanted[2:], [None] * len(wanted[2:])
-    )
+    d_x, d_bias, d_weights = native.layer_backward(layer_id, call, d_output, results[0], saved, wanted[0], wanted[2:])
     return _present([d_x, d_bias, *d_weights])
 
 

@@ -1,16 +1,17 @@
-"""The layer outside torch.compile: one call into C++ for forward, and one for backward."""
+"""The layer outside torch.compile: one call into C++, which records its own backward with autograd."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from engine.layer.gradients import FUSED_COUNT, fuse_wanted, split_gradients
+from engine.layer.gradients import FUSED_COUNT
 from engine.layer.handle import LayerHandle
 from engine.native import extension
-from engine.ops.first_order import first_order_only
-from engine.ops.loans import compute_weights, gradient_destinations
+from engine.ops import loans
 
 
 class Arguments(NamedTuple):
@@ -23,40 +24,22 @@ class Arguments(NamedTuple):
     bias_is_learned: bool
 
 
-class _Layer(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, handle: LayerHandle, arguments: Arguments, x: Tensor, bias: Tensor | None, *parameters: Tensor
-    ) -> Tensor:
-        native, weights = extension(), compute_weights(parameters, x.dtype)
-        output, saved = native.layer_forward(handle.id, native.Call(x, weights, bias, *arguments), True)
-        inverts_output = handle.config.normalize_invertible and not handle.config.pre_layer_norm
-        ctx.save_for_backward(x, bias, *arguments[:2], output if inverts_output else None, *weights, *saved)
-        ctx.handle, ctx.settings, ctx.parameters = handle, arguments[2:], parameters
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        native, count = extension(), len(ctx.parameters)
-        x, bias, cu_seqlens, key, output, *rest = ctx.saved_tensors
-        weights, saved = rest[:count], rest[count:]
-        _, _, input_wanted, _, *wanted = ctx.needs_input_grad
-        destinations = gradient_destinations(ctx.parameters)
-        if count != FUSED_COUNT:
-            destinations = [None, None, *destinations[6:]]
-        call = native.Call(x, weights, bias, cu_seqlens, key, *ctx.settings)
-        d_x, d_bias, d_weights = native.layer_backward(
-            ctx.handle.id, call, d_output, output, saved, input_wanted, fuse_wanted(wanted), destinations
-        )
-        gradients = [d_x, d_bias, *split_gradients(d_weights, count)]
-        return None, None, *first_order_only(gradients, [d_output, x, bias, *ctx.parameters])
+def _destinations(parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    """Where Q, K and V are apart, their one gradient goes through autograd."""
+    places = loans.gradient_destinations(parameters)
+    return places if len(places) == FUSED_COUNT else [None, None, *places[6:]]
 
 
 def run(
     handle: LayerHandle, parameters: Sequence[Tensor], x: Tensor, bias: Tensor | None, arguments: Arguments, grad: bool
 ) -> Tensor:
-    if grad:
-        return _Layer.apply(handle, arguments, x, bias, *parameters)
+    # A tracer or a tangent sees nothing of a bare call into C++, and would give a wrong result without a word.
+    if torch.jit.is_tracing():
+        raise RuntimeError("torch.jit.trace cannot record bert-engine's layer; export a model on its original layers")
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in (x, *parameters)):
+        raise NotImplementedError("bert-engine's layer has no derivative in forward mode")
     native = extension()
-    call = native.Call(x, compute_weights(parameters, x.dtype), bias, *arguments)
-    return native.layer_forward(handle.id, call, False)[0]
+    call = native.Call(x, loans.compute_weights(parameters, x.dtype), bias, *arguments)
+    if not grad and forward_ad._current_level < 0:
+        return native.layer_forward(handle.id, call, False)[0]
+    return native.layer(handle.id, call, parameters, partial(_destinations, parameters) if loans.are_active() else None)

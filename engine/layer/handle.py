@@ -13,7 +13,7 @@ from engine.native import extension
 
 @dataclasses.dataclass(eq=False)
 class LayerHandle:
-    """Its layer lives as long as it does: a module holds it, and so does each pending backward. It never changes."""
+    """Its layer lives as long as it does, or a backward is pending. It never changes."""
 
     config: TransformerConfig
     attention_output_dropout: float | None = None  # where it is not the config's hidden_dropout_ratio

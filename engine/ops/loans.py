@@ -33,6 +33,10 @@ def lend(loans: Mapping[int, Loan]) -> Iterator[None]:
             _loans.pop(key, None)
 
 
+def are_active() -> bool:
+    return bool(_loans)
+
+
 def compute_weights(parameters: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     """Each parameter's lent copy in `dtype`, or else the parameter itself, whatever its type."""
     if not _loans:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from tests.layer.reference import (
@@ -146,6 +147,16 @@ def test_double_backward_is_refused(of_bias):
     (gradient,) = torch.autograd.grad(layer(x, bias).sum(), source, create_graph=True)
     with pytest.raises(RuntimeError, match="double backward"):
         (gradient.square().sum() + source.sum()).backward()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_and_forward_mode_are_refused_without_grad_too():
+    layer = make_layer().requires_grad_(False)
+    x = random_input(layer, 1, 4).detach()
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace"):
+        torch.jit.trace(layer, x)
+    with pytest.raises(NotImplementedError, match="forward mode"), forward_ad.dual_level():
+        layer(forward_ad.make_dual(x, x))
 
 
 def test_the_output_may_be_changed_in_place_and_the_output_gradient_is_left_alone(layer):
