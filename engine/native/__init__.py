@@ -4,14 +4,14 @@ import functools
 import importlib.util
 from typing import Any
 
-from engine.native.build import MODULE_NAME, build
+from engine.native import build
 from engine.native.target import Target
 
 
 @functools.cache
 def extension() -> Any:
     """The extension module for this machine."""
-    spec = importlib.util.spec_from_file_location(MODULE_NAME, build(Target.of_this_machine()))
+    spec = importlib.util.spec_from_file_location(build.MODULE_NAME, build.build(Target.of_this_machine()))
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

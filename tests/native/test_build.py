@@ -1,0 +1,102 @@
+"""The build cache, on a source tree of one small file."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from engine.errors import UserError
+from engine.native import build as building
+from engine.native.target import Target
+
+CPU = Target(())
+
+
+@pytest.fixture
+def answer(tmp_path, monkeypatch):
+    """Writes a source whose one function returns the given expression. The folders have spaces in their names."""
+    (tmp_path / "my sources").mkdir()
+    monkeypatch.setattr(building, "shipped", lambda _: tmp_path / "my sources")
+    monkeypatch.setenv("BERT_ENGINE_CACHE", str(tmp_path / "my cache"))
+
+    def write(expression):
+        source = tmp_path / "my sources" / "answer.cpp"
+        source.write_text(f'extern "C" __attribute__((visibility("default"))) int answer() {{ return {expression}; }}')
+        os.utime(source, (0, 0))  # as an installer may leave it
+
+    return write
+
+
+def built_answer():
+    return ctypes.CDLL(str(building.build(CPU))).answer()
+
+
+def test_a_changed_source_is_rebuilt_whatever_its_date(answer):
+    answer(1)
+    assert built_answer() == 1
+    answer(2)
+    assert not building.is_built(CPU)
+    assert built_answer() == 2
+
+
+def test_a_warm_cache_needs_no_compiler(answer, monkeypatch):
+    answer(1)
+    library = building.build(CPU)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert building.build(CPU) == library
+    answer(2)
+    with pytest.raises(UserError, match="no-such-compiler"):
+        building.build(CPU)
+
+
+def test_builds_that_start_together_compile_once(answer, capsys):
+    answer(3)
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(building.build, [CPU] * 4))) == 1
+    assert capsys.readouterr().err.count("building the extension") == 1
+
+
+def test_a_compiler_error_is_quoted_and_nothing_is_published(answer):
+    answer("undeclared")
+    with pytest.raises(UserError, match=r"(?s)build\.log.*undeclared"):
+        building.build(CPU)
+    assert not building.is_built(CPU)
+
+
+def test_a_killed_build_does_not_block_the_next(answer, tmp_path):
+    answer(4)
+    compiler, started = tmp_path / "slow-compiler", tmp_path / "started"
+    compiler.write_text(f"#!/bin/sh\ntouch '{started}'\nsleep 3\nexit 1\n")
+    compiler.chmod(0o755)
+    program = (
+        "import pathlib, sys; from engine.native import build, target;"
+        "build.shipped = lambda _: pathlib.Path(sys.argv[1]); build.build(target.Target(()))"
+    )
+    command, environment = (
+        [sys.executable, "-c", program, tmp_path / "my sources"],
+        {**os.environ, "CXX": str(compiler)},
+    )
+    with subprocess.Popen(command, env=environment, start_new_session=True) as victim:
+        while not started.exists():
+            assert victim.poll() is None
+            time.sleep(0.05)
+        os.killpg(victim.pid, signal.SIGKILL)
+    assert built_answer() == 4
+
+
+def test_a_cache_that_cannot_be_written_names_the_setting(answer, tmp_path, monkeypatch):
+    answer(1)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("BERT_ENGINE_CACHE", str(tmp_path / "file" / "cache"))
+    with pytest.raises(UserError, match="BERT_ENGINE_CACHE"):
+        building.build(CPU)
+
+
+def test_each_target_has_a_cache_entry_of_its_own():
+    targets = [CPU, Target((80,)), Target((80, 90)), Target((), "other"), Target((), extra_flags=("-g",))]
+    assert len({target.name for target in targets}) == len(targets)
