@@ -1,12 +1,13 @@
 // The table of activations, and the chain behind the standalone fused ops.
 #pragma once
 
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <array>
 
-#include "ops/chain.h"
+#include "ops/chain_autograd.h"
 
 namespace engine {
 namespace chain_binding {
@@ -26,6 +27,12 @@ ops::Chain chain(const std::array<OptionalTensor, size>& in, Name activation, in
           ops::Keep(keep)};
 }
 
+inline at::Tensor differentiable(const Six<OptionalTensor>& inputs, Name activation,
+                                 std::optional<at::ScalarType> autocast, const ops::ChainParameters& copies,
+                                 std::function<ops::ChainParameters()> destinations) {
+  return ops::differentiable_chain(chain(inputs, activation, 0), autocast, {copies, std::move(destinations)});
+}
+
 inline auto forward(const Six<OptionalTensor>& inputs, Name activation, int keep) {
   const auto [output, saved] = ops::chain_forward(chain(inputs, activation, keep));
   return std::tuple(output, saved.kept, saved.activated);
@@ -33,10 +40,10 @@ inline auto forward(const Six<OptionalTensor>& inputs, Name activation, int keep
 
 // `saved` holds the inputs, and then the two tensors of ops::ChainSaved.
 inline Six<at::Tensor> backward(const at::Tensor& d_output, const std::array<OptionalTensor, 8>& saved, Name activation,
-                                int keep, const Six<bool>& wanted, const Six<OptionalTensor>& destinations, bool fp32) {
-  const auto request = [&](int i) { return ops::Request{wanted[i], tensor(destinations[i])}; };
+                                int keep, const Six<bool>& wanted) {
+  const auto request = [&](int i) { return ops::Request{wanted[i], {}}; };
   const auto d = ops::chain_backward(chain(saved, activation, keep), {tensor(saved[6]), tensor(saved[7])}, d_output,
-                                     {request(0), request(1), request(2), request(3), request(4), request(5)}, fp32);
+                                     {request(0), request(1), request(2), request(3), request(4), request(5)}, false);
   return {d.x, d.up, d.first_weight, d.first_bias, d.second_weight, d.second_bias};
 }
 
@@ -49,6 +56,7 @@ inline void bind_dense(pybind11::module_& module) {
     return names;
   });
   module.def("is_gated", [](std::string_view name) { return is_gated(activation_named(name)); });
+  module.def("chain", chain_binding::differentiable, pybind11::call_guard<pybind11::gil_scoped_release>());
   module.def("chain_forward", chain_binding::forward, pybind11::call_guard<pybind11::gil_scoped_release>());
   module.def("chain_backward", chain_binding::backward, pybind11::call_guard<pybind11::gil_scoped_release>());
 }

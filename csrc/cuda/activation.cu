@@ -1,4 +1,5 @@
 #include "cuda/common.cuh"
+#include "cuda/unrolled.cuh"
 #include "kernels/activation.h"
 
 namespace engine::kernels {
@@ -36,8 +37,7 @@ template <bool gated, class T>
 __device__ __forceinline__ void evaluate(Activation activation, const Pack<T>& x, Wide<T> (&values)[kPack],
                                          Wide<T> (&slopes)[kPack]) {
   with_curve<Wide<T>, gated ? Family::gated : Family::plain>(activation, [&](auto curve) {
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) {
+    UNROLLED(i, kPack) {
       const auto point = curve(Wide<T>(x.at[i]));
       values[i] = point.value, slopes[i] = point.slope;
     }
@@ -49,18 +49,15 @@ __global__ void __launch_bounds__(kWarps * 32) activate(const Activate args) {
   const Place<T, aligned> place(args.rows, args.columns);
   for (int64_t row = place.first_row; row < place.end_row; row += kInFlight * kWarps) {
     Pack<T> input[kInFlight], up[kInFlight];
-#pragma unroll
-    for (int r = 0; r < kInFlight; ++r) {
+    UNROLLED(r, kInFlight) {
       input[r] = place.load(args.input, row + r * kWarps);
       if constexpr (gated) up[r] = place.load(args.up, row + r * kWarps);
     }
-#pragma unroll
-    for (int r = 0; r < kInFlight; ++r) {
+    UNROLLED(r, kInFlight) {
       Wide<T> values[kPack], slopes[kPack];
       evaluate<gated>(args.activation, input[r], values, slopes);
       if constexpr (gated) {
-#pragma unroll
-        for (int i = 0; i < kPack; ++i) values[i] *= Wide<T>(up[r].at[i]);
+        UNROLLED(i, kPack) values[i] *= Wide<T>(up[r].at[i]);
       } else {
         place.store(args.slope, row + r * kWarps, slopes);
       }
@@ -76,8 +73,7 @@ __device__ void store_strip(const Real (&sums)[kPack], Real* into, int64_t colum
   __shared__ Real of_warp[kWarps][kPack][32];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kPack; ++i) of_warp[warp][i][lane] = sums[i];
+  UNROLLED(i, kPack) of_warp[warp][i][lane] = sums[i];
   __syncthreads();
   Real total = 0;
   for (int w = 0; w < kWarps; ++w) total += of_warp[w][warp][lane];
@@ -92,23 +88,19 @@ __global__ void __launch_bounds__(kWarps * 32) activate_backward(const ActivateB
   Real input_sums[kPack] = {}, up_sums[kPack] = {};
   for (int64_t row = place.first_row; row < place.end_row; row += kInFlight * kWarps) {
     Pack<T> d_output[kInFlight], input[kInFlight], up[kInFlight];
-#pragma unroll
-    for (int r = 0; r < kInFlight; ++r) {
+    UNROLLED(r, kInFlight) {
       d_output[r] = place.load(args.d_output, row + r * kWarps);
       input[r] = place.load(args.input, row + r * kWarps);
       if constexpr (gated) up[r] = place.load(args.up, row + r * kWarps);
     }
-#pragma unroll
-    for (int r = 0; r < kInFlight; ++r) {
+    UNROLLED(r, kInFlight) {
       Real values[kPack], d_input[kPack], d_up[kPack];
       if (!gated && args.input_is_slope) {
-#pragma unroll
-        for (int i = 0; i < kPack; ++i) values[i] = 0, d_input[i] = Real(input[r].at[i]);
+        UNROLLED(i, kPack) values[i] = 0, d_input[i] = Real(input[r].at[i]);
       } else {
         evaluate<gated>(args.activation, input[r], values, d_input);
       }
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) {
+      UNROLLED(i, kPack) {
         d_input[i] *= Real(d_output[r].at[i]);
         if constexpr (gated) {
           d_up[i] = values[i] * Real(d_output[r].at[i]);

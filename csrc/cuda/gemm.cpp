@@ -73,17 +73,20 @@ std::shared_ptr<Blas> blas_of(at::Device device) {
 namespace {
 
 // The token count rounded up to four significant bits. Plans are made for that count, whichever member comes first.
+// Small counts stand alone, since the best way to split a sum changes quickly among them.
 Problem bucket_of(Problem problem) {
+  if (problem.tokens <= 128) return problem;
   int64_t step = 1;
   while (problem.tokens > 16 * step) step *= 2;
   problem.tokens = round_up(problem.tokens, step);
   return problem;
 }
 
-// The candidates take turns, since the clock of a GPU at its power limit drifts. They write to a scratch output, so
-// one that accumulates is left alone.
+// The candidates take short turns, since the clock of a GPU at its power limit drifts. They write to a scratch output,
+// so one that accumulates is left alone.
 Algorithm fastest(const std::vector<Algorithm>& candidates, Matmul& matmul, const Gemm& gemm, const Context& context) {
-  constexpr int kRounds = 5, kLaunches = 8;
+  constexpr int kRounds = 21, kLaunches = 2;
+  constexpr float kMargin = 1.04f;
   const Tensor scratch = context.temporary(gemm.output.sizes(), gemm.output.scalar_type());
   std::vector<Algorithm> usable;
   std::copy_if(candidates.begin(), candidates.end(), std::back_inserter(usable), [&](const Algorithm& candidate) {
@@ -107,6 +110,7 @@ Algorithm fastest(const std::vector<Algorithm>& candidates, Matmul& matmul, cons
     std::sort(times.begin(), times.end());
     medians.push_back(times[kRounds / 2]);
   }
+  medians.front() /= kMargin;  // a smaller lead over the first suggestion does not carry over from a trial to real work
   return usable[std::min_element(medians.begin(), medians.end()) - medians.begin()];
 }
 

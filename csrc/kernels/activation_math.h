@@ -93,24 +93,18 @@ HOST_DEVICE Point<double> gelu(double x) {
   const double below = 0.5 * erfc(-0.7071067811865476 * x);
   return {x * below, below + x * 0.3989422804014327 * exp(-0.5 * x * x)};
 }
-// With a = |x|, the polynomials are minimax fits of log2 Phi(-a) and of gelu'(-a) / Phi(-a). They put the value within
-// 2e-8 and the slope within 6e-8 (`half`: 7e-7 and 4e-5), for one exponential where erf and the density take two.
+// The polynomials are minimax fits of log2 Phi(-|x|), which put the value within 2e-8 (`half`: 7e-7) at a third of the
+// cost of erf. They fall without bound as |x| grows, so they need no clamp.
 template <Accuracy accuracy>
 HOST_DEVICE Point<float> gelu(float x) {
-  constexpr float kTailIsZero = 14.f;
-  const float a = fabsf(x) < kTailIsZero ? fabsf(x) : kTailIsZero;
-  float log_tail, ratio;
-  if constexpr (accuracy == Accuracy::half) {
-    log_tail = polynomial(a, -1.f, -1.15107016f, -0.459368185f, -0.0523880645f, 0.0073006795f, -0.000502870765f);
-    ratio = polynomial(a, 1.f, -0.796416516f, -0.645255348f, -0.0947827546f, 0.0115122877f);
-  } else {
-    log_tail = polynomial(a, -1.f, -1.15110604f, -0.459198281f, -0.0525336155f, 0.00712686899f, -0.000191706782f,
-                          -0.000161292379f, 3.37374866e-05f, -2.33491954e-06f);
-    ratio = polynomial(a, 1.f, -0.797888957f, -0.636551492f, -0.109350979f, 0.0199286709f, -0.000796204834f,
-                       -0.000616586055f, 0.000152596368f, -1.20628853e-05f);
-  }
-  const float tail = power_of_two(log_tail);
-  return {positive_part(x) - a * tail, x > 0 ? 1.f - tail * ratio : tail * ratio};
+  const float a = std::abs(x);
+  const float tail = power_of_two(
+      accuracy == Accuracy::half
+          ? polynomial(a, -1.f, -1.15107016f, -0.459368185f, -0.0523880645f, 0.0073006795f, -0.000502870765f)
+          : polynomial(a, -1.f, -1.15110604f, -0.459198281f, -0.0525336155f, 0.00712686899f, -0.000191706782f,
+                       -0.000161292379f, 3.37374866e-05f, -2.33491954e-06f));
+  const float below = x > 0 ? 1.f - tail : tail, density = power_of_two(-0.72134752f * x * x - 1.32574806f);
+  return {x * below, below + x * density};
 }
 
 }  // namespace engine::math

@@ -2,15 +2,9 @@
 
 #include <algorithm>
 
-#include "kernels/activation.h"
 #include "ops/column_sums.h"
 
 namespace engine::ops {
-namespace {
-
-kernels::Matrix matrix(const Tensor& tensor) { return {pointer(tensor), tensor.defined() ? tensor.stride(0) : 0}; }
-
-}  // namespace
 
 Operands operands_in(const Tensor& pre_activation, Activation activation) {
   if (!is_gated(activation)) return {pre_activation, {}};

@@ -2,10 +2,19 @@
 // result may be the very tensor of an operand.
 #pragma once
 
-#include "kernels/activation_table.h"
+#include "kernels/activation.h"
 #include "ops/context.h"
 
 namespace engine::ops {
+
+inline kernels::Matrix matrix(const Tensor& tensor) {
+  return {pointer(tensor), tensor.defined() ? tensor.stride(0) : 0};
+}
+
+// Whether the rows lie apart, each on a multiple of 8 elements from an aligned start.
+inline bool has_aligned_rows(const Tensor& matrix) {
+  return matrix.stride(0) % 8 == 0 && matrix.stride(0) >= matrix.size(1) && is_aligned(matrix.data_ptr());
+}
 
 // What an activation reads, or the gradients of that.
 struct Operands {

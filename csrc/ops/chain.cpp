@@ -10,15 +10,18 @@
 namespace engine::ops {
 namespace {
 
-// The rows of a tensor, each contiguous. The halves of one tensor need no copy.
-Tensor strided_rows(const Tensor& tensor) {
-  if (!tensor.defined()) return tensor;
-  const int64_t rows = c10::multiply_integers(tensor.sizes().begin(), tensor.sizes().end() - 1);
-  const Tensor matrix = tensor.dim() == 2 ? tensor : tensor.reshape({rows, tensor.size(-1)});
-  return matrix.stride(1) == 1 ? matrix : matrix.contiguous();
+Tensor as_matrix(const Tensor& tensor) {
+  if (!tensor.defined() || tensor.dim() == 2) return tensor;
+  return tensor.reshape({c10::multiply_integers(tensor.sizes().begin(), tensor.sizes().end() - 1), tensor.size(-1)});
 }
 
-Tensor rows_of(const Tensor& tensor) { return dense(strided_rows(tensor)); }
+Tensor rows_of(const Tensor& tensor) { return dense(as_matrix(tensor)); }
+
+// Rows that the kernels read as well as contiguous ones stay where they are, as the halves of one tensor do.
+Tensor strided_rows(const Tensor& tensor) {
+  const Tensor matrix = as_matrix(tensor);
+  return matrix.stride(1) == 1 && (matrix.size(1) % 8 || has_aligned_rows(matrix)) ? matrix : dense(matrix);
+}
 
 // `matrix` with the leading dimensions of `like`.
 Tensor shaped(const Tensor& matrix, const Tensor& like) {
@@ -65,13 +68,13 @@ Operands gated_backward(const Chain& chain, const Tensor& d_output, const ChainI
     if (d_weight) linear_weight_gradient(d_output, gated_product(chain, context), d_weight, context);
     return {};
   }
-  const Tensor d_product = linear_input_gradient(d_output, dense(chain.second_weight), {}, context);
-  const auto place = [&](const Request& request) {
-    return request.wanted ? context.take(d_product.sizes(), d_product.scalar_type()) : Tensor();
+  const Operands operands{strided_rows(chain.x), strided_rows(chain.up)};
+  const auto place = [&](bool wanted) {
+    return wanted ? context.take(operands.input.sizes(), d_output.scalar_type()) : Tensor();
   };
-  const ActivationResults results{{place(requests.x), place(requests.up)}, d_weight ? d_product : Tensor(), {}};
-  activate_backward(*chain.activation, d_product, {strided_rows(chain.x), strided_rows(chain.up)}, false, results,
-                    context);
+  const ActivationResults results{{place(requests.x.wanted), place(requests.up.wanted)}, place(bool(d_weight)), {}};
+  linear_activation_gradient(d_output, dense(chain.second_weight), *chain.activation, operands, false, results,
+                             context);
   linear_weight_gradient(d_output, results.output, d_weight, context);
   return results.gradients;
 }
@@ -89,7 +92,6 @@ Tensor first_output_gradient(const Chain& chain, const Tensor& kept, const Tenso
                                       context)
         .d_pre_activation;
   }
-  TORCH_INTERNAL_ASSERT(chain.keep == Keep::pre_activation);
   Tensor gradient = context.take(kept.sizes(), kept.scalar_type());
   activate_backward(activation, d_output, operands_in(kept, activation), false,
                     {operands_in(gradient, activation), {}, d_bias}, context);
@@ -109,8 +111,9 @@ ChainOutput chain_forward(const Chain& chain) {
   if (!first.weight.defined()) return {shaped(linear(gated_product(chain, context), second, context), chain.x), {}};
   if (!chain.activation) return {shaped(linear(rows_of(chain.x), first, context), chain.x), {}};
 
-  const auto [activated, kept] =
-      linear_activation(rows_of(chain.x), first, *chain.activation, chain.keep, context, context);
+  // With no GEMM to fuse it into, the activation's backward waits for memory, and a kept slope would save nothing.
+  const Keep keep = chain.keep == Keep::fastest && !second.weight.defined() ? Keep::pre_activation : chain.keep;
+  const auto [activated, kept] = linear_activation(rows_of(chain.x), first, *chain.activation, keep, context, context);
   if (!second.weight.defined()) return {shaped(activated, chain.x), {shaped(kept, chain.x), {}}};
   return {shaped(linear(activated, second, context), chain.x), {shaped(kept, chain.x), shaped(activated, chain.x)}};
 }

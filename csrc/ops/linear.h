@@ -1,8 +1,7 @@
 // The linear op, alone and fused with an activation. Matrices are contiguous, and all operands have one type.
 #pragma once
 
-#include "kernels/activation_table.h"
-#include "ops/context.h"
+#include "ops/activation.h"
 
 namespace engine::ops {
 
@@ -47,6 +46,12 @@ struct ActivationGradient {
 ActivationGradient linear_activation_gradient(const Tensor& d_output, const Tensor& weight, const Tensor& kept,
                                               Activation activation, Keep keep, bool recompute, const Gradient& d_bias,
                                               const Context& context);
+
+// The same for operands that lie anywhere, and results that the caller has made: `activate_backward` of
+// d_output W.
+void linear_activation_gradient(const Tensor& d_output, const Tensor& weight, Activation activation,
+                                const Operands& operands, bool input_is_slope, const ActivationResults& results,
+                                const Context& context);
 
 // Which kernels `linear_activation` takes for such a weight, and why, in a few words.
 std::string explain_linear_activation(at::Device device, at::ScalarType type, int64_t in, int64_t out,

@@ -1,5 +1,6 @@
 """Runs a chain of linear, activation and linear under autograd, autocast and an Engine's loans."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,9 +8,10 @@ from torch import Tensor
 
 from engine.native import extension
 from engine.ops import chain_calls as calls
+from engine.ops import loans
 from engine.ops.chain_calls import Inputs, Tensors
-from engine.ops.first_order import first_order_only
-from engine.ops.loans import compute_weights, gradient_destinations
+
+_NO_COPIES = (None,) * 4
 
 
 def require_tensors(**arguments: object) -> None:
@@ -20,47 +22,32 @@ def require_tensors(**arguments: object) -> None:
             raise TypeError(f"{name} must be {needed}; got {type(value).__name__}")
 
 
-def run(inputs: Inputs, activation: str | None) -> Tensor:
-    if not torch.is_grad_enabled():
-        return calls.forward(in_compute_type(inputs), activation, calls.KEEP_NOTHING)[0]
-    if not torch.compiler.is_compiling():
-        return _Chain.apply(*inputs, activation)
-    wanted = [tensor is not None and tensor.requires_grad for tensor in inputs]
-    return calls.forward(in_compute_type(inputs), activation, calls.keep_for(inputs, activation, wanted))[0]
+def _autocast_type(x: Tensor) -> torch.dtype | None:
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 def in_compute_type(tensors: Any) -> Tensors:
     """Under autocast, casts what `F.linear` would: every floating-point tensor but a float64 one."""
-    device = "cuda" if tensors[0].is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device):
+    dtype = _autocast_type(tensors[0])
+    if dtype is None:
         return tensors
-    dtype = torch.get_autocast_dtype(device)
-    if not torch.compiler.is_compiling():
-        tensors = compute_weights(tensors, dtype)
     return [t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
 
 
-class _Chain(torch.autograd.Function):
-    """Casts inside, so that the GEMM itself gives an fp32 parameter its fp32 gradient."""
+def run(inputs: Inputs, activation: str | None) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _run_traced(inputs, activation)
+    dtype = _autocast_type(inputs.x)
+    if not loans.are_active():
+        return extension().chain(inputs, activation, dtype, _NO_COPIES, None)
+    parameters: Any = inputs[2:]
+    copies = _NO_COPIES if dtype is None else loans.compute_weights(parameters, dtype)
+    return extension().chain(inputs, activation, dtype, copies, partial(loans.gradient_destinations, parameters))
 
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        inputs, activation, wanted = arguments[:-1], arguments[-1], ctx.needs_input_grad[:-1]
-        keep = calls.keep_for(inputs, activation, wanted)
-        operands = in_compute_type(inputs)
-        output, kept, activated = extension().chain_forward(operands, activation, keep)
-        ctx.save_for_backward(*calls.needed_by_backward(operands, kept, activated, wanted))
-        # A loan is found by its parameter's id. Only leaves are held, since holding more would keep them alive.
-        ctx.parameters = [p if p is not None and p.is_leaf else None for p in inputs[2:]]
-        ctx.call = activation, keep, wanted
-        ctx.was_cast = operands is not inputs and any(p is not None and p.dtype == torch.float32 for p in inputs[2:])
-        return output
 
-    @staticmethod
-    def backward(ctx: Any, d_output: Tensor) -> Any:  # type: ignore[override]
-        saved, destinations = ctx.saved_tensors, [None, None, *gradient_destinations(ctx.parameters)]
-        gradients = extension().chain_backward(d_output, saved, *ctx.call, destinations, ctx.was_cast)
-        if torch.is_grad_enabled():
-            unsaved = torch.empty(0, requires_grad=True)  # stands for the inputs that forward did not keep
-            gradients = first_order_only(gradients, [d_output, unsaved, *saved])
-        return *gradients, None
+def _run_traced(inputs: Inputs, activation: str | None) -> Tensor:
+    before_activation = activation is not None and inputs.first_weight is not None
+    wanted = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs[:4])
+    keep = calls.KEEP_FASTEST if before_activation and wanted else calls.KEEP_NOTHING
+    return calls.forward(in_compute_type(inputs), activation, keep)[0]

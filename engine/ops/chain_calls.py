@@ -26,9 +26,6 @@ class Inputs(NamedTuple):
     second_bias: Tensor | None = None
 
 
-NO_DESTINATIONS = (None,) * len(Inputs._fields)
-
-
 def forward(inputs: Tensors, activation: str | None, keep: int) -> Sequence[Any]:
     """The output, what the activation kept, and the second linear op's input. Not differentiable in eager mode."""
     if torch.compiler.is_compiling():
@@ -39,29 +36,10 @@ def forward(inputs: Tensors, activation: str | None, keep: int) -> Sequence[Any]
 def backward(
     d_output: Tensor, saved: Tensors, activation: str | None, keep: int, wanted: Sequence[bool]
 ) -> Sequence[Any]:
-    """A gradient or None for each input. `saved` is what `needed_by_backward` gives."""
+    """A gradient or None for each input. `saved` holds the inputs, and then forward's other two results."""
     if torch.compiler.is_compiling():
         return _compiled_backward(d_output, saved, activation, keep, wanted)
-    return extension().chain_backward(d_output, saved, activation, keep, wanted, NO_DESTINATIONS, False)
-
-
-def keep_for(inputs: Tensors, activation: str | None, wanted: Sequence[bool]) -> int:
-    _, _, first_weight, _, second_weight, _ = inputs
-    if activation is None or first_weight is None or not any(wanted[:4]):
-        return KEEP_NOTHING
-    # With no GEMM to fuse it into, the activation's backward waits for memory, and a kept slope would save nothing.
-    return KEEP_PRE_ACTIVATION if second_weight is None else KEEP_FASTEST
-
-
-def needed_by_backward(
-    inputs: Tensors, kept: Tensor | None, activated: Tensor | None, wanted: Sequence[bool]
-) -> Tensors:
-    """The inputs, `kept` and `activated`, with None for those that the wanted gradients do not depend on."""
-    x, up, first_weight, _, second_weight, _ = inputs
-    _, _, of_first_weight, _, of_second_weight, _ = wanted
-    if up is None and not of_first_weight:
-        x = None
-    return x, up, first_weight, None, second_weight, None, kept, activated if of_second_weight else None
+    return extension().chain_backward(d_output, saved, activation, keep, wanted)
 
 
 def _results_made(inputs: Tensors, keep: int) -> list[bool]:
@@ -94,7 +72,7 @@ def _forward_op(
 def _backward_op(
     d_output: Tensor, saved: Sequence[Tensor | None], activation: str | None, keep: int, wanted: Sequence[bool]
 ) -> list[Tensor]:
-    gradients = extension().chain_backward(d_output, saved, activation, keep, wanted, NO_DESTINATIONS, False)
+    gradients = extension().chain_backward(d_output, saved, activation, keep, wanted)
     return [gradient for gradient in gradients if gradient is not None]
 
 
@@ -131,7 +109,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     ctx.wanted = [tensor is not None and tensor.requires_grad for tensor in tensors]
     _, kept, activated = _spread(output, _results_made(tensors, ctx.keep))
     ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*needed_by_backward(tensors, kept, activated, ctx.wanted))
+    ctx.save_for_backward(*tensors, kept, activated)
 
 
 def _differentiate(ctx: Any, d_results: Sequence[Tensor]) -> tuple[Tensor | None, ...]:

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import engine
+from engine.ops.loans import Loan, lend
 from tests.ops.reference import KINDS, assert_matches_reference, assert_same, results, two_layers
 
 pytestmark = pytest.mark.gpu
@@ -26,10 +28,17 @@ def test_partial_tiles_and_many_tiles(name, rows, features, dtype):
     assert_matches_reference(op, op.arguments((rows,), features, "cuda", dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("rows, features", [(30_001, (520, 0, 776)), (16_379, (1016, 0, 1016))])
+def test_large_shallow_products(rows, features, dtype):
+    op = KINDS["dense"]
+    assert_matches_reference(op, op.arguments((rows,), features, "cuda", dtype))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_every_member_of_a_bucket_of_token_counts(dtype):
     op = KINDS["dense"]
-    for rows in [*range(1, 40), 961, 1023, 1024, 1025, 15361, 16383]:
+    for rows in [*range(1, 20), 128, 129, 143, 961, 1023, 1024, 1025, 15361, 16383]:
         assert_matches_reference(op, op.arguments((rows,), (256, 0, 384), "cuda", dtype))
 
 
@@ -39,6 +48,23 @@ def test_results_repeat_bit_for_bit(op):
     first = results(op.ours, arguments)
     for _ in range(3):
         assert_same(results(op.ours, arguments), first)
+
+
+def test_timed_algorithms_add_once_and_reach_nobody_else():
+    options = {"hidden_size": 384, "heads": 6, "attn_dropout_ratio": 0, "hidden_dropout_ratio": 0}
+    default, timed = (engine.create_layer({**options, "test_gemm": flag}).cuda() for flag in (False, True))
+    timed.load_state_dict(default.state_dict())
+    x, d_output = torch.randn(2, 7, 331, 384, device="cuda")
+
+    def gradients_added_to_ones(layer):
+        sums = {id(parameter): torch.ones_like(parameter) for parameter in layer.parameters()}
+        with lend({key: Loan(None, into) for key, into in sums.items()}):
+            layer(x).backward(d_output)
+        return list(sums.values())
+
+    before = gradients_added_to_ones(default)
+    torch.testing.assert_close(gradients_added_to_ones(timed), before, rtol=1e-3, atol=1e-3)
+    assert_same(gradients_added_to_ones(default), before)
 
 
 def test_fp32_follows_the_tf32_setting(monkeypatch):

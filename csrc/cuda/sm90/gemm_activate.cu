@@ -1,95 +1,125 @@
-#include "cuda/sm90/gemm_pieces.cuh"
+// The epilogues that only write: a plain product's, and an activation's.
+#include "cuda/sm90/gemm_epilogue.cuh"
 
-namespace engine::kernels {
-namespace {
+namespace engine::sm90::gemm {
 
-using namespace cuda;
-using namespace cuda::sm90;
-using namespace cuda::sm90::gemm;
+constexpr int kSlots = 2;  // a warp fills one buffer while the other is being stored
+
+struct PlainArguments {
+  CUtensorMap output;
+  kernels::PlainGemm gemm;
+};
+
+template <class T, int slabs, Major major>
+struct Plain {
+  static constexpr int kSlabs = slabs;
+  static constexpr bool kStartsSums = true;
+  using Stage = gemm::Stage<T, slabs, major>;
+  using Arguments = PlainArguments;
+
+  struct Shared {
+    Piece<T> output[kWarps][kSlots];
+
+    __device__ void initialize() {}
+  };
+
+  const Arguments& arguments;
+  Shared& shared;
+  int warp;
+
+  __device__ __forceinline__ void start(Corner tile, Accumulators<slabs>& sums) const {
+    start_from_bias<T>(arguments.gemm.bias, arguments.gemm.columns, tile, sums);
+  }
+
+  __device__ __forceinline__ void finish(Corner tile, const Accumulators<slabs>& sums) const {
+    for_each_piece(sums, [&](int piece, const PieceSums& values) {
+      Piece<T>& output = shared.output[warp][piece % kSlots];
+      await_stores<kSlots - 1>();
+      UNROLLED(pack, kPiecePacks) output.write(pack, values[pack]);
+      start_stores([&] { output.store(arguments.output, corner_of<slabs>(tile, piece, warp)); });
+    });
+  }
+};
 
 struct ForwardArguments {
   CUtensorMap output, kept;
-  GemmActivate gemm;
+  kernels::GemmActivate gemm;
 };
 
-template <class T>
-class Forward {
- public:
-  static constexpr Major kWeightMajor = Major::K;
+template <class T, int slabs>
+struct Forward {
+  static constexpr int kSlabs = slabs;
   static constexpr bool kStartsSums = true;
+  using Stage = gemm::Stage<T, slabs, Major::K>;
   using Arguments = ForwardArguments;
 
-  static constexpr int kSlots = 2;
-  static_assert(kPieces % kSlots == 0, "a tile must start on the slot that has waited longest");
   struct Shared {
-    struct Slot {
-      Piece output, kept;
-    } slots[kGroups * kGroupWarps][kSlots];
+    Piece<T> output[kWarps][kSlots], kept[kWarps][kSlots];
+
+    __device__ void initialize() {}
   };
 
-  static __device__ void initialize(Shared&) {}
+  const Arguments& arguments;
+  Shared& shared;
+  int warp;
 
-  __device__ Forward(const Arguments& arguments, Shared& shared, int warp)
-      : arguments_(arguments), shared_(shared), warp_(warp) {}
-
-  // The sums start from the bias, so its load waits while the other group has the tensor cores.
-  __device__ __forceinline__ void start(Tile tile, Accumulators& sums) const {
-    struct alignas(4) Pair {
-      T at[2];
-    };
-    const GemmActivate& gemm = arguments_.gemm;
-    const int first = tile.column + threadIdx.x % 4 * 2, columns = gemm.bias ? gemm.columns : 0;
-#pragma unroll
-    for (int j = 0; j < kTileColumns / 8; ++j) {
-      const Pair bias = first + 8 * j < columns ? static_cast<const Pair*>(gemm.bias)[first / 2 + 4 * j] : Pair{};
-#pragma unroll
-      for (int i = 0; i < 4 * kSlabs; ++i) sums[i / 4][4 * j + i % 4] = float(bias.at[i % 2]);
-    }
+  __device__ __forceinline__ void start(Corner tile, Accumulators<slabs>& sums) const {
+    start_from_bias<T>(arguments.gemm.bias, arguments.gemm.columns, tile, sums);
   }
 
-  __device__ __forceinline__ void finish(Tile tile, const Accumulators& sums) const {
-    with_curve<float, Family::plain, math::Accuracy::half>(arguments_.gemm.activation, [&](auto curve) {
-      arguments_.gemm.kept_is_slope ? activate<true>(tile, sums, curve) : activate<false>(tile, sums, curve);
+  __device__ __forceinline__ void finish(Corner tile, const Accumulators<slabs>& sums) const {
+    with_curve<float, Family::plain, math::Accuracy::half>(arguments.gemm.activation, [&](auto curve) {
+      arguments.gemm.keep_slope ? activate<true>(tile, sums, curve) : activate<false>(tile, sums, curve);
     });
   }
 
- private:
   template <bool keep_slope, class Curve>
-  __device__ __forceinline__ void activate(Tile tile, const Accumulators& sums, Curve curve) const {
-    // Tested even where it must be true: with no branch, ptxas computes pieces ahead and runs out of registers.
-    const bool keep = arguments_.gemm.kept;
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      auto& slot = shared_.slots[warp_][piece % kSlots];
+  __device__ __forceinline__ void activate(Corner tile, const Accumulators<slabs>& sums, Curve curve) const {
+    const bool keep = keep_slope || arguments.gemm.kept.data;
+    loop_over_pieces(sums, [&](int piece, const PieceSums& x) {
+      Piece<T>& output = shared.output[warp][piece % kSlots];
+      Piece<T>& kept = shared.kept[warp][piece % kSlots];
       await_stores<kSlots - 1>();
-#pragma unroll
-      for (int pack = 0; pack < kPiecePacks; ++pack) {
-        float values[kPack], kept[kPack];
-#pragma unroll
-        for (int i = 0; i < kPack; ++i) {
-          const float x = sums_of(sums, piece, pack)[i];
-          const math::Point<float> point = curve(x);
-          values[i] = point.value, kept[i] = keep_slope ? point.slope : x;
+      UNROLLED(pack, kPiecePacks) {
+        float values[kPack], slopes[kPack];
+        UNROLLED(i, kPack) {
+          const math::Point<float> point = curve(x[pack][i]);
+          values[i] = point.value, slopes[i] = point.slope;
         }
-        slot.output.write(pack, narrow<T>(values));
-        if (keep) slot.kept.write(pack, narrow<T>(kept));
+        output.write(pack, values);
+        if constexpr (keep_slope) kept.write(pack, slopes);
       }
-      start_copies([&] {
-        slot.output.store(arguments_.output, corner_of(tile, piece, warp_));
-        if (keep) slot.kept.store(arguments_.kept, corner_of(tile, piece, warp_));
+      if (!keep_slope && keep) {
+        UNROLLED(pack, kPiecePacks) kept.write(pack, x[pack]);
+      }
+      start_stores([&] {
+        output.store(arguments.output, corner_of<slabs>(tile, piece, warp));
+        if (keep) kept.store(arguments.kept, corner_of<slabs>(tile, piece, warp));
       });
-    }
+    });
   }
-
-  const Arguments& arguments_;
-  Shared& shared_;
-  int warp_;
 };
 
-}  // namespace
+}  // namespace engine::sm90::gemm
+
+namespace engine::kernels {
+
+using namespace sm90::gemm;
+
+void PlainGemm::on_cuda(const Gpu& gpu) const {
+  const PlainArguments arguments{piece_map(output, *this), *this};
+  dispatch_tile(*this, [&](auto tag, auto slabs) {
+    using T = typename decltype(tag)::type;
+    forward ? launch<Plain<T, slabs.value, Major::K>>(*this, arguments, gpu)
+            : launch<Plain<T, slabs.value, Major::MN>>(*this, arguments, gpu);
+  });
+}
 
 void GemmActivate::on_cuda(const Gpu& gpu) const {
-  launch<Forward>(*this, ForwardArguments{piece_map(output, *this), piece_map(kept, *this), *this}, gpu);
+  const ForwardArguments arguments{piece_map(output, *this), piece_map(kept, *this), *this};
+  dispatch_tile(*this, [&](auto tag, auto slabs) {
+    launch<Forward<typename decltype(tag)::type, slabs.value>>(*this, arguments, gpu);
+  });
 }
 
 }  // namespace engine::kernels

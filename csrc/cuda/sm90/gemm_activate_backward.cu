@@ -1,151 +1,181 @@
-#include "cuda/sm90/gemm_pieces.cuh"
+// The epilogue that takes a gradient back through an activation, and sums its columns for the bias.
+#include "cuda/sm90/gemm_epilogue.cuh"
 
-namespace engine::kernels {
-namespace {
+namespace engine::sm90::gemm {
 
-using namespace cuda;
-using namespace cuda::sm90;
-using namespace cuda::sm90::gemm;
+// A thread's column sums in a strip: element 2j + c belongs to column 8j + 2 (lane % 4) + c.
+struct StripSums {
+  float at[kBoxColumns / 4] = {};
 
-struct BackwardArguments {
-  CUtensorMap output, kept, recomputed;
-  GemmActivateBackward gemm;
-};
-
-// A thread's sums for a strip: element 2j + c belongs to column 8j + 2 (lane % 4) + c.
-using StripSums = float[kBoxColumns / 4];
-
-// Lanes 2 * half apart trade halves of their first 2 * half sums, and each adds up the half that it kept.
-template <int half>
-__device__ __forceinline__ void fold(StripSums& sums) {
-  const bool upper = threadIdx.x & 2 * half;
-#pragma unroll
-  for (int i = 0; i < half; ++i) {
-    const float low = sums[i], high = sums[i + half];
-    sums[i] = (upper ? high : low) + __shfl_xor_sync(kWholeWarp, upper ? low : high, 2 * half);
+  __device__ __forceinline__ void add(int pack, const float (&values)[kPack]) {
+    UNROLLED(i, kPack) at[4 * pack + i / 4 * 2 + i % 2] += values[i];
   }
-}
 
-template <class T>
-class Backward {
- public:
-  static constexpr Major kWeightMajor = Major::MN;
-  static constexpr bool kStartsSums = false;
-  using Arguments = BackwardArguments;
+  // The warp's sums of columns 2 lane and 2 lane + 1. It starts again from zero.
+  __device__ __forceinline__ float2 take() {
+    fold<8>(), fold<4>(), fold<2>();
+    const float2 result{at[0], at[1]};
+    *this = {};
+    return result;
+  }
 
-  static constexpr int kSlots = 2;
-  static_assert(kPieces % kSlots == 0, "every tile must start on the first slot");
-  struct Shared {
-    struct Buffers {
-      Piece kept[kSlots], output, recomputed;
-    } of_warp[kGroups * kGroupWarps];
-    float2 sums[kGroups][kGroupWarps][32];
-    uint64_t arrived[kGroups * kGroupWarps][kSlots];
-  };
-
-  static __device__ void initialize(Shared& shared) {
-    for (auto& of_warp : shared.arrived) {
-      for (uint64_t& barrier : of_warp) Barrier::init(&barrier, 1);
+  // Lanes 2 * half apart trade halves of their first 2 * half sums, and each adds up the half that it kept.
+  template <int half>
+  __device__ __forceinline__ void fold() {
+    const bool upper = threadIdx.x & 2 * half;
+    UNROLLED(i, half) {
+      const float low = at[i], high = at[i + half];
+      at[i] = (upper ? high : low) + __shfl_xor_sync(kWholeWarp, upper ? low : high, 2 * half);
     }
   }
+};
 
-  __device__ Backward(const Arguments& arguments, Shared& shared, int warp)
-      : arguments_(arguments), shared_(shared), warp_(warp) {}
+struct BackwardArguments {
+  static constexpr int kMostOperands = 2;  // the activation's input, and `up`
 
-  // The kept values come while the products run: into the slots, and the rest as far as the L2 cache.
-  __device__ __forceinline__ void start(Tile tile, Accumulators&) const {
+  CUtensorMap operands[kMostOperands], gradients[kMostOperands], output;
+  kernels::GemmActivateBackward gemm;
+};
+
+// What forward kept.
+enum class From { slope, input, gate_and_up };
+
+template <class T, int slabs, From from>
+struct Backward {
+  static constexpr bool kGated = from == From::gate_and_up;
+  static constexpr int kSlabs = slabs, kOperands = kGated ? 2 : 1;
+  static constexpr bool kStartsSums = false;
+  using Stage = gemm::Stage<T, slabs, Major::MN>;
+  using Arguments = BackwardArguments;
+
+  // Each slab has a slot, which takes an operand's piece, and then its gradient in the same place. A slot is filled
+  // twice a tile, so the number of the strip is the phase of its barrier.
+  static_assert(kStrips == 2);
+  struct Shared {
+    Piece<T> slots[kWarps][slabs][kOperands], output[kWarps];
+    float2 sums[kGroups][kGroupWarps][32];
+    uint64_t arrived[kWarps][slabs];
+
+    __device__ void initialize() {
+      for (int i = 0; i < kWarps * slabs; ++i) Barrier::init(&arrived[i / slabs][i % slabs], 1);
+    }
+  };
+
+  const Arguments& arguments;
+  Shared& shared;
+  int warp;
+
+  // The operands come while the products run: the first strip into the slots, the second as far as the L2 cache.
+  __device__ __forceinline__ void start(Corner tile, Accumulators<slabs>&) const {
+    await_stores<0>();
     if (cute::elect_one_sync()) {
-#pragma unroll
-      for (int piece = 0; piece < kSlots; ++piece) load(tile, piece);
-#pragma unroll
-      for (int piece = kSlots; piece < kPieces; ++piece) {
-        const Tile corner = corner_of(tile, piece, warp_);
-        cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&arguments_.kept, corner.column, corner.row);
+      UNROLLED(piece, slabs) {
+        load(tile, piece);
+        const Corner later = corner_of<slabs>(tile, slabs + piece, warp);
+        UNROLLED(k, kOperands) {
+          cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&arguments.operands[k], later.column, later.row);
+        }
       }
     }
     __syncwarp();
   }
 
-  __device__ __forceinline__ void finish(Tile tile, const Accumulators& sums) {
-    if (arguments_.gemm.kept_is_slope) {
-      scale(tile, sums, [](float slope) { return math::Point<float>{0, slope}; }, false);
+  __device__ __forceinline__ void finish(Corner tile, const Accumulators<slabs>& sums) const {
+    StripSums columns[kOperands];
+    if constexpr (from == From::slope) {
+      const auto kept_slope = [](float slope) { return math::Point<float>{0, slope}; };
+      for_each_piece(sums, [&](int piece, const PieceSums& d) { scale(tile, piece, d, kept_slope, false, columns); });
     } else {
-      with_curve<float, Family::plain, math::Accuracy::half>(
-          arguments_.gemm.activation, [&](auto curve) { scale(tile, sums, curve, arguments_.gemm.recomputed); });
+      // A gated product waits for memory, and the forward pass that it repeats had full accuracy.
+      constexpr auto kAccuracy = kGated ? math::Accuracy::full : math::Accuracy::half;
+      with_curve<float, kGated ? Family::gated : Family::plain, kAccuracy>(arguments.gemm.activation, [&](auto curve) {
+        loop_over_pieces(sums, [&](int piece, const PieceSums& d) {
+          scale(tile, piece, d, curve, arguments.gemm.output.data, columns);
+        });
+      });
     }
-    rounds_ += kPieces / kSlots;
   }
 
- private:
-  __device__ __forceinline__ void load(Tile tile, int piece) const {
-    const int slot = piece % kSlots;
-    shared_.of_warp[warp_].kept[slot].load(arguments_.kept, corner_of(tile, piece, warp_),
-                                           &shared_.arrived[warp_][slot]);
+  __device__ __forceinline__ void load(Corner tile, int piece) const {
+    auto& slot = shared.slots[warp][piece % slabs];
+    uint64_t* arrived = &shared.arrived[warp][piece % slabs];
+    Barrier::arrive_and_expect_tx(arrived, sizeof slot);
+    UNROLLED(k, kOperands) {
+      slot[k].load(arguments.operands[k], corner_of<slabs>(tile, piece, warp), arrived);
+    }
   }
 
   template <class Curve>
-  __device__ __forceinline__ void scale(Tile tile, const Accumulators& sums, Curve curve, bool recompute) const {
-    auto& buffers = shared_.of_warp[warp_];
-    StripSums strip_sums;
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      Barrier::wait(&shared_.arrived[warp_][piece % kSlots], (rounds_ + piece / kSlots) % 2);
-#pragma unroll
-      for (int pack = 0; pack < kPiecePacks; ++pack) {
-        const Pack<T> kept = buffers.kept[piece % kSlots].template read<T>(pack);
-        float values[kPack], gradients[kPack];
-#pragma unroll
-        for (int i = 0; i < kPack; ++i) {
-          const math::Point<float> point = curve(float(kept.at[i]));
-          values[i] = point.value, gradients[i] = sums_of(sums, piece, pack)[i] * point.slope;
-          float& sum = strip_sums[4 * pack + i / 4 * 2 + i % 2];
-          sum = piece % kSlabs == 0 && i % 4 < 2 ? gradients[i] : sum + gradients[i];
+  __device__ __forceinline__ void scale(Corner tile, int piece, const PieceSums& d_output, Curve curve, bool recompute,
+                                        StripSums (&columns)[kOperands]) const {
+    auto& slot = shared.slots[warp][piece % slabs];
+    Barrier::wait(&shared.arrived[warp][piece % slabs], piece / slabs);
+    UNROLLED(pack, kPiecePacks) {
+      const Pack<T> input = slot[0].read(pack), up = kGated ? slot[kOperands - 1].read(pack) : Pack<T>{};
+      float values[kPack], gradients[kOperands][kPack];
+      UNROLLED(i, kPack) {
+        const math::Point<float> point = curve(float(input.at[i]));
+        values[i] = point.value, gradients[0][i] = d_output[pack][i] * point.slope;
+        if constexpr (kGated) {
+          gradients[1][i] = d_output[pack][i] * point.value;
+          values[i] *= float(up.at[i]), gradients[0][i] *= float(up.at[i]);
         }
-        if (pack == 0) await_stores<0>();
-        buffers.output.write(pack, narrow<T>(gradients));
-        if (recompute) buffers.recomputed.write(pack, narrow<T>(values));
       }
-      start_copies([&] {
-        buffers.output.store(arguments_.output, corner_of(tile, piece, warp_));
-        if (recompute) buffers.recomputed.store(arguments_.recomputed, corner_of(tile, piece, warp_));
-        if (piece + kSlots < kPieces) load(tile, piece + kSlots);
-      });
-      if (piece % kSlabs == kSlabs - 1 && arguments_.gemm.partials) {
-        store_sums(strip_sums, {tile.row, corner_of(tile, piece, warp_).column});
-      }
+      UNROLLED(k, kOperands) slot[k].write(pack, gradients[k]), columns[k].add(pack, gradients[k]);
+      if (pack == 0) refill_after(tile, piece - 1);  // by now the last piece's stores have had their time
+      if (recompute) shared.output[warp].write(pack, values);
+    }
+    const kernels::GemmActivateBackward& gemm = arguments.gemm;
+    const Corner corner = corner_of<slabs>(tile, piece, warp);
+    start_stores([&] {
+      if (gemm.d_input.data) slot[0].store(arguments.gradients[0], corner);
+      if (kGated && gemm.d_up.data) slot[kOperands - 1].store(arguments.gradients[1], corner);
+      if (recompute) shared.output[warp].store(arguments.output, corner);
+    });
+    if (piece % slabs == slabs - 1 && gemm.partials) {
+      float* row = gemm.partials + int64_t(tile.row / (slabs * kSlabRows)) * kOperands * gemm.columns;
+      UNROLLED(k, kOperands) store_sums(columns[k].take(), row + k * gemm.columns, corner.column);
     }
   }
 
-  // Rows past the end need no check: they were loaded as zeros.
-  __device__ __forceinline__ void store_sums(StripSums& sums, Tile strip) const {
-    fold<8>(sums), fold<4>(sums), fold<2>(sums);  // leaves columns 2 lane and 2 lane + 1
-    const int group = warp_ / kGroupWarps, lane = threadIdx.x % 32, column = strip.column + 2 * lane;
-    auto& of_warp = shared_.sums[group];
-    NamedBarrier::sync(kGroupThreads, kEpilogueBarrier + group);
-    of_warp[warp_ % kGroupWarps][lane] = {sums[0], sums[1]};
-    NamedBarrier::sync(kGroupThreads, kEpilogueBarrier + group);
-    const GemmActivateBackward& gemm = arguments_.gemm;
-    if (warp_ % kGroupWarps == 0 && column < gemm.columns && strip.row < gemm.rows) {
-      float2 total{};
-#pragma unroll
-      for (const auto& part : of_warp) total.x += part[lane].x, total.y += part[lane].y;
-      *reinterpret_cast<float2*>(gemm.partials + int64_t(strip.row / kTileRows) * gemm.columns + column) = total;
-    }
+  // Waits until `piece` has left its buffers, and loads the slot's next piece.
+  __device__ __forceinline__ void refill_after(Corner tile, int piece) const {
+    await_stores<0>();
+    if (piece >= 0 && piece < slabs && cute::elect_one_sync()) load(tile, slabs + piece);
     __syncwarp();
   }
 
-  const Arguments& arguments_;
-  Shared& shared_;
-  int warp_;
-  uint32_t rounds_ = 0;  // how often each slot has been filled before this tile
+  // Adds up the group's warps. Rows past the end need no check: they were loaded as zeros.
+  __device__ __forceinline__ void store_sums(float2 of_warp, float* row, int first_column) const {
+    const int group = warp / kGroupWarps, lane = threadIdx.x % 32, column = first_column + 2 * lane;
+    NamedBarrier::sync(kGroupThreads, kEpilogueBarrier + group);
+    shared.sums[group][warp % kGroupWarps][lane] = of_warp;
+    NamedBarrier::sync(kGroupThreads, kEpilogueBarrier + group);
+    if (warp % kGroupWarps == 0 && column < arguments.gemm.columns) {
+      float2 total{};
+#pragma unroll
+      for (const auto& part : shared.sums[group]) total.x += part[lane].x, total.y += part[lane].y;
+      *reinterpret_cast<float2*>(row + column) = total;
+    }
+    __syncwarp();
+  }
 };
 
-}  // namespace
+}  // namespace engine::sm90::gemm
+
+namespace engine::kernels {
 
 void GemmActivateBackward::on_cuda(const Gpu& gpu) const {
-  const BackwardArguments arguments{piece_map(output, *this), piece_map(kept, *this), piece_map(recomputed, *this),
-                                    *this};
-  launch<Backward>(*this, arguments, gpu);
+  namespace gemm = sm90::gemm;
+  using gemm::From;
+  const auto map = [&](const Matrix& matrix) { return gemm::piece_map(matrix, *this); };
+  const gemm::BackwardArguments arguments{{map(input), map(up)}, {map(d_input), map(d_up)}, map(output), *this};
+  gemm::dispatch_tile(*this, [&](auto tag, auto slabs) {
+    using T = typename decltype(tag)::type;
+    if (input_is_slope) return gemm::launch<gemm::Backward<T, slabs.value, From::slope>>(*this, arguments, gpu);
+    is_gated(activation) ? gemm::launch<gemm::Backward<T, 2, From::gate_and_up>>(*this, arguments, gpu)
+                         : gemm::launch<gemm::Backward<T, 2, From::input>>(*this, arguments, gpu);
+  });
 }
 
 }  // namespace engine::kernels

@@ -1,9 +1,7 @@
 // Moving tiles from global to shared memory with TMA, through rings of buffers that mbarriers guard.
 #pragma once
 
-#include <cuda.h>
-
-#include "cuda/common.cuh"
+#include "cuda/sm90/tensor_map.cuh"
 
 namespace engine::sm90 {
 
@@ -96,21 +94,9 @@ struct alignas(1024) Tile {
 struct TileSource {
   CUtensorMap map;
 
-  TileSource(const void* tensor, uint64_t tokens, uint64_t heads, uint64_t head_size) {
-    static const auto encode = [] {
-      void* function = nullptr;
-      cuda::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-                  "finding cuTensorMapEncodeTiled");
-      return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-    }();
-    const cuuint64_t shape[] = {head_size, heads, tokens}, strides[] = {2 * head_size, 2 * head_size * heads};
-    const cuuint32_t box[] = {kSide, 1, kSide}, steps[] = {1, 1, 1};
-    const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(tensor), shape, strides,
-                                   box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    if (status != CUDA_SUCCESS)
-      throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
-  }
+  TileSource(const void* tensor, uint64_t tokens, uint64_t heads, uint64_t head_size)
+      : map(tensor_map<3>(tensor, {head_size, heads, tokens}, {2 * head_size, 2 * head_size * heads},
+                          {kSide, 1, kSide})) {}
 
   // Called by a whole warp.
   __device__ void load(Tile& into, int token, int head, Barrier& done) const {

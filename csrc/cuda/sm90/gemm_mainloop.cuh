@@ -1,0 +1,120 @@
+// A tile's products: how its operands reach shared memory, and how a warpgroup multiplies them.
+//
+// The GEMM is made of CUTLASS's instruction layer. The collectives above that unroll their whole epilogue, and would
+// need a kernel for each activation.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include <cute/arch/copy_sm90_tma.hpp>
+#include <cute/arch/mma_sm90.hpp>
+#include <utility>
+
+#include "cuda/sm90/tensor_map.cuh"
+#include "cuda/unrolled.cuh"
+#include "kernels/hopper_gemm.h"
+
+namespace engine::sm90::gemm {
+
+using namespace cuda;
+using cute::SM90::GMMA::Major;
+using kernels::HopperGemm;
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+// A tile is two or three slabs high, and two strips wide. One instruction multiplies a slab; one copy brings a strip.
+constexpr int kSlabRows = 64, kTileColumns = HopperGemm::kTileColumns, kTileDepth = kBoxColumns;
+constexpr int kStrips = kTileColumns / kBoxColumns;
+// Two blocks work on neighbouring tiles of the same rows. Each loads half of those rows, for both.
+constexpr int kCluster = 2;
+
+// Element 4j + 2r + c of a slab lies in row 16 warp + lane / 4 + 8r and column 8j + 2 (lane % 4) + c.
+template <int slabs>
+using Accumulators = float[slabs][kTileColumns / 2];
+
+struct Corner {
+  int row, column;
+};
+
+struct Operands {
+  CUtensorMap a, weight;
+
+  // `major` is the dimension along which the weight is contiguous: K forward, and MN backward.
+  Operands(const HopperGemm& gemm, Major major)
+      : a(matrix_map(gemm.a, gemm.rows, gemm.depth, gemm.depth, gemm.tile_rows / kCluster)),
+        weight(major == Major::K ? matrix_map(gemm.weight, gemm.columns, gemm.depth, gemm.depth, kTileColumns)
+                                 : matrix_map(gemm.weight, gemm.depth, gemm.columns, gemm.columns, kTileDepth)) {}
+};
+
+// kTileDepth of a tile's operands, in shared memory.
+template <class T, int slabs, Major major>
+class Stage {
+ public:
+  static constexpr Major kMajor = major;
+
+  // By one thread of each block in the cluster.
+  __device__ __forceinline__ void load(const Operands& operands, Corner tile, int depth, uint64_t* full) {
+    constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    const int first = blockIdx.x % kCluster * (slabs * kSlabRows / kCluster);
+    Barrier::arrive_and_expect_tx(full, sizeof(Stage));
+    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&operands.a, full, (1 << kCluster) - 1, kHint, a_[first], depth,
+                                           tile.row + first);
+    if constexpr (major == Major::K) {
+      cute::SM90_TMA_LOAD_2D::copy(&operands.weight, full, kHint, weight_, depth, tile.column);
+    } else {
+      UNROLLED(strip, kStrips) {
+        cute::SM90_TMA_LOAD_2D::copy(&operands.weight, full, kHint, weight_[strip * kTileDepth],
+                                     tile.column + strip * kBoxColumns, depth);
+      }
+    }
+  }
+
+  // Starts the products, as one batch. Without `add` they overwrite the sums.
+  __device__ __forceinline__ void multiply(Accumulators<slabs>& sums, bool add) const {
+    constexpr int kDepth = 16;  // of an instruction
+    constexpr int kAlongRow = kDepth * sizeof(T) / 16, kAcrossRows = kDepth * kBoxRowBytes / 16;
+    const uint64_t a = describe(a_), b = describe(weight_);
+    cute::warpgroup_arrive();
+    UNROLLED(k, kTileDepth / kDepth) {
+      UNROLLED(slab, slabs) {
+        multiply_slab(a + slab * (kSlabRows * kBoxRowBytes / 16) + k * kAlongRow,
+                      b + k * (major == Major::K ? kAlongRow : kAcrossRows), sums[slab], add || k > 0,
+                      std::make_index_sequence<kTileColumns / 2>());
+      }
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+ private:
+  // How wgmma finds an operand in swizzled boxes. Adding n moves it by 16 n bytes.
+  static __device__ __forceinline__ uint64_t describe(const void* boxes) {
+    cute::GmmaDescriptor descriptor;
+    descriptor.bitfield.layout_type_ = uint8_t(cute::SM90::GMMA::LayoutType::B128);
+    descriptor.bitfield.stride_byte_offset_ = 8 * kBoxRowBytes / 16;
+    descriptor.bitfield.leading_byte_offset_ = kTileDepth * kBoxRowBytes / 16;  // between strips; unused for Major::K
+    return descriptor.desc_ + cute::cast_smem_ptr_to_uint(boxes) % (1 << 18) / 16;
+  }
+
+  template <size_t... i>
+  static __device__ __forceinline__ void multiply_slab(uint64_t a, uint64_t b, float (&sums)[sizeof...(i)], bool add,
+                                                       std::index_sequence<i...>) {
+    namespace gmma = cute::SM90::GMMA;
+    using Instruction = std::conditional_t<std::is_same_v<T, bf16>, gmma::MMA_64x128x16_F32BF16BF16_SS<Major::K, major>,
+                                           gmma::MMA_64x128x16_F32F16F16_SS<Major::K, major>>;
+    Instruction::fma(a, b, sums[i]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  }
+
+  alignas(1024) T a_[slabs * kSlabRows][kBoxColumns];
+  alignas(1024) T weight_[kTileColumns][kBoxColumns];
+};
+
+// Keeps the compiler from moving reads and writes of the accumulators in among the asynchronous products.
+template <int slabs>
+__device__ __forceinline__ void pin(Accumulators<slabs>& sums) {
+#pragma unroll
+  for (auto& slab : sums) {
+#pragma unroll
+    for (float& sum : slab) cute::warpgroup_fence_operand(sum);
+  }
+}
+
+}  // namespace engine::sm90::gemm

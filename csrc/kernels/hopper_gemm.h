@@ -1,0 +1,51 @@
+// Hopper's GEMMs, for the half types. Every row of every matrix starts on 16 bytes, so `columns` and `depth` are
+// multiples of 8. They exist under WITH_SM90 only.
+#pragma once
+
+#include "kernels/activation.h"
+
+namespace engine::kernels {
+
+struct HopperGemm {
+  static constexpr int kTileColumns = 128, kShortTile = 128, kTallTile = 192;
+
+  Type type;
+  int rows, columns, depth;
+  int tile_rows;       // kShortTile or kTallTile
+  const void* a;       // [rows, depth]
+  const void* weight;  // [columns, depth] forward, [depth, columns] backward
+};
+
+// output = a weight^T + bias forward, and a weight + bias backward.
+struct PlainGemm : HopperGemm {
+  bool forward;
+  const void* bias;  // optional
+  Matrix output;
+
+  void on_cuda(const Gpu& gpu) const;
+};
+
+// output = curve(a weight^T + bias), for an activation that is not gated.
+struct GemmActivate : HopperGemm {
+  Activation activation;
+  const void* bias;  // optional
+  Matrix output;
+  Matrix kept;  // optional: takes the pre-activation, or the curve's slope there
+  bool keep_slope;
+
+  void on_cuda(const Gpu& gpu) const;
+};
+
+// ActivateBackward, with `a weight` as the gradient of the activation's output. Only a kept slope leaves
+// registers enough for kTallTile.
+struct GemmActivateBackward : HopperGemm {
+  Activation activation;
+  bool input_is_slope;
+  Matrix input, up;
+  Matrix d_input, d_up, output;
+  float* partials;  // a row for each `tile_rows` of the rows
+
+  void on_cuda(const Gpu& gpu) const;
+};
+
+}  // namespace engine::kernels

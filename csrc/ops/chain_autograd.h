@@ -1,0 +1,24 @@
+// A chain under autograd. It is in C++ because small calls wait for the host, where they compete with torch's own.
+#pragma once
+
+#include <array>
+#include <functional>
+
+#include "ops/chain.h"
+
+namespace engine::ops {
+
+// The weights and biases, in the order of ChainInputs.
+using ChainParameters = std::array<std::optional<Tensor>, 4>;
+
+// What an Engine lends.
+struct ChainLoans {
+  ChainParameters copies;                         // read in place of the parameters, where there are any
+  std::function<ChainParameters()> destinations;  // asked at each backward where to add gradients; may be empty
+};
+
+// The chain's output, recorded where a gradient may be wanted; `chain.keep` follows from that. Operands are cast to
+// `autocast` inside, so that the GEMM itself gives an fp32 parameter its fp32 gradient.
+Tensor differentiable_chain(Chain chain, std::optional<at::ScalarType> autocast, ChainLoans loans);
+
+}  // namespace engine::ops

@@ -1,0 +1,107 @@
+#include "ops/hopper_gemm.h"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "kernels/hopper_gemm.h"
+#include "ops/column_sums.h"
+
+namespace engine::ops::hopper {
+namespace {
+
+using kernels::HopperGemm;
+
+// Up to this depth, writing the output is a large part of a GEMM, and ours hides that better than cuBLASLt's.
+constexpr int kShallow = 1024;
+
+bool suits_copy_engine(const Tensor& tensor) {
+  return !tensor.defined() || (tensor.dim() == 1 ? is_aligned(tensor.data_ptr()) : has_aligned_rows(tensor));
+}
+
+// A product that the kernels can take, and how it fills the GPU.
+struct Plan {
+  HopperGemm gemm;
+  Gpu gpu;
+
+  double waves(int tile_rows) const {
+    const int64_t pairs = ceil_div(gemm.rows, tile_rows) * ceil_div(gemm.columns, 2 * HopperGemm::kTileColumns);
+    return double(pairs) / (gpu.multiprocessors / 2);
+  }
+
+  // A tall tile is a tenth faster for its size, but its last wave and its last epilogue last longer.
+  void choose_tile() {
+    const auto time = [&](int tile_rows) { return (std::ceil(waves(tile_rows)) + 0.3) * tile_rows; };
+    if (time(HopperGemm::kTallTile) < 1.1 * time(HopperGemm::kShortTile)) gemm.tile_rows = HopperGemm::kTallTile;
+  }
+
+  template <class Kernel>
+  bool run([[maybe_unused]] const Kernel& kernel) const {
+#ifdef WITH_SM90
+    kernel.on_cuda(gpu);
+#endif
+    return true;
+  }
+};
+
+std::optional<Plan> plan_for(const Tensor& a, const Tensor& weight, int64_t columns,
+                             std::initializer_list<Tensor> others) {
+  const int64_t rows = a.size(0), depth = a.size(1);
+  const auto [least, most] = std::minmax({rows, depth, columns});
+  if (least == 0 || most > 1 << 30 || obstacle(a.device(), a.scalar_type(), depth, columns)) return std::nullopt;
+  if (!is_aligned(a.data_ptr()) || !is_aligned(weight.data_ptr())) return std::nullopt;
+  if (!std::all_of(others.begin(), others.end(), suits_copy_engine)) return std::nullopt;
+  Plan plan{{type_of(a), int(rows), int(columns), int(depth), HopperGemm::kShortTile, pointer(a), pointer(weight)}, {}};
+#ifdef WITH_SM90
+  plan.gpu = gpu_of(a.device());
+#endif
+  // cuBLASLt can spread a deep product of few tiles over the whole GPU.
+  if (depth > kShallow && plan.waves(HopperGemm::kShortTile) < 0.7) return std::nullopt;
+  return plan;
+}
+
+}  // namespace
+
+const char* obstacle(at::Device device, at::ScalarType type, int64_t depth, int64_t columns) {
+  if (type != at::kHalf && type != at::kBFloat16) return "the Hopper GEMM takes fp16 and bf16";
+  if (depth % 8 || columns % 8) return "the Hopper GEMM needs sizes that are multiples of 8";
+  return uses_hopper(device) ? nullptr : "the Hopper kernels are off, or this GPU is no Hopper";
+}
+
+bool multiply(const Gemm& gemm) {
+  if (gemm.form == Gemm::Form::weight_gradient || gemm.addend.defined() || gemm.a.size(1) > kShallow) return false;
+  auto plan = plan_for(gemm.a, gemm.b, gemm.output.size(1), {gemm.bias, gemm.output});
+  if (!plan || plan->waves(HopperGemm::kShortTile) < 4) return false;
+  plan->choose_tile();
+  const bool forward = gemm.form == Gemm::Form::forward;
+  return plan->run(kernels::PlainGemm{plan->gemm, forward, pointer(gemm.bias), matrix(gemm.output)});
+}
+
+bool linear_activation(const Tensor& x, const Linear& weights, Activation activation, const Activated& results,
+                       bool keep_slope) {
+  if (is_gated(activation)) return false;
+  auto plan = plan_for(x, weights.weight, results.output.size(1), {weights.bias, results.output, results.kept});
+  if (!plan) return false;
+  plan->choose_tile();
+  return plan->run(kernels::GemmActivate{plan->gemm, activation, pointer(weights.bias), matrix(results.output),
+                                         matrix(results.kept), keep_slope});
+}
+
+bool linear_activation_gradient(const Tensor& d_output, const Tensor& weight, Activation activation,
+                                const Operands& operands, bool input_is_slope, const ActivationResults& results,
+                                const Context& context) {
+  const auto& [gradients, output, sums] = results;
+  auto plan =
+      plan_for(d_output, weight, weight.size(1), {operands.input, operands.up, gradients.input, gradients.up, output});
+  if (!plan) return false;
+  if (input_is_slope) plan->choose_tile();
+  const int64_t parts = ceil_div(plan->gemm.rows, plan->gemm.tile_rows);
+  const Tensor partials = sums ? context.temporary({parts, 1, sums.into.numel()}, at::kFloat) : Tensor();
+  plan->run(kernels::GemmActivateBackward{plan->gemm, activation, input_is_slope, matrix(operands.input),
+                                          matrix(operands.up), matrix(gradients.input), matrix(gradients.up),
+                                          matrix(output), pointer<float>(partials)});
+  if (sums) finish_sums(partials, sums);
+  return true;
+}
+
+}  // namespace engine::ops::hopper

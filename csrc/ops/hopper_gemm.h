@@ -1,0 +1,23 @@
+// The Hopper GEMM, and when to take it. Each call returns false, having done nothing, where that GEMM cannot run or
+// cuBLASLt is faster.
+#pragma once
+
+#include "ops/gemm.h"
+#include "ops/linear.h"
+
+namespace engine::ops::hopper {
+
+// Why it cannot take a product of these sizes, or null where it can.
+const char* obstacle(at::Device device, at::ScalarType type, int64_t depth, int64_t columns);
+
+bool multiply(const Gemm& gemm);
+
+// `kept` may be undefined.
+bool linear_activation(const Tensor& x, const Linear& weights, Activation activation, const Activated& results,
+                       bool keep_slope);
+
+bool linear_activation_gradient(const Tensor& d_output, const Tensor& weight, Activation activation,
+                                const Operands& operands, bool input_is_slope, const ActivationResults& results,
+                                const Context& context);
+
+}  // namespace engine::ops::hopper
