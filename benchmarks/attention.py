@@ -21,8 +21,8 @@ def ours(qkv: Tensor, heads: int, rate: float, backward: bool) -> Step:
 
     def step() -> object:
         key = draw_key(qkv.device)
-        attended = native.attention_forward(qkv, heads, rate, key)
-        return native.attention_backward(d_output, qkv, *attended, heads, rate, key) if backward else attended
+        attended = native.attention_forward(qkv, heads, rate, key, None)
+        return native.attention_backward(d_output, qkv, *attended, heads, rate, key, None) if backward else attended
 
     return graphed(step)
 

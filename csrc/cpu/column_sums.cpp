@@ -29,12 +29,11 @@ void PartialSums::on_cpu() const {
 }
 
 void FinishSums::on_cpu() const {
-  std::vector<double> total(columns);
-  for (int64_t v = 0; v < vectors; ++v) {
-    if (!sums[v].data) continue;
-    sum_rows(partials, v * columns, vectors * columns, parts, columns, total.data());
-    cpu::write(sums[v], 0, columns, total.data());
-  }
+  std::for_each_n(vectors, count, [](const Vector& vector) {
+    std::vector<double> total(vector.columns);
+    sum_rows(vector.partials, 0, vector.stride, vector.parts, vector.columns, total.data());
+    cpu::write(vector.sums, 0, vector.columns, total.data());
+  });
 }
 
 }  // namespace engine::kernels

@@ -41,19 +41,19 @@ __global__ void __launch_bounds__(kWarps * 32) partial_sums(PartialSums args) {
 template <class Real>
 __global__ void __launch_bounds__(1024) finish_sums(const __grid_constant__ FinishSums args) {
   __shared__ Real of_warp[32][33];
-  const Destination& into = args.sums[blockIdx.y];
-  if (!into.data) return;
-  const int64_t first = int64_t(blockIdx.x) * 32;
-  const Real* partials = static_cast<const Real*>(args.partials.data) + blockIdx.y * args.columns + first + threadIdx.x;
+  int64_t first = int64_t(blockIdx.x) * 32;
+  const FinishSums::Vector* vector = args.vectors;
+  for (; first >= vector->columns; ++vector) first -= round_up(vector->columns, 32);
+  const Real* partials = static_cast<const Real*>(vector->partials.data) + first + threadIdx.x;
   Real sum = 0;
-  if (first + threadIdx.x < args.columns) {
+  if (first + threadIdx.x < vector->columns) {
 #pragma unroll 8
-    for (int64_t part = threadIdx.y; part < args.parts; part += 32) sum += partials[part * args.vectors * args.columns];
+    for (int64_t part = threadIdx.y; part < vector->parts; part += 32) sum += partials[part * vector->stride];
   }
   of_warp[threadIdx.y][threadIdx.x] = sum;
   __syncthreads();
   sum = warp_sum(of_warp[threadIdx.x][threadIdx.y]);
-  if (threadIdx.x == 0 && first + threadIdx.y < args.columns) write(into, first + threadIdx.y, sum);
+  if (threadIdx.x == 0 && first + threadIdx.y < vector->columns) write(vector->sums, first + threadIdx.y, sum);
 }
 
 }  // namespace
@@ -70,8 +70,10 @@ void PartialSums::on_cuda(const Gpu& gpu) const {
 }
 
 void FinishSums::on_cuda(const Gpu& gpu) const {
-  auto kernel = partials.type == Type::fp64 ? finish_sums<double> : finish_sums<float>;
-  kernel<<<dim3(ceil_div(columns, 32), vectors), dim3(32, 32), 0, gpu.stream>>>(*this);
+  int64_t blocks = 0;
+  for (int v = 0; v < count; ++v) blocks += ceil_div(vectors[v].columns, 32);
+  auto kernel = vectors[0].partials.type == Type::fp64 ? finish_sums<double> : finish_sums<float>;
+  kernel<<<blocks, dim3(32, 32), 0, gpu.stream>>>(*this);
   check_launch("finish_sums");
 }
 

@@ -15,13 +15,18 @@ struct PartialSums {
   void on_cuda(const Gpu& gpu) const;
 };
 
-// Adds up the partial sums of up to three vectors.
+// Adds up the partial sums of several vectors, which have one type.
 struct FinishSums {
-  static constexpr int kMostVectors = 3;
+  static constexpr int kMostVectors = 8;
 
-  Values partials;  // [parts, vectors, columns], fp32 or fp64
-  Destination sums[kMostVectors];
-  int64_t parts, vectors, columns;
+  struct Vector {
+    Values partials;  // [parts, columns], fp32 or fp64, with rows `stride` apart
+    Destination sums;
+    int64_t parts, columns, stride;
+  };
+
+  Vector vectors[kMostVectors];
+  int count = 0;
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;

@@ -6,6 +6,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "ops/column_sums.h"
 #include "ops/dropout.h"
 
 namespace engine {
@@ -21,8 +22,8 @@ class BertTransformerLayer::Pass {
         on_device(call.x.device()),
         resources(layer.resources_on(call.x.device())),
         lease(resources.workspace.get(), call.x.device(), expected_bytes(call.x.element_size())),
-        fresh{call.x.device(), config.stochastic_mode, config.test_gemm, nullptr, resources.blas.get()},
-        scratch{fresh.device, fresh.any_order, fresh.time_gemms, &lease, fresh.blas},
+        fresh{call.x.device(), config.stochastic_mode, config.test_gemm, nullptr, resources.blas.get(), &sums},
+        scratch{fresh.device, fresh.any_order, fresh.time_gemms, &lease, fresh.blas, &sums},
         weights(Weights::from(call.parameters, config, call.x.scalar_type(), scratch)),
         x(matrix(call.x)),
         attention{config.heads, batch, dropout(call, ops::DropoutSite::attention, config.attention_dropout),
@@ -33,6 +34,11 @@ class BertTransformerLayer::Pass {
 
   Tensor matrix(const Tensor& tensor) const { return ops::dense(tensor).view({-1, config.hidden_size}); }
 
+  // The two halves of backward. The first gives the gradient of the norm between the blocks.
+  Tensor feed_forward_gradient(const Tensor& d_output, const Saved& saved, const WeightGradients& d);
+  void attention_gradient(Tensor d_middle, const Tensor& d_output, BackwardRequest& request, bool bias_wanted,
+                          BackwardResult& result);
+
   const LayerConfig& config;
   const ops::Batch batch;
   const c10::DeviceGuard on_device;
@@ -40,6 +46,7 @@ class BertTransformerLayer::Pass {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
   const Resources resources;
   Workspace::Lease lease;
+  ops::PendingSums sums;
   const ops::Context fresh, scratch;  // for results that outlive their block, and for those that do not
   const Weights weights;
   const Tensor x;
@@ -101,66 +108,72 @@ ForwardResult BertTransformerLayer::forward(const Call& call, bool for_backward)
   return {output.view(call.x.sizes()), for_backward ? saved : Saved{}};
 }
 
-BackwardResult BertTransformerLayer::backward(const Call& call, BackwardRequest request) {
-  Pass pass(*this, call);
-  TORCH_CHECK_VALUE(
-      request.d_output.sizes() == call.x.sizes() && request.d_output.options().type_equal(call.x.options()),
-      "the output's gradient must be ", call.x.toString(), " ", call.x.sizes(), "; got ", request.d_output.toString(),
-      " ", request.d_output.sizes());
-  const Weights& weights = pass.weights;
-  const ops::Context &fresh = pass.fresh, &scratch = pass.scratch;
-  const bool pre = config_.pre_layer_norm;
-  const Tensor d_output = pass.matrix(request.d_output), none;
-  Saved& saved = request.saved;
-  if (pre) saved.outer_norm.sum = pass.x;
-  if (!pre && config_.normalize_invertible) saved.outer_norm.output = pass.matrix(request.output);
-  BackwardResult result{{},
-                        {},
-                        WeightGradients::make(call.parameters, request.weights_wanted, request.destinations, config_,
-                                              call.x.scalar_type(), fresh)};
+Tensor BertTransformerLayer::Pass::feed_forward_gradient(const Tensor& d_output, const Saved& saved,
+                                                         const WeightGradients& d) {
+  const Scope block(lease);
+  const bool pre = config.pre_layer_norm, recompute = config.recomputes_activation() && d.output.weight;
+  const ops::Norm norm = pre ? ops::Norm{} : weights.outer_norm;
+  const GradientPair d_norm = pre ? GradientPair{} : d.outer_norm;
+  const auto [d_residual, d_fed] = ops::dropout_add_norm_gradient(d_output, {}, saved.outer_norm, norm, output_dropout,
+                                                                  {d_norm.weight, d_norm.bias, d.output.bias}, scratch);
+  const auto [d_wide, recomputed] =
+      ops::linear_activation_gradient(d_fed, weights.output.weight, saved.activated.kept, config.activation, keep,
+                                      recompute, d.intermediate.bias, scratch);
+  ops::linear_weight_gradient(d_fed, recompute ? recomputed : saved.activated.output, d.output.weight, scratch);
+  ops::linear_weight_gradient(d_wide, saved.attention_norm.output, d.intermediate.weight, scratch);
+  return ops::linear_input_gradient(d_wide, weights.intermediate.weight, pre ? Tensor() : d_residual, fresh);
+}
+
+void BertTransformerLayer::Pass::attention_gradient(Tensor d_middle, const Tensor& d_output, BackwardRequest& request,
+                                                    bool bias_wanted, BackwardResult& result) {
+  const bool pre = config.pre_layer_norm;
   const WeightGradients& d = result.weights;
-
-  Tensor d_middle;
-  {
-    const Scope feed_forward_block(pass.lease);
-    const GradientPair d_norm = pre ? GradientPair{} : d.outer_norm;
-    const auto last =
-        ops::dropout_add_norm_gradient(d_output, none, saved.outer_norm, pre ? ops::Norm{} : weights.outer_norm,
-                                       pass.output_dropout, {d_norm.weight, d_norm.bias, d.output.bias}, scratch);
-    const bool recompute = config_.recomputes_activation() && d.output.weight;
-    const auto [d_wide, recomputed] =
-        ops::linear_activation_gradient(last.d_input, weights.output.weight, saved.activated.kept, config_.activation,
-                                        pass.keep, recompute, d.intermediate.bias, scratch);
-    ops::linear_weight_gradient(last.d_input, recompute ? recomputed : saved.activated.output, d.output.weight,
-                                scratch);
-    ops::linear_weight_gradient(d_wide, saved.attention_norm.output, d.intermediate.weight, scratch);
-    d_middle = ops::linear_input_gradient(d_wide, weights.intermediate.weight, pre ? none : last.d_residual, fresh);
-  }
-
-  const auto middle = ops::dropout_add_norm_gradient(
-      d_middle, pre ? d_output : none, saved.attention_norm, weights.attention_norm, pass.attention_output_dropout,
+  Saved& saved = request.saved;
+  const auto [d_residual, d_projected] = ops::dropout_add_norm_gradient(
+      d_middle, pre ? d_output : Tensor(), saved.attention_norm, weights.attention_norm, attention_output_dropout,
       {d.attention_norm.weight, d.attention_norm.bias, d.attention_output.bias}, scratch);
   d_middle.reset();
-  ops::linear_weight_gradient(middle.d_input, saved.attended.output, d.attention_output.weight, scratch);
+  ops::linear_weight_gradient(d_projected, saved.attended.output, d.attention_output.weight, scratch);
   const bool below_qkv = request.input_wanted || (pre && (d.outer_norm.weight || d.outer_norm.bias));
-  if (!below_qkv && !d.qkv.weight && !d.qkv.bias && !call.bias_is_learned) return result;
+  if (!below_qkv && !d.qkv.weight && !d.qkv.bias && !bias_wanted) return;
 
-  const Tensor d_attended = ops::linear_input_gradient(middle.d_input, weights.attention_output.weight, none, scratch);
-  const auto [d_qkv, d_bias] = ops::attention_gradient(d_attended, saved.qkv, saved.attended, pass.attention,
-                                                       call.bias_is_learned, d.qkv.bias, scratch);
+  const Tensor d_attended = ops::linear_input_gradient(d_projected, weights.attention_output.weight, {}, scratch);
+  const auto [d_qkv, d_bias] =
+      ops::attention_gradient(d_attended, saved.qkv, saved.attended, attention, bias_wanted, d.qkv.bias, scratch);
   result.d_bias = d_bias;
-  if (pre && config_.normalize_invertible) saved.outer_norm = ops::layer_norm(pass.x, weights.outer_norm, scratch);
-  ops::linear_weight_gradient(d_qkv, pre ? saved.outer_norm.output : pass.x, d.qkv.weight, scratch);
-  if (!below_qkv) return result;
+  if (pre && config.normalize_invertible) saved.outer_norm = ops::layer_norm(x, weights.outer_norm, scratch);
+  ops::linear_weight_gradient(d_qkv, pre ? saved.outer_norm.output : x, d.qkv.weight, scratch);
+  if (!below_qkv) return;
 
-  Tensor d_x =
-      ops::linear_input_gradient(d_qkv, weights.qkv.weight, pre ? none : middle.d_residual, pre ? scratch : fresh);
-  if (pre) {
-    d_x = ops::dropout_add_norm_gradient(d_x, middle.d_residual, saved.outer_norm, weights.outer_norm, {},
-                                         {d.outer_norm.weight, d.outer_norm.bias, {}}, fresh)
-              .d_residual;
+  result.d_x =
+      ops::linear_input_gradient(d_qkv, weights.qkv.weight, pre ? Tensor() : d_residual, pre ? scratch : fresh);
+  if (!pre) return;
+  const ops::NormGradients d_norm{d.outer_norm.weight, d.outer_norm.bias, {}};
+  result.d_x =
+      ops::dropout_add_norm_gradient(result.d_x, d_residual, saved.outer_norm, weights.outer_norm, {}, d_norm, fresh)
+          .d_residual;
+}
+
+BackwardResult BertTransformerLayer::backward(const Call& call, BackwardRequest request) {
+  Pass pass(*this, call);
+  const Tensor& given = request.d_output;
+  TORCH_CHECK_VALUE(given.sizes() == call.x.sizes() && given.options().type_equal(call.x.options()),
+                    "the output's gradient must be ", call.x.toString(), " ", call.x.sizes(), "; got ",
+                    given.toString(), " ", given.sizes());
+  const Tensor d_output = pass.matrix(given);
+  if (config_.pre_layer_norm) {
+    request.saved.outer_norm.sum = pass.x;
+  } else if (config_.normalize_invertible) {
+    request.saved.outer_norm.output = pass.matrix(request.output);
   }
-  if (request.input_wanted) result.d_x = d_x.view(call.x.sizes());
+
+  BackwardResult result;
+  result.weights = WeightGradients::make(call.parameters, request.weights_wanted, request.destinations, config_,
+                                         call.x.scalar_type(), pass.fresh);
+  Tensor d_middle = pass.feed_forward_gradient(d_output, request.saved, result.weights);
+  pass.attention_gradient(std::move(d_middle), d_output, request, call.bias_is_learned, result);
+  pass.sums.finish();
+  result.d_x = request.input_wanted ? result.d_x.view(call.x.sizes()) : Tensor();
   return result;
 }
 

@@ -34,7 +34,7 @@ void activate_backward(Activation activation, const Tensor& d_output, const Oper
                                    matrix(operands.input), matrix(operands.up), matrix(results.gradients.input),
                                    matrix(results.gradients.up), matrix(results.output), pointer(partials), parts},
          context.device);
-  if (results.sums) finish_sums(partials, results.sums);
+  if (results.sums) finish_sums(partials, results.sums, context);
 }
 
 }  // namespace engine::ops

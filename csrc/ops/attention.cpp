@@ -61,7 +61,7 @@ Tensor hopper_gradient(const Tensor& d_output, const Tensor& qkv, const Attended
   const Tensor partials = context.temporary({kernel.bias_parts(), 1, qkv.size(1)}, at::kFloat);
   kernel.scratch = pointer(scratch), kernel.bias_partials = pointer<float>(partials);
   kernel.on_cuda(gpu_of(context.device));
-  finish_sums(partials, d_qkv_bias);
+  finish_sums(partials, d_qkv_bias, context);
   return d_qkv;
 }
 #endif

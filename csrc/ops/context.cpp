@@ -1,5 +1,6 @@
 #include "ops/context.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 
 #include <cstdlib>
@@ -17,6 +18,13 @@ Tensor Context::take(at::IntArrayRef shape, at::ScalarType type) const {
 }
 
 Tensor Context::temporary(at::IntArrayRef shape, at::ScalarType type) const {
+#ifdef WITH_CUDA
+  // Past the dispatcher, which costs more than the allocator. A layer takes thirty tensors a step.
+  if (device.is_cuda() && device.index() == c10::cuda::current_device()) {
+    return at::detail::empty_generic(shape, at::cuda::getCUDADeviceAllocator(),
+                                     c10::DispatchKeySet(c10::DispatchKey::CUDA), type, std::nullopt);
+  }
+#endif
   return at::empty(shape, at::TensorOptions(device).dtype(type));
 }
 

@@ -12,6 +12,7 @@ namespace engine::ops {
 using at::Tensor;
 
 class Blas;
+class PendingSums;
 
 // A source of scratch tensors.
 class Memory {
@@ -24,10 +25,11 @@ class Memory {
 
 struct Context {
   at::Device device;
-  bool any_order = false;    // sums may be taken in no fixed order
-  bool time_gemms = false;   // time the GEMM algorithms and keep the fastest
-  Memory* memory = nullptr;  // null: torch's allocator
-  Blas* blas = nullptr;      // null: the device's is looked up
+  bool any_order = false;               // sums may be taken in no fixed order
+  bool time_gemms = false;              // time the GEMM algorithms and keep the fastest
+  Memory* memory = nullptr;             // null: torch's allocator
+  Blas* blas = nullptr;                 // null: the device's is looked up
+  PendingSums* pending_sums = nullptr;  // null: an op finishes its own column sums
 
   // A contiguous, uninitialised tensor for an op's result.
   Tensor take(at::IntArrayRef shape, at::ScalarType type) const;

@@ -52,7 +52,7 @@ Tensor linear_cross_entropy_gradient(const Tensor& d_loss, const Tensor& x, cons
                                        pointer<kernels::Score>(scores.total), d_loss.const_data_ptr<float>(),
                                        pointer<float>(partials), rows, columns, classes, parts},
          context.device);
-  finish_sums(partials, d_bias);
+  finish_sums(partials, d_bias, context);
   linear_weight_gradient(scores.logits, x, d_weight, context);
   return linear_input_gradient(scores.logits, weight, {}, context);
 }

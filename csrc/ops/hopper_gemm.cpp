@@ -100,7 +100,7 @@ bool linear_activation_gradient(const Tensor& d_output, const Tensor& weight, Ac
   plan->run(kernels::GemmActivateBackward{plan->gemm, activation, input_is_slope, matrix(operands.input),
                                           matrix(operands.up), matrix(gradients.input), matrix(gradients.up),
                                           matrix(output), pointer<float>(partials)});
-  if (sums) finish_sums(partials, sums);
+  if (sums) finish_sums(partials, sums, context);
   return true;
 }
 

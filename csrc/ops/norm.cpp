@@ -80,7 +80,7 @@ SumGradients dropout_add_norm_gradient(const Tensor& d_output, const Tensor& d_b
                                values(norm.shift), pointer(d_bypass), dropout, pointer(d_sum), pointer(d_input),
                                pointer<float>(partials), parts},
          context.device);
-  finish_sums(partials, {gradients.scale, gradients.shift, gradients.bias});
+  finish_sums(partials, {gradients.scale, gradients.shift, gradients.bias}, context);
   const Tensor& d_residual = d_sum.defined() ? d_sum : d_output;
   return {d_residual, d_input.defined() ? d_input : d_residual};
 }

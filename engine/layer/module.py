@@ -13,6 +13,11 @@ from engine.layer.functional import explain_layer, run_layer
 from engine.layer.handle import LayerHandle
 from engine.native import extension
 
+_WEIGHTS = (
+    "attn_qkvw", "attn_qkvb", "attn_ow", "attn_ob", "attn_nw", "attn_nb",
+    "inter_w", "inter_b", "output_w", "output_b", "norm_w", "norm_b",
+)  # fmt: skip
+
 
 class TransformerLayer(nn.Module):
     """One encoder layer: attention and feed-forward, each with dropout, a residual connection and a norm."""
@@ -105,11 +110,10 @@ class TransformerLayer(nn.Module):
         weights = self._weights()
         return [*weights[:4], *weights[6:10]]
 
-    def _weights(self) -> list[Tensor]:
-        return [
-            self.attn_qkvw, self.attn_qkvb, self.attn_ow, self.attn_ob, self.attn_nw, self.attn_nb,
-            self.inter_w, self.inter_b, self.output_w, self.output_b, self.norm_w, self.norm_b,
-        ]  # fmt: skip
+    def _weights(self) -> list[Any]:
+        """A module's attribute look-up is slow, and needed only for a weight that was pruned or parametrized."""
+        own = self._parameters
+        return [own[name] if name in own else getattr(self, name) for name in _WEIGHTS]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

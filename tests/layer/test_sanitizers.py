@@ -13,7 +13,7 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
 ]
 
-PROGRAM = """
+LAYERS = """
 import torch
 from tests.layer.reference import make_layer, offsets, random_input
 
@@ -27,23 +27,32 @@ print("finished")
 """
 
 
-def report_of(tool):
-    command = ["compute-sanitizer", "--tool", tool, "--print-limit", "0", sys.executable, "-c", PROGRAM]
-    done = subprocess.run(
-        command, env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "finished" in done.stdout, done.stdout[:5000] + done.stderr[:2000]
-    return done.stdout
+# No GEMM here: racecheck takes minutes over cuBLAS's kernels, and crashes in them if it is told to skip them.
+KERNELS = """
+import torch
+from engine.native import extension
+from engine.ops.norm import layer_norm
+from tests.layer.reference import offsets
+
+native, key, lengths = extension(), torch.tensor([7], device="cuda"), [3, 0, 530, 70, 129]
+for heads, head_size, dtype in [(2, 64, torch.bfloat16), (1, 32, torch.float16), (1, 20, torch.float32)]:
+    qkv = torch.randn(1, sum(lengths), 3 * heads * head_size, device="cuda", dtype=dtype)
+    arguments = (heads, 0.1, key, offsets(lengths, "cuda"))
+    output, log_sum_exp = native.attention_forward(qkv, *arguments)
+    native.attention_backward(torch.randn_like(output), qkv, output, log_sum_exp, *arguments)
+for columns in (128, 1100):
+    x, weight = (torch.randn(rows, columns, device="cuda", requires_grad=True) for rows in (21, 2))
+    layer_norm(x, *weight, 1e-5).sum().backward()
+torch.cuda.synchronize()
+print("finished")
+"""
 
 
-def test_memcheck_is_clean():
-    report = report_of("memcheck")
-    assert "ERROR SUMMARY: 0 errors" in report, report[:10000]
-
-
-def test_racecheck_finds_nothing_in_our_kernels():
-    """It has things to say of cuBLAS's, and telling it to skip those makes it crash in them."""
-    report = report_of("racecheck")
-    assert "RACECHECK SUMMARY" in report
-    ours = [line for line in report.splitlines() if "engine::" in line]
-    assert not ours, "\n".join(ours[:40])
+@pytest.mark.parametrize(
+    ("tool", "program"), [("memcheck", LAYERS), ("racecheck", KERNELS)], ids=["memcheck", "racecheck"]
+)
+def test_a_small_run_is_clean(tool, program):
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", sys.executable, "-c", program]
+    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "finished" in done.stdout, done.stdout[:10000] + done.stderr[:2000]

@@ -86,8 +86,8 @@ void HopperAttentionBackward::on_cuda(const Gpu& gpu) const {
   const int blocks = std::min<int64_t>(layout.work.most_runs() * problem.heads, gpu.multiprocessors);
   cuda::dispatch_half(problem.type, [&](auto tag) {
     cuda::dispatch_flag(problem.dropout.key, [&](auto drops) {
-      launch<Shared>(hopper_attention_backward<typename decltype(tag)::type, drops.value>, blocks, kThreads, parameters,
-                     gpu);
+      launch<Shared, hopper_attention_backward<typename decltype(tag)::type, drops.value>>(blocks, kThreads, parameters,
+                                                                                           gpu);
     });
   });
 }

@@ -244,8 +244,8 @@ void HopperAttentionForward::on_cuda(const Gpu& gpu) const {
   const int blocks = std::min<int64_t>(parameters.work.most_runs() * problem.heads, gpu.multiprocessors);
   cuda::dispatch_half(problem.type, [&](auto tag) {
     cuda::dispatch_flag(problem.dropout.key, [&](auto drops) {
-      launch<Shared>(hopper_attention_forward<typename decltype(tag)::type, drops.value>, blocks, kThreads, parameters,
-                     gpu);
+      launch<Shared, hopper_attention_forward<typename decltype(tag)::type, drops.value>>(blocks, kThreads, parameters,
+                                                                                          gpu);
     });
   });
 }
