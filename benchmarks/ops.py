@@ -90,7 +90,8 @@ def steps(case: Case, rows: int, device: torch.device, dtype: torch.dtype) -> di
 
     torch.compiler.reset()
     eager = Peer(case.reference, parameters)
-    modules = {"ours": case.ours, "eager": eager, "compiled": torch.compile(eager, fullgraph=True, dynamic=False)}
+    compiled = torch.compile(eager, fullgraph=True, dynamic=False)
+    modules: dict[str, Function] = {"ours": case.ours, "eager": eager, "compiled": compiled}
     return {name: partial(step, module) for name, module in modules.items()}
 
 

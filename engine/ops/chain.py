@@ -1,5 +1,6 @@
 """Runs a chain of linear, activation and linear under autograd, autocast and an Engine's loans."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from engine.native import extension
 from engine.ops import chain_calls as calls
 from engine.ops import loans
-from engine.ops.chain_calls import Inputs, Tensors
+from engine.ops.chain_calls import Inputs
 
 _NO_COPIES = (None,) * 4
 
@@ -27,7 +28,7 @@ def _autocast_type(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
-def in_compute_type(tensors: Any) -> Tensors:
+def in_compute_type(tensors: Sequence[Any]) -> Sequence[Any]:
     """Under autocast, casts what `F.linear` would: every floating-point tensor but a float64 one."""
     dtype = _autocast_type(tensors[0])
     if dtype is None:
