@@ -73,9 +73,9 @@ std::shared_ptr<Blas> blas_of(at::Device device) {
 namespace {
 
 // The token count rounded up to four significant bits. Plans are made for that count, whichever member comes first.
-// Small counts stand alone, since the best way to split a sum changes quickly among them.
+// In full precision each count stands alone: there a neighbour's way to split the sums can triple the error.
 Problem bucket_of(Problem problem) {
-  if (problem.tokens <= 128) return problem;
+  if (problem.full_precision()) return problem;
   int64_t step = 1;
   while (problem.tokens > 16 * step) step *= 2;
   problem.tokens = round_up(problem.tokens, step);

@@ -9,7 +9,10 @@ namespace {
 
 using Form = ops::Gemm::Form;
 
-constexpr uint64_t kMostWorkspace = 32 << 20;
+// The limit steers cuBLASLt's choice. In full precision these are torch's limits, so the error is the same as its.
+uint64_t most_workspace(const Problem& problem) {
+  return problem.full_precision() && problem.bias ? 1 << 20 : 32 << 20;
+}
 
 cudaDataType_t data_type(Type type) {
   switch (type) {
@@ -87,7 +90,7 @@ Matmul::Matmul(const Problem& problem) : problem_(problem) {
 std::vector<Algorithm> Matmul::suggestions(int count) {
   cublasLtMatmulPreferenceOpaque_t preference;
   check(cublasLtMatmulPreferenceInit(&preference), "setting a preference");
-  set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMostWorkspace);
+  set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, most_workspace(problem_));
   for (auto key : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
                    CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
     set(preference, key, problem_.alignment);

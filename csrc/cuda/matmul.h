@@ -20,6 +20,9 @@ struct Problem {
 
   static Problem of(const ops::Gemm& gemm);
 
+  // Whether the order of the sums sets the error, rather than the rounding of the operands.
+  bool full_precision() const { return input_type == Type::fp64 || (input_type == Type::fp32 && !tf32); }
+
   auto fields() const {
     return std::tie(tokens, in, out, form, input_type, output_type, alignment, bias, addend, tf32);
   }

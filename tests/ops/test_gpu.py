@@ -43,8 +43,9 @@ def test_every_member_of_a_bucket_of_token_counts(dtype):
 
 
 @kinds
-def test_results_repeat_bit_for_bit(op):
-    arguments = half_arguments(op, rows=9000)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_results_repeat_bit_for_bit(op, dtype):
+    arguments = op.arguments((9000,), (264, 1032, 136), "cuda", dtype)
     first = results(op.ours, arguments)
     for _ in range(3):
         assert_same(results(op.ours, arguments), first)
@@ -54,7 +55,7 @@ def test_timed_algorithms_add_once_and_reach_nobody_else():
     options = {"hidden_size": 384, "heads": 6, "attn_dropout_ratio": 0, "hidden_dropout_ratio": 0}
     default, timed = (engine.create_layer({**options, "test_gemm": flag}).cuda() for flag in (False, True))
     timed.load_state_dict(default.state_dict())
-    x, d_output = torch.randn(2, 7, 331, 384, device="cuda")
+    x, d_output = torch.randn(2, 111, 21, 384, device="cuda")  # short, so that the attention repeats too
 
     def gradients_added_to_ones(layer):
         sums = {id(parameter): torch.ones_like(parameter) for parameter in layer.parameters()}
