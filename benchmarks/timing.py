@@ -1,6 +1,7 @@
 """Times several candidates in turns. A GPU at its power limit drifts, so only figures of one run compare."""
 
 import platform
+import random
 import re
 import statistics
 import time
@@ -23,14 +24,24 @@ def _block_ms(step: Step, calls: int, device: torch.device) -> float:
     return (time.perf_counter() - start) * 1000 / calls
 
 
-def compare(steps: Mapping[str, Step], device: torch.device, seconds: float = 0.5, rounds: int = 5) -> dict[str, float]:
-    """The median milliseconds of each step. Each runs for about `seconds`, in `rounds` turns, after one to warm up."""
+def compare(steps: Mapping[str, Step], device: torch.device, seconds: float = 0.5, rounds: int = 7) -> dict[str, float]:
+    """The median milliseconds of each step, which runs for about `seconds`, in `rounds` turns.
+
+    A step inherits the clocks and caches that the one before it left. So the order is shuffled for each round, and the
+    start of each turn is not timed.
+    """
     calls = {}
     for name, step in steps.items():
         _block_ms(step, 2, device)
         calls[name] = max(1, round(seconds * 1000 / rounds / _block_ms(step, 2, device)))
-    turns = [{name: _block_ms(step, calls[name], device) for name, step in steps.items()} for _ in range(rounds + 1)]
-    return {name: statistics.median(turn[name] for turn in turns[1:]) for name in steps}
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(steps), len(steps)):
+            for _ in range(calls[name] // 3):
+                steps[name]()
+            times[name].append(_block_ms(steps[name], calls[name], device))
+    return {name: statistics.median(turns) for name, turns in times.items()}
 
 
 def graphed(step: Step) -> Step:
