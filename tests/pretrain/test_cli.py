@@ -88,4 +88,4 @@ def test_the_example_trains_on_the_quickstart_and_ends_in_transformers(tmp_path)
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "guessed" in result.stdout
-    assert re.search(r"%  an exception is .* if the key is missing", result.stdout.splitlines()[-1])
+    assert re.search(r"%  an exception is.+ if the key is missing", result.stdout.splitlines()[-1])
