@@ -11,23 +11,19 @@ __device__ __forceinline__ int uniform(int value) { return __shfl_sync(cuda::kWh
 __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / 32); }
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Whole warps arrive, each lane for itself. One lane for all would be 3% faster, but racecheck cannot follow that.
 class Barrier {
  public:
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  __device__ void init(int warps) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(32 * warps) : "memory");
   }
-  // One arrival for the whole warp, after all that its lanes did before.
   __device__ void arrive() {
-    __syncwarp();
-    asm volatile("{ .reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-                     shared_address(this))
-                 : "memory");
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
-  // Likewise, and the phase also waits for `bytes` from TMA.
+  // The phase also waits for `bytes` from TMA.
   __device__ void arrive_expecting(int bytes) {
-    __syncwarp();
-    if (lane() != 0) return;
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(lane() == 0 ? bytes : 0)
                  : "memory");
   }
   __device__ void wait(uint32_t parity) {
