@@ -27,8 +27,8 @@ struct Matrix {
 
   float* operator[](int64_t row) const { return data + row * stride; }
   Matrix slice(int64_t first, int64_t count) const { return {(*this)[first], count, columns, stride}; }
-  at::Tensor plain() const { return at::from_blob(data, {rows, columns}, {stride, 1}); }
-  at::Tensor transposed() const { return at::from_blob(data, {columns, rows}, {1, stride}); }
+  at::Tensor plain() const { return at::from_blob(data, {rows, columns}, {stride, 1}, at::kFloat); }
+  at::Tensor transposed() const { return at::from_blob(data, {columns, rows}, {1, stride}, at::kFloat); }
 };
 
 // Grows, and is reused from one head to the next.

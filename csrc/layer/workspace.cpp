@@ -17,6 +17,12 @@ namespace {
 
 constexpr int64_t kAlignment = 512;  // that of torch's GPU allocator, so that no kernel choice depends on the source
 
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kSanitized = true;  // it sees an overrun only of a buffer that is an allocation of its own
+#else
+constexpr bool kSanitized = false;
+#endif
+
 std::mutex mutex;
 std::map<std::pair<at::DeviceIndex, c10::StreamId>, std::weak_ptr<Workspace>> workspaces;
 
@@ -75,7 +81,7 @@ at::Tensor Workspace::Lease::take(at::IntArrayRef shape, at::ScalarType type) {
   const int64_t start = top_;
   top_ += round_up(c10::multiply_integers(shape) * c10::elementSize(type), kAlignment);
   highest_ = std::max(highest_, top_);
-  if (!workspace_ || top_ == start || top_ > workspace_->bytes()) return at::empty(shape, options);
+  if (kSanitized || !workspace_ || top_ == start || top_ > workspace_->bytes()) return at::empty(shape, options);
   char* data = ops::pointer<char>(workspace_->buffer_) + start;
   return at::for_blob(data, shape).options(options).target_device(device_).make_tensor();
 }

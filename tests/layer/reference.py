@@ -50,18 +50,23 @@ def results_of(layer, x, *args, run=None, seed=1, **kwargs):
 
 
 def gradients_of(output, layer, x, **arguments):
-    d_output = torch.arange(output.numel(), device=output.device).sin().view(output.shape).to(output.dtype)
+    d_output = torch.arange(output.numel(), device=output.device).float().sin().view(output.shape).to(output.dtype)
     inputs = [tensor for tensor in (x, *layer.parameters()) if tensor.requires_grad]
     return torch.autograd.grad(output, inputs, d_output, **arguments)
 
 
+def _on_host(tensors):
+    """Comparing there takes no turns on a GPU that other tests share."""
+    return [tensor.detach().cpu() for tensor in tensors]
+
+
 def assert_identical(ours, expected):
-    torch.testing.assert_close(list(ours), list(expected), rtol=0, atol=0)
+    torch.testing.assert_close(_on_host(ours), _on_host(expected), rtol=0, atol=0)
 
 
 def assert_same_to_rounding(ours, expected, dtype):
     """Relative to the norm, within a few of the steps of `dtype`, or of the error of fp32's long sums."""
-    for index, (a, b) in enumerate(zip(ours, expected, strict=True)):
+    for index, (a, b) in enumerate(zip(_on_host(ours), _on_host(expected), strict=True)):
         assert (a.double() - b.double()).norm() <= max(3 * torch.finfo(dtype).eps, 1e-5) * b.double().norm(), index
 
 

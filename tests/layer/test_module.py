@@ -10,7 +10,14 @@ import torch
 
 import engine
 from engine.native import extension
-from tests.layer.reference import assert_identical, assert_matches_reference, make_layer, random_input, results_of
+from tests.layer.reference import (
+    assert_identical,
+    assert_matches_reference,
+    assert_same_to_rounding,
+    make_layer,
+    random_input,
+    results_of,
+)
 
 
 def test_parameters_have_deepspeeds_names_and_berts_initial_values():
@@ -83,6 +90,18 @@ def test_to_changes_device_and_type(device):
     layer = make_layer(hidden_dropout_ratio=0.1)
     for place in [("cpu", torch.float32), (device, torch.bfloat16), (device, torch.float32), ("cpu", torch.float16)]:
         assert_matches_reference(layer.to(*place), random_input(layer, 2, 21))
+
+
+@pytest.mark.parametrize("default", [torch.bfloat16, torch.float64])
+def test_torchs_default_type_changes_nothing(device, default):
+    layer = make_layer(device, dropout=0.1)
+    x, keep = random_input(layer, 2, 21), torch.rand(2, 21, device=device) > 0.3
+    expected = results_of(layer, x, keep)
+    torch.set_default_dtype(default)
+    try:
+        assert_same_to_rounding(results_of(layer, x, keep), expected, x.dtype)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize("assign", [False, True])

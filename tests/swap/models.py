@@ -29,6 +29,19 @@ def tiny(family="Bert", head="ForSequenceClassification", dropout=0.0, **fields)
     return model
 
 
+def save_tiny_model(folder):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(folder)
+    model = tiny(head="Model")
+    model.save_pretrained(folder)
+    return model
+
+
+def outline(model):
+    """All that a swap could change."""
+    return [(name, type(m), sorted(vars(m)), len(m._forward_pre_hooks)) for name, m in model.named_modules()]
+
+
 def with_swapped(model, **arguments):
     return model, engine.replace_layers(copy.deepcopy(model), **arguments)
 

@@ -6,15 +6,19 @@ import pickle
 
 import pytest
 import torch
-import transformers
 
 import engine
-from tests.swap.models import assert_same, batch, gradients, relative_error, skips_padding, tiny, with_swapped
-
-
-def outline(model):
-    """All that a swap could change."""
-    return [(name, type(m), sorted(vars(m)), len(m._forward_pre_hooks)) for name, m in model.named_modules()]
+from tests.swap.models import (
+    assert_same,
+    batch,
+    gradients,
+    outline,
+    relative_error,
+    save_tiny_model,
+    skips_padding,
+    tiny,
+    with_swapped,
+)
 
 
 def test_parameters_keep_their_identity_and_names_and_restore_undoes_all():
@@ -149,9 +153,7 @@ def test_the_engine_trains_it_and_sets_its_options(device, precision):
 
 def test_sentence_transformer(tmp_path):
     sentence_transformers = pytest.importorskip("sentence_transformers")
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
-    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(tmp_path)
-    tiny(head="Model").save_pretrained(tmp_path)
+    save_tiny_model(tmp_path)
     model, texts = sentence_transformers.SentenceTransformer(str(tmp_path), device="cpu"), ["a b c a b", "c"]
     expected = model.encode(texts, convert_to_tensor=True)
     assert engine.replace_layers(model) is model

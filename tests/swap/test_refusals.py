@@ -8,8 +8,7 @@ import transformers
 from transformers.models.bert.modeling_bert import BertLayer
 
 import engine
-from tests.swap.models import assert_same, batch, tiny
-from tests.swap.test_lifecycle import outline
+from tests.swap.models import assert_same, batch, outline, tiny
 
 
 def assert_refused(model, reason, error=ValueError, **arguments):
