@@ -94,7 +94,7 @@ def _translate(config: DeepSpeedTransformerConfig) -> TransformerConfig:
         activation="gelu_tanh",
         dtype="fp16" if _flag(config, "fp16") else "fp32",
         pre_layer_norm=_flag(config, "pre_layer_norm"),
-        **{name: _flag(config, name) for name in OPTIONS},  # type: ignore[arg-type]
+        **{name: _flag(config, name) for name in OPTIONS},
     )
 
 
@@ -149,8 +149,8 @@ class DeepSpeedTransformerLayer(TransformerLayer):
             raise ValueError(f"{name} must hold eight tensors ({', '.join(_INITIAL)}); got {got}")
         for role, tensor, place in zip(_INITIAL, given, [*parameters[0].chunk(3), *parameters[1:]], strict=True):
             if not isinstance(tensor, Tensor) or tensor.shape != place.shape:
-                got = list(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
-                raise ValueError(f"the {role} tensor of {name} must be {list(place.shape)}; got {got}")
+                came = list(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+                raise ValueError(f"the {role} tensor of {name} must be {list(place.shape)}; got {came}")
         self.to(given[0].device, torch.float16 if self.config.fp16 else given[0].dtype)
         for parameter, parts in zip(parameters, [list(given)[:3], *zip(list(given)[3:])], strict=True):
             parameter.detach().copy_(torch.cat([part.detach() for part in parts]))

@@ -28,6 +28,14 @@ def test_vit(device, qkv_bias):
     assert_same(original, swapped, {"pixel_values": images, "labels": torch.tensor([0, 1], device=device)})
 
 
+def test_vit_under_autocast(device):
+    models, images = with_swapped(tiny("ViT", "Model").to(device)), torch.randn(8, 3, 12, 12, device=device)
+    exact = models[0](images)[0]
+    with torch.autocast(device.type, torch.bfloat16):
+        theirs, ours = (model(images)[0] for model in models)
+    assert relative_error(ours, exact) < 2 * relative_error(theirs, exact)
+
+
 def test_vit_with_masked_patches():
     inputs = {"pixel_values": torch.randn(2, 3, 12, 12), "attention_mask": (torch.rand(2, 10) > 0.3).long()}
     assert_same(*with_swapped(tiny("ViT", "Model")), inputs)

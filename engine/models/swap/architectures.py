@@ -34,7 +34,7 @@ class Layout:
         kinds = dict.fromkeys(self.linears, "Linear") | dict.fromkeys(filter(None, dropouts), "Dropout")
         kinds |= dict.fromkeys((self.attention_norm, self.outer_norm), "LayerNorm")
         paths = {path.rsplit(".", up)[0] for path in [*kinds, self.activation] for up in range(3)}
-        return tuple((path, *path.rpartition(".")[::2], kinds.get(path)) for path in sorted(paths))  # type: ignore[misc]
+        return tuple((path, *path.rpartition(".")[::2], kinds.get(path)) for path in sorted(paths))
 
 
 _BERT = Layout(

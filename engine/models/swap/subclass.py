@@ -16,7 +16,7 @@ class Swapped(nn.Module):
     @classmethod
     def adopt(cls, module: nn.Module, **attributes: object) -> None:
         if not isinstance(module, cls):
-            module.__class__ = _subclass(cls, type(module))
+            module.__class__ = _subclass(cls, type(module))  # type: ignore[arg-type]
         vars(module).update(attributes)
 
     def restore(self) -> None:
