@@ -42,12 +42,21 @@ Row as_floats(const Values& values, int64_t columns) {
   return Row(read, read + columns);
 }
 
+// The lanes are spelt out, so that the sum is as accurate with a compiler that does not vectorise it.
 template <class Term>
 float sum_of(int64_t columns, const Term& term) {
-  float sum = 0;
-#pragma omp simd reduction(+ : sum) simdlen(32)
-  for (int64_t c = 0; c < columns; ++c) sum += term(c);
-  return sum;
+  constexpr int kLanes = 32;
+  float lanes[kLanes] = {};
+  const int64_t whole = columns - columns % kLanes;
+  for (int64_t first = 0; first < whole; first += kLanes) {
+#pragma omp simd
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += term(first + lane);
+  }
+  for (int64_t c = whole; c < columns; ++c) lanes[c - whole] += term(c);
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
 }
 
 void round_to(Type type, int64_t columns, float* row) {

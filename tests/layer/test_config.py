@@ -79,8 +79,8 @@ def test_from_a_file(tmp_path, name, text, as_path):
         ("hidden_size: 16\nheads: two", "heads must be a positive integer; got 'two'"),
         ("hidden_size: 16\nheads: [2]", "heads must be a positive integer"),
         ("hidden_size: 16\nheads: 2\nfp16: true", "DeepSpeedTransformerConfig"),
-        ("- 16", ""),
-        (None, ""),
+        ("- 16", "key: value|mapping"),
+        (None, "[Nn]o such file|cannot read|not exist"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_name(tmp_path, text, message):

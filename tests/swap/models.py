@@ -97,7 +97,8 @@ def errors(original, swapped, inputs):
 
 def assert_same(original, swapped, inputs, tolerance=1e-4):
     found = errors(original, swapped, inputs)
-    assert not {name: error for name, error in found.items() if not error <= tolerance}
+    beyond = {name: error for name, error in found.items() if not error <= tolerance}
+    assert not beyond, beyond
 
 
 def skips_padding(model, inputs, call=None):
