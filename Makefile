@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 GPU_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
 CSRC = $(shell find csrc -type f)
 
-.PHONY: quickstart test lint format
+.PHONY: quickstart test asan lint format
 
 quickstart: $(VENV)/.with-run
 	$(BIN)/bert-engine pretrain quickstart
@@ -14,6 +14,17 @@ quickstart: $(VENV)/.with-run
 test: $(VENV)/.with-test
 	$(BIN)/bert-engine build
 	$(BIN)/python -m pytest $(ARGS)
+
+# The CPU back end under GCC's AddressSanitizer, in a build of its own. Python is not instrumented, so the runtime is
+# preloaded, with the C++ library whose exceptions it intercepts.
+asan: export BERT_ENGINE_CXXFLAGS = -fsanitize=address -fno-omit-frame-pointer -g1
+asan: export CUDA_VISIBLE_DEVICES =
+asan: $(VENV)/.with-test
+	$(BIN)/bert-engine build
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest --capture=sys -m "not gpu and not slow and not hub" \
+		tests/layer tests/ops tests/runtime/test_optimizer.py tests/models/test_embedding.py \
+		tests/models/test_cross_entropy.py $(ARGS)
 
 lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff check .

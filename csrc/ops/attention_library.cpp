@@ -96,6 +96,7 @@ AttentionGradients library_attention_gradient(const Tensor& d_output, const Tens
     std::tie(d_q, d_k, d_v, d_bias) = at::_efficient_attention_backward(
         d_out, in.q, in.k, in.v, in.bias(), output, {}, {}, batch.max_length, batch.max_length, log_sum_exp,
         in.dropout_rate, seed[0], seed[1], batch.causal, bias_wanted);
+    if (bias_wanted && batch.causal) d_bias = d_bias.tril();  // torch leaves the tiles that it skips unwritten
   }
   Tensor d_qkv = context.take(qkv.sizes(), qkv.scalar_type());
   const auto flat = [&](const Tensor& part) { return part.reshape({qkv.size(0), -1}); };

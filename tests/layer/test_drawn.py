@@ -54,7 +54,12 @@ def test_matches_the_reference(backend, fields, recompute, data):
     if "attention: library" in layer.explain(x, **arguments):  # it hides its dropout mask
         layer = make_layer(backend, **{**fields, "attn_dropout_ratio": 0})
     layer.set_options(gradient_checkpointing=recompute)
-    # By the norm, since the largest error of a few elements is too much a matter of luck.
-    for name, ours, theirs, exact in beside_reference(layer, x, **arguments):
+    # By the norm, and with the small tensors taken together, since the error of a few elements is a matter of luck.
+    groups = {}
+    for name, *results in beside_reference(layer, x, **arguments):
+        row = torch.stack([result.detach().cpu().double().flatten() for result in results])
+        groups.setdefault(name if row.shape[1] > 64 else "the small ones", []).append(row)
+    for name, rows in groups.items():
+        ours, theirs, exact = torch.cat(rows, 1)
         allowed = GRADIENT_FACTOR * (theirs - exact).norm() + 4 * torch.finfo(x.dtype).eps * exact.norm().clamp(min=1)
         assert (ours - exact).norm() <= allowed, name

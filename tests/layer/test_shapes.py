@@ -18,7 +18,7 @@ from tests.layer.reference import (
 @pytest.mark.parametrize("length", [1, 21, 197, 513, 2049])
 def test_any_length(backend, dtype, length):
     layer = make_layer(backend, 64, 1, dtype=dtype, hidden_dropout_ratio=0.1)
-    assert_matches_reference(layer, random_input(layer, 1 if length > 500 else 3, length))
+    assert_matches_reference(layer, random_input(layer, 1 if length > 500 else max(3, 64 // length), length))
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,12 @@ def test_a_mask_that_is_the_same_for_every_key(backend, dtype):
     keep = torch.tensor([True, False, True], device=backend).view(3, 1, 1, 1)
     for mask in (keep, keep.expand(3, 2, 21, 21), keep.log().expand(3, 1, 1, 21)):
         assert_matches_reference(layer, random_input(layer, 3, 21), mask)
+
+
+def test_a_learned_bias_gets_no_gradient_where_causal_hides_it(backend, dtype):
+    layer = make_layer(backend, 64, 1, dtype=dtype)
+    x = random_input(layer, 2, 257)
+    assert_matches_reference(layer, x, torch.randn(1, 1, 257, 257).to(x).requires_grad_(), causal=True)
 
 
 def test_an_expanded_bias_gets_its_gradient(device):

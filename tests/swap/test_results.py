@@ -24,7 +24,7 @@ def test_every_text_model_and_head(device, family, head):
 @pytest.mark.parametrize("qkv_bias", [True, False])
 def test_vit(device, monkeypatch, qkv_bias):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # the patches' convolution would round to 1e-3
-    original, swapped = with_swapped(tiny("ViT", "ForImageClassification", qkv_bias=qkv_bias).to(device))
+    original, swapped = with_swapped(tiny("ViT", "ForImageClassification", qkv_bias=qkv_bias, num_labels=5).to(device))
     images = torch.randn(2, 3, 12, 12, device=device)
     assert_same(original, swapped, {"pixel_values": images, "labels": torch.tensor([0, 1], device=device)})
 
