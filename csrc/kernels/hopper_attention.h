@@ -1,11 +1,11 @@
-// Attention on Hopper: head sizes up to 64 in steps of 8, half types, and a bias that is the same for every query.
+// Attention on Hopper: head sizes up to 128 in steps of 8, half types, and a bias that is the same for every query.
 #pragma once
 
 #include "kernels/attention.h"
 
 namespace engine::kernels {
 
-constexpr int kHopperMostHeadSize = 64;
+constexpr int kHopperMostHeadSize = 128;
 
 struct HopperAttentionForward {
   AttentionForward args;

@@ -76,12 +76,12 @@ AttentionChoice choose_attention(const AttentionKind& kind) {
   if (kind.head_size % 8 != 0) return {Path::general, "general, since the head size is not a multiple of 8"};
   if (half && kind.head_size <= kernels::kHopperMostHeadSize && kind.bias <= AttentionKind::per_key &&
       uses_hopper(kind.device)) {
-    return {Path::hopper, "Hopper, which takes half types and head sizes up to 64, with at most a mask for each key"};
+    return {Path::hopper, "Hopper, which takes half types and head sizes up to 128, with at most a mask for each key"};
   }
   // Above 192, FlashAttention's backward with dropout needs more shared memory than some GPUs have.
   if (half && kind.bias == AttentionKind::none && kind.head_size <= 192) {
     return {Path::flash,
-            "library (FlashAttention-2), since the Hopper kernel needs an sm_90 GPU and a head size up to 64"};
+            "library (FlashAttention-2), since the Hopper kernel needs an sm_90 GPU and a head size up to 128"};
   }
   // With cu_seqlens, the efficient kernels' forward and backward draw different dropout masks.
   if (kind.packed) return {Path::general, "general, since no library kernel packs fp32 or a head size above 192"};

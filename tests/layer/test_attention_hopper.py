@@ -35,8 +35,9 @@ def test_ragged_lengths(lengths, dtype, causal):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_blocks_that_take_many_items(packed):
-    layer = hopper_layer(heads=12, dropout=0.0)
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_blocks_that_take_many_items(packed, head_size):
+    layer = hopper_layer(heads=768 // head_size, head_size=head_size, dropout=0.0)
     if packed:
         lengths = torch.randint(0, 300, (70,)).tolist()
         assert_matches_reference(layer, random_input(layer, sum(lengths)), cu_seqlens=offsets(lengths, "cuda"))
@@ -54,11 +55,12 @@ def test_a_bias_for_each_key_and_head(length, masked):
     assert_matches_reference(layer, random_input(layer, 3, length), bias)
 
 
-@pytest.mark.parametrize("head_size", [8, 32, 40])
-def test_smaller_heads(head_size):
+@pytest.mark.parametrize("head_size", [8, 32, 40, 80, 128])
+def test_other_head_sizes(head_size):
     layer = hopper_layer(heads=3, head_size=head_size)
     assert_matches_reference(layer, random_input(layer, 2, 150), torch.randn(2, 1, 1, 150, device="cuda").bfloat16())
     assert_matches_reference(layer, random_input(layer, 650), cu_seqlens=offsets([50, 600], "cuda"))
+    assert_matches_reference(layer, random_input(layer, 1, 600), causal=True)
 
 
 def test_scores_that_keep_rising_rescale_the_output():

@@ -5,41 +5,45 @@
 namespace engine::sm90::backward {
 namespace {
 
-template <class T, bool drops>
-__global__ void __launch_bounds__(kThreads, 1) hopper_attention_backward(const __grid_constant__ Parameters p) {
+template <class T, bool drops, int strips>
+__global__ void __launch_bounds__(Sizes<strips>::kThreads, 1)
+    hopper_attention_backward(const __grid_constant__ Parameters p) {
   extern __shared__ Tile memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  auto& shared = *reinterpret_cast<Shared<strips>*>(memory);
+  constexpr int kOwners = 4 * Sizes<strips>::kKeyGroups;
   if (threadIdx.x == 0) {
-    shared.items.init(1, kThreads / 32);
-    shared.keys.init(1, 4 * kKeyGroups + 4);
-    shared.queries.init(1 + 4, 4 * kKeyGroups);  // the loads, and the masks
-    shared.scores.init(4 * kKeyGroups, 4);
+    shared.items.init(1, 8 + kOwners);
+    shared.keys.init(1, kOwners + 4);
+    shared.queries.init(1 + 4, kOwners);  // the loads, and the masks
+    shared.scores.init(kOwners, 4);
     shared.residents.init(kStatisticsWarps, 4);
     publish_shared();
   }
   __syncthreads();
   const int warp = warp_index();
   if (warp < 4) {
-    shrink_registers<32>();
-    Feeder<T, drops>(p, shared, warp).run();
+    shrink_registers<strips == 1 ? 32 : 64>();
+    Feeder<T, drops, strips>(p, shared, warp).run();
   } else if (warp < 8) {
-    shrink_registers<96>();
+    shrink_registers<strips == 1 ? 96 : 128>();
     sum_query_gradients<T>(p, shared, warp % 4);
   } else {
-    grow_registers<192>();
-    KeyOwner<T, drops>(p, shared, warp / 4 - 2, warp % 4).run();
+    grow_registers<strips == 1 ? 192 : 256>();
+    KeyOwner<T, drops, strips>(p, shared, warp / 4 - 2, warp % 4).run();
   }
 }
 
 // The scratch memory holds the plan, the relays' counts and the relays, each only where it is needed.
 struct Layout {
   explicit Layout(const kernels::AttentionProblem& problem)
-      : work{problem.sequences, problem.heads, kRunLength, nullptr} {
-    const bool relayed = problem.sequences.max_length > kRunLength;
+      : work{problem.sequences, problem.heads, problem.head_size > kSide ? Sizes<2>::kRunLength : Sizes<1>::kRunLength,
+             nullptr} {
+    const bool relayed = problem.sequences.max_length > work.run_length;
     relays_per_head = relayed ? problem.sequences.tokens / 16 + problem.sequences.count : 0;
+    const int64_t relays = relays_per_head * ceil_div(problem.head_size, kSide) * problem.heads;
     plan_bytes = relayed || problem.sequences.offsets ? work.plan_bytes() : 0;
-    count_bytes = round_up(int64_t(relays_per_head) * problem.heads * sizeof(int), 128);
-    relay_bytes = int64_t(relays_per_head) * problem.heads * sizeof(Relay);
+    count_bytes = round_up(relays * sizeof(int), 128);
+    relay_bytes = relays * sizeof(Relay);
   }
 
   Work work;
@@ -84,11 +88,9 @@ void HopperAttentionBackward::on_cuda(const Gpu& gpu) const {
                               reinterpret_cast<int*>(counts),
                               layout.relays_per_head};
   const int blocks = std::min<int64_t>(layout.work.most_runs() * problem.heads, gpu.multiprocessors);
-  cuda::dispatch_half(problem.type, [&](auto tag) {
-    cuda::dispatch_flag(problem.dropout.key, [&](auto drops) {
-      launch<Shared, hopper_attention_backward<typename decltype(tag)::type, drops.value>>(blocks, kThreads, parameters,
-                                                                                           gpu);
-    });
+  dispatch_kernel(problem, [&](auto tag, auto drops, auto strips) {
+    constexpr auto kernel = hopper_attention_backward<typename decltype(tag)::type, drops.value, strips.value>;
+    launch<Shared<strips.value>, kernel>(blocks, Sizes<strips.value>::kThreads, parameters, gpu);
   });
 }
 

@@ -8,6 +8,7 @@
 //   one multiplies dS by K, and sums dQ in shared memory (attention_backward_queries.cuh).
 //
 // The key owners set the pace, by the latency of their instructions, so all that can be done elsewhere is.
+// Heads above 64 leave room for half as many queries, and for one key owner.
 // A longer sequence has several runs of queries. They pass their dK and dV on through global memory, in order.
 #pragma once
 
@@ -15,12 +16,24 @@
 
 namespace engine::sm90::backward {
 
-constexpr int kKeyGroups = 2, kKeysAtOnce = kKeyGroups * kSide;
-constexpr int kQueryTiles = 8, kRunLength = kQueryTiles * kSide;
-constexpr int kItemStages = 4, kQueryStages = 3, kScoreStages = 2;
-constexpr int kStatisticsWarps = 2, kThreads = 128 * (2 + kKeyGroups);
+constexpr int kItemStages = 4, kScoreStages = 2, kStatisticsWarps = 2;
 
-// The fp32 dK and dV that one warp hands to the next run.
+// The sizes that follow from the number of strips of 64 columns that a head has.
+template <int strips>
+struct Sizes {
+  static constexpr int kKeyGroups = 2 / strips, kKeysAtOnce = kKeyGroups * kSide;
+  static constexpr int kQueryTiles = 8 / strips, kRunLength = kQueryTiles * kSide;
+  static constexpr int kQueryStages = strips == 1 ? 3 : 2, kThreads = 128 * (2 + kKeyGroups);
+
+  static __device__ int query_tiles(const Item& item) {
+    return min(kQueryTiles, (item.length - item.first_query + kSide - 1) / kSide);
+  }
+  static __device__ int keys_seen(const kernels::AttentionProblem& problem, const Item& item) {
+    return problem.causal ? min(item.length, item.first_query + kRunLength) : item.length;
+  }
+};
+
+// The fp32 dK and dV that one warp hands to the next run, for one strip.
 struct Relay {
   float4 values[16][32];
 };
@@ -30,7 +43,7 @@ struct Parameters {
   kernels::AttentionBackward args;
   Work work;
   float* bias_partials;
-  Relay* relays;      // [heads, relays_per_head]
+  Relay* relays;      // [heads, relays_per_head, strips]
   int* relay_counts;  // likewise: how many runs have added to each
   int relays_per_head;
 };
@@ -46,34 +59,29 @@ struct StoredSums {
 };
 
 // What stays on the chip for each tile of the run's queries. O is needed only before the first sums are stored.
+template <int strips>
 union QueryMemory {
-  Tile output;
-  StoredSums d_q[4];
+  Tile output[strips];
+  StoredSums d_q[strips][4];
 };
 
+template <int strips, class S = Sizes<strips>>
 struct Shared {
-  Tile k[kKeyGroups], v[kKeyGroups];
-  Tile q[kQueryStages], d_output[kQueryStages];
-  Tile d_scores[kScoreStages][kKeyGroups];  // [keys, queries]
-  QueryMemory resident[kQueryTiles];
-  Statistics statistics[kQueryTiles];
+  Tile k[S::kKeyGroups][strips], v[S::kKeyGroups][strips];
+  Tile q[S::kQueryStages][strips], d_output[S::kQueryStages][strips];
+  Tile d_scores[kScoreStages][S::kKeyGroups];  // [keys, queries]
+  QueryMemory<strips> resident[S::kQueryTiles];
+  Statistics statistics[S::kQueryTiles];
   float arriving_log_sum_exp[kSide];
-  float2 d_v_sums[kItemStages][4 * kKeyGroups][32];
-  KeyRowsMask::Drawn masks[kQueryStages][4 * kKeyGroups];
+  float2 d_v_sums[kItemStages][strips][4 * S::kKeyGroups][32];
+  KeyRowsMask::Drawn masks[S::kQueryStages][4 * S::kKeyGroups];
   Item item[kItemStages];
   Ring<kItemStages> items;
   Ring<1> keys;
-  Ring<kQueryStages> queries;
+  Ring<S::kQueryStages> queries;
   Ring<kScoreStages> scores;
-  Ring<kQueryTiles> residents;  // full when the statistics are ready
+  Ring<S::kQueryTiles> residents;  // full when the statistics are ready
 };
-
-__device__ __forceinline__ int query_tiles(const Item& item) {
-  return min(kQueryTiles, (item.length - item.first_query + kSide - 1) / kSide);
-}
-__device__ __forceinline__ int keys_seen(const Parameters& p, const Item& item) {
-  return p.args.problem.causal ? min(item.length, item.first_query + kRunLength) : item.length;
-}
 
 // This head's columns of d_qkv, from the sequence's token `row` on. `part` is 0, 1 or 2 for Q, K or V.
 template <class T>

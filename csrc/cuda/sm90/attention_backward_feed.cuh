@@ -11,14 +11,14 @@ namespace engine::sm90::backward {
 // The dot products of the matching rows of two tiles, for rows 16 `group` + lane / 4 and 8 more: the diagonal of a
 // product, which takes an eighth of the instructions that the sums would. Only lanes with lane / 8 == lane % 4 get
 // them.
-template <class T>
-__device__ __forceinline__ float2 matching_dots(Tile& left, Tile& right, int group) {
+template <class T, int strips>
+__device__ __forceinline__ float2 matching_dots(Tile (&left)[strips], Tile (&right)[strips], int group) {
   using Product = std::conditional_t<std::is_same_v<T, cuda::bf16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
                                      cute::SM80_16x8x16_F32F16F16F32_TN>;
   float sums[2][4] = {};
-  UNROLLED(k, 4) {
+  UNROLLED(k, 4 * strips) {
     uint32_t a[4], b[4];
-    load_block(a, left, group, k), load_block(b, right, group, k);
+    load_block(a, left[k / 4], group, k % 4), load_block(b, right[k / 4], group, k % 4);
     UNROLLED(half, 2) {
       float* s = sums[half];
       Product::fma(s[0], s[1], s[2], s[3], a[0], a[1], a[2], a[3], b[half], b[half + 2], s[0], s[1], s[2], s[3]);
@@ -27,10 +27,12 @@ __device__ __forceinline__ float2 matching_dots(Tile& left, Tile& right, int gro
   return lane() & 4 ? make_float2(sums[0][1], sums[1][3]) : make_float2(sums[0][0], sums[1][2]);
 }
 
-template <class T, bool drops>
+template <class T, bool drops, int strips>
 class Feeder {
+  using S = Sizes<strips>;
+
  public:
-  __device__ Feeder(const Parameters& p, Shared& shared, int warp)
+  __device__ Feeder(const Parameters& p, Shared<strips>& shared, int warp)
       : p_(p), problem_(p.args.problem), shared_(shared), warp_(warp), seed_(drops ? *problem_.dropout.key : 0) {}
 
   __device__ __forceinline__ void run() {
@@ -40,16 +42,16 @@ class Feeder {
       shared_.items.wait_full(items_);
       const Item& item = shared_.item[items_.slot()];
       if (item.length == 0) return;
-      for (int key = 0; key < keys_seen(p_, item); key += kKeysAtOnce) {
+      for (int key = 0; key < S::keys_seen(problem_, item); key += S::kKeysAtOnce) {
         if (loads) load_keys(item, key);
-        for (int query = item.first_query; query < min(item.length, item.first_query + kRunLength);
+        for (int query = item.first_query; query < min(item.length, item.first_query + S::kRunLength);
              query += kSide, ++queries_) {
           shared_.queries.wait_empty(queries_);
           if (loads) load_queries(item, query, key == 0);
           const bool prepares = key == 0 && warp_ < kStatisticsWarps;
           if (prepares) request_log_sum_exp(item, query);
           if constexpr (drops) {
-            UNROLLED(group, kKeyGroups) {
+            UNROLLED(group, S::kKeyGroups) {
               shared_.masks[queries_.slot()][4 * group + warp_].draw(problem_.dropout, seed_, item, query,
                                                                      key + group * kSide + 16 * warp_);
             }
@@ -74,8 +76,8 @@ class Feeder {
   __device__ __forceinline__ void load_keys(const Item& item, int key) {
     shared_.keys.wait_empty(keys_);
     Barrier& full = shared_.keys.full(keys_);
-    const int groups = key + kSide < item.length ? 2 : 1;
-    full.arrive_expecting(groups * 2 * sizeof(Tile));
+    const int groups = key + kSide < item.length ? S::kKeyGroups : 1;
+    full.arrive_expecting(groups * 2 * strips * sizeof(Tile));
     for (int group = 0; group < groups; ++group) {
       p_.qkv.load(shared_.k[group], item.first_token + key + group * kSide, problem_.heads + item.head, full);
       p_.qkv.load(shared_.v[group], item.first_token + key + group * kSide, 2 * problem_.heads + item.head, full);
@@ -86,7 +88,7 @@ class Feeder {
   __device__ __forceinline__ void load_queries(const Item& item, int query, bool with_output) {
     Barrier& full = shared_.queries.full(queries_);
     const int token = item.first_token + query;
-    full.arrive_expecting((2 + with_output) * sizeof(Tile));
+    full.arrive_expecting((2 + with_output) * strips * sizeof(Tile));
     p_.qkv.load(shared_.q[queries_.slot()], token, item.head, full);
     p_.d_output.load(shared_.d_output[queries_.slot()], token, item.head, full);
     if (!with_output) return;
@@ -122,13 +124,13 @@ class Feeder {
 
   const Parameters& p_;
   const kernels::AttentionProblem& problem_;
-  Shared& shared_;
+  Shared<strips>& shared_;
   const int warp_;
   const uint64_t seed_;
   Turn<kItemStages> items_;
   Turn<1> keys_;
-  Turn<kQueryStages> queries_;
-  Turn<kQueryTiles> residents_;
+  Turn<S::kQueryStages> queries_;
+  Turn<S::kQueryTiles> residents_;
 };
 
 }  // namespace engine::sm90::backward

@@ -7,11 +7,14 @@
 namespace engine::sm90::backward {
 
 // Adds what the earlier runs of a long sequence found for the warp's keys. False if a later run is to finish them.
-__device__ __forceinline__ bool relay(const Parameters& p, const Item& item, int key, Accumulator& d_k,
+template <int strips>
+__device__ __forceinline__ bool relay(const Parameters& p, const Item& item, int key, int strip, Accumulator& d_k,
                                       Accumulator& d_v) {
-  if (item.length <= kRunLength || key >= item.length) return true;
-  const int earlier = item.first_query / kRunLength - (p.args.problem.causal ? key / kRunLength : 0);
-  const int64_t index = int64_t(item.head) * p.relays_per_head + item.first_token / 16 + item.sequence + key / 16;
+  using S = Sizes<strips>;
+  if (item.length <= S::kRunLength || key >= item.length) return true;
+  const int earlier = item.first_query / S::kRunLength - (p.args.problem.causal ? key / S::kRunLength : 0);
+  const int64_t index =
+      (int64_t(item.head) * p.relays_per_head + item.first_token / 16 + item.sequence + key / 16) * strips + strip;
   const auto values = [&](int i) { return i < 8 ? d_k.at + 4 * i : d_v.at + 4 * (i - 8); };
   if (earlier) {
     // The run before was drawn before this one, by a block that is running, so this wait ends.
@@ -24,7 +27,7 @@ __device__ __forceinline__ bool relay(const Parameters& p, const Item& item, int
       values(i)[0] += sum.x, values(i)[1] += sum.y, values(i)[2] += sum.z, values(i)[3] += sum.w;
     }
   }
-  if (item.first_query + kRunLength >= item.length) return true;
+  if (item.first_query + S::kRunLength >= item.length) return true;
   UNROLLED(i, 16)
     __stcg(&p.relays[index].values[i][lane()], make_float4(values(i)[0], values(i)[1], values(i)[2], values(i)[3]));
   __syncwarp();
@@ -32,10 +35,12 @@ __device__ __forceinline__ bool relay(const Parameters& p, const Item& item, int
   return false;
 }
 
-template <class T, bool drops>
+template <class T, bool drops, int strips>
 class KeyOwner {
+  using S = Sizes<strips>;
+
  public:
-  __device__ KeyOwner(const Parameters& p, Shared& shared, int group, int warp)
+  __device__ KeyOwner(const Parameters& p, Shared<strips>& shared, int group, int warp)
       : p_(p), problem_(p.args.problem), shared_(shared), group_(group), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
@@ -43,24 +48,25 @@ class KeyOwner {
       shared_.items.wait_full(items_);
       const Item& item = shared_.item[items_.slot()];
       if (item.length == 0) return;
-      d_v_sums() = {};
-      for (int key = group_ * kSide; key - group_ * kSide < keys_seen(p_, item); key += kKeysAtOnce, ++keys_) {
+      UNROLLED(s, strips) d_v_sums(s) = {};
+      for (int key = group_ * kSide; key - group_ * kSide < S::keys_seen(problem_, item);
+           key += S::kKeysAtOnce, ++keys_) {
         shared_.keys.wait_full(keys_);
         key < item.length ? take_keys(item, key + 16 * warp_) : stand_by(item);
       }
-      residents_ = residents_ + query_tiles(item);
+      residents_ = residents_ + S::query_tiles(item);
       write_bias_partials(item);
       shared_.items.release(items_);
     }
   }
 
  private:
-  __device__ float2& d_v_sums() { return shared_.d_v_sums[items_.slot()][4 * group_ + warp_][lane()]; }
+  __device__ float2& d_v_sums(int strip) { return shared_.d_v_sums[items_.slot()][strip][4 * group_ + warp_][lane()]; }
 
   // The sequence ends before this group's keys.
   __device__ __forceinline__ void stand_by(const Item& item) {
     shared_.keys.release(keys_);
-    for (int tile = query_tiles(item); tile > 0; --tile, ++queries_, ++scores_) {
+    for (int tile = S::query_tiles(item); tile > 0; --tile, ++queries_, ++scores_) {
       shared_.queries.wait_full(queries_);
       shared_.queries.release(queries_);
       shared_.scores.wait_empty(scores_);
@@ -70,13 +76,22 @@ class KeyOwner {
 
   // `key` is the warp's first.
   __device__ __forceinline__ void take_keys(const Item& item, int key) {
-    Operand k = load_operand(shared_.k[group_], warp_), v = load_operand(shared_.v[group_], warp_);
-    shared_.keys.release(keys_);
+    // K and V move to registers where there is room, which lets the next ones load meanwhile.
+    const auto held = [&](Tile(&tiles)[strips]) -> decltype(auto) {
+      if constexpr (strips == 1) {
+        return load_operand(tiles[0], warp_);
+      } else {
+        return tiles;
+      }
+    };
+    auto &&k = held(shared_.k[group_]), &&v = held(shared_.v[group_]);
+    if constexpr (strips == 1) shared_.keys.release(keys_);
     const float bias[2] = {key_bias(problem_, item, key + lane() / 4), key_bias(problem_, item, key + lane() / 4 + 8)};
     const bool masked = problem_.causal || __any_sync(cuda::kWholeWarp, bias[0] != 0 || bias[1] != 0);
-    Accumulator d_k, d_v, scores, d_weights;
+    Strips<strips> d_k, d_v;
+    Accumulator scores, d_weights;
     d_k.clear(), d_v.clear();
-    const auto start_scores = [&](Turn<kQueryStages> turn) {
+    const auto start_scores = [&](Turn<S::kQueryStages> turn) {
       row_dots<T>(scores, k, shared_.q[turn.slot()]);
       commit_products();
     };
@@ -85,7 +100,7 @@ class KeyOwner {
       begin_products();
       row_dots<T>(d_weights, v, shared_.d_output[queries_.slot()]);
       commit_products();
-      if (key < kKeysAtOnce) shared_.residents.wait_full(residents_ + tile);
+      if (key < S::kKeysAtOnce) shared_.residents.wait_full(residents_ + tile);
       wait_products<1>(scores);
       if (masked) mask_scores(scores, bias, key - item.first_query - tile * kSide);
       const float* log_sum_exp = shared_.statistics[(residents_ + tile).slot()].log_sum_exp;
@@ -94,15 +109,15 @@ class KeyOwner {
     };
 
     shared_.queries.wait_full(queries_);
-    k.pin(), v.pin();
+    if constexpr (strips == 1) k.pin(), v.pin();
     begin_products();
     start_scores(queries_);
     find_probabilities(0);
-    for (int tile = 0, tiles = query_tiles(item);;) {
+    for (int tile = 0, tiles = S::query_tiles(item);;) {
       differentiate_softmax(scores, d_weights, shared_.statistics[(residents_ + tile).slot()].row_dot);
       Operand weights = rounded<T>(scores), d_scores = rounded<T>(d_weights);
       weights.pin(), d_scores.pin(), d_k.pin(), d_v.pin();
-      const Turn<kQueryStages> used = queries_;
+      const Turn<S::kQueryStages> used = queries_;
       ++queries_;
       const auto start_gradients = [&] {
         begin_products();
@@ -111,6 +126,7 @@ class KeyOwner {
         commit_products();
       };
       if (++tile == tiles) {
+        if constexpr (strips > 1) shared_.keys.release(keys_);
         start_gradients();
         hand_on(d_scores);
         wait_products(d_k, d_v);
@@ -126,7 +142,10 @@ class KeyOwner {
       shared_.queries.release(used);
       find_probabilities(tile);
     }
-    if (relay(p_, item, key, d_k, d_v)) write_gradients(item, key, d_k, d_v);
+    UNROLLED(s, strips) {
+      if (relay<strips>(p_, item, key, s, d_k.strip[s], d_v.strip[s]))
+        write_gradients(item, key, s, d_k.strip[s], d_v.strip[s]);
+    }
   }
 
   // The value of the query that element i belongs to.
@@ -169,39 +188,40 @@ class KeyOwner {
     }
   }
 
-  __device__ __forceinline__ void write_gradients(const Item& item, int key, const Accumulator& d_k,
+  __device__ __forceinline__ void write_gradients(const Item& item, int key, int strip, const Accumulator& d_k,
                                                   const Accumulator& d_v) {
     const float v_scale = problem_.dropout.scale, k_scale = v_scale * problem_.scale;
     const float2 sums = column_sums(d_v);
-    d_v_sums().x += sums.x * v_scale, d_v_sums().y += sums.y * v_scale;
+    d_v_sums(strip).x += sums.x * v_scale, d_v_sums(strip).y += sums.y * v_scale;
     shared_.scores.wait_empty(scores_);  // the place of the next dS serves for staging until then
     Tile& staging = shared_.d_scores[scores_.slot()][group_];
-    write_rows(rounded<T>(d_k, k_scale, k_scale), staging, warp_, gradient_rows<T>(p_, item, key, 1));
-    write_rows(rounded<T>(d_v, v_scale, v_scale), staging, warp_, gradient_rows<T>(p_, item, key, 2));
+    write_rows(rounded<T>(d_k, k_scale, k_scale), staging, warp_, gradient_rows<T>(p_, item, key, 1).strip(strip));
+    write_rows(rounded<T>(d_v, v_scale, v_scale), staging, warp_, gradient_rows<T>(p_, item, key, 2).strip(strip));
   }
 
   __device__ __forceinline__ void write_bias_partials(const Item& item) {
-    asm volatile("bar.sync 1, %0;" ::"n"(kKeyGroups * 128) : "memory");
-    if (group_ != 0 || warp_ != 0) return;
+    asm volatile("bar.sync 1, %0;" ::"n"(S::kKeyGroups * 128) : "memory");
+    const int strip = warp_, column = strip * kSide + 2 * lane();
+    if (group_ != 0 || strip >= strips) return;
     float2 total = {};
-    UNROLLED(warp, 4 * kKeyGroups) {
-      const float2 sums = shared_.d_v_sums[items_.slot()][warp][lane()];
+    UNROLLED(warp, 4 * S::kKeyGroups) {
+      const float2 sums = shared_.d_v_sums[items_.slot()][strip][warp][lane()];
       total.x += sums.x, total.y += sums.y;
     }
     // K's bias shifts all of a query's scores alike, which the softmax does not see.
-    UNROLLED(i, 2) write_bias_partial(p_, item, 1, 2 * lane() + i, 0);
-    UNROLLED(i, 2) write_bias_partial(p_, item, 2, 2 * lane() + i, i ? total.y : total.x);
+    UNROLLED(i, 2) write_bias_partial(p_, item, 1, column + i, 0);
+    UNROLLED(i, 2) write_bias_partial(p_, item, 2, column + i, i ? total.y : total.x);
   }
 
   const Parameters& p_;
   const kernels::AttentionProblem& problem_;
-  Shared& shared_;
+  Shared<strips>& shared_;
   const int group_, warp_;
   Turn<kItemStages> items_;
   Turn<1> keys_;
-  Turn<kQueryStages> queries_;
+  Turn<S::kQueryStages> queries_;
   Turn<kScoreStages> scores_;
-  Turn<kQueryTiles> residents_;  // that of the item's first tile
+  Turn<S::kQueryTiles> residents_;  // that of the item's first tile
 };
 
 }  // namespace engine::sm90::backward

@@ -27,53 +27,59 @@ __device__ __forceinline__ void load_sums(Accumulator& sums, const StoredSums& f
   }
 }
 
-template <class T>
-__device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared& shared, int warp) {
-  const float scale = p.args.problem.scale * p.args.problem.dropout.scale;
+template <class T, int strips>
+__device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared<strips>& shared, int warp) {
+  using S = Sizes<strips>;
+  const kernels::AttentionProblem& problem = p.args.problem;
+  const float scale = problem.scale * problem.dropout.scale;
   Turn<1> keys;
   Turn<kScoreStages> scores;
-  Turn<kQueryTiles> residents;
+  Turn<S::kQueryTiles> residents;
   for (Turn<kItemStages> turn;; ++turn) {
     shared.items.wait_full(turn);
     const Item& item = shared.item[turn.slot()];
     if (item.length == 0) return;
-    float bias_sums[2] = {};
-    for (int key = 0; key < keys_seen(p, item); key += kKeysAtOnce, ++keys) {
+    float bias_sums[strips][2] = {};
+    for (int key = 0; key < S::keys_seen(problem, item); key += S::kKeysAtOnce, ++keys) {
       shared.keys.wait_full(keys);
-      Operand k[kKeyGroups] = {load_transposed(shared.k[0], warp), load_transposed(shared.k[1], warp)};
+      Operand k[S::kKeyGroups][strips];
+      UNROLLED(group, S::kKeyGroups)
+        UNROLLED(s, strips) k[group][s] = load_transposed(shared.k[group][s], warp);
       shared.keys.release(keys);
-      for (int tile = 0; tile < query_tiles(item); ++tile, ++scores) {
-        StoredSums& stored = shared.resident[(residents + tile).slot()].d_q[warp];
-        Accumulator d_q;
-        key == 0 ? d_q.clear() : load_sums(d_q, stored);
-        shared.scores.wait_full(scores);
-        d_q.pin(), k[0].pin(), k[1].pin();
-        const auto add_groups = [&](int groups) {
-          begin_products();
-          UNROLLED(group, groups) add_product<T>(d_q, k[group], shared.d_scores[scores.slot()][group]);
-          commit_products();
-          wait_products(d_q);
-        };
-        key + kSide < item.length ? add_groups(2) : add_groups(1);
-        shared.scores.release(scores);
-        if (key + kKeysAtOnce < keys_seen(p, item)) {
-          store_sums(d_q, stored);
-          continue;
+      for (int tile = 0; tile < S::query_tiles(item); ++tile, ++scores) {
+        UNROLLED(s, strips) {
+          StoredSums& stored = shared.resident[(residents + tile).slot()].d_q[s][warp];
+          Accumulator d_q;
+          key == 0 ? d_q.clear() : load_sums(d_q, stored);
+          if (s == 0) shared.scores.wait_full(scores);
+          d_q.pin();
+          UNROLLED(group, S::kKeyGroups) k[group][s].pin();
+          const auto add_groups = [&](int groups) {
+            begin_products();
+            UNROLLED(group, groups) add_product<T>(d_q, k[group][s], shared.d_scores[scores.slot()][group]);
+            commit_products();
+            wait_products(d_q);
+          };
+          S::kKeyGroups > 1 && key + kSide < item.length ? add_groups(S::kKeyGroups) : add_groups(1);
+          if (s == strips - 1) shared.scores.release(scores);
+          if (key + S::kKeysAtOnce < S::keys_seen(problem, item)) {
+            store_sums(d_q, stored);
+            continue;
+          }
+          __syncwarp();
+          UNROLLED(i, 32) bias_sums[s][Accumulator::half(i)] += d_q.at[i];
+          const Window<T> rows = gradient_rows<T>(p, item, item.first_query + tile * kSide, 0);
+          write_columns(rounded<T>(d_q, scale, scale), reinterpret_cast<uint4*>(&stored), warp, rows.strip(s));
+          if (s == strips - 1) publish_shared(), shared.residents.release(residents + tile);
         }
-        __syncwarp();
-        UNROLLED(i, 32) bias_sums[Accumulator::half(i)] += d_q.at[i];
-        const int query = item.first_query + tile * kSide;
-        write_columns(rounded<T>(d_q, scale, scale), reinterpret_cast<uint4*>(&stored), warp,
-                      gradient_rows<T>(p, item, query, 0));
-        publish_shared();
-        shared.residents.release(residents + tile);
       }
     }
-    UNROLLED(half, 2) {
-      const float total = cuda::warp_sum<4>(bias_sums[half]) * scale;
-      if (lane() % 4 == 0) write_bias_partial(p, item, 0, 16 * warp + 8 * half + lane() / 4, total);
-    }
-    residents = residents + query_tiles(item);
+    UNROLLED(s, strips)
+      UNROLLED(half, 2) {
+        const float total = cuda::warp_sum<4>(bias_sums[s][half]) * scale;
+        if (lane() % 4 == 0) write_bias_partial(p, item, 0, s * kSide + 16 * warp + 8 * half + lane() / 4, total);
+      }
+    residents = residents + S::query_tiles(item);
     shared.items.release(turn);
   }
 }

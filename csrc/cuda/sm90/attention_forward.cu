@@ -1,13 +1,13 @@
 // At head size 64 the softmax and the dropout take longer than the products, so the aim is to keep every scheduler
-// issuing. A block has two teams that work apart. In each, one warp loads, and two warpgroups take 64 queries each
-// through the keys, 64 at a time. A warp draws its mask while the tensor cores compute its scores.
+// issuing. A block has two teams that work apart, or one for heads above 64. In each, one warp loads, and two
+// warpgroups take 64 queries each through the keys, 64 at a time. A warp draws its mask while the tensor cores compute
+// its scores.
 #include "cuda/sm90/attention_dropout.cuh"
 
 namespace engine::sm90 {
 namespace {
 
-constexpr int kTeams = 2, kGroups = 2, kRunLength = kGroups * kSide;
-constexpr int kThreads = 128 * (1 + kTeams * kGroups);
+constexpr int kGroups = 2, kRunLength = kGroups * kSide;
 constexpr int kQueryStages = 2, kKeyStages = 4;
 
 struct Parameters {
@@ -16,8 +16,9 @@ struct Parameters {
   Work work;
 };
 
+template <int strips>
 struct TeamTiles {
-  Tile q[kQueryStages][kGroups], k[kKeyStages], v[kKeyStages], staging[kGroups];
+  Tile q[kQueryStages][kGroups][strips], k[kKeyStages][strips], v[kKeyStages][strips], staging[kGroups];
 };
 struct TeamState {
   float2 bias[kKeyStages][kSide / 2];
@@ -25,8 +26,11 @@ struct TeamState {
   Ring<kQueryStages> queries;
   Ring<kKeyStages> keys;
 };
+template <int strips>
 struct Shared {
-  TeamTiles tiles[kTeams];
+  static constexpr int kTeams = 2 / strips, kThreads = 128 * (1 + kTeams * kGroups);
+
+  TeamTiles<strips> tiles[kTeams];
   TeamState state[kTeams];
 };
 
@@ -34,16 +38,17 @@ __device__ int keys_seen(const kernels::AttentionProblem& problem, const Item& i
   return problem.causal ? min(item.length, item.first_query + kRunLength) : item.length;
 }
 
-__device__ __forceinline__ void load(const Parameters& p, TeamTiles& tiles, TeamState& state, int team) {
+template <int strips>
+__device__ __forceinline__ void load(const Parameters& p, TeamTiles<strips>& tiles, TeamState& state, int team) {
   const kernels::AttentionProblem& problem = p.args.problem;
   Turn<kQueryStages> queries;
   Turn<kKeyStages> keys;
-  for (int index = team * gridDim.x + blockIdx.x;; index += kTeams * gridDim.x, ++queries) {
+  for (int index = team * gridDim.x + blockIdx.x;; index += Shared<strips>::kTeams * gridDim.x, ++queries) {
     state.queries.wait_empty(queries);
     const Item item = p.work.next(index);
     if (lane() == 0) state.items[queries.slot()] = item;
     const int groups = min(kGroups, (item.length - item.first_query + kSide - 1) / kSide);
-    state.queries.full(queries).arrive_expecting(groups * sizeof(Tile));
+    state.queries.full(queries).arrive_expecting(groups * strips * sizeof(Tile));
     if (item.length == 0) return;
     for (int group = 0; group < groups; ++group) {
       p.qkv.load(tiles.q[queries.slot()][group], item.first_token + item.first_query + group * kSide, item.head,
@@ -56,7 +61,7 @@ __device__ __forceinline__ void load(const Parameters& p, TeamTiles& tiles, Team
 #pragma unroll 1
         for (int i = lane(); i < kSide; i += 32) (&state.bias[keys.slot()]->x)[i] = key_bias(problem, item, key + i);
       }
-      full.arrive_expecting(2 * sizeof(Tile));
+      full.arrive_expecting(2 * strips * sizeof(Tile));
       p.qkv.load(tiles.k[keys.slot()], item.first_token + key, problem.heads + item.head, full);
       p.qkv.load(tiles.v[keys.slot()], item.first_token + key, 2 * problem.heads + item.head, full);
     }
@@ -69,8 +74,8 @@ class Softmax {
  public:
   float reference[2] = {-INFINITY, -INFINITY}, total[2] = {0, 0};
 
-  template <class T>
-  __device__ __forceinline__ Operand weights_of(const Accumulator& scores, Accumulator& output, float scale) {
+  template <class T, int strips>
+  __device__ __forceinline__ Operand weights_of(const Accumulator& scores, Strips<strips>& output, float scale) {
     constexpr float kLargestSum = 4096;  // within the range of fp16
     Operand weights;
     float sums[2];
@@ -93,7 +98,8 @@ class Softmax {
  private:
   __device__ float finite_reference(int half) const { return reference[half] == -INFINITY ? 0.f : reference[half]; }
 
-  __device__ __forceinline__ void move_reference(const Accumulator& scores, Accumulator& output, float scale) {
+  template <int strips>
+  __device__ __forceinline__ void move_reference(const Accumulator& scores, Strips<strips>& output, float scale) {
     float top[2] = {scores.at[0], scores.at[2]}, decay[2];
     UNROLLED(i, 32) top[Accumulator::half(i)] = fmaxf(top[Accumulator::half(i)], scores.at[i]);
     UNROLLED(half, 2) {
@@ -102,7 +108,8 @@ class Softmax {
       decay[half] = exp2_fast(before - finite_reference(half));
       total[half] *= decay[half];
     }
-    UNROLLED(i, 32) output.at[i] *= decay[Accumulator::half(i)];
+    UNROLLED(s, strips)
+      UNROLLED(i, 32) output.strip[s].at[i] *= decay[Accumulator::half(i)];
     unset_ = __any_sync(cuda::kWholeWarp, fminf(reference[0], reference[1]) == -INFINITY);
   }
 
@@ -128,8 +135,9 @@ __device__ __forceinline__ void mask_scores(Accumulator& scores, const kernels::
   }
 }
 
-template <class T, bool drops>
-__device__ __forceinline__ void attend(const Parameters& p, TeamTiles& tiles, TeamState& state, int group, int warp) {
+template <class T, bool drops, int strips>
+__device__ __forceinline__ void attend(const Parameters& p, TeamTiles<strips>& tiles, TeamState& state, int group,
+                                       int warp) {
   const kernels::AttentionProblem& problem = p.args.problem;
   const uint64_t seed = drops ? *problem.dropout.key : 0;
   Turn<kKeyStages> keys;
@@ -145,7 +153,8 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles& tiles, Te
     }
 
     const int unmasked = problem.bias.values.data ? 0 : problem.causal ? min(query, item.length) : item.length;
-    Accumulator scores, output;
+    Accumulator scores;
+    Strips<strips> output;
     Softmax softmax;
     QueryRowsMask mask;
     const auto start_scores = [&](int key) {
@@ -194,15 +203,18 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles& tiles, Te
     }
     T* first =
         static_cast<T*>(p.args.output) + (item.first_token + query) * problem.hidden() + item.head * problem.head_size;
-    write_rows(rounded<T>(output, share[0], share[1]), tiles.staging[group], warp,
-               Window<T>{first, problem.hidden(), item.length - query, problem.head_size});
+    const Window<T> rows{first, problem.hidden(), item.length - query, problem.head_size};
+    UNROLLED(s, strips)
+      write_rows(rounded<T>(output.strip[s], share[0], share[1]), tiles.staging[group], warp, rows.strip(s));
   }
 }
 
-template <class T, bool drops>
-__global__ void __launch_bounds__(kThreads, 1) hopper_attention_forward(const __grid_constant__ Parameters p) {
+template <class T, bool drops, int strips>
+__global__ void __launch_bounds__(Shared<strips>::kThreads, 1)
+    hopper_attention_forward(const __grid_constant__ Parameters p) {
   extern __shared__ Tile memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  auto& shared = *reinterpret_cast<Shared<strips>*>(memory);
+  constexpr int kTeams = Shared<strips>::kTeams;
   if (threadIdx.x < kTeams) {
     shared.state[threadIdx.x].queries.init(1, 4 * kGroups);
     shared.state[threadIdx.x].keys.init(1, 4 * kGroups);
@@ -214,7 +226,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_attention_forward(const __
     shrink_registers<32>();
     if (warp < kTeams) load(p, shared.tiles[warp], shared.state[warp], warp);
   } else {
-    grow_registers<112>();
+    grow_registers<strips == 1 ? 112 : 232>();
     const int group = warp / 4 - 1, team = group / kGroups;
     attend<T, drops>(p, shared.tiles[team], shared.state[team], group % kGroups, warp % 4);
   }
@@ -242,11 +254,10 @@ void HopperAttentionForward::on_cuda(const Gpu& gpu) const {
                               args, work_of(*this)};
   if (parameters.work.plan) make_plan(parameters.work, {}, {}, gpu);
   const int blocks = std::min<int64_t>(parameters.work.most_runs() * problem.heads, gpu.multiprocessors);
-  cuda::dispatch_half(problem.type, [&](auto tag) {
-    cuda::dispatch_flag(problem.dropout.key, [&](auto drops) {
-      launch<Shared, hopper_attention_forward<typename decltype(tag)::type, drops.value>>(blocks, kThreads, parameters,
-                                                                                          gpu);
-    });
+  dispatch_kernel(problem, [&](auto tag, auto drops, auto strips) {
+    using Memory = Shared<strips.value>;
+    constexpr auto kernel = hopper_attention_forward<typename decltype(tag)::type, drops.value, strips.value>;
+    launch<Memory, kernel>(blocks, Memory::kThreads, parameters, gpu);
   });
 }
 

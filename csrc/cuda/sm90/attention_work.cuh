@@ -69,6 +69,17 @@ struct Zeroed {
 // Fills in `work.plan`. A sequence's runs follow one another in it.
 void make_plan(const Work& work, Zeroed first, Zeroed second, const Gpu& gpu);
 
+// Calls `launch(type, drops, strips)`, with the number of strips of 64 columns that a head has.
+template <class Launch>
+void dispatch_kernel(const kernels::AttentionProblem& problem, Launch&& launch) {
+  cuda::dispatch_half(problem.type, [&](auto tag) {
+    cuda::dispatch_flag(problem.dropout.key, [&](auto drops) {
+      problem.head_size > kSide ? launch(tag, drops, std::integral_constant<int, 2>{})
+                                : launch(tag, drops, std::integral_constant<int, 1>{});
+    });
+  });
+}
+
 // A key's bias in the units of the unscaled scores; -infinity past the end of the sequence.
 __device__ __forceinline__ float key_bias(const kernels::AttentionProblem& problem, const Item& item, int key) {
   if (key >= item.length) return -INFINITY;

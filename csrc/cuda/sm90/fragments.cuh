@@ -26,7 +26,20 @@ struct Accumulator {
   }
 };
 
-// The same in pairs of half values, which is also what a product takes as its left side.
+// The whole width of a head.
+template <int count>
+struct Strips {
+  Accumulator strip[count];
+
+  __device__ void clear() {
+    UNROLLED(s, count) strip[s].clear();
+  }
+  __device__ void pin() {
+    UNROLLED(s, count) strip[s].pin();
+  }
+};
+
+// An Accumulator in pairs of half values, which is also what a product takes as its left side.
 struct Operand {
   uint32_t at[16];
 
@@ -105,19 +118,26 @@ __device__ __forceinline__ void add_product(Accumulator& into, const Operand& le
   detail::multiply<T, detail::gmma::Major::MN>(into, left, right, true);
 }
 
+template <class T, int strips>
+__device__ __forceinline__ void add_product(Strips<strips>& into, const Operand& left, const Tile (&right)[strips]) {
+  UNROLLED(s, strips) add_product<T>(into.strip[s], left, right[s]);
+}
+
 // into = left right^T
 template <class T>
-__device__ __forceinline__ void row_dots(Accumulator& into, const Operand& left, const Tile& right) {
-  detail::multiply<T, detail::gmma::Major::K>(into, left, right, false);
+__device__ __forceinline__ void row_dots(Accumulator& into, const Operand& left, const Tile (&right)[1]) {
+  detail::multiply<T, detail::gmma::Major::K>(into, left, right[0], false);
 }
-template <class T>
-__device__ __forceinline__ void row_dots(Accumulator& into, const Tile& left, const Tile& right) {
+template <class T, int strips>
+__device__ __forceinline__ void row_dots(Accumulator& into, const Tile (&left)[strips], const Tile (&right)[strips]) {
   using namespace detail;
   using Instruction = std::conditional_t<std::is_same_v<T, cuda::bf16>,
                                          gmma::MMA_64x64x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>,
                                          gmma::MMA_64x64x16_F32F16F16_SS<gmma::Major::K, gmma::Major::K>>;
-  UNROLLED(k, 4)
-    issue<Instruction>(into, k, std::make_index_sequence<32>{}, describe(left, false, k), describe(right, false, k));
+  UNROLLED(k, 4 * strips) {
+    issue<Instruction>(into, k, std::make_index_sequence<32>{}, describe(left[k / 4], false, k % 4),
+                       describe(right[k / 4], false, k % 4));
+  }
 }
 
 // In all that follows, `warp` counts within the warpgroup, and a warp touches only its own part of a tile.
@@ -165,6 +185,7 @@ struct Window {
   int64_t stride;
   int rows, columns;
 
+  __device__ Window strip(int s) const { return {first + s * kSide, stride, rows, columns - s * kSide}; }
   __device__ void put(int row, int chunk, const uint4& values) const {
     if (row < rows && 8 * chunk < columns) reinterpret_cast<uint4*>(first + row * stride)[chunk] = values;
   }

@@ -94,14 +94,16 @@ struct TileSource {
       : map(tensor_map<3>(tensor, {head_size, heads, tokens}, {2 * head_size, 2 * head_size * heads},
                           {kSide, 1, kSide})) {}
 
-  // Called by a whole warp.
-  __device__ void load(Tile& into, int token, int head, Barrier& done) const {
-    if (lane() != 0) return;
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
-            "r"(shared_address(&into)),
-        "l"(&map), "r"(0), "r"(head), "r"(token), "r"(shared_address(&done))
-        : "memory");
+  // 64 tokens of a head, as a tile for each strip of 64 columns. Called by a whole warp.
+  template <int strips>
+  __device__ void load(Tile (&into)[strips], int token, int head, Barrier& done) const {
+    for (int strip = 0; strip < strips && lane() == 0; ++strip) {
+      asm volatile(
+          "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], "
+          "[%5];" ::"r"(shared_address(into + strip)),
+          "l"(&map), "r"(strip * kSide), "r"(head), "r"(token), "r"(shared_address(&done))
+          : "memory");
+    }
   }
 };
 
