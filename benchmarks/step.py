@@ -42,14 +42,14 @@ GPU_CASES = [
 CPU_CASES = [Case("BERT-base", 768, 12, 4, 128)]
 
 
-def ours(case: Case, text: Text, **options: bool) -> Step:
+def ours(case: Case, text: Text) -> Step:
     device = text.ids.device
     layer = engine.TransformerConfig(hidden_size=case.hidden, heads=case.hidden // peers.HEAD_SIZE)
     with device:
         model = Bert(BertConfig(layer=layer, num_hidden_layers=case.layers))
         positions = torch.arange(case.seq).repeat(case.batch)
         starts = trust(torch.arange(0, text.ids.numel() + 1, case.seq, dtype=torch.int32))
-    settings = {"device": str(device), "optimizer": {"lr": RATE}, "gradient_clipping": CLIPPING, **options}
+    settings = {"device": str(device), "optimizer": {"lr": RATE}, "gradient_clipping": CLIPPING}
     trainer, types = engine.initialize(model, settings), torch.zeros_like(positions)
 
     def loss(ids: Tensor, masked: Tensor, labels: Tensor) -> Tensor:
@@ -62,10 +62,6 @@ def ours(case: Case, text: Text, **options: bool) -> Step:
         return trainer.update()
 
     return step
-
-
-def ours_tuned(case: Case, text: Text) -> Step:
-    return ours(case, text, stochastic_mode=True, test_gemm=True)
 
 
 def _torch_step(model: nn.Module, loss: Callable[[], Tensor], on_gpu: bool, capturable: bool) -> Step:
@@ -101,7 +97,6 @@ def hugging_face(case: Case, text: Text) -> Step:
 
 CANDIDATES = {
     "bert-engine": ours,
-    "with `stochastic_mode`, `test_gemm`": ours_tuned,
     "tuned `torch.compile`": compiled,
     "Hugging Face eager": hugging_face,
 }
@@ -118,7 +113,7 @@ def prepare(case: Case, device: torch.device, names: list[str]) -> tuple[dict[st
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
-        steps[name] = CANDIDATES[name](case, text)  # type: ignore[operator]
+        steps[name] = CANDIDATES[name](case, text)
         if ids.is_cuda:
             for _ in range(4):
                 steps[name]()
@@ -145,7 +140,7 @@ def main() -> None:
     print(f"{hardware(arguments.device)}\n")
     print_header(["Model", "Program", "ms", "Against bert-engine", "Tokens a second", "Peak GiB"])
     for case in (cases[number] for number in arguments.cases or range(len(cases))):
-        steps, peaks = prepare(case, arguments.device, list(CANDIDATES)[: 2 if arguments.no_peers else None])
+        steps, peaks = prepare(case, arguments.device, list(CANDIDATES)[: 1 if arguments.no_peers else None])
         report(case, compare(steps, arguments.device, arguments.seconds), peaks)
         steps.clear()
 
