@@ -92,9 +92,8 @@ def main() -> None:
     operations, bandwidth = ceilings()
     expected = work_of_layer(arguments.batch * arguments.seq, arguments.seq, arguments.hidden)
 
-    print(
-        f"{hardware(x.device)}; a product runs at {operations / 1e6:.0f} TFLOP/s, a copy at {bandwidth / 1e6:.2f} TB/s\n"
-    )
+    speeds = f"a product runs at {operations / 1e6:.0f} TFLOP/s, a copy at {bandwidth / 1e6:.2f} TB/s"
+    print(f"{hardware(x.device)}; {speeds}\n")
     print_header(["Kernel", "Microseconds", "Floor", "Floor / time"])
     small, floors = defaultdict(list), 0.0
     for name, time in launches:

@@ -31,9 +31,9 @@ GPU_CASES = [
     Case(768, 8, 128), Case(768, 8, 128, "graph"),
 ]  # fmt: skip
 CPU_CASES = [Case(768, 2, 512), Case(768, 8, 128)]
-OURS, OURS_TUNED, COMPILED, HUGGING_FACE, DEEPSPEED = NAMES = (
-    "bert-engine", "with `stochastic_mode`, `test_gemm`", "tuned `torch.compile`", "Hugging Face eager", "DeepSpeed fp16"
-)  # fmt: skip
+OURS, OURS_TUNED = "bert-engine", "with `stochastic_mode`, `test_gemm`"
+COMPILED, HUGGING_FACE, DEEPSPEED = "tuned `torch.compile`", "Hugging Face eager", "DeepSpeed fp16"
+NAMES = (OURS, OURS_TUNED, COMPILED, HUGGING_FACE, DEEPSPEED)
 
 
 def our_layer(x: Tensor, keep: Tensor | None = None, **options: bool) -> Step:
