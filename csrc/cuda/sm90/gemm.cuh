@@ -137,9 +137,8 @@ void launch(const HopperGemm& gemm, const typename Epilogue::Arguments& argument
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const dim3 grid(kCluster * std::min(schedule.tiles(), gpu.multiprocessors / kCluster));
   const cudaLaunchConfig_t config{grid, kThreads, sizeof(Block<Epilogue>), gpu.stream, &overlap, 1};
-  const auto kernel = hopper_gemm<Epilogue>;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, config.dynamicSmemBytes),
-        "reserving shared memory");
+  constexpr auto kernel = hopper_gemm<Epilogue>;
+  reserve_shared_memory<kernel>(config.dynamicSmemBytes, gpu);
   check(cudaLaunchKernelEx(&config, kernel, Operands(gemm, Epilogue::Stage::kMajor), schedule, arguments),
         "hopper_gemm");
 }

@@ -110,12 +110,7 @@ struct TileSource {
 template <class Shared, auto kernel, class Parameters>
 void launch(int blocks, int threads, const Parameters& parameters, const Gpu& gpu) {
   static_assert(sizeof(Shared) <= 227 * 1024);
-  thread_local int prepared_device = -1;
-  if (prepared_device != gpu.index) {
-    cuda::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
-                "reserving shared memory");
-    prepared_device = gpu.index;
-  }
+  reserve_shared_memory<kernel>(sizeof(Shared), gpu);
   kernel<<<blocks, threads, sizeof(Shared), gpu.stream>>>(parameters);
   cuda::check_launch("a Hopper attention kernel");
 }
