@@ -77,6 +77,8 @@ def steps_of(case: Case, device: torch.device, with_peers: bool) -> dict[str, St
         steps[HUGGING_FACE] = peers.forward_and_backward(lambda x: theirs(x, mask), theirs, x)
     if case.kind == "graph":
         return {name: graphed(step) for name, step in steps.items()}
+    if with_peers and x.is_cuda and case.batch * case.seq > 4096:
+        steps[COMPILED] = graphed(steps[COMPILED])  # at its best: a slow host holds it back even at these sizes
     if with_peers and x.is_cuda and (deepspeed := peers.deepspeed_layer(x, keep)):
         steps[DEEPSPEED] = deepspeed
     return steps

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import engine
-from benchmarks.timing import Step, compare, default_device, hardware, print_header, print_row
+from benchmarks.timing import Step, compare, default_device, graphed, hardware, print_header, print_row
 
 Function = Callable[..., Tensor]
 
@@ -106,6 +106,7 @@ def main() -> None:
     )
     parser.add_argument("--only", nargs="+", default=[""], help="the ops whose name holds one of these")
     parser.add_argument("--seconds", type=float, default=0.5, help="to spend on each candidate")
+    parser.add_argument("--graphs", action="store_true", help="replay CUDA graphs, which leaves the host out")
     options = parser.parse_args()
 
     print(f"{hardware(device)}; {options.dtype}; features {options.features}; forward + backward, ms\n")
@@ -113,7 +114,10 @@ def main() -> None:
     for rows in options.rows:
         for case in cases(*options.features):
             if any(part in case.name for part in options.only):
-                times = compare(steps(case, rows, device, getattr(torch, options.dtype)), device, options.seconds)
+                candidates = steps(case, rows, device, getattr(torch, options.dtype))
+                if options.graphs:
+                    candidates = {name: graphed(step) for name, step in candidates.items()}
+                times = compare(candidates, device, options.seconds)
                 speedup = min(times["eager"], times["compiled"]) / times["ours"]
                 print_row([case.name, rows, *(f"{time:.3f}" for time in times.values()), f"{speedup:.2f}x"])
 

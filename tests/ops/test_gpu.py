@@ -1,11 +1,15 @@
 """What only a GPU can get wrong: tiles, plans, streams, graphs and 64-bit offsets."""
 
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import engine
+from engine.native.toolchain import find_compiler
 from engine.ops.loans import Loan, lend
 from tests.ops.reference import KINDS, assert_matches_reference, assert_same, results, two_layers
 
@@ -121,3 +125,13 @@ def test_more_than_2_to_the_31_elements(hopper, monkeypatch):
 
     assert_matches_reference(op, [x.detach()[last].requires_grad_(), *parameters], ours=at_the_end)
     torch.cuda.empty_cache()
+
+
+def test_a_failed_cublas_call_is_an_error(tmp_path):
+    """A library that is loaded first stands in for cuBLASLt's product, and answers CUBLAS_STATUS_EXECUTION_FAILED."""
+    (tmp_path / "fails.cpp").write_text('extern "C" int cublasLtMatmul() { return 13; }')
+    subprocess.run([*find_compiler(), "-shared", "-fPIC", "fails.cpp", "-o", "fails.so"], cwd=tmp_path, check=True)
+    program = "import engine, torch; engine.FusedDense(8, 8).cuda()(torch.ones(4, 8, device='cuda'))"
+    environment = {**os.environ, "LD_PRELOAD": str(tmp_path / "fails.so")}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert "RuntimeError: cuBLASLt failed in a matrix product" in done.stderr
