@@ -20,7 +20,7 @@ import engine
 from benchmarks.timing import Step, compare, default_device, hardware, print_header, print_row
 
 BATCH, SHORTEST, LONGEST = 32, 16, 128
-WARM_UP_STEPS = 5
+WARM_UP_STEPS = 20  # transformers' attention makes a plan for each new length
 
 
 def texts(count: int) -> list[Tensor]:

@@ -1,5 +1,7 @@
 #include "layer/autograd.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
+
 #include "ops/first_order.h"
 
 namespace engine {
@@ -61,6 +63,7 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
     variable_list gradients{result.d_x, result.d_bias};
     const OptionalTensors d_weights = result.weights.returned();
     for (size_t weight = 0; weight < Weights::kCount; ++weight) {
+      const at::AutoDispatchBelowADInplaceOrView untracked;  // the thirds never overlap, and tracking views takes time
       const Tensor whole = d_weights[weight].value_or(Tensor());
       const auto pieces = whole.defined() && parts(weight) > 1 ? whole.chunk(3) : variable_list(parts(weight), whole);
       gradients.insert(gradients.end(), pieces.begin(), pieces.end());

@@ -47,10 +47,12 @@ def _prepare(
         raise TypeError(f"max_seqlen must be an integer; got {max_seqlen!r}")
     if not isinstance(causal, int):
         raise TypeError(f"causal must be True or False; got {type(causal).__name__}")
-    if x.device != weight.device:
-        raise ValueError(f"the input must be on {weight.device}, as the weights are; got {x.device}")
-    if x.is_floating_point() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
+    device = x.device
+    if device != weight.device:
+        raise ValueError(f"the input must be on {weight.device}, as the weights are; got {device}")
+    if x.is_floating_point() and not x.is_meta and torch.is_autocast_enabled(kind := device.type):
+        dtype = torch.get_autocast_dtype(kind)
+        x = x if x.dtype == dtype else x.to(dtype)
     elif x.dtype != weight.dtype:
         raise TypeError(f"outside autocast the input must be {weight.dtype}, as the weights are; got {x.dtype}")
     return x, None if attention_mask is None else score_bias(attention_mask, x, handle.config.heads)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import NamedTuple
 
 
@@ -26,6 +27,13 @@ class Layout:
     @functools.cached_property
     def linears(self) -> tuple[str, ...]:
         return *self.qkv, self.attention_output, self.intermediate, self.output
+
+    @functools.cached_property
+    def parameters(self) -> tuple[tuple[str, str], ...]:
+        """The path and name of each, in the order of `run_layer`."""
+        names = ("weight", "bias")
+        rest = (self.attention_output, self.attention_norm, self.intermediate, self.output, self.outer_norm)
+        return *((path, name) for name in names for path in self.qkv), *itertools.product(rest, names)
 
     @functools.cached_property
     def steps(self) -> tuple[tuple[str, str, str, str | None], ...]:

@@ -16,7 +16,6 @@ from engine.models.swap.parts import Parts, Rates, Settings, refuse
 from engine.models.swap.subclass import Swapped, class_before_swap
 
 _NO_DROPOUT = Rates(0.0, 0.0, 0.0)
-_CACHE_NAMES = ("cache", "past_key_values")
 
 
 class Fused(NamedTuple):
@@ -68,9 +67,10 @@ class SwappedLayer(Swapped):
         """With a `packing`, the padded rows are left out; `hidden_states` may already be without them."""
         layout = self._fused.layout
         parts = self._parts()
-        reading.check_config(parts[layout.attention].config, kwargs.get("output_attentions"))
+        if hidden_states.dim() == 3:  # a stack that stays packed checks once for all its layers
+            reading.check_config(parts[layout.attention].config, kwargs.get("output_attentions"))
         # The first two of `args` are for cross-attention, which transformers too ignores in an encoder.
-        if any(cache is not None for cache in (*args[2:], *map(kwargs.get, _CACHE_NAMES))):
+        if (args[2] if len(args) > 2 else kwargs.get("cache", kwargs.get("past_key_values"))) is not None:
             refuse("a key-value cache (past_key_values)")
         if kwargs.get("is_causal"):
             refuse("is_causal")
@@ -96,6 +96,9 @@ class SwappedLayer(Swapped):
             output = unpack(output, packing) if padded else output
         # Under autocast transformers' hidden states are fp32. Between layers that nobody watches, ours need not be.
         return output.to(hidden_states.dtype) if self._forward_hooks else output
+
+    def check_config(self, arguments: dict[str, Any]) -> None:
+        reading.check_config(self._parts()[self._fused.layout.attention].config, arguments.get("output_attentions"))
 
     def _parts(self) -> Parts:
         return reading.parts_of(self, self._fused.layout, self._fused.home)

@@ -76,17 +76,20 @@ def parts_of(layer: nn.Module, layout: Layout, home: str) -> Parts:
 
 
 def parameters_of(parts: Parts, layout: Layout) -> list[Tensor]:
-    """The sixteen of `run_layer`."""
-    paths = (layout.attention_output, layout.attention_norm, layout.intermediate, layout.output, layout.outer_norm)
-    query, key, value, *rest = [_weight_and_bias(parts[path]) for path in (*layout.qkv, *paths)]
-    return [query[0], key[0], value[0], query[1], key[1], value[1], *[tensor for pair in rest for tensor in pair]]
+    """The sixteen of `run_layer`. A step is bound by the host, so this goes around nn.Module's slow attributes."""
+    found = []
+    for path, name in layout.parameters:
+        parameter = parts[path]._parameters.get(name)
+        found.append(_stand_in(parts[path], name) if parameter is None else parameter)
+    return found
 
 
-def _weight_and_bias(module: Any) -> tuple[Tensor, Tensor]:
-    weight, bias = module.weight, module.bias
-    if weight is None:
+def _stand_in(module: Any, name: str) -> Tensor:
+    """The plain tensor that nn.DataParallel or FSDP has put in a parameter's place, or zeros for a missing bias."""
+    if module.weight is None:
         refuse("a LayerNorm without a weight")
-    return weight, weight.new_zeros(weight.shape[0]) if bias is None else bias
+    tensor = getattr(module, name)
+    return module.weight.new_zeros(module.weight.shape[0]) if tensor is None else tensor
 
 
 def settings_of(parts: Parts, layout: Layout) -> Settings:

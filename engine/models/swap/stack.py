@@ -1,13 +1,13 @@
 """A Hugging Face encoder that drops the padding once for all its layers."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from engine.layer.packing import kept_rows, packing_of, unpack
+from engine.layer.packing import kept_rows, packing_of, trust, unpack
 from engine.models.swap.heads import Reads
 from engine.models.swap.layer import SwappedLayer
 from engine.models.swap.parts import has_hooks
@@ -39,9 +39,11 @@ class SwappedStack(Swapped):
                 mask = keep = None
             elif not (scored > kept).any() and (reads is Reads.REAL_ROWS or kept[:, 0].all()):
                 packing = kwargs["packing"] = packing_of(kept, x.device)
+                trust(packing.cu_seqlens)
 
         # A hook on a layer, as for output_hidden_states, must see padded tensors. Then each layer packs its own input.
-        if packing is not None and all(map(_is_unwatched, self.layer)):
+        if packing is not None and self.layer and all(map(_is_unwatched, self.layer)):
+            cast(SwappedLayer, self.layer[0]).check_config(kwargs)
             outputs = super().forward(kept_rows(x, packing), None, *args, **kwargs)
             outputs.last_hidden_state = unpack(outputs.last_hidden_state.to(x.dtype), packing)
         else:
