@@ -6,6 +6,7 @@
 
 #include "layer/autograd.h"
 #include "layer/registry.h"
+#include "ops/dropout_key.h"
 #include "ops/standalone_attention.h"
 #include "ops/standalone_norm.h"
 
@@ -84,6 +85,7 @@ inline void bind_layer(pybind11::module_& module) {
 
   module.def("attention_forward", &ops::standalone_attention, WithoutGil());
   module.def("attention_backward", &ops::standalone_attention_gradient, WithoutGil());
+  module.def("draw_key", &ops::draw_key);
   module.def("dropout", &ops::standalone_dropout, WithoutGil());
   module.def("norm_forward", &ops::standalone_norm, WithoutGil());
   module.def("norm_backward", &ops::standalone_norm_gradient, WithoutGil());

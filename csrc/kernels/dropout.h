@@ -38,9 +38,10 @@ HOST_DEVICE Product wide_product(uint32_t a, uint32_t b) {
 
 // Philox4x32 with seven rounds, the fewest that pass BigCrush (Salmon et al., 2011). Its own key is fixed and
 // ours goes into the counter, so that the round keys are constants and take no registers.
-HOST_DEVICE Words philox(Words c) {
-  uint32_t k0 = 0x243F6A88u, k1 = 0x85A308D3u;
-  for (int round = 0; round < 7; ++round, k0 += 0x9E3779B9u, k1 += 0xBB67AE85u) {
+template <int rounds = 7>
+HOST_DEVICE Words philox(Words c, uint64_t key = 0x85A308D3243F6A88) {
+  uint32_t k0 = uint32_t(key), k1 = uint32_t(key >> 32);
+  for (int round = 0; round < rounds; ++round, k0 += 0x9E3779B9u, k1 += 0xBB67AE85u) {
     const Product a = wide_product(c.x, 0xD2511F53u), b = wide_product(c.z, 0xCD9E8D57u);
     c = {b.high ^ c.y ^ k0, b.low, a.high ^ c.w ^ k1, a.low};
   }

@@ -29,6 +29,9 @@ struct Plan {
     return double(pairs) / (gpu.multiprocessors / 2);
   }
 
+  // cuBLASLt can spread a deep product of few tiles over the whole GPU.
+  bool leaves_gpu_idle() const { return gemm.depth > kShallow && waves(HopperGemm::kShortTile) < 0.7; }
+
   // A tall tile is a tenth faster for its size, but its last wave and its last epilogue last longer.
   void choose_tile() {
     const auto time = [&](int tile_rows) { return (std::ceil(waves(tile_rows)) + 0.3) * tile_rows; };
@@ -55,8 +58,6 @@ std::optional<Plan> plan_for(const Tensor& a, const Tensor& weight, int64_t colu
 #ifdef WITH_SM90
   plan.gpu = gpu_of(a.device());
 #endif
-  // cuBLASLt can spread a deep product of few tiles over the whole GPU.
-  if (depth > kShallow && plan.waves(HopperGemm::kShortTile) < 0.7) return std::nullopt;
   return plan;
 }
 
@@ -69,11 +70,15 @@ const char* obstacle(at::Device device, at::ScalarType type, int64_t depth, int6
 }
 
 bool multiply(const Gemm& gemm) {
-  if (gemm.form == Gemm::Form::weight_gradient || gemm.addend.defined() || gemm.a.size(1) > kShallow) return false;
+  if (gemm.form == Gemm::Form::weight_gradient || gemm.addend.defined()) return false;
   auto plan = plan_for(gemm.a, gemm.b, gemm.output.size(1), {gemm.bias, gemm.output});
-  if (!plan || plan->waves(HopperGemm::kShortTile) < 4) return false;
+  if (!plan) return false;
+  // A batch of one wave waits for the host, where a forward without any call of cuBLASLt is quicker.
+  const double waves = plan->waves(HopperGemm::kShortTile);
+  const bool forward = gemm.form == Gemm::Form::forward,
+             small = forward && plan->gemm.depth <= 4 * kShallow && waves <= 1;
+  if (waves < 1. / 3 || (plan->gemm.depth > kShallow && !small)) return false;
   plan->choose_tile();
-  const bool forward = gemm.form == Gemm::Form::forward;
   return plan->run(kernels::PlainGemm{plan->gemm, forward, pointer(gemm.bias), matrix(gemm.output)});
 }
 
@@ -81,7 +86,7 @@ bool linear_activation(const Tensor& x, const Linear& weights, Activation activa
                        bool keep_slope) {
   if (is_gated(activation)) return false;
   auto plan = plan_for(x, weights.weight, results.output.size(1), {weights.bias, results.output, results.kept});
-  if (!plan) return false;
+  if (!plan || plan->leaves_gpu_idle()) return false;
   plan->choose_tile();
   return plan->run(kernels::GemmActivate{plan->gemm, activation, pointer(weights.bias), matrix(results.output),
                                          matrix(results.kept), keep_slope});
@@ -93,7 +98,7 @@ bool linear_activation_gradient(const Tensor& d_output, const Tensor& weight, Ac
   const auto& [gradients, output, sums] = results;
   auto plan =
       plan_for(d_output, weight, weight.size(1), {operands.input, operands.up, gradients.input, gradients.up, output});
-  if (!plan) return false;
+  if (!plan || plan->leaves_gpu_idle()) return false;
   if (input_is_slope) plan->choose_tile();
   const int64_t parts = ceil_div(plan->gemm.rows, plan->gemm.tile_rows);
   const Tensor partials = sums ? context.temporary({parts, 1, sums.into.numel()}, at::kFloat) : Tensor();

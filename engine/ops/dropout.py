@@ -10,6 +10,8 @@ from engine.native import extension
 
 def draw_key(device: torch.device, seed: int = 0) -> Tensor:
     """From torch's generator and outside any op, so that seeding, checkpointing, graphs and compilation all hold."""
+    if not torch.compiler.is_compiling() and device.index is not None and device.type == "cuda":
+        return extension().draw_key(device, seed)
     return torch.randint(seed, seed + 2**62, (1,), device=device)
 
 

@@ -57,3 +57,15 @@ def test_the_reference_philox_gives_the_published_known_answer():
     """Philox4x32-10 of a zero counter and key, from Random123's test vectors."""
     words = dropout_masks.philox((0, 0, 0, 0), key=0, rounds=10)
     assert [int(word) for word in words] == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lowest", [0, 12345])
+def test_the_key_is_the_one_that_torch_would_draw(lowest):
+    def two_draws(draw):
+        torch.manual_seed(2**40 + 5)
+        torch.rand(1000, device="cuda")
+        return [draw().item(), draw().item(), torch.rand(1, device="cuda").item()]
+
+    ours = two_draws(lambda: draw_key(torch.device("cuda", 0), lowest))
+    assert ours == two_draws(lambda: torch.randint(lowest, lowest + 2**62, (1,), device="cuda"))
