@@ -90,6 +90,7 @@ Algorithm fastest(const std::vector<Algorithm>& candidates, Matmul& matmul, cons
   const Tensor scratch = context.temporary(gemm.output.sizes(), gemm.output.scalar_type());
   std::vector<Algorithm> usable;
   std::copy_if(candidates.begin(), candidates.end(), std::back_inserter(usable), [&](const Algorithm& candidate) {
+    if (&candidate != &candidates.front() && splits_its_sum(candidate)) return false;
     return matmul.run(candidate, gemm, scratch) == CUBLAS_STATUS_SUCCESS;
   });
   if (usable.size() < 2) return usable.empty() ? candidates.front() : usable.front();
