@@ -26,7 +26,7 @@ def table_under(heading: str) -> list[list[str]]:
 def layer_times() -> Groups:
     header, *rows = table_under("One layer")
     return {
-        row[0]: {name: float(cell.split()[0]) for name, cell in zip(header, row, strict=True) if name in COLOURS}
+        row[0].removeprefix("1024, "): {name: float(cell.split()[0]) for name, cell in zip(header, row, strict=True) if name in COLOURS}
         for row in rows
         if row[0].startswith("1024")
     }
@@ -46,6 +46,7 @@ def draw(axes: Axes, title: str, groups: Groups) -> None:
             axes.bar_label(bars, [f"{time:.3g}"], padding=3, fontsize=8)
     axes.set_yticks(range(len(groups)), [re.sub(", ", "\n", label) for label in groups])
     axes.invert_yaxis()
+    axes.margins(x=0.1)
     axes.set_title(title, loc="left", fontsize=11)
     axes.set_xlabel("milliseconds (shorter is better)")
     axes.spines[["top", "right"]].set_visible(False)
@@ -54,7 +55,7 @@ def draw(axes: Axes, title: str, groups: Groups) -> None:
 def main() -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)
-    draw(left, "One layer, forward + backward", layer_times())
+    draw(left, "One layer of hidden size 1024, forward + backward", layer_times())
     draw(right, "A masked-LM training step", step_times())
     handles, labels = left.get_legend_handles_labels()
     figure.legend(handles[: len(COLOURS)], labels[: len(COLOURS)], loc="outside lower center", ncols=4, frameon=False)
