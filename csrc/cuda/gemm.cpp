@@ -82,6 +82,16 @@ Problem bucket_of(Problem problem) {
   return problem;
 }
 
+// Trials of all candidates can end in a launch failure on a GPU that other processes share. cuBLASLt's split-K kernels
+// are the suspects, since racecheck finds hazards in them.
+bool splits_its_sum(const Algorithm& algorithm) {
+  int32_t parts = 1;
+  size_t written = 0;
+  cublasLtMatmulAlgoConfigGetAttribute(&algorithm.algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &parts, sizeof parts,
+                                       &written);
+  return parts != 0 && parts != 1;
+}
+
 // The candidates take short turns, since the clock of a GPU at its power limit drifts. They write to a scratch output,
 // so one that accumulates is left alone.
 Algorithm fastest(const std::vector<Algorithm>& candidates, Matmul& matmul, const Gemm& gemm, const Context& context) {
