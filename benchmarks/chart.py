@@ -26,7 +26,9 @@ def table_under(heading: str) -> list[list[str]]:
 def layer_times() -> Groups:
     header, *rows = table_under("One layer")
     return {
-        row[0].removeprefix("1024, "): {name: float(cell.split()[0]) for name, cell in zip(header, row, strict=True) if name in COLOURS}
+        row[0].removeprefix("1024, "): {
+            name: float(cell.split()[0]) for name, cell in zip(header, row, strict=True) if name in COLOURS
+        }
         for row in rows
         if row[0].startswith("1024")
     }

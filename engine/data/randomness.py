@@ -40,11 +40,11 @@ def permute(index: np.ndarray, size: int, key: np.ndarray) -> np.ndarray:
     """
     side = math.isqrt(size - 1) + 1
     round_keys = draw(key[None, :], np.arange(_FEISTEL_ROUNDS)[:, None])
-    result, todo = index.copy(), np.arange(len(index))
-    while len(todo):
-        high, low = np.divmod(result[todo], side)
-        for round_key in round_keys[:, todo]:
+    result, pending = index.copy(), np.arange(len(index))
+    while len(pending):
+        high, low = np.divmod(result[pending], side)
+        for round_key in round_keys[:, pending]:
             high, low = low, (high + below(draw(round_key, low), side)) % side
-        result[todo] = high * side + low
-        todo = todo[result[todo] >= size]
+        result[pending] = high * side + low
+        pending = pending[result[pending] >= size]
     return result

@@ -35,7 +35,8 @@ from engine.ops.norm import layer_norm
 from tests.layer.reference import offsets
 
 native, key, lengths = extension(), torch.tensor([7], device="cuda"), [3, 0, 530, 70, 129]
-for heads, head_size, dtype in [(2, 64, torch.bfloat16), (1, 32, torch.float16), (1, 128, torch.float16), (1, 20, torch.float32)]:
+cases = [(2, 64, torch.bfloat16), (1, 32, torch.float16), (1, 128, torch.float16), (1, 20, torch.float32)]
+for heads, head_size, dtype in cases:
     qkv = torch.randn(1, sum(lengths), 3 * heads * head_size, device="cuda", dtype=dtype)
     arguments = (heads, 0.1, key, offsets(lengths, "cuda"))
     output, log_sum_exp = native.attention_forward(qkv, *arguments)
