@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from engine.layer.config import TransformerConfig
 from engine.layer.module import TransformerLayer
 from engine.layer.packing import trust
+from engine.native import extension
 from engine.ops.cross_entropy import Score, linear_cross_entropy
 from engine.ops.dense import linear
 from engine.ops.dropout import dropout
@@ -18,7 +19,6 @@ from engine.ops.norm import layer_norm
 
 VOCABULARY_MULTIPLE = 64  # the decoder's GEMMs are several times slower at an odd size
 SINUSOID_AMPLITUDE = 0.04
-_GATED = ("glu", "geglu", "swiglu")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class BertConfig:
 
     @property
     def head_activation(self) -> str:
-        return "gelu" if self.roberta or self.layer.activation in _GATED else self.layer.activation
+        return "gelu" if self.roberta or extension().is_gated(self.layer.activation) else self.layer.activation
 
 
 class BertOutput(NamedTuple):
