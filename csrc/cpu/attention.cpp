@@ -12,13 +12,15 @@
 #include <vector>
 
 #include "cpu/common.h"
+#include "cpu/product.h"
+#include "kernels/activation_math.h"
 
 namespace engine::kernels {
 namespace {
 
 using Vector = at::vec::Vectorized<float>;
 
-constexpr int kBlock = 128;  // queries
+constexpr int kBlock = 144;  // queries
 constexpr int kTile = 16;    // the side of a dropout tile
 
 struct Matrix {
@@ -27,8 +29,8 @@ struct Matrix {
 
   float* operator[](int64_t row) const { return data + row * stride; }
   Matrix slice(int64_t first, int64_t count) const { return {(*this)[first], count, columns, stride}; }
-  at::Tensor plain() const { return at::from_blob(data, {rows, columns}, {stride, 1}, at::kFloat); }
-  at::Tensor transposed() const { return at::from_blob(data, {columns, rows}, {1, stride}, at::kFloat); }
+  cpu::Factor plain() const { return {data, rows, columns, stride, 1}; }
+  cpu::Factor transposed() const { return plain().transposed(); }
 };
 
 // Grows, and is reused from one head to the next.
@@ -45,9 +47,18 @@ class Buffer {
   std::vector<float> values_;
 };
 
-void multiply(const at::Tensor& a, const at::Tensor& b, const Matrix& into, float scale = 1, bool accumulate = false) {
-  at::Tensor result = into.plain();
-  at::cpu::addmm_(result, a, b, accumulate ? 1 : 0, scale);
+at::Tensor tensor_of(const cpu::Factor& factor) {
+  return at::from_blob(const_cast<float*>(factor.data), {factor.rows, factor.columns},
+                       {factor.row_stride, factor.column_stride}, at::kFloat);
+}
+
+void multiply(const cpu::Factor& a, const cpu::Factor& b, const Matrix& into, float scale = 1,
+              bool accumulate = false) {
+  if (cpu::prefers_own_product()) {
+    return cpu::own_product({a, b, into.data, into.stride, scale, accumulate ? into.data : nullptr, into.stride});
+  }
+  at::Tensor result = tensor_of(into.plain());
+  at::cpu::addmm_(result, tensor_of(a), tensor_of(b), accumulate ? 1 : 0, scale);
 }
 
 // One head of one sequence at a time, in fp32.
@@ -160,7 +171,8 @@ void for_each_head(const AttentionProblem& problem, const Body& body) {
 }
 
 void exponentiate(float* row, int64_t count, float less) {
-  at::vec::map([=](Vector x) { return (x - Vector(less)).exp(); }, row, row, count);
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) row[i] = math::power_of_two((row[i] - less) * 1.44269504f);
 }
 
 float dot(const float* a, const float* b, int64_t count) {

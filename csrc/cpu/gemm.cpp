@@ -4,6 +4,8 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
+#include "cpu/product.h"
+
 namespace engine::ops {
 namespace {
 
@@ -15,6 +17,10 @@ bool has_fast_gemm(at::ScalarType type) {
   return type == at::kFloat || type == at::kDouble;
 }
 
+cpu::Factor factor_of(const Tensor& matrix) {
+  return {pointer<float>(matrix), matrix.size(0), matrix.size(1), matrix.stride(0), matrix.stride(1)};
+}
+
 }  // namespace
 
 void Gemm::on_cpu() const {
@@ -24,8 +30,14 @@ void Gemm::on_cpu() const {
   const Tensor left = form == Form::weight_gradient ? a.to(type).t() : a.to(type);
   const Tensor right = form == Form::forward ? b.to(type).t() : b.to(type);
   Tensor result = type == output.scalar_type() ? output : output.new_empty(output.sizes(), type);
-  const Tensor& rest = bias.defined() ? bias : addend;
-  rest.defined() ? at::addmm_out(result, rest.to(type), left, right) : at::mm_out(result, left, right);
+  const Tensor rest = bias.defined() ? bias.to(type) : addend.defined() ? addend.to(type) : Tensor();
+  // For a single token, packing the weight takes longer than torch's whole product.
+  if (cpu::prefers_own_product() && type == at::kFloat && a.size(0) > 1) {
+    cpu::own_product({factor_of(left), factor_of(right), pointer<float>(result), result.size(1), 1,
+                      pointer<float>(rest), bias.defined() ? 0 : result.size(1)});
+  } else {
+    rest.defined() ? at::addmm_out(result, rest, left, right) : at::mm_out(result, left, right);
+  }
   if (!result.is_same(output)) output.copy_(result);
 }
 

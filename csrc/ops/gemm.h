@@ -1,4 +1,4 @@
-// A plain matrix product: torch's on the CPU, and cuBLASLt's on a GPU. Sums are fp32 at least.
+// A plain matrix product: torch's or our own on the CPU, and cuBLASLt's on a GPU. Sums are fp32 at least.
 #pragma once
 
 #include "ops/context.h"
