@@ -111,7 +111,8 @@ def test_any_one_gradient_alone_and_any_one_left_out(backend, dtype, pre_layer_n
             assert_same_to_rounding(results_of(layer, x)[1:], wanted, x.dtype)
 
 
-def test_gradients_that_nobody_wants_are_not_computed():
+def test_gradients_that_nobody_wants_are_not_computed(monkeypatch):
+    monkeypatch.setenv("BERT_ENGINE_CPU_GEMM", "torch")  # which the profiler sees
     layer = make_layer()
     x = random_input(layer, 2, 9)
 

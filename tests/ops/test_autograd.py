@@ -28,7 +28,8 @@ def test_any_subset_of_the_gradients(op, dtype, backend):
 
 
 @pytest.mark.parametrize("frozen, products", [((), 4), ((0,), 3), ((1, 3), 2), ((0, 1, 2), 1), ((0, 1, 2, 3), 0)])
-def test_a_gradient_that_nobody_needs_costs_no_gemm(frozen, products):
+def test_a_gradient_that_nobody_needs_costs_no_gemm(frozen, products, monkeypatch):
+    monkeypatch.setenv("BERT_ENGINE_CPU_GEMM", "torch")  # which the profiler sees
     op = KINDS["dense_gelu_dense"]
     arguments = [argument.requires_grad_(i not in frozen) for i, argument in enumerate(op.arguments())]
     loss = op.ours(*arguments).sum()
