@@ -1,4 +1,4 @@
-// The registry and its layers, and the norm and the attention on their own.
+// The registry and its layers, and their parts on their own.
 #pragma once
 
 #include <pybind11/functional.h>
@@ -7,6 +7,7 @@
 #include "layer/autograd.h"
 #include "layer/registry.h"
 #include "ops/dropout_key.h"
+#include "ops/rows.h"
 #include "ops/standalone_attention.h"
 #include "ops/standalone_norm.h"
 
@@ -42,7 +43,6 @@ inline void bind_layer(pybind11::module_& module) {
     read(config.output_dropout, "hidden_dropout_ratio");
     read(config.gelu_checkpoint, "gelu_checkpoint");
     read(config.normalize_invertible, "normalize_invertible");
-    read(config.stochastic_mode, "stochastic_mode");
     read(config.test_gemm, "test_gemm");
     read(config.expected_tokens, "expected_tokens");
     return registry.create(config, has_workspace);
@@ -85,7 +85,9 @@ inline void bind_layer(pybind11::module_& module) {
 
   module.def("attention_forward", &ops::standalone_attention, WithoutGil());
   module.def("attention_backward", &ops::standalone_attention_gradient, WithoutGil());
-  module.def("draw_key", &ops::draw_key);
+  module.def("draw_keys", &ops::draw_keys);
+  module.def("packed_rows", &ops::packed_rows, WithoutGil());
+  module.def("padded_rows", &ops::padded_rows, WithoutGil());
   module.def("dropout", &ops::standalone_dropout, WithoutGil());
   module.def("norm_forward", &ops::standalone_norm, WithoutGil());
   module.def("norm_backward", &ops::standalone_norm_gradient, WithoutGil());

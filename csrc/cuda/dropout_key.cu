@@ -6,18 +6,18 @@ namespace engine::kernels {
 namespace {
 
 // The number that torch.randint would draw, so that a compiled layer, which calls that, can draw the same key.
-__global__ void draw_key(DrawKey args) {
+__global__ void draw_keys(DrawKeys args) {
   const uint64_t seed = args.replayed_seed ? *args.replayed_seed : args.seed;
-  const uint64_t place = (args.offset + (args.replayed_offset ? *args.replayed_offset : 0)) / 4;
+  const uint64_t place = (args.offset + (args.replayed_offset ? *args.replayed_offset : 0)) / 4 + blockIdx.x;
   const Words drawn = philox<10>({uint32_t(place), uint32_t(place >> 32), 0, 0}, seed);
-  *args.key = args.lowest + (uint64_t(drawn.x) << 32 | drawn.y) % (1ull << 62);
+  args.keys[blockIdx.x] = args.lowest + (uint64_t(drawn.x) << 32 | drawn.y) % (1ull << 62);
 }
 
 }  // namespace
 
-void DrawKey::on_cuda(const Gpu& gpu) const {
-  draw_key<<<1, 1, 0, gpu.stream>>>(*this);
-  cuda::check_launch("draw_key");
+void DrawKeys::on_cuda(int count, const Gpu& gpu) const {
+  draw_keys<<<count, 1, 0, gpu.stream>>>(*this);
+  cuda::check_launch("draw_keys");
 }
 
 }  // namespace engine::kernels

@@ -16,11 +16,29 @@ struct HopperGemm {
   const void* weight;  // [columns, depth] forward, [depth, columns] backward
 };
 
-// output = a weight^T + bias forward, and a weight + bias backward.
+// output = a weight^T + bias forward, and a weight + addend backward.
 struct PlainGemm : HopperGemm {
   bool forward;
-  const void* bias;  // optional
+  const void* bias;    // optional, forward only
+  const void* addend;  // optional, backward with kShortTile only: contiguous, like the output
   Matrix output;
+
+  void on_cuda(const Gpu& gpu) const;
+};
+
+// d_weight = d_output^T x, for several linear ops on the same tokens. No two share a destination.
+struct WeightGradientGemms {
+  static constexpr int kMost = 4;
+
+  struct Product {
+    const void *d_output, *x;  // [tokens, out] and [tokens, in]
+    int out, in;
+    Destination d_weight;  // of `type`, or fp32
+  };
+
+  Type type;
+  int tokens, count;
+  Product products[kMost];
 
   void on_cuda(const Gpu& gpu) const;
 };

@@ -1,7 +1,5 @@
 #include "layer/autograd.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
-
 #include "ops/first_order.h"
 
 namespace engine {
@@ -23,6 +21,14 @@ struct Pending : torch::CustomClassHolder {
 enum { kInput, kBias, kOffsets, kKey, kOutput, kParameters };
 
 std::optional<Tensor> present(const Tensor& tensor) { return tensor.defined() ? std::optional(tensor) : std::nullopt; }
+
+// The rows of `whole` in `count` equal parts, of which this is number `index`.
+Tensor share_of(const Tensor& whole, int index, int count) {
+  if (!whole.defined() || count == 1) return whole;
+  at::DimVector shape(whole.sizes());
+  shape[0] /= count;
+  return ops::part_of(whole, whole.nbytes() / count * index, shape, whole.scalar_type());
+}
 
 struct FusedLayer : torch::autograd::Function<FusedLayer> {
   static Tensor forward(AutogradContext* context, const Tensor&, const std::optional<Tensor>&, at::TensorList,
@@ -58,15 +64,13 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
     }
     BackwardResult result = pending.layer->backward(
         call, {d_output[0], saved[kOutput], Saved::from({own, saved.end()}), context->needs_input_grad(0), wanted,
-               pending.destinations ? pending.destinations() : OptionalTensors(Weights::kCount)});
+               pending.destinations ? pending.destinations() : OptionalTensors(Weights::kCount), true});
 
     variable_list gradients{result.d_x, result.d_bias};
     const OptionalTensors d_weights = result.weights.returned();
     for (size_t weight = 0; weight < Weights::kCount; ++weight) {
-      const at::AutoDispatchBelowADInplaceOrView untracked;  // the thirds never overlap, and tracking views takes time
       const Tensor whole = d_weights[weight].value_or(Tensor());
-      const auto pieces = whole.defined() && parts(weight) > 1 ? whole.chunk(3) : variable_list(parts(weight), whole);
-      gradients.insert(gradients.end(), pieces.begin(), pieces.end());
+      for (int part = 0; part < parts(weight); ++part) gradients.push_back(share_of(whole, part, parts(weight)));
     }
     ops::FirstOrderOnly::mark(gradients, saved, d_output[0]);
     gradients.resize(gradients.size() + 2);  // for `call` and `pending`

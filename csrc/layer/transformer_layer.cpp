@@ -8,6 +8,7 @@
 
 #include "ops/column_sums.h"
 #include "ops/dropout.h"
+#include "ops/weight_products.h"
 
 namespace engine {
 
@@ -22,17 +23,20 @@ class BertTransformerLayer::Pass {
         on_device(call.x.device()),
         resources(layer.resources_on(call.x.device())),
         lease(resources.workspace.get(), call.x.device(), expected_bytes(call.x.element_size())),
-        fresh{call.x.device(), config.stochastic_mode, config.test_gemm, nullptr, resources.blas.get(), &sums},
-        scratch{fresh.device, fresh.any_order, fresh.time_gemms, &lease, fresh.blas, &sums},
+        fresh{call.x.device(), config.test_gemm, nullptr, resources.blas.get(), &sums},
+        scratch{fresh.device, fresh.time_gemms, &lease, fresh.blas, &sums},
         weights(Weights::from(call.parameters, config, call.x.scalar_type(), scratch)),
         x(matrix(call.x)),
+        weight_products(x, scratch),
         attention{config.heads, batch, dropout(call, ops::DropoutSite::attention, config.attention_dropout),
                   call.choose_attention(config).path},
         attention_output_dropout(dropout(call, ops::DropoutSite::attention_output, config.attention_output_dropout)),
         output_dropout(dropout(call, ops::DropoutSite::output, config.output_dropout)),
         keep(config.recomputes_activation() ? ops::Keep::pre_activation : ops::Keep::fastest) {}
 
-  Tensor matrix(const Tensor& tensor) const { return ops::dense(tensor).view({-1, config.hidden_size}); }
+  Tensor matrix(const Tensor& tensor) const {
+    return tensor.dim() == 2 ? ops::dense(tensor) : ops::dense(tensor).view({-1, config.hidden_size});
+  }
 
   // The two halves of backward. The first gives the gradient of the norm between the blocks.
   Tensor feed_forward_gradient(const Tensor& d_output, const Saved& saved, const WeightGradients& d);
@@ -50,6 +54,7 @@ class BertTransformerLayer::Pass {
   const ops::Context fresh, scratch;  // for results that outlive their block, and for those that do not
   const Weights weights;
   const Tensor x;
+  ops::WeightProducts weight_products;
   const ops::Attention attention;
   const Dropout attention_output_dropout, output_dropout;
   const ops::Keep keep;
@@ -110,7 +115,8 @@ ForwardResult BertTransformerLayer::forward(const Call& call, bool for_backward)
 
 Tensor BertTransformerLayer::Pass::feed_forward_gradient(const Tensor& d_output, const Saved& saved,
                                                          const WeightGradients& d) {
-  const Scope block(lease);
+  std::optional<Scope> block;
+  if (!weight_products.waits()) block.emplace(lease);
   const bool pre = config.pre_layer_norm, recompute = config.recomputes_activation() && d.output.weight;
   const ops::Norm norm = pre ? ops::Norm{} : weights.outer_norm;
   const GradientPair d_norm = pre ? GradientPair{} : d.outer_norm;
@@ -119,8 +125,8 @@ Tensor BertTransformerLayer::Pass::feed_forward_gradient(const Tensor& d_output,
   const auto [d_wide, recomputed] =
       ops::linear_activation_gradient(d_fed, weights.output.weight, saved.activated.kept, config.activation, keep,
                                       recompute, d.intermediate.bias, scratch);
-  ops::linear_weight_gradient(d_fed, recompute ? recomputed : saved.activated.output, d.output.weight, scratch);
-  ops::linear_weight_gradient(d_wide, saved.attention_norm.output, d.intermediate.weight, scratch);
+  weight_products.add(d_fed, recompute ? recomputed : saved.activated.output, d.output.weight);
+  weight_products.add(d_wide, saved.attention_norm.output, d.intermediate.weight);
   return ops::linear_input_gradient(d_wide, weights.intermediate.weight, pre ? Tensor() : d_residual, fresh);
 }
 
@@ -133,7 +139,7 @@ void BertTransformerLayer::Pass::attention_gradient(Tensor d_middle, const Tenso
       d_middle, pre ? d_output : Tensor(), saved.attention_norm, weights.attention_norm, attention_output_dropout,
       {d.attention_norm.weight, d.attention_norm.bias, d.attention_output.bias}, scratch);
   d_middle.reset();
-  ops::linear_weight_gradient(d_projected, saved.attended.output, d.attention_output.weight, scratch);
+  weight_products.add(d_projected, saved.attended.output, d.attention_output.weight);
   const bool below_qkv = request.input_wanted || (pre && (d.outer_norm.weight || d.outer_norm.bias));
   if (!below_qkv && !d.qkv.weight && !d.qkv.bias && !bias_wanted) return;
 
@@ -142,7 +148,7 @@ void BertTransformerLayer::Pass::attention_gradient(Tensor d_middle, const Tenso
       ops::attention_gradient(d_attended, saved.qkv, saved.attended, attention, bias_wanted, d.qkv.bias, scratch);
   result.d_bias = d_bias;
   if (pre && config.normalize_invertible) saved.outer_norm = ops::layer_norm(x, weights.outer_norm, scratch);
-  ops::linear_weight_gradient(d_qkv, pre ? saved.outer_norm.output : x, d.qkv.weight, scratch);
+  weight_products.add(d_qkv, pre ? saved.outer_norm.output : x, d.qkv.weight);
   if (!below_qkv) return;
 
   result.d_x =
@@ -169,9 +175,10 @@ BackwardResult BertTransformerLayer::backward(const Call& call, BackwardRequest 
 
   BackwardResult result;
   result.weights = WeightGradients::make(call.parameters, request.weights_wanted, request.destinations, config_,
-                                         call.x.scalar_type(), pass.fresh);
+                                         call.x.scalar_type(), request.gradients_may_share, pass.fresh);
   Tensor d_middle = pass.feed_forward_gradient(d_output, request.saved, result.weights);
   pass.attention_gradient(std::move(d_middle), d_output, request, call.bias_is_learned, result);
+  pass.weight_products.finish();
   pass.sums.finish();
   result.d_x = request.input_wanted ? result.d_x.view(call.x.sizes()) : Tensor();
   return result;

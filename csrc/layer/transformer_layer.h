@@ -22,6 +22,7 @@ struct BackwardRequest {
   bool input_wanted;
   std::vector<bool> weights_wanted;
   OptionalTensors destinations;
+  bool gradients_may_share = false;  // one allocation; the results of a compiled op may not
 };
 
 struct BackwardResult {

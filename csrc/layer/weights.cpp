@@ -74,14 +74,27 @@ std::array<GradientPair*, Weights::kCount / 2> WeightGradients::pairs() {
 
 WeightGradients WeightGradients::make(const std::vector<Tensor>& parameters, const std::vector<bool>& wanted,
                                       const OptionalTensors& destinations, const LayerConfig& config,
-                                      at::ScalarType type, const ops::Context& context) {
+                                      at::ScalarType type, bool may_share, const ops::Context& context) {
   TORCH_INTERNAL_ASSERT(wanted.size() == Weights::kCount && destinations.size() == Weights::kCount);
   const auto described = parameters_of(config);
+  const auto room_of = [&](size_t i) {
+    return described[i].shape.size() == 1 ? round_up(described[i].shape[0], 4) : 0;
+  };
+  int64_t room = 0;
+  for (size_t i = 0; i < Weights::kCount; ++i) room += room_of(i);
+  Tensor vectors;
+  const auto take = [&](size_t i) {
+    const bool fp32 = parts_of(parameters, i)[0].scalar_type() == at::kFloat;
+    if (!may_share || !fp32 || !room_of(i)) return context.take(described[i].shape, fp32 ? at::kFloat : type);
+    if (!vectors.defined()) vectors = context.take({room}, at::kFloat);
+    room -= room_of(i);
+    return ops::part_of(vectors, room * sizeof(float), described[i].shape, at::kFloat);
+  };
   const auto gradient = [&](size_t i) -> ops::Gradient {
     if (!wanted[i]) return {};
     const at::IntArrayRef shape = described[i].shape;
     const std::optional<Tensor>& into = destinations[i];
-    if (!into) return {context.take(shape, parts_of(parameters, i)[0].scalar_type() == at::kFloat ? at::kFloat : type)};
+    if (!into) return {take(i)};
     TORCH_CHECK_VALUE(into->sizes() == shape && into->scalar_type() == at::kFloat && into->is_contiguous() &&
                           into->device() == context.device,
                       "the gradient of ", described[i].name, " must be a contiguous torch.float32 ", shape, " on ",

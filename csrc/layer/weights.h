@@ -39,10 +39,11 @@ struct WeightGradients {
   GradientPair qkv, attention_output, attention_norm, intermediate, output, outer_norm;
 
   // For each of the twelve that is `wanted`: its fp32 destination to add into, or else a new tensor, which is fp32 for
-  // an fp32 parameter and otherwise of `type`. Those of Q, K and V always come as one.
+  // an fp32 parameter and otherwise of `type`. Those of Q, K and V always come as one. With `may_share`, new fp32
+  // vectors lie in one allocation.
   static WeightGradients make(const std::vector<Tensor>& parameters, const std::vector<bool>& wanted,
                               const OptionalTensors& destinations, const LayerConfig& config, at::ScalarType type,
-                              const ops::Context& context);
+                              bool may_share, const ops::Context& context);
 
   // The twelve, without those that went to a destination.
   OptionalTensors returned();

@@ -1,7 +1,6 @@
 #include "layer/workspace.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/from_blob.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/accumulate.h>
 
@@ -77,13 +76,13 @@ Workspace::Lease::~Lease() {
 }
 
 at::Tensor Workspace::Lease::take(at::IntArrayRef shape, at::ScalarType type) {
-  const auto options = at::TensorOptions(device_).dtype(type);
   const int64_t start = top_;
   top_ += round_up(c10::multiply_integers(shape) * c10::elementSize(type), kAlignment);
   highest_ = std::max(highest_, top_);
-  if (kSanitized || !workspace_ || top_ == start || top_ > workspace_->bytes()) return at::empty(shape, options);
-  char* data = ops::pointer<char>(workspace_->buffer_) + start;
-  return at::for_blob(data, shape).options(options).target_device(device_).make_tensor();
+  if (kSanitized || !workspace_ || top_ == start || top_ > workspace_->bytes()) {
+    return ops::Context{device_}.temporary(shape, type);
+  }
+  return ops::part_of(workspace_->buffer_, start, shape, type);
 }
 
 }  // namespace engine

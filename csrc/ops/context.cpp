@@ -43,6 +43,16 @@ Tensor dense(const Tensor& tensor) {
   return tensor.clone(at::MemoryFormat::Contiguous);
 }
 
+Tensor part_of(const Tensor& buffer, int64_t start, at::IntArrayRef shape, at::ScalarType type) {
+  const c10::DispatchKeySet backend(buffer.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
+  Tensor part = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(buffer.storage()), backend,
+                                                         c10::scalarTypeToTypeMeta(type));
+  part.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
+  part.unsafeGetTensorImpl()->set_storage_offset((buffer.storage_offset() * buffer.element_size() + start) /
+                                                 c10::elementSize(type));
+  return part;
+}
+
 std::string name_of(at::ScalarType type) { return "torch." + std::string(c10::getDtypeNames(type).first); }
 
 void check_plain(const Tensor& tensor, const char* name) {

@@ -25,7 +25,6 @@ class Memory {
 
 struct Context {
   at::Device device;
-  bool any_order = false;               // sums may be taken in no fixed order
   bool time_gemms = false;              // time the GEMM algorithms and keep the fastest
   Memory* memory = nullptr;             // null: torch's allocator
   Blas* blas = nullptr;                 // null: the device's is looked up
@@ -62,6 +61,10 @@ inline Destination destination(const Gradient& gradient) {
 
 // `tensor` itself where it is contiguous and starts on 16 bytes, and otherwise a copy that is.
 Tensor dense(const Tensor& tensor);
+
+// A contiguous tensor on the memory of `buffer`, from its byte `start` on. It is no view to autograd, and costs a
+// fraction of one or of an allocation.
+Tensor part_of(const Tensor& buffer, int64_t start, at::IntArrayRef shape, at::ScalarType type);
 
 // As Python prints it: torch.bfloat16.
 std::string name_of(at::ScalarType type);

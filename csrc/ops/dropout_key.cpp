@@ -10,22 +10,26 @@
 
 namespace engine::ops {
 
-Tensor draw_key(at::Device device, [[maybe_unused]] int64_t lowest) {
+std::vector<Tensor> draw_keys(at::Device device, [[maybe_unused]] int64_t lowest, int count) {
+  if (count <= 0) return {};
   check_device(device);
   TORCH_CHECK_VALUE(device.is_cuda() && device.has_index(), "a key is drawn here only on a numbered GPU; got ", device);
   const c10::DeviceGuard on_device(device);
-  const Tensor key = Context{device}.take({1}, at::kLong);
+  const Tensor all = Context{device}.take({count}, at::kLong);
 #ifdef WITH_CUDA
   at::Generator generator = at::cuda::detail::getDefaultCUDAGenerator(device.index());
   const std::lock_guard lock(generator.mutex());
-  const at::PhiloxCudaState state = generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(4);
-  int64_t* into = pointer<int64_t>(key);
+  const at::PhiloxCudaState state = generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(4 * count);
+  int64_t* into = pointer<int64_t>(all);
   const auto kernel =
-      state.captured_ ? kernels::DrawKey{0, state.offset_intragraph_, state.seed_.ptr, state.offset_.ptr, lowest, into}
-                      : kernels::DrawKey{state.seed_.val, state.offset_.val, nullptr, nullptr, lowest, into};
-  kernel.on_cuda(gpu_of(device));
+      state.captured_ ? kernels::DrawKeys{0, state.offset_intragraph_, state.seed_.ptr, state.offset_.ptr, lowest, into}
+                      : kernels::DrawKeys{state.seed_.val, state.offset_.val, nullptr, nullptr, lowest, into};
+  kernel.on_cuda(count, gpu_of(device));
 #endif
-  return key;
+  if (count == 1) return {all};
+  std::vector<Tensor> keys;
+  for (int i = 0; i < count; ++i) keys.push_back(part_of(all, i * sizeof(int64_t), {1}, at::kLong));
+  return keys;
 }
 
 }  // namespace engine::ops

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <vector>
+
 #include "ops/context.h"
 
 namespace engine::ops {
 
-// torch.randint(lowest, lowest + 2**62, (1,)) on a GPU, in a fraction of its host time.
-Tensor draw_key(at::Device device, int64_t lowest);
+// What `count` calls of torch.randint(lowest, lowest + 2**62, (1,)) give on a GPU, in one launch.
+std::vector<Tensor> draw_keys(at::Device device, int64_t lowest, int count);
 
 }  // namespace engine::ops

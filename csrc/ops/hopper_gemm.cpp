@@ -14,6 +14,8 @@ using kernels::HopperGemm;
 
 // Up to this depth, writing the output is a large part of a GEMM, and ours hides that better than cuBLASLt's.
 constexpr int kShallow = 1024;
+// Up to here a batch waits for the host. On the GPU, one launch for all is level with four of cuBLASLt's.
+constexpr int kMostGroupedTokens = 4096;
 
 bool suits_copy_engine(const Tensor& tensor) {
   return !tensor.defined() || (tensor.dim() == 1 ? is_aligned(tensor.data_ptr()) : has_aligned_rows(tensor));
@@ -70,16 +72,38 @@ const char* obstacle(at::Device device, at::ScalarType type, int64_t depth, int6
 }
 
 bool multiply(const Gemm& gemm) {
-  if (gemm.form == Gemm::Form::weight_gradient || gemm.addend.defined()) return false;
-  auto plan = plan_for(gemm.a, gemm.b, gemm.output.size(1), {gemm.bias, gemm.output});
+  if (gemm.form == Gemm::Form::weight_gradient) return false;
+  auto plan = plan_for(gemm.a, gemm.b, gemm.output.size(1), {gemm.bias, gemm.addend, gemm.output});
   if (!plan) return false;
-  // A batch of one wave waits for the host, where a forward without any call of cuBLASLt is quicker.
+  // A batch of one wave waits for the host, where a pass without any call of cuBLASLt is quicker.
   const double waves = plan->waves(HopperGemm::kShortTile);
-  const bool forward = gemm.form == Gemm::Form::forward,
-             small = forward && plan->gemm.depth <= 4 * kShallow && waves <= 1;
-  if (waves < 1. / 3 || (plan->gemm.depth > kShallow && !small)) return false;
-  plan->choose_tile();
-  return plan->run(kernels::PlainGemm{plan->gemm, forward, pointer(gemm.bias), matrix(gemm.output)});
+  const bool forward = gemm.form == Gemm::Form::forward, adds = gemm.addend.defined();
+  const bool small = plan->gemm.depth <= 4 * kShallow && waves <= 1;
+  if (waves < 1. / 3 || (!small && (adds || plan->gemm.depth > kShallow)) || (adds && forward)) return false;
+  if (!adds) plan->choose_tile();
+  return plan->run(
+      kernels::PlainGemm{plan->gemm, forward, pointer(gemm.bias), pointer(gemm.addend), matrix(gemm.output)});
+}
+
+bool groups_gradients(const Tensor& x) {
+  return x.size(0) <= kMostGroupedTokens && !obstacle(x.device(), x.scalar_type(), 0, x.size(1));
+}
+
+bool weight_gradients(at::ArrayRef<WeightProduct> products) {
+  TORCH_INTERNAL_ASSERT(products.size() <= kernels::WeightGradientGemms::kMost);
+  kernels::WeightGradientGemms kernel{};
+  std::optional<Plan> plan;
+  for (const auto& [d_output, x, d_weight] : products) {
+    plan = plan_for(d_output, x, x.size(1), {d_weight.into});
+    if (!plan) return false;
+    for (int i = 0; i < kernel.count; ++i) {
+      if (kernel.products[i].d_weight.data == pointer(d_weight.into)) return false;  // tied weights
+    }
+    kernel.type = plan->gemm.type, kernel.tokens = plan->gemm.rows;
+    kernel.products[kernel.count++] = {pointer(d_output), pointer(x), plan->gemm.depth, plan->gemm.columns,
+                                       destination(d_weight)};
+  }
+  return plan && plan->run(kernel);
 }
 
 bool linear_activation(const Tensor& x, const Linear& weights, Activation activation, const Activated& results,

@@ -12,6 +12,17 @@ const char* obstacle(at::Device device, at::ScalarType type, int64_t depth, int6
 
 bool multiply(const Gemm& gemm);
 
+struct WeightProduct {
+  Tensor d_output, x;
+  Gradient d_weight;
+};
+
+// Whether a batch like `x` is small enough for `weight_gradients`.
+bool groups_gradients(const Tensor& x);
+
+// Up to four, on the same tokens, in one launch.
+bool weight_gradients(at::ArrayRef<WeightProduct> products);
+
 // `kept` may be undefined.
 bool linear_activation(const Tensor& x, const Linear& weights, Activation activation, const Activated& results,
                        bool keep_slope);

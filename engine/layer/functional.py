@@ -72,9 +72,12 @@ def run_layer(
     causal: bool = False,
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
+    key: Tensor | None = None,
 ) -> Tensor:
+    """`key` is for a caller that has drawn those of several layers at once."""
     x, bias = _prepare(handle, parameters[0], x, attention_mask, causal, cu_seqlens, max_seqlen)
-    key = draw_key(x.device, handle.dropout_seed) if training and handle.has_dropout else None
+    if key is None and training and handle.has_dropout:
+        key = draw_key(x.device, handle.dropout_seed)
     learned = _is_learned(bias)
     grad = torch.is_grad_enabled() and (x.requires_grad or learned or any(p.requires_grad for p in parameters))
     recompute = grad and handle.gradient_checkpointing

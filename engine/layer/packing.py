@@ -11,6 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from engine.layer.checked import CheckedOnce
 from engine.layer.masks import keys_to_keep
+from engine.native import extension
+from engine.ops.loans import compute_dtype
 
 
 class Packing(NamedTuple):
@@ -72,8 +74,14 @@ def packing_of(kept: np.ndarray, device: torch.device) -> Packing:
     return Packing(cu_seqlens, longest, positions, (kept.shape[0], kept.shape[1]))
 
 
-def kept_rows(x: Tensor, packing: Packing) -> Tensor:
-    return x.flatten(0, 1).index_select(0, packing.positions)
+def packed_states(x: Tensor, packing: Packing) -> Tensor:
+    """`pack`'s rows of hidden states, in the type that a layer computes in. One launch, and for eager mode only."""
+    return extension().packed_rows(x, packing.positions, compute_dtype(x))
+
+
+def padded_states(packed: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
+    """`unpack`, likewise."""
+    return extension().padded_rows(packed, packing.positions, *packing.shape, dtype)
 
 
 def pack(x: Tensor, keep: Tensor) -> tuple[Tensor, Packing]:
@@ -90,7 +98,7 @@ def pack(x: Tensor, keep: Tensor) -> tuple[Tensor, Packing]:
         raise RuntimeError("pack cannot be captured in a CUDA graph, since its result's shape depends on keep")
     else:
         packing = packing_of(keys_to_keep(keep.cpu()).numpy(), x.device)
-    return kept_rows(x, packing), packing
+    return x.flatten(0, 1).index_select(0, packing.positions), packing
 
 
 def unpack(packed: Tensor, packing: Packing) -> Tensor:

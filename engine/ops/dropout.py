@@ -8,11 +8,15 @@ from torch import Tensor
 from engine.native import extension
 
 
-def draw_key(device: torch.device, seed: int = 0) -> Tensor:
+def draw_keys(device: torch.device, count: int, seed: int = 0) -> list[Tensor]:
     """From torch's generator and outside any op, so that seeding, checkpointing, graphs and compilation all hold."""
     if not torch.compiler.is_compiling() and device.index is not None and device.type == "cuda":
-        return extension().draw_key(device, seed)
-    return torch.randint(seed, seed + 2**62, (1,), device=device)
+        return extension().draw_keys(device, seed, count)
+    return [torch.randint(seed, seed + 2**62, (1,), device=device) for _ in range(count)]
+
+
+def draw_key(device: torch.device, seed: int = 0) -> Tensor:
+    return draw_keys(device, 1, seed)[0]
 
 
 class _Dropout(torch.autograd.Function):

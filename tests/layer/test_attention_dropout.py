@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from engine.native import extension
-from engine.ops.dropout import draw_key
+from engine.ops.dropout import draw_key, draw_keys
 from tests.layer import dropout_masks
 
 LENGTH = HEAD_SIZE = 64
@@ -69,3 +69,11 @@ def test_the_key_is_the_one_that_torch_would_draw(lowest):
 
     ours = two_draws(lambda: draw_key(torch.device("cuda", 0), lowest))
     assert ours == two_draws(lambda: torch.randint(lowest, lowest + 2**62, (1,), device="cuda"))
+
+
+def test_keys_drawn_together_are_those_drawn_one_by_one(device):
+    def drawn(draw):
+        torch.manual_seed(3)
+        return [key.item() for key in draw(torch.empty(0, device=device).device)], torch.rand(1, device=device).item()
+
+    assert drawn(lambda on: draw_keys(on, 5)) == drawn(lambda on: [draw_key(on) for _ in range(5)])

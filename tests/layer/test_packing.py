@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import engine
+from engine.layer.packing import packed_states, padded_states
 
 KEEP = [[1, 1, 0, 0], [0, 0, 0, 0], [0, 2, 0, 1], [1, 1, 1, 0]]
 
@@ -49,3 +50,27 @@ def test_bad_arguments(device):
         engine.pack(x, KEEP)
     with pytest.raises(ValueError, match=r"has 7 tokens; got a tensor of \[4, 4, 2\]"):
         engine.unpack(x, engine.pack(x, keep)[1])
+
+
+@pytest.mark.parametrize("keep", [KEEP, [[0] * 4] * 4, [[1] * 4] * 4], ids=["some", "none", "all"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("hidden", [5, 520])
+def test_the_fused_forms_give_the_values_and_gradients_of_pack_and_unpack(device, keep, dtype, hidden):
+    x = torch.randn(4, hidden, 4, device=device).transpose(1, 2).requires_grad_()
+    rows, packing = engine.pack(x, torch.tensor(keep))
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        packed = packed_states(x, packing)
+    d_output = torch.randn_like(x)
+    ours = packed, padded_states(packed, packing, torch.float32)
+    theirs = rows.to(dtype), engine.unpack(rows.to(dtype).float(), packing)
+    ours, theirs = ([*results, *torch.autograd.grad(results[1], x, d_output)] for results in (ours, theirs))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_the_fused_forms_refuse_what_they_cannot_move(device):
+    x = torch.ones(4, 4, 2, device=device)
+    packed, packing = engine.pack(x, torch.tensor(KEEP))
+    with pytest.raises(TypeError, match=r"fp32, fp16 or bf16; got torch\.float64"):
+        packed_states(x.double(), packing)
+    with pytest.raises(ValueError, match=r"must be \[7, hidden\]; got \[6, 2\]"):
+        padded_states(packed[1:], packing, torch.float32)

@@ -15,6 +15,7 @@ pytestmark = [
 
 LAYERS = """
 import torch
+from engine.layer.packing import packed_states, packing_of, padded_states
 from tests.layer.reference import make_layer, offsets, random_input
 
 lengths = [3, 0, 530, 70, 129]
@@ -22,6 +23,12 @@ for hidden, dtype, pre in [(128, "bf16", False), (64, "fp16", True), (38, "fp32"
     layer = make_layer("cuda", hidden, dtype=dtype, dropout=0.1, pre_layer_norm=pre)
     layer(random_input(layer, sum(lengths)), causal=pre, cu_seqlens=offsets(lengths, "cuda")).sum().backward()
     layer(random_input(layer, 2, 67), torch.rand(2, 67, device="cuda") > 0.3).sum().backward()
+layer = make_layer("cuda", 264, heads=3, dtype="bf16", dropout=0.1)
+x = random_input(layer, 13, 129).float()
+packing = packing_of((torch.rand(13, 129) > 0.1).numpy(), x.device)
+with torch.autocast("cuda", torch.bfloat16):
+    rows = layer.float()(packed_states(x, packing), cu_seqlens=packing.cu_seqlens)
+padded_states(rows, packing, torch.float32).sum().backward()
 torch.cuda.synchronize()
 print("finished")
 """

@@ -182,3 +182,19 @@ def test_a_step_waits_for_the_gpu_at_most_once(head):
     with torch.profiler.profile() as profile:
         model(**inputs).loss.backward()
     assert sum(event.name == "cudaStreamSynchronize" for event in profile.events()) == (head != "ForQuestionAnswering")
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_stack_that_stays_packed_draws_the_masks_of_one_that_is_watched(device, shared):
+    model, inputs = tiny(head="Model", dropout=0.3).to(device), batch("Model", device=device)
+    if shared:
+        model.encoder.layer[1] = model.encoder.layer[0]
+    engine.replace_layers(model)
+
+    def seeded():
+        torch.manual_seed(1)
+        return model(**inputs).last_hidden_state
+
+    packed = seeded()
+    model.encoder.layer[0].register_forward_pre_hook(lambda module, args: None)
+    assert torch.equal(seeded(), packed)

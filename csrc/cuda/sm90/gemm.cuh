@@ -18,12 +18,16 @@ constexpr int kThreads = (kGroups + 1) * kGroupThreads;
 // Named barriers, one of each kind for each warpgroup.
 constexpr int kTurnBarrier = 0, kEpilogueBarrier = kGroups;
 
-// Which tiles a cluster takes: its own number, and from there every `clusters()`-th.
+// Which tiles a cluster takes: its own number, and from there every `count_clusters()`-th.
 struct Schedule {
   int tile_rows, row_tiles, column_tiles;  // a cluster's two tiles count as one
   int steps;                               // of kTileDepth
 
-  static __device__ int clusters() { return gridDim.x / kCluster; }
+  static Schedule of(int rows, int columns, int depth, int tile_rows) {
+    return {tile_rows, int(ceil_div(rows, tile_rows)), int(ceil_div(columns, kCluster * kTileColumns)),
+            int(ceil_div(depth, kTileDepth))};
+  }
+
   __host__ __device__ int tiles() const { return row_tiles * column_tiles; }
 
   // Tiles go row by row through a band of columns whose weights stay in the L2 cache.
@@ -34,6 +38,11 @@ struct Schedule {
     return {within / width * tile_rows, ((first + within % width) * kCluster + rank) * kTileColumns};
   }
 };
+
+__device__ __forceinline__ int count_clusters() { return gridDim.x / kCluster; }
+
+// A launch of several products brings types of its own for the operands, the schedule and a tile.
+__device__ __forceinline__ const Operands& operands_of(const Operands& operands, Corner) { return operands; }
 
 template <class Epilogue>
 struct Block {
@@ -62,26 +71,28 @@ struct Block {
     cutlass::arch::fence_barrier_init();
   }
 
+  template <class Operands, class Schedule>
   __device__ __forceinline__ void produce(const Operands& operands, const Schedule& schedule) {
     Cursor cursor{0};
-    for (int index = blockIdx.x / kCluster; index < schedule.tiles(); index += schedule.clusters()) {
-      const Corner tile = schedule.tile(index);
+    for (int index = blockIdx.x / kCluster; index < schedule.tiles(); index += count_clusters()) {
+      const auto tile = schedule.tile(index);
 #pragma unroll 1
       for (int step = 0; step < schedule.steps; ++step, ++cursor.count) {
         Barrier::wait(&empty[cursor.stage()], cursor.phase() ^ 1);
-        stages[cursor.stage()].load(operands, tile, step * kTileDepth, &full[cursor.stage()]);
+        stages[cursor.stage()].load(operands_of(operands, tile), tile, step * kTileDepth, &full[cursor.stage()]);
       }
     }
     // A block must outlive the other's last arrival at its barriers.
     for (int i = 0; i < kStages; ++i, ++cursor.count) Barrier::wait(&empty[cursor.stage()], cursor.phase() ^ 1);
   }
 
+  template <class Schedule>
   __device__ __forceinline__ void consume(const Schedule& schedule, const Epilogue& epilogue, int group) {
-    const int clusters = schedule.clusters(), lane = threadIdx.x % 32;
+    const int clusters = count_clusters(), lane = threadIdx.x % 32;
     const auto release = [&](Cursor used) { Barrier::arrive(&empty[used.stage()], lane, lane < kCluster); };
     Cursor cursor{uint32_t(group * schedule.steps)};
     for (int index = blockIdx.x / kCluster + group * clusters; index < schedule.tiles(); index += kGroups * clusters) {
-      const Corner tile = schedule.tile(index);
+      const auto tile = schedule.tile(index);
       Accumulators<Epilogue::kSlabs> sums;
       epilogue.start(tile, sums);
       pin(sums);
@@ -104,16 +115,17 @@ struct Block {
   }
 };
 
-template <class Epilogue>
+template <class Epilogue, class Operands, class Schedule>
 __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
-    hopper_gemm(const __grid_constant__ Operands operands, const Schedule schedule,
+    hopper_gemm(const __grid_constant__ Operands operands, const __grid_constant__ Schedule schedule,
                 const __grid_constant__ typename Epilogue::Arguments arguments) {
   extern __shared__ __align__(1024) char memory[];
   auto& block = *reinterpret_cast<Block<Epilogue>*>(memory);
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);  // a shuffle tells the compiler that it is uniform
   if (threadIdx.x == 0) {
-    cute::prefetch_tma_descriptor(&operands.a);
-    cute::prefetch_tma_descriptor(&operands.weight);
+    const auto& first = operands_of(operands, decltype(schedule.tile(0)){});
+    cute::prefetch_tma_descriptor(&first.a);
+    cute::prefetch_tma_descriptor(&first.weight);
     block.initialize();
   }
   __syncwarp();
@@ -128,19 +140,23 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
   }
 }
 
-template <class Epilogue>
-void launch(const HopperGemm& gemm, const typename Epilogue::Arguments& arguments, const Gpu& gpu) {
-  if (gemm.tile_rows != Epilogue::kSlabs * kSlabRows) throw std::logic_error("this GEMM is not built for such a tile");
-  const Schedule schedule{gemm.tile_rows, int(ceil_div(gemm.rows, gemm.tile_rows)),
-                          int(ceil_div(gemm.columns, kCluster * kTileColumns)), int(ceil_div(gemm.depth, kTileDepth))};
+template <class Epilogue, class Operands, class Schedule>
+void launch(const Operands& operands, const Schedule& schedule, const typename Epilogue::Arguments& arguments,
+            const Gpu& gpu) {
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const dim3 grid(kCluster * std::min(schedule.tiles(), gpu.multiprocessors / kCluster));
   const cudaLaunchConfig_t config{grid, kThreads, sizeof(Block<Epilogue>), gpu.stream, &overlap, 1};
-  constexpr auto kernel = hopper_gemm<Epilogue>;
+  constexpr auto kernel = hopper_gemm<Epilogue, Operands, Schedule>;
   reserve_shared_memory<kernel>(config.dynamicSmemBytes, gpu);
-  check(cudaLaunchKernelEx(&config, kernel, Operands(gemm, Epilogue::Stage::kMajor), schedule, arguments),
-        "hopper_gemm");
+  check(cudaLaunchKernelEx(&config, kernel, operands, schedule, arguments), "hopper_gemm");
+}
+
+template <class Epilogue>
+void launch(const HopperGemm& gemm, const typename Epilogue::Arguments& arguments, const Gpu& gpu) {
+  if (gemm.tile_rows != Epilogue::kSlabs * kSlabRows) throw std::logic_error("this GEMM is not built for such a tile");
+  launch<Epilogue>(Operands::of(gemm, Epilogue::Stage::kMajor),
+                   Schedule::of(gemm.rows, gemm.columns, gemm.depth, gemm.tile_rows), arguments, gpu);
 }
 
 // Calls `function(type, slabs)`.

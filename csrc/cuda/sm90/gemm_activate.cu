@@ -28,7 +28,11 @@ struct Plain {
   int warp;
 
   __device__ __forceinline__ void start(Corner tile, Accumulators<slabs>& sums) const {
-    start_from_bias<T>(arguments.gemm.bias, arguments.gemm.columns, tile, sums);
+    if constexpr (major == Major::MN && slabs == 2) {
+      start_from_addend<T>(arguments.gemm.addend, arguments.gemm, tile, sums);
+    } else {
+      start_from_bias<T>(arguments.gemm.bias, arguments.gemm.columns, tile, sums);
+    }
   }
 
   __device__ __forceinline__ void finish(Corner tile, const Accumulators<slabs>& sums) const {

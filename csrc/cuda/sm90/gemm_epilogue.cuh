@@ -61,13 +61,26 @@ __device__ __forceinline__ void loop_over_pieces(const Accumulators<slabs>& sums
 // Starts the sums from a bias, or from zero. Its load then waits while the other group has the tensor cores.
 template <class T, int slabs>
 __device__ __forceinline__ void start_from_bias(const void* bias, int columns, Corner tile, Accumulators<slabs>& sums) {
-  struct alignas(4) Pair {
-    T at[2];
-  };
   const int first = tile.column + threadIdx.x % 4 * 2, end = bias ? columns : 0;
   UNROLLED(j, kTileColumns / 8) {
-    const Pair pair = first + 8 * j < end ? static_cast<const Pair*>(bias)[first / 2 + 4 * j] : Pair{};
+    const Pair<T> pair = first + 8 * j < end ? static_cast<const Pair<T>*>(bias)[first / 2 + 4 * j] : Pair<T>{};
     UNROLLED(i, 4 * slabs) sums[i / 4][4 * j + i % 4] = float(pair.at[i % 2]);
+  }
+}
+
+// The same from a contiguous matrix like the output. A branch around this would make ptxas serialise the products.
+template <class T, int slabs>
+__device__ __forceinline__ void start_from_addend(const void* addend, const HopperGemm& gemm, Corner tile,
+                                                  Accumulators<slabs>& sums) {
+  const Corner own = first_of_thread(tile);
+  UNROLLED(i, 2 * slabs) {
+    const int row = own.row + i / 2 * kSlabRows + i % 2 * 8;
+    const int left = addend && row < gemm.rows ? gemm.columns - own.column : 0;
+    const auto* pairs = static_cast<const Pair<T>*>(addend) + (int64_t(row) * gemm.columns + own.column) / 2;
+    UNROLLED(j, kTileColumns / 8) {
+      const Pair<T> pair = 8 * j < left ? pairs[4 * j] : Pair<T>{};
+      UNROLLED(c, 2) sums[i / 2][4 * j + i % 2 * 2 + c] = float(pair.at[c]);
+    }
   }
 }
 

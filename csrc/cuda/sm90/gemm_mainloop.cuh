@@ -35,19 +35,35 @@ struct Corner {
   int row, column;
 };
 
+// The first of a thread's elements in a tile.
+__device__ __forceinline__ Corner first_of_thread(Corner tile) {
+  const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
+  return {tile.row + 16 * warp + lane / 4, tile.column + 2 * (lane % 4)};
+}
+
+// Two neighbouring elements, as a thread holds them.
+template <class T>
+struct alignas(2 * sizeof(T)) Pair {
+  T at[2];
+};
+
 struct Operands {
   CUtensorMap a, weight;
 
   // `major` is the dimension along which the weight is contiguous: K forward, and MN backward.
-  Operands(const HopperGemm& gemm, Major major)
-      : a(matrix_map(gemm.a, gemm.rows, gemm.depth, gemm.depth, gemm.tile_rows / kCluster)),
-        weight(major == Major::K ? matrix_map(gemm.weight, gemm.columns, gemm.depth, gemm.depth, kTileColumns)
-                                 : matrix_map(gemm.weight, gemm.depth, gemm.columns, gemm.columns, kTileDepth)) {}
+  static Operands of(const HopperGemm& gemm, Major major) {
+    return {matrix_map(gemm.a, gemm.rows, gemm.depth, gemm.depth, gemm.tile_rows / kCluster),
+            major == Major::K ? matrix_map(gemm.weight, gemm.columns, gemm.depth, gemm.depth, kTileColumns)
+                              : matrix_map(gemm.weight, gemm.depth, gemm.columns, gemm.columns, kTileDepth)};
+  }
 };
 
 // kTileDepth of a tile's operands, in shared memory.
-template <class T, int slabs, Major major>
+template <class T, int slabs, Major major, Major major_of_a = Major::K>
 class Stage {
+  static_assert(major_of_a == Major::K || slabs == kCluster,
+                "a transposed slab is one box, so a block loads a whole one");
+
  public:
   static constexpr Major kMajor = major;
 
@@ -56,8 +72,8 @@ class Stage {
     constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     const int first = blockIdx.x % kCluster * (slabs * kSlabRows / kCluster);
     Barrier::arrive_and_expect_tx(full, sizeof(Stage));
-    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&operands.a, full, (1 << kCluster) - 1, kHint, a_[first], depth,
-                                           tile.row + first);
+    const int2 place = major_of_a == Major::K ? int2{depth, tile.row + first} : int2{tile.row + first, depth};
+    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&operands.a, full, (1 << kCluster) - 1, kHint, a_[first], place.x, place.y);
     if constexpr (major == Major::K) {
       cute::SM90_TMA_LOAD_2D::copy(&operands.weight, full, kHint, weight_, depth, tile.column);
     } else {
@@ -76,9 +92,10 @@ class Stage {
     cute::warpgroup_arrive();
     UNROLLED(k, kTileDepth / kDepth) {
       UNROLLED(slab, slabs) {
-        multiply_slab(a + slab * (kSlabRows * kBoxRowBytes / 16) + k * kAlongRow,
-                      b + k * (major == Major::K ? kAlongRow : kAcrossRows), sums[slab], add || k > 0,
-                      std::make_index_sequence<kTileColumns / 2>());
+        multiply_slab(
+            a + slab * (kSlabRows * kBoxRowBytes / 16) + k * (major_of_a == Major::K ? kAlongRow : kAcrossRows),
+            b + k * (major == Major::K ? kAlongRow : kAcrossRows), sums[slab], add || k > 0,
+            std::make_index_sequence<kTileColumns / 2>());
       }
     }
     cute::warpgroup_commit_batch();
@@ -98,8 +115,9 @@ class Stage {
   static __device__ __forceinline__ void multiply_slab(uint64_t a, uint64_t b, float (&sums)[sizeof...(i)], bool add,
                                                        std::index_sequence<i...>) {
     namespace gmma = cute::SM90::GMMA;
-    using Instruction = std::conditional_t<std::is_same_v<T, bf16>, gmma::MMA_64x128x16_F32BF16BF16_SS<Major::K, major>,
-                                           gmma::MMA_64x128x16_F32F16F16_SS<Major::K, major>>;
+    using Instruction =
+        std::conditional_t<std::is_same_v<T, bf16>, gmma::MMA_64x128x16_F32BF16BF16_SS<major_of_a, major>,
+                           gmma::MMA_64x128x16_F32F16F16_SS<major_of_a, major>>;
     Instruction::fma(a, b, sums[i]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
   }
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from engine.layer.config import TransformerConfig
 from engine.layer.functional import explain_layer, run_layer
 from engine.layer.handle import LayerHandle
-from engine.layer.packing import Packing, kept_rows, unpack
+from engine.layer.packing import Packing, packed_states, padded_states
 from engine.models.swap import parts as reading
 from engine.models.swap.architectures import Layout, architecture_of
 from engine.models.swap.parts import Parts, Rates, Settings, refuse
@@ -26,6 +26,25 @@ class Fused(NamedTuple):
     settings: Settings
     rates: Rates
     handle: LayerHandle
+
+
+class Reading(NamedTuple):
+    """What one call of a layer runs with."""
+
+    handle: LayerHandle
+    parameters: list[Tensor]
+    training: bool
+
+
+class PackedStack(NamedTuple):
+    """What an encoder that stays packed has prepared for its layers.
+
+    A step is bound by the host, where reading them one after another is much quicker than between launches.
+    """
+
+    packing: Packing
+    readings: dict[nn.Module, Reading]
+    keys: dict[nn.Module, Tensor]  # a layer without one draws its own
 
 
 def fuse(layer: nn.Module, options: dict[str, bool]) -> Fused:
@@ -52,6 +71,18 @@ def _adjusted(handle: LayerHandle, settings: Settings, rates: Rates) -> LayerHan
     return dataclasses.replace(handle, config=config, attention_output_dropout=rates.attention_output)
 
 
+def _run_packed(found: Reading, rows: Tensor, packing: Packing, key: Tensor | None = None) -> Tensor:
+    return run_layer(
+        found.handle,
+        found.parameters,
+        rows,
+        training=found.training,
+        cu_seqlens=packing.cu_seqlens,
+        max_seqlen=packing.max_seqlen,
+        key=key,
+    )
+
+
 class SwappedLayer(Swapped):
     added = ("_fused",)
     _fused: Fused
@@ -61,44 +92,37 @@ class SwappedLayer(Swapped):
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         *args: Any,
-        packing: Packing | None = None,
+        packing: Packing | PackedStack | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """With a `packing`, the padded rows are left out; `hidden_states` may already be without them."""
-        layout = self._fused.layout
-        parts = self._parts()
-        if hidden_states.dim() == 3:  # a stack that stays packed checks once for all its layers
-            reading.check_config(parts[layout.attention].config, kwargs.get("output_attentions"))
+        """With a `packing`, the padded rows are left out. In a `PackedStack`, `hidden_states` is without them too."""
         # The first two of `args` are for cross-attention, which transformers too ignores in an encoder.
         if (args[2] if len(args) > 2 else kwargs.get("cache", kwargs.get("past_key_values"))) is not None:
             refuse("a key-value cache (past_key_values)")
         if kwargs.get("is_causal"):
             refuse("is_causal")
+        if isinstance(packing, PackedStack):
+            return _run_packed(packing.readings[self], hidden_states, packing.packing, packing.keys.get(self))
+
+        found = self.read(kwargs)
+        if packing is None:
+            output = run_layer(found.handle, found.parameters, hidden_states, attention_mask, training=found.training)
+        else:
+            output = _run_packed(found, packed_states(hidden_states, packing), packing)
+            output = padded_states(output, packing, hidden_states.dtype if self._forward_hooks else output.dtype)
+        # Under autocast transformers' hidden states are fp32. Between layers that nobody watches, ours need not be.
+        return output.to(hidden_states.dtype) if self._forward_hooks else output
+
+    def read(self, arguments: dict[str, Any] | None) -> Reading:
+        """The model's config is checked with the keyword `arguments` of the call, if they are given."""
+        layout, parts = self._fused.layout, self._parts()
+        if arguments is not None:
+            reading.check_config(parts[layout.attention].config, arguments.get("output_attentions"))
         settings, rates = reading.settings_of(parts, layout), reading.rates_of(parts, layout)
         training = rates != _NO_DROPOUT
         if settings != self._fused.settings or (training and rates != self._fused.rates):
             self._follow(settings, rates)
-
-        handle, parameters = self._fused.handle, reading.parameters_of(parts, layout)
-        if packing is None:
-            output = run_layer(handle, parameters, hidden_states, attention_mask, training=training)
-        else:
-            padded = hidden_states.dim() == 3
-            rows = kept_rows(hidden_states, packing) if padded else hidden_states
-            output = run_layer(
-                handle,
-                parameters,
-                rows,
-                training=training,
-                cu_seqlens=packing.cu_seqlens,
-                max_seqlen=packing.max_seqlen,
-            )
-            output = unpack(output, packing) if padded else output
-        # Under autocast transformers' hidden states are fp32. Between layers that nobody watches, ours need not be.
-        return output.to(hidden_states.dtype) if self._forward_hooks else output
-
-    def check_config(self, arguments: dict[str, Any]) -> None:
-        reading.check_config(self._parts()[self._fused.layout.attention].config, arguments.get("output_attentions"))
+        return Reading(self._fused.handle, reading.parameters_of(parts, layout), training)
 
     def _parts(self) -> Parts:
         return reading.parts_of(self, self._fused.layout, self._fused.home)

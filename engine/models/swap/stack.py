@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from engine.layer.packing import kept_rows, packing_of, trust, unpack
+from engine.layer.packing import Packing, packed_states, packing_of, padded_states, trust
 from engine.models.swap.heads import Reads
-from engine.models.swap.layer import SwappedLayer
+from engine.models.swap.layer import PackedStack, Reading, SwappedLayer
 from engine.models.swap.parts import has_hooks
 from engine.models.swap.subclass import Swapped
+from engine.ops.dropout import draw_keys
 
 
 class SwappedStack(Swapped):
@@ -43,9 +44,9 @@ class SwappedStack(Swapped):
 
         # A hook on a layer, as for output_hidden_states, must see padded tensors. Then each layer packs its own input.
         if packing is not None and self.layer and all(map(_is_unwatched, self.layer)):
-            cast(SwappedLayer, self.layer[0]).check_config(kwargs)
-            outputs = super().forward(kept_rows(x, packing), None, *args, **kwargs)
-            outputs.last_hidden_state = unpack(outputs.last_hidden_state.to(x.dtype), packing)
+            kwargs["packing"] = _prepare(cast(list[SwappedLayer], list(self.layer)), packing, kwargs)
+            outputs = super().forward(packed_states(x, packing), None, *args, **kwargs)
+            outputs.last_hidden_state = padded_states(outputs.last_hidden_state, packing, x.dtype)
         else:
             outputs = super().forward(x, mask if keep is None else _additive(keep, x.dtype), *args, **kwargs)
             outputs.last_hidden_state = outputs.last_hidden_state.to(x.dtype)
@@ -59,6 +60,17 @@ class SwappedStack(Swapped):
 
 def _is_unwatched(layer: torch.nn.Module) -> bool:
     return isinstance(layer, SwappedLayer) and not has_hooks(layer) and "forward" not in vars(layer)
+
+
+def _prepare(layers: list[SwappedLayer], packing: Packing, arguments: dict[str, Any]) -> PackedStack:
+    readings: dict[torch.nn.Module, Reading] = {
+        layer: layer.read(arguments if layer is layers[0] else None) for layer in layers
+    }
+    dropping = [layer for layer, found in readings.items() if found.training]
+    if len(readings) < len(layers):  # a layer that runs twice needs two keys
+        dropping = []
+    keys = draw_keys(packing.positions.device, len(dropping))
+    return PackedStack(packing, readings, dict(zip(dropping, keys, strict=True)))
 
 
 def _additive(keep: Tensor, dtype: torch.dtype) -> Tensor:
