@@ -193,3 +193,19 @@ def test_more_than_2_31_elements_in_one_buffer(intermediate, tokens):
     layer = make_layer("cuda", dtype="bf16", intermediate_size=intermediate)
     before = torch.randn(tokens // 128, 128, 128, device="cuda", dtype=torch.bfloat16)
     assert_matches_reference(layer, random_input(layer, 2, 128), run=lambda x, _: layer(torch.cat([before, x]))[-2:])
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_a_nan_in_one_sequence_changes_no_bit_of_the_others(backend, packed, head_size, repeatable):
+    layer = make_layer(backend, 2 * head_size, heads=2, dtype="bf16")
+    x = random_input(layer, 3, 70).detach()
+    spoilt = x.clone()
+    spoilt[1, 0] = torch.nan
+
+    def of_the_others(x):
+        x.requires_grad_()
+        y = layer(x.flatten(0, 1), cu_seqlens=offsets([70] * 3, backend)).view_as(x) if packed else layer(x)
+        return y[::2], torch.autograd.grad(y, x, x.detach())[0][::2]
+
+    torch.testing.assert_close(of_the_others(spoilt), of_the_others(x), rtol=0, atol=0)

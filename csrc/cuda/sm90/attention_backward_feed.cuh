@@ -79,21 +79,20 @@ class Feeder {
     const int groups = key + kSide < item.length ? S::kKeyGroups : 1;
     full.arrive_expecting(groups * 2 * strips * sizeof(Tile));
     for (int group = 0; group < groups; ++group) {
-      p_.qkv.load(shared_.k[group], item.first_token + key + group * kSide, problem_.heads + item.head, full);
-      p_.qkv.load(shared_.v[group], item.first_token + key + group * kSide, 2 * problem_.heads + item.head, full);
+      p_.qkv.load(shared_.k[group], item.span(), key + group * kSide, problem_.heads + item.head, full);
+      p_.qkv.load(shared_.v[group], item.span(), key + group * kSide, 2 * problem_.heads + item.head, full);
     }
     ++keys_;
   }
 
   __device__ __forceinline__ void load_queries(const Item& item, int query, bool with_output) {
     Barrier& full = shared_.queries.full(queries_);
-    const int token = item.first_token + query;
     full.arrive_expecting((2 + with_output) * strips * sizeof(Tile));
-    p_.qkv.load(shared_.q[queries_.slot()], token, item.head, full);
-    p_.d_output.load(shared_.d_output[queries_.slot()], token, item.head, full);
+    p_.qkv.load(shared_.q[queries_.slot()], item.span(), query, item.head, full);
+    p_.d_output.load(shared_.d_output[queries_.slot()], item.span(), query, item.head, full);
     if (!with_output) return;
     shared_.residents.wait_empty(residents_);
-    p_.output.load(shared_.resident[residents_.slot()].output, token, item.head, full);
+    p_.output.load(shared_.resident[residents_.slot()].output, item.span(), query, item.head, full);
   }
 
   // It arrives while the masks are drawn, and takes no register meanwhile.

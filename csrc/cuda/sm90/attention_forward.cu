@@ -51,7 +51,7 @@ __device__ __forceinline__ void load(const Parameters& p, TeamTiles<strips>& til
     state.queries.full(queries).arrive_expecting(groups * strips * sizeof(Tile));
     if (item.length == 0) return;
     for (int group = 0; group < groups; ++group) {
-      p.qkv.load(tiles.q[queries.slot()][group], item.first_token + item.first_query + group * kSide, item.head,
+      p.qkv.load(tiles.q[queries.slot()][group], item.span(), item.first_query + group * kSide, item.head,
                  state.queries.full(queries));
     }
     for (int key = 0, end = keys_seen(problem, item); key < end; key += kSide, ++keys) {
@@ -62,8 +62,8 @@ __device__ __forceinline__ void load(const Parameters& p, TeamTiles<strips>& til
         for (int i = lane(); i < kSide; i += 32) (&state.bias[keys.slot()]->x)[i] = key_bias(problem, item, key + i);
       }
       full.arrive_expecting(2 * strips * sizeof(Tile));
-      p.qkv.load(tiles.k[keys.slot()], item.first_token + key, problem.heads + item.head, full);
-      p.qkv.load(tiles.v[keys.slot()], item.first_token + key, 2 * problem.heads + item.head, full);
+      p.qkv.load(tiles.k[keys.slot()], item.span(), key, problem.heads + item.head, full);
+      p.qkv.load(tiles.v[keys.slot()], item.span(), key, 2 * problem.heads + item.head, full);
     }
   }
 }

@@ -12,6 +12,8 @@ constexpr float kLog2e = 1.44269504089f;
 struct alignas(16) Run {
   int sequence, first_token, length;  // of the whole sequence; a length of 0 ends the work
   int first_query;
+
+  __device__ kernels::Span span() const { return {first_token, length}; }
 };
 
 struct Item : Run {

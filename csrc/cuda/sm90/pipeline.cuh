@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/sm90/tensor_map.cuh"
+#include "kernels/attention.h"
 
 namespace engine::sm90 {
 
@@ -85,23 +86,32 @@ struct alignas(1024) Tile {
   __device__ uint4& at(int row, int chunk) { return chunks[row][chunk ^ row % 8]; }
 };
 
-// The tiles of a contiguous [tokens, heads, head_size] of half values. What lies past the last token, or past the end
-// of a head, reads as zeros.
+// The tiles of a contiguous [tokens, heads, head_size] of half values. What lies past the end of a sequence or
+// of a head reads as zeros.
 struct TileSource {
+  // The copy engine fills in zeros past the end of a dimension, and that must be the end of the sequence, or a NaN in
+  // the next one would reach this one. So a sequence lies at the very end of a dimension of kRows. A second one adds
+  // the token at which it ends, and a third takes kRows off again, by wrapping around 2^64.
+  static constexpr int kRows = 1 << 30;
+
   CUtensorMap map;
 
-  TileSource(const void* tensor, uint64_t tokens, uint64_t heads, uint64_t head_size)
-      : map(tensor_map<3>(tensor, {head_size, heads, tokens}, {2 * head_size, 2 * head_size * heads},
-                          {kSide, 1, kSide})) {}
+  TileSource(const void* tensor, uint64_t tokens, uint64_t heads, uint64_t head_size) {
+    const uint64_t row = 2 * head_size * heads;
+    map = tensor_map<5>(tensor, {head_size, heads, kRows, tokens + 1, kRows + 1},
+                        {2 * head_size, row, row, (1ull << 34) - row}, {kSide, 1, kSide, 1, 1});
+  }
 
-  // 64 tokens of a head, as a tile for each strip of 64 columns. Called by a whole warp.
+  // 64 tokens of a head, from the sequence's token `row` on, as a tile for each strip of 64 columns. Called by a whole
+  // warp.
   template <int strips>
-  __device__ void load(Tile (&into)[strips], int token, int head, Barrier& done) const {
+  __device__ void load(Tile (&into)[strips], const kernels::Span& sequence, int row, int head, Barrier& done) const {
     for (int strip = 0; strip < strips && lane() == 0; ++strip) {
       asm volatile(
-          "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], "
-          "[%5];" ::"r"(shared_address(into + strip)),
-          "l"(&map), "r"(strip * kSide), "r"(head), "r"(token), "r"(shared_address(&done))
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, "
+          "{%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(into + strip)),
+          "l"(&map), "r"(strip * kSide), "r"(head), "r"(kRows - sequence.length + row),
+          "r"(sequence.first + sequence.length), "r"(kRows), "r"(shared_address(&done))
           : "memory");
     }
   }
