@@ -7,11 +7,11 @@
 namespace engine::kernels {
 
 struct HopperGemm {
-  static constexpr int kTileColumns = 128, kShortTile = 128, kTallTile = 192;
+  static constexpr int kTileColumns = 128, kLowTile = 64, kShortTile = 128, kTallTile = 192;
 
   Type type;
   int rows, columns, depth;
-  int tile_rows;       // kShortTile or kTallTile
+  int tile_rows;       // kShortTile or kTallTile; for a PlainGemm, also kLowTile
   const void* a;       // [rows, depth]
   const void* weight;  // [columns, depth] forward, [depth, columns] backward
 };
@@ -20,7 +20,7 @@ struct HopperGemm {
 struct PlainGemm : HopperGemm {
   bool forward;
   const void* bias;    // optional, forward only
-  const void* addend;  // optional, backward with kShortTile only: contiguous, like the output
+  const void* addend;  // optional, backward and below kTallTile only: contiguous, like the output
   Matrix output;
 
   void on_cuda(const Gpu& gpu) const;

@@ -80,7 +80,11 @@ bool multiply(const Gemm& gemm) {
   const bool forward = gemm.form == Gemm::Form::forward, adds = gemm.addend.defined();
   const bool small = plan->gemm.depth <= 4 * kShallow && waves <= 1;
   if (waves < 1. / 3 || (!small && (adds || plan->gemm.depth > kShallow)) || (adds && forward)) return false;
-  if (!adds) plan->choose_tile();
+  if (plan->waves(HopperGemm::kLowTile) <= 1) {
+    plan->gemm.tile_rows = HopperGemm::kLowTile;
+  } else if (!adds) {
+    plan->choose_tile();
+  }
   return plan->run(
       kernels::PlainGemm{plan->gemm, forward, pointer(gemm.bias), pointer(gemm.addend), matrix(gemm.output)});
 }

@@ -28,7 +28,7 @@ struct Plain {
   int warp;
 
   __device__ __forceinline__ void start(Corner tile, Accumulators<slabs>& sums) const {
-    if constexpr (major == Major::MN && slabs == 2) {
+    if constexpr (major == Major::MN && slabs < 3) {
       start_from_addend<T>(arguments.gemm.addend, arguments.gemm, tile, sums);
     } else {
       start_from_bias<T>(arguments.gemm.bias, arguments.gemm.columns, tile, sums);
@@ -112,11 +112,13 @@ using namespace sm90::gemm;
 
 void PlainGemm::on_cuda(const Gpu& gpu) const {
   const PlainArguments arguments{piece_map(output, *this), *this};
-  dispatch_tile(*this, [&](auto tag, auto slabs) {
+  const auto with_tile = [&](auto tag, auto slabs) {
     using T = typename decltype(tag)::type;
     forward ? launch<Plain<T, slabs.value, Major::K>>(*this, arguments, gpu)
             : launch<Plain<T, slabs.value, Major::MN>>(*this, arguments, gpu);
-  });
+  };
+  if (tile_rows != kLowTile) return dispatch_tile(*this, with_tile);
+  dispatch_half(type, [&](auto tag) { with_tile(tag, std::integral_constant<int, 1>{}); });
 }
 
 void GemmActivate::on_cuda(const Gpu& gpu) const {

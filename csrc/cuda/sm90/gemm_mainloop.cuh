@@ -21,7 +21,7 @@ using cute::SM90::GMMA::Major;
 using kernels::HopperGemm;
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
-// A tile is two or three slabs high, and two strips wide. One instruction multiplies a slab; one copy brings a strip.
+// A tile is one to three slabs high, and two strips wide. One instruction multiplies a slab; one copy brings a strip.
 constexpr int kSlabRows = 64, kTileColumns = HopperGemm::kTileColumns, kTileDepth = kBoxColumns;
 constexpr int kStrips = kTileColumns / kBoxColumns;
 // Two blocks work on neighbouring tiles of the same rows. Each loads half of those rows, for both.
