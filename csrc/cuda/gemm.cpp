@@ -82,8 +82,7 @@ Problem bucket_of(Problem problem) {
   return problem;
 }
 
-// Trials of all candidates can end in a launch failure on a GPU that other processes share. cuBLASLt's split-K kernels
-// are the suspects, since racecheck finds hazards in them.
+// Trials that include cuBLASLt's split-K kernels can end in a launch failure on a GPU that other processes share.
 bool splits_its_sum(const Algorithm& algorithm) {
   int32_t parts = 1;
   size_t written = 0;
