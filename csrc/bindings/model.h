@@ -10,6 +10,7 @@
 
 #include "ops/cross_entropy.h"
 #include "ops/embedding.h"
+#include "ops/opaque.h"
 
 namespace engine {
 namespace model_bindings {
@@ -20,6 +21,7 @@ using ops::dense;
 // The context of a call on the device of `tensor`, which is current for as long as this lives.
 struct Call : ops::Context {
   c10::DeviceGuard guard;
+  ops::Opaque opaque;
 
   explicit Call(const Tensor& tensor) : ops::Context{tensor.device()}, guard(device) { ops::check_device(device); }
 };

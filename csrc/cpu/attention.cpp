@@ -1,7 +1,6 @@
 // A thread takes one head of one sequence, and walks its queries in blocks whose scores stay in the cache.
 #include "kernels/attention.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
@@ -14,6 +13,7 @@
 #include "cpu/common.h"
 #include "cpu/product.h"
 #include "kernels/activation_math.h"
+#include "ops/opaque.h"
 
 namespace engine::kernels {
 namespace {
@@ -160,7 +160,7 @@ void for_each_head(const AttentionProblem& problem, const Body& body) {
   const int64_t tasks = int64_t(problem.sequences.count) * problem.heads;
   std::atomic<int64_t> next{0};
   at::parallel_for(0, tasks, 1, [&](int64_t, int64_t) {
-    at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const ops::Opaque opaque;  // on this thread too
     Head head(problem);
     Body own = body;
     for (int64_t task = next++; task < tasks; task = next++) {

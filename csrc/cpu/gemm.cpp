@@ -1,6 +1,5 @@
 #include "ops/gemm.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
@@ -24,8 +23,6 @@ cpu::Factor factor_of(const Tensor& matrix) {
 }  // namespace
 
 void Gemm::on_cpu() const {
-  const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::ScalarType type = has_fast_gemm(output.scalar_type()) ? output.scalar_type() : at::kFloat;
   const Tensor left = form == Form::weight_gradient ? a.to(type).t() : a.to(type);
   const Tensor right = form == Form::forward ? b.to(type).t() : b.to(type);

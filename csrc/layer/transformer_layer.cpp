@@ -3,11 +3,11 @@
 // In both, one fused op joins the attention block to the feed-forward block: dropout, residual sum and norm.
 #include "layer/transformer_layer.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "ops/column_sums.h"
 #include "ops/dropout.h"
+#include "ops/opaque.h"
 #include "ops/weight_products.h"
 
 namespace engine {
@@ -46,8 +46,7 @@ class BertTransformerLayer::Pass {
   const LayerConfig& config;
   const ops::Batch batch;
   const c10::DeviceGuard on_device;
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
+  const ops::Opaque opaque;
   const Resources resources;
   Workspace::Lease lease;
   ops::PendingSums sums;

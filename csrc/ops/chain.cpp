@@ -1,11 +1,11 @@
 #include "ops/chain.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/accumulate.h>
 
 #include "ops/activation.h"
 #include "ops/column_sums.h"
+#include "ops/opaque.h"
 
 namespace engine::ops {
 namespace {
@@ -102,8 +102,7 @@ Tensor first_output_gradient(const Chain& chain, const Tensor& kept, const Tenso
 
 ChainOutput chain_forward(const Chain& chain) {
   check_forward(chain);
-  // Autograd must not see a result as a view, or it would refuse to let the caller change it in place.
-  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  const Opaque opaque;
   const c10::DeviceGuard guard(chain.x.device());
   const Context context{chain.x.device()};
   const Linear first{dense(chain.first_weight), dense(chain.first_bias)};
@@ -121,7 +120,7 @@ ChainOutput chain_forward(const Chain& chain) {
 ChainInputs<Tensor> chain_backward(const Chain& chain, const ChainSaved& saved, const Tensor& d_output,
                                    const ChainInputs<Request>& requests, bool fp32_parameters) {
   check_backward(chain, saved, d_output);
-  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  const Opaque opaque;
   const c10::DeviceGuard guard(d_output.device());
   const Context context{d_output.device()};
   const LinearGradients first =

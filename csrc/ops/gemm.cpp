@@ -1,7 +1,5 @@
 #include "ops/gemm.h"
 
-#include <ATen/core/grad_mode.h>
-
 #include "ops/blas.h"
 
 namespace engine::ops {
@@ -9,7 +7,6 @@ namespace engine::ops {
 void multiply(const Gemm& gemm, [[maybe_unused]] const Context& context) {
   if (gemm.output.numel() == 0) return;
   if (gemm.a.numel() == 0) {  // an empty sum, which cuBLASLt refuses
-    const at::NoGradGuard no_grad;
     const Tensor& rest = gemm.bias.defined() ? gemm.bias : gemm.addend;
     rest.defined() ? gemm.output.copy_(rest) : gemm.output.zero_();
     return;

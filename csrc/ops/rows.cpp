@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "kernels/rows.h"
+#include "ops/opaque.h"
 
 namespace engine::ops {
 namespace {
@@ -18,6 +19,7 @@ struct MoveRows : torch::autograd::Function<MoveRows> {
     context->save_for_backward({positions});
     context->saved_data["shape"] = input.sizes();
     context->saved_data["type"] = input.scalar_type();
+    const Opaque opaque;
     const c10::DeviceGuard on_device(input.device());
     const Tensor from = dense(input), places = dense(positions), output = Context{input.device()}.take(shape, type);
     if (output.numel() == 0) return output;

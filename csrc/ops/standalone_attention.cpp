@@ -3,6 +3,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "ops/dropout.h"
+#include "ops/opaque.h"
 
 namespace engine::ops {
 namespace {
@@ -26,6 +27,7 @@ Attention attention_of(const Tensor& qkv, int64_t heads, double dropout_rate, co
 std::tuple<Tensor, Tensor> standalone_attention(const Tensor& qkv, int64_t heads, double dropout_rate,
                                                 const Tensor& key, const std::optional<Tensor>& cu_seqlens) {
   const Attention call = attention_of(qkv, heads, dropout_rate, key, cu_seqlens);
+  const Opaque opaque;
   const c10::DeviceGuard on_device(qkv.device());
   const Attended attended = attention(dense(qkv).flatten(0, 1), call, {qkv.device()});
   return {attended.output, attended.log_sum_exp};
@@ -36,6 +38,7 @@ std::tuple<Tensor, Tensor> standalone_attention_gradient(const Tensor& d_output,
                                                          double dropout_rate, const Tensor& key,
                                                          const std::optional<Tensor>& cu_seqlens) {
   const Attention call = attention_of(qkv, heads, dropout_rate, key, cu_seqlens);
+  const Opaque opaque;
   const c10::DeviceGuard on_device(qkv.device());
   const Context context{qkv.device()};
   const Gradient d_bias{context.take({qkv.size(2)}, at::kFloat)};

@@ -1,10 +1,10 @@
 #include "ops/standalone_norm.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "ops/dropout.h"
 #include "ops/norm.h"
+#include "ops/opaque.h"
 
 namespace engine::ops {
 namespace {
@@ -18,7 +18,7 @@ struct Input {
   }
 
   const c10::DeviceGuard on_device;
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const Opaque opaque;
   const Context context;
   Tensor matrix;
 };

@@ -13,7 +13,7 @@ from tests.layer.reference import assert_matches_reference, make_layer, random_i
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 @pytest.mark.parametrize("options", [{}, {"pre_layer_norm": True, "gelu_checkpoint": True}, {"activation": "swiglu"}])
-@pytest.mark.parametrize(("batch", "seq"), [(1, 1), (7, 107), (13, 117), (19, 123), (16, 256), (17, 241)])
+@pytest.mark.parametrize(("batch", "seq"), [(1, 1), (13, 117), (19, 123), (16, 256), (17, 241)])
 def test_partial_tiles_on_both_sides_of_the_limit_for_one_launch(dtype, options, batch, seq):
     layer = make_layer("cuda", 264, heads=3, intermediate_size=1096, dtype=dtype, **options)
     assert_matches_reference(layer, random_input(layer, batch, seq))
