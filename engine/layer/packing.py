@@ -74,13 +74,21 @@ def packing_of(kept: np.ndarray, device: torch.device) -> Packing:
     return Packing(cu_seqlens, longest, positions, (kept.shape[0], kept.shape[1]))
 
 
+def _kept_rows(x: Tensor, packing: Packing) -> Tensor:
+    return x.flatten(0, 1).index_select(0, packing.positions)
+
+
 def packed_states(x: Tensor, packing: Packing) -> Tensor:
-    """`pack`'s rows of hidden states, in the type that a layer computes in. One launch, and for eager mode only."""
+    """`pack`'s rows of hidden states, in the type that a layer computes in. In eager mode it is one launch."""
+    if torch.compiler.is_compiling():
+        return _kept_rows(x, packing).to(compute_dtype(x))
     return extension().packed_rows(x, packing.positions, compute_dtype(x))
 
 
 def padded_states(packed: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
     """`unpack`, likewise."""
+    if torch.compiler.is_compiling():
+        return unpack(packed.to(dtype), packing)
     return extension().padded_rows(packed, packing.positions, *packing.shape, dtype)
 
 
@@ -98,7 +106,7 @@ def pack(x: Tensor, keep: Tensor) -> tuple[Tensor, Packing]:
         raise RuntimeError("pack cannot be captured in a CUDA graph, since its result's shape depends on keep")
     else:
         packing = packing_of(keys_to_keep(keep.cpu()).numpy(), x.device)
-    return x.flatten(0, 1).index_select(0, packing.positions), packing
+    return _kept_rows(x, packing), packing
 
 
 def unpack(packed: Tensor, packing: Packing) -> Tensor:

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import engine
 from tests.swap.models import (
@@ -132,6 +133,29 @@ def test_compiles_as_one_graph(device):
     original, swapped = with_swapped(tiny().to(device))
     swapped.compile(fullgraph=True, backend="aot_eager")
     assert_same(original, swapped, batch(device=device))
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_layers_compiled_one_by_one_share_one_compilation(device, in_place):
+    original, swapped = with_swapped(tiny(num_hidden_layers=4).to(device))
+    layers, counter = swapped.bert.encoder.layer, CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    for index, layer in enumerate(layers):
+        if in_place:
+            layer.compile(backend=counter, fullgraph=True)
+        else:
+            layers[index] = torch.compile(layer, backend=counter, fullgraph=True)
+    inputs = batch(device=device)
+    assert relative_error(swapped(**inputs).logits, original(**inputs).logits) < 1e-5
+    assert counter.frame_count == 1
+
+
+def test_a_hook_on_every_module_sees_padded_states():
+    def add_first_row(module, args, output):
+        return output + output[:, :1] if type(module).__name__ == "BertLayer" else None
+
+    with torch.nn.modules.module.register_module_forward_hook(add_first_row):
+        assert_same(*with_swapped(tiny()), batch())
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

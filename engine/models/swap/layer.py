@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks
 
 from engine.layer.config import TransformerConfig
 from engine.layer.functional import explain_layer, run_layer
@@ -34,17 +35,7 @@ class Reading(NamedTuple):
     handle: LayerHandle
     parameters: list[Tensor]
     training: bool
-
-
-class PackedStack(NamedTuple):
-    """What an encoder that stays packed has prepared for its layers.
-
-    A step is bound by the host, where reading them one after another is much quicker than between launches.
-    """
-
-    packing: Packing
-    readings: dict[nn.Module, Reading]
-    keys: dict[nn.Module, Tensor]  # a layer without one draws its own
+    key: Tensor | None = None  # for its dropout, if that was drawn ahead
 
 
 def fuse(layer: nn.Module, options: dict[str, bool]) -> Fused:
@@ -71,18 +62,6 @@ def _adjusted(handle: LayerHandle, settings: Settings, rates: Rates) -> LayerHan
     return dataclasses.replace(handle, config=config, attention_output_dropout=rates.attention_output)
 
 
-def _run_packed(found: Reading, rows: Tensor, packing: Packing, key: Tensor | None = None) -> Tensor:
-    return run_layer(
-        found.handle,
-        found.parameters,
-        rows,
-        training=found.training,
-        cu_seqlens=packing.cu_seqlens,
-        max_seqlen=packing.max_seqlen,
-        key=key,
-    )
-
-
 class SwappedLayer(Swapped):
     added = ("_fused",)
     _fused: Fused
@@ -92,26 +71,36 @@ class SwappedLayer(Swapped):
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         *args: Any,
-        packing: Packing | PackedStack | None = None,
+        packing: Packing | None = None,
+        readings: dict[nn.Module, Reading] | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """With a `packing`, the padded rows are left out. In a `PackedStack`, `hidden_states` is without them too."""
+        """With a `packing`, the padded rows are left out; `hidden_states` may already be without them."""
         # The first two of `args` are for cross-attention, which transformers too ignores in an encoder.
         if (args[2] if len(args) > 2 else kwargs.get("cache", kwargs.get("past_key_values"))) is not None:
             refuse("a key-value cache (past_key_values)")
         if kwargs.get("is_causal"):
             refuse("is_causal")
-        if isinstance(packing, PackedStack):
-            return _run_packed(packing.readings[self], hidden_states, packing.packing, packing.keys.get(self))
 
-        found = self.read(kwargs)
+        handle, parameters, training, key = self.read(kwargs) if readings is None else readings[self]
         if packing is None:
-            output = run_layer(found.handle, found.parameters, hidden_states, attention_mask, training=found.training)
+            output = run_layer(handle, parameters, hidden_states, attention_mask, training=training)
         else:
-            output = _run_packed(found, packed_states(hidden_states, packing), packing)
-            output = padded_states(output, packing, hidden_states.dtype if self._forward_hooks else output.dtype)
+            padded = hidden_states.dim() == 3
+            output = run_layer(
+                handle,
+                parameters,
+                packed_states(hidden_states, packing) if padded else hidden_states,
+                training=training,
+                cu_seqlens=packing.cu_seqlens,
+                max_seqlen=packing.max_seqlen,
+                key=key,
+            )
+            if not padded:
+                return output
+            output = padded_states(output, packing, output.dtype)
         # Under autocast transformers' hidden states are fp32. Between layers that nobody watches, ours need not be.
-        return output.to(hidden_states.dtype) if self._forward_hooks else output
+        return output.to(hidden_states.dtype) if self._forward_hooks or _global_forward_hooks else output
 
     def read(self, arguments: dict[str, Any] | None) -> Reading:
         """The model's config is checked with the keyword `arguments` of the call, if they are given."""

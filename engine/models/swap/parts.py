@@ -44,6 +44,13 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def has_global_hooks() -> bool:
+    """Those that torch calls for every module."""
+    every = torch.nn.modules.module
+    forward = every._global_forward_hooks or every._global_forward_pre_hooks
+    return bool(forward or every._global_backward_hooks or every._global_backward_pre_hooks)
+
+
 def _has_users_hooks(module: nn.Module) -> bool:
     """Those with which transformers records attentions stay for good once hidden states have been asked for."""
     if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from engine.layer.packing import Packing, packed_states, packing_of, padded_states, trust
+from engine.layer.packing import packed_states, packing_of, padded_states, trust
 from engine.models.swap.heads import Reads
-from engine.models.swap.layer import PackedStack, Reading, SwappedLayer
-from engine.models.swap.parts import has_hooks
+from engine.models.swap.layer import Reading, SwappedLayer
+from engine.models.swap.parts import has_global_hooks, has_hooks
 from engine.models.swap.subclass import Swapped
 from engine.ops.dropout import draw_keys
 
@@ -43,8 +43,8 @@ class SwappedStack(Swapped):
                 trust(packing.cu_seqlens)
 
         # A hook on a layer, as for output_hidden_states, must see padded tensors. Then each layer packs its own input.
-        if packing is not None and self.layer and all(map(_is_unwatched, self.layer)):
-            kwargs["packing"] = _prepare(cast(list[SwappedLayer], list(self.layer)), packing, kwargs)
+        if packing is not None and self.layer and not has_global_hooks() and all(map(_is_unwatched, self.layer)):
+            kwargs["readings"] = _read_ahead(cast(list[SwappedLayer], list(self.layer)), x.device, kwargs)
             outputs = super().forward(packed_states(x, packing), None, *args, **kwargs)
             outputs.last_hidden_state = padded_states(outputs.last_hidden_state, packing, x.dtype)
         else:
@@ -62,15 +62,19 @@ def _is_unwatched(layer: torch.nn.Module) -> bool:
     return isinstance(layer, SwappedLayer) and not has_hooks(layer) and "forward" not in vars(layer)
 
 
-def _prepare(layers: list[SwappedLayer], packing: Packing, arguments: dict[str, Any]) -> PackedStack:
-    readings: dict[torch.nn.Module, Reading] = {
-        layer: layer.read(arguments if layer is layers[0] else None) for layer in layers
+def _read_ahead(
+    layers: list[SwappedLayer], device: torch.device, arguments: dict[str, Any]
+) -> dict[torch.nn.Module, Reading] | None:
+    """A step is bound by the host, where reading the layers one after another is much quicker than between launches."""
+    # A layer that runs twice needs two keys, and compiled ones share their code only if it does not tell them apart.
+    if len(set(layers)) < len(layers) or any(layer._compiled_call_impl for layer in layers):
+        return None
+    readings = [layer.read(arguments if layer is layers[0] else None) for layer in layers]
+    keys = iter(draw_keys(device, sum(found.training for found in readings)))
+    return {
+        layer: Reading(handle, parameters, training, next(keys) if training else None)
+        for layer, (handle, parameters, training, _) in zip(layers, readings, strict=True)
     }
-    dropping = [layer for layer, found in readings.items() if found.training]
-    if len(readings) < len(layers):  # a layer that runs twice needs two keys
-        dropping = []
-    keys = draw_keys(packing.positions.device, len(dropping))
-    return PackedStack(packing, readings, dict(zip(dropping, keys, strict=True)))
 
 
 def _additive(keep: Tensor, dtype: torch.dtype) -> Tensor:
