@@ -46,10 +46,14 @@ def compute_weights(parameters: Sequence[Tensor], dtype: torch.dtype) -> Sequenc
 
 
 def gradient_destinations(parameters: Sequence[Tensor]) -> list[Tensor | None]:
-    """Where a backward op adds each parameter's gradient. For one that has a place, it gives autograd None."""
+    """Where a backward op adds each parameter's gradient. For one that has a place, it gives autograd None.
+
+    A hook on a parameter must see the gradient, so that one goes through autograd.
+    """
     if not _loans:
         return [None] * len(parameters)
-    return [_loans.get(id(parameter), _NO_LOAN).gradient for parameter in parameters]
+    places = [_loans.get(id(parameter), _NO_LOAN).gradient for parameter in parameters]
+    return [None if place is None or p._backward_hooks else place for p, place in zip(parameters, places, strict=True)]
 
 
 def gradient_sums(

@@ -47,6 +47,14 @@ def test_lent_copies_and_destinations_give_the_gradients_of_plain_autocast(backe
             assert_as_accurate_as_torch(ours.grad, theirs.grad, truth.grad.double(), GRADIENT_FACTOR, name)
 
 
+def test_a_hook_on_a_weight_sees_and_changes_its_gradient(device):
+    model = layer_stack()
+    trainer = engine.initialize(model, {"device": device, "precision": "bf16"})
+    model[0].inter_w.register_hook(torch.tril)
+    trainer.backward(loss_of(trainer(torch.randn(3, 9, 128))))
+    assert model[0].inter_w.grad.any() and not model[0].inter_w.grad.triu(1).any()
+
+
 @pytest.mark.parametrize("flag", [option for option in LAYER_OPTIONS if option != "gradient_checkpointing"])
 def test_a_flag_is_set_on_every_layer_where_it_is_given_and_only_there(flag):
     model = layer_stack()
