@@ -7,6 +7,7 @@
 
 #include <array>
 
+#include "cpu/product.h"
 #include "ops/chain_autograd.h"
 
 namespace engine {
@@ -55,6 +56,7 @@ inline void bind_dense(pybind11::module_& module) {
     for (const ActivationRow& row : kActivations) names.push_back(row.name);
     return names;
   });
+  module.def("prefers_own_product", &cpu::prefers_own_product);
   module.def("is_gated", [](std::string_view name) { return is_gated(activation_named(name)); });
   module.def("chain", chain_binding::differentiable, pybind11::call_guard<pybind11::gil_scoped_release>());
   module.def("chain_forward", chain_binding::forward, pybind11::call_guard<pybind11::gil_scoped_release>());

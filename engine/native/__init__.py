@@ -4,6 +4,7 @@ import functools
 import importlib.util
 from typing import Any
 
+from engine.errors import UserError
 from engine.native import build
 from engine.native.target import Target
 
@@ -15,4 +16,8 @@ def extension() -> Any:
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    try:
+        module.prefers_own_product()
+    except ValueError as error:  # a bad BERT_ENGINE_CPU_GEMM
+        raise UserError(str(error)) from None
     return module

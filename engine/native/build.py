@@ -18,6 +18,7 @@ from engine.resources import shipped
 
 MODULE_NAME = "bert_engine_native"
 _LIBRARY = f"{MODULE_NAME}.so"
+_MOVE_THE_CACHE = "BERT_ENGINE_CACHE moves the cache"
 
 
 def cache_folder() -> Path:
@@ -43,6 +44,20 @@ def is_built(target: Target) -> bool:
     return _library_path(target, _read_sources()).is_file()
 
 
+def check_cache() -> None:
+    nearest = next(path for path in (cache_folder(), *cache_folder().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"cannot build in {cache_folder()}: {nearest} is not a writable folder; {_MOVE_THE_CACHE}")
+
+
+def check_can_build(target: Target) -> None:
+    """Raises at once for what would stop a build from starting."""
+    if not is_built(target):
+        check_cache()
+        toolchain.find_ninja()
+        ninja_file(target, [], _LIBRARY)
+
+
 def build(target: Target) -> Path:
     """The library for `target`, compiled now unless the cache holds it."""
     sources = _read_sources()
@@ -61,7 +76,7 @@ def build(target: Target) -> Path:
                 _run_ninja(work, lock.fileno())
                 (work / _LIBRARY).replace(library)
     except OSError as error:
-        raise UserError(f"cannot build in {library.parent}: {error}; BERT_ENGINE_CACHE moves the cache") from error
+        raise UserError(f"cannot build in {library.parent}: {error}; {_MOVE_THE_CACHE}") from error
     return library
 
 

@@ -10,7 +10,7 @@ import torch
 
 from engine.errors import UserError
 from engine.native import toolchain
-from engine.native.build import cache_folder, is_built
+from engine.native.build import cache_folder, check_cache, is_built
 from engine.native.target import HOPPER, OLDEST_ARCHITECTURE, Target
 
 
@@ -37,6 +37,13 @@ def _no_gpu() -> str:
     return "none that torch can see, so the CPU kernels will run"
 
 
+def _extension(target: Target) -> str:
+    if is_built(target):
+        return f"built in {cache_folder() / target.name}"
+    check_cache()
+    return f"builds on first use, or with `bert-engine build`, in {cache_folder() / target.name}"
+
+
 def _checks(target: Target) -> Iterator[tuple[str, Callable[[], object]]]:
     yield "python", platform.python_version
     yield (
@@ -56,8 +63,7 @@ def _checks(target: Target) -> Iterator[tuple[str, Callable[[], object]]]:
         yield "nvcc", _nvcc
     if HOPPER in target.architectures:
         yield "CUTLASS", toolchain.find_cutlass
-    state = "built" if is_built(target) else "builds on first use, or with `bert-engine build`,"
-    yield "extension", lambda: f"{state} in {cache_folder() / target.name}"
+    yield "extension", lambda: _extension(target)
 
 
 def doctor() -> int:

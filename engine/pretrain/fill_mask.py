@@ -16,6 +16,9 @@ _CONTEXT = 8  # tokens shown on each side of an example's mask
 
 def fill_mask(source: str, texts: Sequence[str], top: int) -> Iterator[str]:
     """Lines with the likeliest tokens for each mask of each text."""
+    for text in texts:
+        if text.encode(errors="replace").decode() != text:  # Python keeps an argument's bad bytes as surrogates
+            raise UserError(f"the text must be UTF-8; got {text!a:.80}")
     pretrained = Pretrained.find(source)
     tokenizer = load_tokenizer(pretrained.folder)
     prompts = [tokenizer.encode_prompt(text) for text in texts]

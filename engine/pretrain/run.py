@@ -11,6 +11,8 @@ from engine.data.batches import validation_batches
 from engine.data.corpus import Corpus, prepare_corpus
 from engine.errors import UserError
 from engine.models.bert import Bert
+from engine.native.build import check_can_build
+from engine.native.target import Target
 from engine.pretrain import export, origin
 from engine.pretrain.config import RunConfig
 from engine.pretrain.config_files import dump_config
@@ -32,6 +34,7 @@ def pretrain(config: RunConfig) -> None:
     config = _on_this_device(config, world)
     folder, display, stop = RunFolder(config.output), Display(quiet=not world.is_main), StopRequests(world)
     with ExitStack() as stack, _in_plain_words(config), _repeatable(config):
+        world.on_all(lambda: check_can_build(Target.of_this_machine()))  # before hours of tokenizing
         world.on_main(lambda: stack.enter_context(folder.claimed()))
         planned = world.on_all(lambda: make_plan(config, folder, display.say) if world.is_main else None)
         plan, model = planned or (None, None)

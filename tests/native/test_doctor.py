@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine.errors import UserError
-from engine.native import toolchain
+from engine.native import extension, toolchain
 from engine.native.build import build
 from engine.native.doctor import doctor
 from engine.native.target import Target
@@ -29,6 +29,18 @@ def test_a_missing_compiler_is_a_problem(monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert doctor() == 1
     assert "PROBLEM: CXX names the compiler 'no-such-compiler'" in capsys.readouterr().out
+
+
+def test_a_cache_that_cannot_be_written_is_a_problem(monkeypatch, capsys):
+    monkeypatch.setenv("BERT_ENGINE_CACHE", f"{__file__}/cache")
+    assert doctor() == 1
+    assert f"{__file__} is not a writable folder" in capsys.readouterr().out
+
+
+def test_an_unknown_cpu_gemm_is_refused_at_loading(monkeypatch):
+    monkeypatch.setenv("BERT_ENGINE_CPU_GEMM", "mkl")
+    with pytest.raises(UserError, match="must be own or torch; got mkl"):
+        extension.__wrapped__()
 
 
 def test_a_gpu_without_nvcc_gets_the_command_that_installs_one(h100_without_nvcc, capsys):

@@ -51,6 +51,14 @@ def test_a_run_that_cannot_start_names_the_cause(new_run, capsys, settings, mess
     assert not run.output.exists()
 
 
+def test_a_missing_compiler_is_named_before_tokenizing(new_run, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("BERT_ENGINE_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    run = new_run()
+    assert "no-such-compiler" in run.refusal(capsys)
+    assert not run.output.exists()
+
+
 def test_prepare_ends_with_its_counts_and_the_run_reuses_its_store(new_run, corpus, capsys):
     run = new_run()
     assert main(run.arguments("prepare")) == 0

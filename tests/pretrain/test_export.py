@@ -96,6 +96,7 @@ def test_fill_mask_shows_the_guesses_of_transformers_pipeline(new_run, capsys):
     assert re.findall(r"(\S+) (\S+%)", lines[1]) == [(one["token_str"], f"{one['score']:.1%}") for one in expected]
     assert len(lines) == 5
 
-    for text, message in (("ba be", "needs a [MASK]"), ("[MASK]" + " ba" * 30, "takes up to 24 tokens")):
+    refused = {"ba be": "needs a [MASK]", "[MASK]" + " ba" * 30: "takes up to 24 tokens", "\udcff [MASK]": "UTF-8"}
+    for text, message in refused.items():
         assert main(["fill-mask", str(folder), text]) == 1
         assert message in capsys.readouterr().err
