@@ -16,6 +16,7 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 from benchmarks.layer import our_layer
 from benchmarks.timing import Step, compare, hardware, print_header, print_row
 
+GROUPED = "WeightGradient"
 GEMM = r"nvjet|gemm|cutlass"
 
 
@@ -59,6 +60,16 @@ def work_of_layer(tokens: int, seq: int, hidden: int) -> list[Work]:
     ]
 
 
+def with_grouped_gradients(works: list[Work]) -> list[Work]:
+    """A small batch takes its four weight gradients last, in one launch."""
+    four = [work for work in works if work.name.endswith("weight gradient")]
+    operations, moved = sum(work.operations for work in four), sum(work.bytes for work in four)
+    return [
+        *(work for work in works if work not in four),
+        Work("The four weight gradients", GROUPED, operations, moved),
+    ]
+
+
 def kernel_times(step: Step, repeats: int = 100) -> list[tuple[str, float]]:
     """The name and the median microseconds of each launch of `step`, over the later half of `repeats`."""
     compare({"warm": step}, torch.device("cuda"), 0.3)
@@ -91,6 +102,8 @@ def main() -> None:
     launches = kernel_times(our_layer(x.requires_grad_()))
     operations, bandwidth = ceilings()
     expected = work_of_layer(arguments.batch * arguments.seq, arguments.seq, arguments.hidden)
+    if any(GROUPED in name for name, _ in launches):
+        expected = with_grouped_gradients(expected)
 
     speeds = f"a product runs at {operations / 1e6:.0f} TFLOP/s, a copy at {bandwidth / 1e6:.2f} TB/s"
     print(f"{hardware(x.device)}; {speeds}\n")
