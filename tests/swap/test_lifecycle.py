@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import engine
+from engine.layer import compiled
 from tests.swap.models import (
     assert_same,
     batch,
@@ -148,6 +149,30 @@ def test_layers_compiled_one_by_one_share_one_compilation(device, in_place):
     inputs = batch(device=device)
     assert relative_error(swapped(**inputs).logits, original(**inputs).logits) < 1e-5
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiled_gradient_checkpointing_recomputes_each_layer_with_its_own_key(device, compiler, monkeypatch):
+    model, keys, make_call = engine.replace_layers(tiny(dropout=0.1, use_cache=False).to(device)), [], compiled._call
+
+    def recording(x, parameters, bias, cu_seqlens, key, *rest):
+        keys.append(key.item())
+        return make_call(x, parameters, bias, cu_seqlens, key, *rest)
+
+    monkeypatch.setattr(compiled, "_call", recording)
+    model.gradient_checkpointing_enable()
+    torch.compiler.reset()
+    torch.compile(model, backend=compiler, fullgraph=True)(**batch(device=device)).loss.backward()
+    first, second = keys[:2]
+    assert first != second
+    assert sorted(keys[2:]) == sorted([first, second] * 2)  # once to recompute, and once for backward
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_is_refused_by_name(device):
+    model, inputs = engine.replace_layers(tiny().to(device)), batch(device=device)
+    with pytest.raises(RuntimeError, match="cannot record bert-engine's layer"):
+        torch.jit.trace(model, (inputs["input_ids"], inputs["attention_mask"]), strict=False)
 
 
 def test_a_hook_on_every_module_sees_padded_states():

@@ -32,7 +32,8 @@ class SwappedStack(Swapped):
         """`rows_read` comes from a head's hook: what it reads in this call, and its labels."""
         x, mask, packing = hidden_states, attention_mask, None
         reads, labels = rows_read or (self._reads, None)
-        can_wait = not torch.compiler.is_compiling() and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+        recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        can_wait = not recording and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
         keep = _keys_kept(mask, x, can_wait)
         if keep is not None and can_wait and reads is not Reads.EVERY_ROW:
             kept, scored = _on_host(keep, labels)
