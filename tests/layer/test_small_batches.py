@@ -1,12 +1,8 @@
 """A batch that waits for the host takes fewer launches and allocations, and gives the same results."""
 
-import copy
-
 import pytest
 import torch
 
-import engine
-from tests.accuracy import GRADIENT_FACTOR, assert_as_accurate_as_torch
 from tests.layer.reference import assert_matches_reference, make_layer, random_input
 
 
@@ -29,23 +25,6 @@ def test_a_step_calls_no_library_gemm():
         layer(x).backward(x.detach())
         torch.cuda.synchronize()
     assert sum("hopper_gemm<" in event.name for event in profile.events()) == 9  # the four weight gradients are one
-
-
-@pytest.mark.parametrize("tied", [False, True])
-def test_gradients_add_up_in_an_engine_even_for_weights_tied_within_a_layer(backend, tied):
-    layer = make_layer(backend, 136, heads=1, intermediate_size=136)
-    if tied:
-        layer.inter_w = layer.output_w = layer.attn_ow
-    plain, exact, parts = copy.deepcopy(layer), copy.deepcopy(layer), torch.randn(2, 3, 50, 136, device=backend)
-    trainer = engine.initialize(layer, {"device": backend, "precision": "bf16", "accumulation_steps": 2})
-    for x in parts:
-        trainer.backward(trainer(x).float().sin().mean())
-        (exact(x).sin().mean() / 2).backward()
-        with torch.autocast(backend.type, torch.bfloat16):
-            loss = plain(x).float().sin().mean() / 2
-        loss.backward()
-    for ours, theirs, truth in zip(layer.parameters(), plain.parameters(), exact.parameters(), strict=True):
-        assert_as_accurate_as_torch(ours.grad, theirs.grad, truth.grad.double(), GRADIENT_FACTOR)
 
 
 def test_gradients_that_share_an_allocation_are_independent(device, tmp_path):

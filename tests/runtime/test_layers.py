@@ -9,6 +9,7 @@ import torch
 import engine
 from engine.runtime.config import LAYER_OPTIONS
 from tests.accuracy import GRADIENT_FACTOR, assert_as_accurate_as_torch
+from tests.layer.reference import make_layer
 from tests.runtime.toys import Toy, assert_identical, layer_stack, weights
 
 
@@ -28,23 +29,36 @@ def trained(device, graph=None, **config):
     return weights(trainer)
 
 
-def test_lent_copies_and_destinations_give_the_gradients_of_plain_autocast(backend):
-    model = layer_stack().to(backend)
-    model[0].inter_w.requires_grad_(False)
-    plain, exact, x = copy.deepcopy(model), copy.deepcopy(model), torch.randn(2, 3, 9, 128, device=backend)
-    trainer = engine.initialize(model, {"device": backend, "precision": "bf16", "accumulation_steps": 2})
+def assert_accumulates_as_plain_autocast(model, x):
+    """`x` holds two micro-batches."""
+    plain, exact = copy.deepcopy(model), copy.deepcopy(model)
+    trainer = engine.initialize(model, {"device": x.device, "precision": "bf16", "accumulation_steps": 2})
     for part in x:
         trainer.backward(loss_of(trainer(part)))
         (loss_of(exact(part)) / 2).backward()
-        with torch.autocast(backend.type, torch.bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16):
             loss = loss_of(plain(part)) / 2
         loss.backward()
-    assert model[0].inter_w.grad is None
     for (name, ours), theirs, truth in zip(
         model.named_parameters(), plain.parameters(), exact.parameters(), strict=True
     ):
         if ours.requires_grad:
             assert_as_accurate_as_torch(ours.grad, theirs.grad, truth.grad.double(), GRADIENT_FACTOR, name)
+
+
+def test_lent_copies_and_destinations_give_the_gradients_of_plain_autocast(backend):
+    model = layer_stack().to(backend)
+    model[0].inter_w.requires_grad_(False)
+    assert_accumulates_as_plain_autocast(model, torch.randn(2, 3, 9, 128, device=backend))
+    assert model[0].inter_w.grad is None
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_gradients_add_up_even_for_weights_tied_within_a_layer(backend, tied):
+    layer = make_layer(backend, 136, heads=1, intermediate_size=136)
+    if tied:
+        layer.inter_w = layer.output_w = layer.attn_ow
+    assert_accumulates_as_plain_autocast(layer, torch.randn(2, 3, 50, 136, device=backend))
 
 
 def test_a_hook_on_a_weight_sees_and_changes_its_gradient(device):
