@@ -96,9 +96,7 @@ class SwappedLayer(Swapped):
                 max_seqlen=packing.max_seqlen,
                 key=key,
             )
-            if not padded:
-                return output
-            output = padded_states(output, packing, output.dtype)
+            output = padded_states(output, packing, output.dtype) if padded else output
         # Under autocast transformers' hidden states are fp32. Between layers that nobody watches, ours need not be.
         return output.to(hidden_states.dtype) if self._forward_hooks or _global_forward_hooks else output
 
