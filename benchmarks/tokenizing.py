@@ -20,10 +20,10 @@ import numpy as np
 
 from engine.data.config import DataConfig
 from engine.data.corpus import prepare_corpus
-from engine.data.documents import TextFile, open_file
-from engine.data.files import find_files
-from engine.data.store import FRAME, write_store
-from engine.data.tokenizer import load_tokenizer
+from engine.data.files.documents import TextFile, open_file
+from engine.data.files.finding import find_files
+from engine.data.store.tokens import FRAME, write_store
+from engine.data.tokenizers.tokenizer import load_tokenizer
 
 R = TypeVar("R")
 
@@ -82,7 +82,7 @@ def enlarge_store(config: DataConfig, output: Path, tokens: int) -> None:
 
 def time_start_up(config: DataConfig, output: Path, step: int) -> tuple[float, int]:
     """Seconds from the config to the first batch, with the store out of the page cache, and the store's tokens."""
-    from engine.data.batches import Batches  # Only here: torch would be most of the memory of tokenizing.
+    from engine.data.batches.steps import Batches  # Only here: torch would be most of the memory of tokenizing.
 
     for path in output.rglob("*.bin"):
         with path.open("rb") as file:
@@ -94,7 +94,7 @@ def time_start_up(config: DataConfig, output: Path, step: int) -> tuple[float, i
 
 
 def report_batches(config: DataConfig, output: Path) -> None:
-    from engine.data.batches import Batches
+    from engine.data.batches.steps import Batches
 
     corpus = prepare_corpus(config, output)
     for rows, length, words, pairs in ((32, 512, 0, 0), (128, 128, 0, 0), (128, 128, 1, 0), (128, 128, 1, 1)):

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.data import split
 from engine.data.config import DataConfig
 from engine.data.disk import locked, read_json, write_json
-from engine.data.documents import TextFile
-from engine.data.files import find_files, name_some
+from engine.data.files.documents import TextFile
+from engine.data.files.finding import find_files, name_some
 from engine.data.fingerprints import Fingerprints, digest, digest_files
 from engine.data.progress import byte_progress
-from engine.data.spool import Spool
-from engine.data.store import FORMAT_VERSION, TokenStore, UnusableStore
-from engine.data.tokenizer import Tokenizer, load_tokenizer
-from engine.data.tokenizing import tokenize
-from engine.data.vocabulary import train_tokenizer
+from engine.data.store import split
+from engine.data.store.spool import Spool
+from engine.data.store.tokenizing import tokenize
+from engine.data.store.tokens import FORMAT_VERSION, TokenStore, UnusableStore
+from engine.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
+from engine.data.tokenizers.vocabulary import train_tokenizer
 from engine.errors import UserError
 
 _LISTED_FILES = 30

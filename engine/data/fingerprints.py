@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from engine.data.disk import locked, read_json, write_json
-from engine.data.documents import FORMAT_OF_SUFFIX, open_file
-from engine.data.files import content_suffix
+from engine.data.files.documents import FORMAT_OF_SUFFIX, open_file
+from engine.data.files.finding import content_suffix
 
 # Two writes within one tick of the file system's clock leave the same time stamp.
 _CLOCK_TICK_NS = 20_000_000

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from engine.data.batch import IGNORED
-from engine.data.batches import Batches, validation_batches
+from engine.data.batches.batch import IGNORED
+from engine.data.batches.prefetching import prefetch
+from engine.data.batches.randomness import permute, seed_key
+from engine.data.batches.steps import Batches, validation_batches
 from engine.data.config import DataConfig
-from engine.data.prefetch import prefetch
-from engine.data.randomness import permute, seed_key
-from engine.data.store import FORMAT_VERSION, TokenStore
-from engine.data.tokenizer import load_tokenizer
+from engine.data.store.tokens import FORMAT_VERSION, TokenStore
+from engine.data.tokenizers.tokenizer import load_tokenizer
 from tests.data.samples import WORDS, prose, stored_ids, write
 
 RECIPES = [{}, {"whole_word_mask": True}, {"next_sentence": True}, {"whole_word_mask": True, "next_sentence": True}]
@@ -212,7 +212,7 @@ def test_validation_is_one_fixed_bounded_pass(make, monkeypatch):
     config = DataConfig(train="unused", seq_length=64)
     first, second = (validation_batches(corpus.train, corpus.tokenizer, config) for _ in range(2))
     assert first.batch_size == first.rows_per_epoch and torch.equal(first.batch(0).buffer, second.batch(0).buffer)
-    monkeypatch.setattr("engine.data.batches.MAX_VALIDATION_TOKENS", 640)
+    monkeypatch.setattr("engine.data.batches.steps.MAX_VALIDATION_TOKENS", 640)
     assert validation_batches(corpus.train, corpus.tokenizer, config).batch_size == 10
 
 

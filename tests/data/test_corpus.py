@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from engine.data import split
 from engine.data.config import DataConfig
 from engine.data.corpus import prepare_corpus
+from engine.data.store import split
 from engine.errors import UserError
 from tests.data.samples import prose, stored_ids, stored_texts, write
 
@@ -89,7 +89,8 @@ def test_of_several_at_once_only_one_does_the_work(prepare, text):
 KILLED = """
 import itertools, os, signal, sys
 from pathlib import Path
-from engine.data import config, corpus, spool, tokenizing
+from engine.data import config, corpus
+from engine.data.store import spool, tokenizing
 
 tokenizing.BATCH_CHARS, spool.COMMIT_SECONDS = 1, 0
 commits, write_json = itertools.count(), spool.write_json
@@ -117,14 +118,14 @@ def test_a_full_disk_gets_a_message_and_the_next_try_works(prepare, text, monkey
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match=r"No space left .* data.cache"):
-        patch.setattr("engine.data.store.sync", full)
+        patch.setattr("engine.data.store.tokens.sync", full)
         prepare(text)
     assert stored_texts(prepare(text)) == prose(100)
 
 
 def test_a_bounded_sample_of_whole_documents_is_held_out_with_all_its_copies(prepare, tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.data.spool._BLOCK_DOCUMENTS", 50)
-    monkeypatch.setattr("engine.data.spool._BLOCK_TOKENS", 999)
+    monkeypatch.setattr("engine.data.store.spool._BLOCK_DOCUMENTS", 50)
+    monkeypatch.setattr("engine.data.store.spool._BLOCK_TOKENS", 999)
     monkeypatch.setattr(split, "_CANDIDATES", 40)
     documents = prose(300) * 2
     text = write(tmp_path / "a.txt", documents)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import tokenizers
 
-from engine.data import vocabulary
 from engine.data.config import DataConfig
-from engine.data.documents import TextFile
-from engine.data.tokenizer import load_tokenizer
-from engine.data.words import Boundaries
+from engine.data.files.documents import TextFile
+from engine.data.tokenizers import vocabulary
+from engine.data.tokenizers.tokenizer import load_tokenizer
+from engine.data.tokenizers.words import Boundaries
 from engine.errors import UserError
 from tests.data.samples import prose, stored_ids, stored_texts, write
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import tokenizers
 
-from engine.data.documents import TextFile, open_file
-from engine.data.tokenizer import Tokenizer
-from engine.data.tokenizer_files import wordpiece
+from engine.data.files.documents import TextFile, open_file
+from engine.data.tokenizers.reading import wordpiece
+from engine.data.tokenizers.tokenizer import Tokenizer
 
 SAMPLE_CHARS = 50_000_000
 _MAX_LETTERS = 6000  # Enough for Chinese.

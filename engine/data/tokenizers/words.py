@@ -5,7 +5,7 @@ import re
 import numpy as np
 import tokenizers
 
-from engine.data.tokenizer import Tokenizer
+from engine.data.tokenizers.tokenizer import Tokenizer
 
 INSIDE_WORD, WORD, SENTENCE = 0, 1, 2
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.data.randomness import below, draw, uniform
-from engine.data.rows import Rows
-from engine.data.store import TokenStore
-from engine.data.tokenizer import SpecialIds
-from engine.data.words import Boundaries
+from engine.data.batches.randomness import below, draw, uniform
+from engine.data.batches.rows import Rows
+from engine.data.store.tokens import TokenStore
+from engine.data.tokenizers.tokenizer import SpecialIds
+from engine.data.tokenizers.words import Boundaries
 
 IS_NEXT, IS_RANDOM = 0, 1  # As in Hugging Face's BertForPreTraining.
 _CANDIDATES = np.arange(8)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from engine.data.ahead import map_ahead
-from engine.data.documents import Chunk, TextFile, open_file
-from engine.data.spool import Spool
-from engine.data.tokenizer import Tokenizer
+from engine.data.files.documents import Chunk, TextFile, open_file
+from engine.data.store.spool import Spool
+from engine.data.tokenizers.tokenizer import Tokenizer
 
 BATCH_CHARS = min(os.cpu_count() or 1, 64) << 17
 _CHARS_PER_CHUNK = 64  # What an encoding costs in memory however short its text is.

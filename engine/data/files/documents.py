@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from engine.data import tables
 from engine.data.config import DataConfig
-from engine.data.decoding import open_text
-from engine.data.files import content_suffix, pydoc_path
+from engine.data.files import tables
+from engine.data.files.decoding import open_text
+from engine.data.files.finding import content_suffix, pydoc_path
 from engine.errors import UserError
 
 CHUNK_CHARS = 1 << 14

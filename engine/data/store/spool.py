@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from engine.data.disk import read_json, sync, write_json
-from engine.data.store import FRAME, token_dtype
-from engine.data.tokenizer import Tokenizer
+from engine.data.store.tokens import FRAME, token_dtype
+from engine.data.tokenizers.tokenizer import Tokenizer
 
 # `length` leaves out the frame, and is 0 for a document of which the tokenizer kept nothing.
 RECORD = np.dtype([("length", "<i8"), ("digest", "<u8")])

@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from engine.data.decoding import open_text
+from engine.data.files.decoding import open_text
 from engine.errors import UserError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")

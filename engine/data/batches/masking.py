@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from engine.data.randomness import below, draw, uniform
-from engine.data.store import FRAME
-from engine.data.tokenizer import Tokenizer
-from engine.data.words import Boundaries
+from engine.data.batches.randomness import below, draw, uniform
+from engine.data.store.tokens import FRAME
+from engine.data.tokenizers.tokenizer import Tokenizer
+from engine.data.tokenizers.words import Boundaries
 
 _NEVER = np.iinfo(np.uint64).max
 _HIDDEN, _REPLACED = 0.8, 0.1  # The rest stay as they are.

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.data.spool import Spool
-from engine.data.store import write_store
+from engine.data.store.spool import Spool
+from engine.data.store.tokens import write_store
 from engine.errors import UserError
 
 HELD_OUT_SHARE = 0.05

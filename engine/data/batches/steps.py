@@ -3,15 +3,15 @@
 import numpy as np
 import torch
 
-from engine.data.batch import IGNORED, Batch, Shape
+from engine.data.batches.batch import IGNORED, Batch, Shape
+from engine.data.batches.masking import Masker
+from engine.data.batches.pairs import PairMaker
+from engine.data.batches.randomness import draw, seed_key
+from engine.data.batches.rows import RowCutter, rows_per_epoch
 from engine.data.config import DataConfig
-from engine.data.masking import Masker
-from engine.data.pairs import PairMaker
-from engine.data.randomness import draw, seed_key
-from engine.data.rows import RowCutter, rows_per_epoch
-from engine.data.store import TokenStore
-from engine.data.tokenizer import Tokenizer
-from engine.data.words import Boundaries
+from engine.data.store.tokens import TokenStore
+from engine.data.tokenizers.tokenizer import Tokenizer
+from engine.data.tokenizers.words import Boundaries
 
 MAX_VALIDATION_TOKENS = 1 << 20
 _VALIDATION_SEED = 2**63 + 1  # Not the run's, so that runs with different seeds can be compared.

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import IO
 
-from engine.data.files import name_some
+from engine.data.files.finding import name_some
 from engine.errors import UserError
 
 _DELIMITERS = ",;\t|"

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.data.randomness import below, draw, permute
-from engine.data.store import FRAME, TokenStore
-from engine.data.tokenizer import SpecialIds
+from engine.data.batches.randomness import below, draw, permute
+from engine.data.store.tokens import FRAME, TokenStore
+from engine.data.tokenizers.tokenizer import SpecialIds
 
 
 class Rows(NamedTuple):
