@@ -7,8 +7,8 @@
 
 #include <array>
 
+#include "autograd/chain.h"
 #include "cpu/product.h"
-#include "ops/chain_autograd.h"
 
 namespace engine {
 namespace chain_binding {

@@ -4,12 +4,12 @@
 #include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 
+#include "autograd/attention.h"
+#include "autograd/norm.h"
+#include "autograd/rows.h"
 #include "layer/autograd.h"
 #include "layer/registry.h"
 #include "ops/dropout_key.h"
-#include "ops/rows.h"
-#include "ops/standalone_attention.h"
-#include "ops/standalone_norm.h"
 
 namespace engine {
 

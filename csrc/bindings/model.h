@@ -10,7 +10,7 @@
 
 #include "ops/cross_entropy.h"
 #include "ops/embedding.h"
-#include "ops/opaque.h"
+#include "torch_private.h"
 
 namespace engine {
 namespace model_bindings {

@@ -13,7 +13,7 @@
 #include "cpu/common.h"
 #include "cpu/product.h"
 #include "kernels/activation_math.h"
-#include "ops/opaque.h"
+#include "torch_private.h"
 
 namespace engine::kernels {
 namespace {

@@ -1,6 +1,6 @@
 #include "layer/autograd.h"
 
-#include "ops/first_order.h"
+#include "autograd/first_order.h"
 
 namespace engine {
 namespace {

@@ -5,10 +5,10 @@
 
 #include <c10/core/DeviceGuard.h>
 
+#include "layer/weight_products.h"
 #include "ops/column_sums.h"
-#include "ops/dropout.h"
-#include "ops/opaque.h"
-#include "ops/weight_products.h"
+#include "support/dropout.h"
+#include "torch_private.h"
 
 namespace engine {
 

@@ -6,7 +6,7 @@
 #include "layer/call.h"
 #include "layer/saved.h"
 #include "layer/workspace.h"
-#include "ops/blas.h"
+#include "support/blas.h"
 
 namespace engine {
 

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <memory>
 
-#include "ops/context.h"
+#include "support/context.h"
 
 namespace engine {
 

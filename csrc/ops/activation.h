@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/activation.h"
-#include "ops/context.h"
+#include "support/context.h"
 
 namespace engine::ops {
 

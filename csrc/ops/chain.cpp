@@ -5,7 +5,7 @@
 
 #include "ops/activation.h"
 #include "ops/column_sums.h"
-#include "ops/opaque.h"
+#include "torch_private.h"
 
 namespace engine::ops {
 namespace {

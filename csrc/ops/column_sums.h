@@ -4,7 +4,7 @@
 #include <array>
 
 #include "kernels/column_sums.h"
-#include "ops/context.h"
+#include "support/context.h"
 
 namespace engine::ops {
 

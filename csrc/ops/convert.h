@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "kernels/convert.h"
-#include "ops/context.h"
+#include "support/context.h"
 
 namespace engine::ops {
 

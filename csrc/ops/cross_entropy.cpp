@@ -4,7 +4,7 @@
 
 #include "kernels/cross_entropy.h"
 #include "ops/column_sums.h"
-#include "ops/indices.h"
+#include "support/indices.h"
 
 namespace engine::ops {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "ops/context.h"
+#include "support/context.h"
 
 namespace engine::ops {
 

@@ -1,7 +1,7 @@
 #include "ops/embedding.h"
 
 #include "kernels/embedding.h"
-#include "ops/indices.h"
+#include "support/indices.h"
 
 namespace engine::ops {
 namespace {

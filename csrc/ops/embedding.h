@@ -1,7 +1,7 @@
 // The sum of one row from each of up to three tables. Tensors are contiguous and aligned.
 #pragma once
 
-#include "ops/context.h"
+#include "support/context.h"
 
 namespace engine::ops {
 

@@ -2,8 +2,8 @@
 // cuBLASLt is faster.
 #pragma once
 
-#include "ops/gemm.h"
 #include "ops/linear.h"
+#include "support/gemm.h"
 
 namespace engine::ops::hopper {
 

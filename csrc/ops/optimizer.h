@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels/optimizer.h"
-#include "ops/context.h"
+#include "support/context.h"
 
 namespace engine::ops {
 

@@ -1,10 +1,11 @@
-// Hides the inside of a fused op from torch, for as long as it lives. Every entry to the ops holds one.
+// Every use of torch's C++ internals, which any upgrade may change. It lies below all the folders.
 #pragma once
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
 namespace engine::ops {
 
+// Hides the inside of a fused op from torch, for as long as it lives. Every entry to the ops holds one.
 struct Opaque {
   // Autograd must not see a result as a view, or it would refuse to let the caller change it in place.
   const at::AutoDispatchBelowADInplaceOrView no_autograd;

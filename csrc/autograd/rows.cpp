@@ -1,10 +1,10 @@
-#include "ops/rows.h"
+#include "autograd/rows.h"
 
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "kernels/rows.h"
-#include "ops/opaque.h"
+#include "torch_private.h"
 
 namespace engine::ops {
 namespace {

@@ -1,9 +1,9 @@
-#include "ops/standalone_attention.h"
+#include "autograd/attention.h"
 
 #include <c10/core/DeviceGuard.h>
 
-#include "ops/dropout.h"
-#include "ops/opaque.h"
+#include "support/dropout.h"
+#include "torch_private.h"
 
 namespace engine::ops {
 namespace {

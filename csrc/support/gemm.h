@@ -1,7 +1,7 @@
 // A plain matrix product: torch's or our own on the CPU, and cuBLASLt's on a GPU. Sums are fp32 at least.
 #pragma once
 
-#include "ops/context.h"
+#include "support/context.h"
 
 namespace engine::ops {
 

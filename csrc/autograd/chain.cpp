@@ -1,6 +1,6 @@
-#include "ops/chain_autograd.h"
+#include "autograd/chain.h"
 
-#include "ops/first_order.h"
+#include "autograd/first_order.h"
 
 namespace engine::ops {
 namespace {

@@ -6,7 +6,7 @@
 #include <tuple>
 #include <vector>
 
-#include "ops/gemm.h"
+#include "support/gemm.h"
 
 namespace engine::cuda {
 

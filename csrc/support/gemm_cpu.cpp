@@ -1,9 +1,8 @@
-#include "ops/gemm.h"
-
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
 #include "cpu/product.h"
+#include "support/gemm.h"
 
 namespace engine::ops {
 namespace {

@@ -1,6 +1,6 @@
-#include "ops/gemm.h"
+#include "support/gemm.h"
 
-#include "ops/blas.h"
+#include "support/blas.h"
 
 namespace engine::ops {
 

@@ -1,4 +1,4 @@
-#include "ops/context.h"
+#include "support/context.h"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>

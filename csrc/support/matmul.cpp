@@ -1,4 +1,5 @@
-#include "cuda/matmul.h"
+#ifdef WITH_CUDA
+#include "support/matmul.h"
 
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAContextLight.h>
@@ -127,3 +128,4 @@ cublasStatus_t Matmul::run(const Algorithm& algorithm, const ops::Gemm& gemm, co
 }
 
 }  // namespace engine::cuda
+#endif

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "kernels/dropout.h"
-#include "ops/context.h"
+#include "support/context.h"
 
 namespace engine::ops {
 

@@ -1,10 +1,10 @@
-#include "ops/standalone_norm.h"
+#include "autograd/norm.h"
 
 #include <c10/core/DeviceGuard.h>
 
-#include "ops/dropout.h"
 #include "ops/norm.h"
-#include "ops/opaque.h"
+#include "support/dropout.h"
+#include "torch_private.h"
 
 namespace engine::ops {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/indices.h"
-#include "ops/context.h"
+#include "support/context.h"
 
 namespace engine::ops {
 

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "ops/context.h"
+#include "support/context.h"
 
 namespace engine::ops {
 

@@ -1,7 +1,7 @@
 // Packing and unpacking of hidden states, each with its change of type in one launch. Both are differentiable.
 #pragma once
 
-#include "ops/context.h"
+#include "support/context.h"
 
 namespace engine::ops {
 

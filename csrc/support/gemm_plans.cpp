@@ -1,6 +1,5 @@
 // Which cuBLASLt algorithm a product takes, and the cache of those choices.
-#include "ops/gemm.h"
-
+#ifdef WITH_CUDA
 #include <ATen/cuda/CUDAEvent.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 
@@ -9,8 +8,9 @@
 #include <mutex>
 #include <optional>
 
-#include "cuda/matmul.h"
-#include "ops/blas.h"
+#include "support/blas.h"
+#include "support/gemm.h"
+#include "support/matmul.h"
 
 namespace engine::ops {
 
@@ -149,3 +149,4 @@ void Gemm::on_cuda(const Context& context) const {
 }
 
 }  // namespace engine::ops
+#endif
