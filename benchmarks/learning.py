@@ -15,20 +15,17 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from engine.data.batch import Batch
-from engine.data.batches import Batches, validation_batches
+from engine.data.batches import Batch, Batches, prefetch, validation_batches
 from engine.data.corpus import prepare_corpus
-from engine.data.prefetch import prefetch
 from engine.models import hf_config
 from engine.models.bert import Bert
 from engine.models.hf_weights import as_hugging_face
-from engine.pretrain import origin
 from engine.pretrain.config import RunConfig
 from engine.pretrain.config_files import load_config
-from engine.pretrain.planning import training_batches
-from engine.pretrain.resume import with_total_steps
 from engine.pretrain.run import pretrain
-from engine.pretrain.steps import micro_batches
+from engine.training import origin
+from engine.training.resume import with_total_steps
+from engine.training.steps import micro_batches
 
 SMALL_BERT = [
     *("model.hidden_size=256", "model.heads=4", "model.num_hidden_layers=4", "model.max_position_embeddings=128"),
@@ -77,7 +74,11 @@ def pretrain_in_transformers(config: RunConfig) -> None:
     """From the weights and on the batches that `pretrain` takes, with torch's AdamW."""
     corpus = prepare_corpus(config.data, config.output)
     valid = validation_batches(corpus.valid, corpus.tokenizer, config.data)
-    model = as_transformers(origin.new_model(origin.from_scratch(config, corpus.tokenizer), config.engine.seed))
+    train = Batches(
+        corpus.train, corpus.tokenizer, config.data, batch_size=config.train.batch_size, seed=config.engine.seed
+    )
+    with origin.seeded(config.engine.seed):
+        model = as_transformers(Bert(origin.from_scratch(config, corpus.tokenizer)))
     model.to("cuda" if torch.cuda.is_available() else "cpu").train()
     settings, schedule = config.engine.optimizer, with_total_steps(config.engine, config.total_steps)
     groups = [
@@ -88,7 +89,7 @@ def pretrain_in_transformers(config: RunConfig) -> None:
 
     records = []
     requests = ((step, range(config.train.batch_size)) for step in range(config.total_steps))
-    with prefetch(training_batches(config, corpus), requests, pin=model.device.type == "cuda") as batches:
+    with prefetch(train, requests, pin=model.device.type == "cuda") as batches:
         for step, batch in enumerate(batches, start=1):
             (summed_loss(model, batch) / batch.masked_tokens).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), config.engine.gradient_clipping or torch.inf)

@@ -30,22 +30,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _pretrain(options: argparse.Namespace) -> int:
-    from engine.pretrain.config_files import load_config
+    from engine.tasks import load_config
 
     config = load_config(options.config, options.overrides)
 
-    from engine.pretrain.run import pretrain
-    from engine.pretrain.signals import Stopped
+    from engine.tasks import task_named
+    from engine.training.run import run
+    from engine.training.signals import Stopped
 
     try:
-        pretrain(config)
+        run(task_named(config.task.name), config)
     except Stopped as stop:
         return stop.exit_code
     return 0
 
 
 def _prepare(options: argparse.Namespace) -> None:
-    from engine.pretrain.config_files import load_config
+    from engine.tasks import load_config
 
     config = load_config(options.config, options.overrides)
 
@@ -58,13 +59,14 @@ def _prepare(options: argparse.Namespace) -> None:
 
 
 def _export(options: argparse.Namespace) -> None:
-    from engine.pretrain.export import export
+    from engine.tasks import task_named
+    from engine.training.export import export
 
-    print(export(options.folder, options.step, options.output))
+    print(export(task_named, options.folder, options.step, options.output))
 
 
 def _fill_mask(options: argparse.Namespace) -> None:
-    from engine.pretrain.fill_mask import fill_mask
+    from engine.tasks.masked_lm.fill_mask import fill_mask
 
     for line in fill_mask(options.model, options.texts, options.top):
         print(line)

@@ -1,6 +1,6 @@
 import pytest
 
-from engine.pretrain.metrics import Metrics
+from engine.training.metrics import Metrics
 from tests.pretrain.runs import Run, write_corpus
 
 

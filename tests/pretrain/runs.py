@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from engine.cli import main
-from engine.pretrain.steps import Stepper
+from engine.training.steps import Step
 
 ROOT = Path(__file__).parents[2]
 WORDS = [consonant + vowel for consonant in "bdfgklmnpr" for vowel in "aeio"]
@@ -113,14 +113,14 @@ def assert_same_run(run, expected):
 
 def before_micro_batch(monkeypatch, number, action):
     """Runs `action` once, ahead of the given micro-batch of training, counted from 1."""
-    accumulate, calls = Stepper._accumulate, iter(range(1, 10**9))
+    learn, calls = Step._learn, iter(range(1, 10**9))
 
     def interfering(*arguments, **options):
         if next(calls) == number:
             action()
-        accumulate(*arguments, **options)
+        learn(*arguments, **options)
 
-    monkeypatch.setattr(Stepper, "_accumulate", interfering)
+    monkeypatch.setattr(Step, "_learn", interfering)
 
 
 def wait_until(condition, process=None, seconds=240):

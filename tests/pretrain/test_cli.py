@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from engine.cli import main
-from engine.pretrain.config_files import load_config
 from engine.resources import shipped
+from engine.tasks import load_config
 from tests.pretrain.runs import ROOT
 
 WITHOUT_TORCH = """

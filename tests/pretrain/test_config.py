@@ -8,8 +8,9 @@ import pytest
 import yaml
 
 from engine.errors import UserError
-from engine.pretrain.config import TrainConfig
-from engine.pretrain.config_files import dump_config, load_config
+from engine.tasks import load_config
+from engine.training.config import TrainConfig
+from engine.training.config_files import dump_config
 from engine.validation import validate
 
 MINIMAL = "data:\n  train: corpus\n"
@@ -146,7 +147,7 @@ def test_a_dump_has_every_value_and_loads_again(load):
 def test_a_shipped_config_is_found_by_name(tmp_path, monkeypatch):
     (tmp_path / "shipped").mkdir()
     (tmp_path / "shipped" / "tiny.yaml").write_text(MINIMAL)
-    monkeypatch.setattr("engine.pretrain.config_files.shipped", lambda _: tmp_path / "shipped")
+    monkeypatch.setattr("engine.training.config_files.shipped", lambda _: tmp_path / "shipped")
     monkeypatch.chdir(tmp_path)
     for name in ("tiny", "tiny.yaml", "configs/tiny.yaml"):
         assert load_config(name).output == Path("runs/tiny")
@@ -156,7 +157,7 @@ def test_a_shipped_config_is_found_by_name(tmp_path, monkeypatch):
 
 
 def test_reading_a_config_and_tokenizing_do_not_wait_for_torch():
-    program = "import sys, engine.pretrain.config_files, engine.data.corpus; sys.exit('torch' in sys.modules)"
+    program = "import sys, engine.tasks.masked_lm.config, engine.data.corpus; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from engine.cli import main
-from engine.data.tokenizer import load_tokenizer
+from engine.data.tokenizers import load_tokenizer
 from engine.models.bert import Bert, BertConfig
 from engine.models.pretrained import Pretrained
 from engine.runtime.checkpoint import read_weights

@@ -10,8 +10,8 @@ import transformers
 
 from engine.data.batches import validation_batches
 from engine.data.corpus import prepare_corpus
-from engine.data.tokenizer import load_tokenizer
-from engine.pretrain.config_files import load_config
+from engine.data.tokenizers import load_tokenizer
+from engine.tasks import load_config
 from tests.pretrain.runs import WORDS
 
 SIZES = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 40, "num_hidden_layers": 2}

@@ -8,9 +8,9 @@ import signal
 import pytest
 
 from engine.cli import main
-from engine.pretrain import steps
-from engine.pretrain.folder import RunFolder
 from engine.runtime import checkpoint
+from engine.tasks.masked_lm import scoring
+from engine.training.folder import RunFolder
 from tests.pretrain.runs import NO_DROPOUT, ROOT, assert_same_run, before_micro_batch, write_text
 
 
@@ -41,7 +41,7 @@ def test_a_signal_saves_the_last_finished_step_and_the_rest_is_exact(new_run, mo
 
 
 def test_a_validation_that_a_signal_broke_off_is_made_up_for(new_run, monkeypatch):
-    run, run_model = new_run(), steps.run_model
+    run, run_model = new_run(), scoring.run_model
 
     def stopping(model, batch):
         if not model.training:
@@ -49,7 +49,7 @@ def test_a_validation_that_a_signal_broke_off_is_made_up_for(new_run, monkeypatc
         return run_model(model, batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(steps, "run_model", stopping)
+        patch.setattr(scoring, "run_model", stopping)
         assert main(run.arguments()) == 128 + signal.SIGTERM
     assert run.checkpoints() == [2, 3] and not run.records("valid_loss")
     assert_same_run(run.finish(), new_run("unbroken").finish())

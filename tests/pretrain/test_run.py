@@ -9,8 +9,9 @@ import yaml
 
 from engine.cli import main
 from engine.data.batches import Batches
-from engine.pretrain.config_files import load_config
-from engine.pretrain.steps import Stepper, micro_batches
+from engine.tasks import load_config
+from engine.tasks.masked_lm.task import MaskedLM
+from engine.training.steps import Stepper, micro_batches
 from tests.pretrain.runs import NO_DROPOUT, assert_same_run, before_micro_batch
 
 
@@ -124,8 +125,8 @@ def test_a_step_in_which_nothing_is_masked_gives_no_nan(new_run, monkeypatch, ne
 
 
 def scale_losses(monkeypatch, factor):
-    loss = Stepper._loss
-    monkeypatch.setattr(Stepper, "_loss", lambda *arguments: loss(*arguments) * factor[0])
+    loss = MaskedLM.loss
+    monkeypatch.setattr(MaskedLM, "loss", lambda *arguments: loss(*arguments) * factor[0])
 
 
 def test_an_fp16_overflow_is_skipped_and_counted(new_run, monkeypatch):
@@ -196,7 +197,7 @@ def test_nothing_in_a_step_waits_for_the_gpu(new_run, monkeypatch, graph):
     step = Stepper._step
 
     def strictly(self, *arguments):
-        torch.cuda.set_sync_debug_mode("error" if self._trainer.steps else "default")  # The first one captures.
+        torch.cuda.set_sync_debug_mode("error" if self.trainer.steps else "default")  # The first one captures.
         try:
             return step(self, *arguments)
         finally:

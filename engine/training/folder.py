@@ -61,11 +61,23 @@ class RunFolder:
                     if not existed and not any(self.path.iterdir()):
                         self.path.rmdir()
 
-    def adopt(self) -> None:
-        """From now on the files under the run's names count as its own. A start that fails never gets this far."""
+    @contextmanager
+    def new_template(self) -> Iterator[Path]:
+        """An empty folder to write it in. A start that is refused never gets this far."""
+        self._adopt()
+        shutil.rmtree(self.template, ignore_errors=True)  # of a start that never reached a checkpoint
+        with writing(self.template):
+            self.template.mkdir()
+            yield self.template
+            for path in files_under(self.template):
+                with path.open("rb") as file:
+                    sync(file)
+
+    def _adopt(self) -> None:
+        """From here on the files under the run's names count as its own."""
         if not self._is_adopted():
             with writing(self.path), self._mark.open("a") as mark:
-                mark.write("bert-engine pretrain writes in this folder.\n")
+                mark.write("bert-engine writes in this folder.\n")
                 sync(mark)
 
     def _lock(self, mark: int) -> None:
@@ -86,6 +98,10 @@ class RunFolder:
                 f"the run would overwrite {', '.join(taken)} in {self.path}, which it did not write; "
                 "choose another output"
             )
+
+
+def files_under(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from engine.data.disk import sync
-from engine.pretrain.folder import RunFolder, replacing, writing
+from engine.training.folder import RunFolder, replacing, writing
 
 _MOST_POINTS = 1000  # in a plotted curve; more are averaged, as drawing them all takes seconds
 

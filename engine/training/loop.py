@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
-from engine.data.batches import Batches
-from engine.pretrain.display import Display
-from engine.pretrain.folder import RunFolder
-from engine.pretrain.journal import Journal
-from engine.pretrain.metrics import Metrics
-from engine.pretrain.planning import Plan
-from engine.pretrain.signals import Stopped, StopRequests
-from engine.pretrain.steps import Stepper
 from engine.runtime.engine import Engine
 from engine.runtime.reports import Diverged
+from engine.training.display import Display
+from engine.training.folder import RunFolder
+from engine.training.journal import Journal
+from engine.training.metrics import Metrics
+from engine.training.planning import Plan
+from engine.training.signals import Stopped, StopRequests
+from engine.training.steps import Stepper, Validator
+from engine.training.task import Task
 
 _SECONDS_BETWEEN_PLOTS = 60
 
@@ -20,19 +21,21 @@ _SECONDS_BETWEEN_PLOTS = 60
 class Loop:
     """Every process runs it, and makes the same calls in the same order."""
 
-    def __init__(self, plan: Plan, trainer: Engine, stop: StopRequests, display: Display) -> None:
-        self._plan, self._trainer, self._display = plan, trainer, display
+    def __init__(self, plan: Plan, task: Task[Any], trainer: Engine, stop: StopRequests, display: Display) -> None:
+        self._plan, self._task, self._trainer, self._display = plan, task, trainer, display
         self._config, self._folder = plan.config, RunFolder(plan.config.output)
-        self._stepper = Stepper(plan.config, trainer, stop)
+        self._stepper = Stepper(task, trainer, stop)
+        most = plan.config.train.micro_batch_size
+        self._validator = Validator(trainer.module, trainer.world, trainer.evaluating, most, stop)
         self._metrics = trainer.world.on_all(self._open_metrics)
         self._journal = Journal(plan.config, trainer.device, display, self._metrics)
         self._saved_step, self._plotted_at = trainer.steps, time.monotonic()
 
-    def run(self, train: Batches, valid: Batches) -> None:
+    def run(self) -> None:
         """To the last step, of which there is then a checkpoint."""
         try:
             with self._display.training(self._trainer.steps, self._config.total_steps):
-                self._train(train, valid)
+                self._train()
             self._plot()
         except Stopped as stop:
             self._trainer.abandon_step()
@@ -48,17 +51,17 @@ class Loop:
             if self._metrics:
                 self._metrics.close()
 
-    def _train(self, train: Batches, valid: Batches) -> None:
+    def _train(self) -> None:
         intervals, journal = self._config.train, self._journal
         if self._owes_validation():
-            self._validate(valid)
-        with self._stepper.steps(train) as steps:
+            self._validate()
+        with self._stepper.steps() as steps:
             journal.restart_clock()
             for step in steps:
                 journal.add(step)
                 validates, saves = self._is_due(intervals.valid_every), self._is_due(intervals.checkpoint_every)
                 if validates:
-                    self._validate(valid)
+                    self._validate()
                 if saves:
                     self._save()
                 if validates or saves:
@@ -81,9 +84,11 @@ class Loop:
         done = self._trainer.world.any(bool(self._metrics and self._metrics.validated))
         return self._is_due(self._config.train.valid_every) and not done
 
-    def _validate(self, valid: Batches) -> None:
+    def _validate(self) -> None:
         self._journal.catch_up()
-        self._journal.add_validation(self._trainer.steps, self._stepper.validate(valid))
+        step, scores = self._trainer.steps, self._task.validate(self._validator)
+        self._display.say_of_step(step, self._task.describe_scores(scores.metrics))
+        self._journal.add_validation(step, scores.metrics)
 
     def _save(self) -> None:
         """Not while the loss is NaN: such checkpoints would push out the good ones."""

@@ -1,6 +1,6 @@
 """What a run shows: a progress bar on a terminal, and plain lines elsewhere."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 
@@ -41,10 +41,7 @@ class Display:
         if self._has_bar:
             self._bar.update(self._task, completed=step, description=status)
         else:
-            self.say(f"step {step}/{self._total}  {status}")
+            self.say_of_step(step, status)
 
-    def validation(self, step: int, results: Mapping[str, float]) -> None:
-        text = f"validation loss {results['valid_loss']:.4f}  masked-token accuracy {results['valid_accuracy']:.1%}"
-        if "valid_next_sentence_accuracy" in results:
-            text += f"  next-sentence accuracy {results['valid_next_sentence_accuracy']:.1%}"
+    def say_of_step(self, step: int, text: str) -> None:
         self.say(f"step {step}/{self._total}  {text}")

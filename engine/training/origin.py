@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from engine.data.files import name_some
-from engine.data.tokenizer import Tokenizer, load_tokenizer
+from engine.data.tokenizers import Tokenizer, load_tokenizer
 from engine.errors import UserError
 from engine.layer.config import TransformerConfig
 from engine.models.bert import Bert, BertConfig
 from engine.models.hf_weights import load_hugging_face
 from engine.models.pretrained import Pretrained
-from engine.pretrain.config import RunConfig
+from engine.training.config import C, RunConfig
 
 _DROPOUTS = ("attn_dropout_ratio", "hidden_dropout_ratio")
 _LAYER_KEYS = (
@@ -49,7 +49,7 @@ def digest_weights(source: Pretrained) -> str:
     return digest.hexdigest()
 
 
-def with_architecture(config: RunConfig, source: BertConfig | None) -> RunConfig:
+def with_architecture(config: C, source: BertConfig | None) -> C:
     """`config` with every size of the model spelled out. What was given must agree with `source`, but for dropout."""
     model = config.model
     if source is None:
@@ -114,11 +114,12 @@ def continued(config: RunConfig, source: BertConfig) -> BertConfig:
     return replace(source, layer=_layer_config(config), next_sentence=config.model.next_sentence)
 
 
-def new_model(config: BertConfig, seed: int) -> Bert:
-    """Drawn on the CPU, so that a seed gives the same model on every device."""
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """A model is drawn on the CPU, so that a seed gives the same one on every device."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return Bert(config)
+        yield
 
 
 def take_weights(model: Bert, source: Pretrained, report: Callable[[str], None]) -> dict[str, Tensor]:

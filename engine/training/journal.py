@@ -8,12 +8,12 @@ from collections.abc import Mapping
 
 import torch
 
-from engine.pretrain.clock import Moment
-from engine.pretrain.config import RunConfig
-from engine.pretrain.display import Display
-from engine.pretrain.metrics import Metrics
-from engine.pretrain.steps import QueuedStep
 from engine.runtime.reports import StepReport
+from engine.training.clock import Moment
+from engine.training.config import RunConfig
+from engine.training.display import Display
+from engine.training.metrics import Metrics
+from engine.training.steps import QueuedStep
 
 
 class Journal:
@@ -42,7 +42,6 @@ class Journal:
 
     def add_validation(self, step: int, results: Mapping[str, float]) -> None:
         self.is_diverging |= not math.isfinite(results["valid_loss"])
-        self._display.validation(step, results)
         if self._metrics:
             self._metrics.write({"step": step, **results})
 

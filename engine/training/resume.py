@@ -6,10 +6,10 @@ from typing import Any
 
 from engine.data.fingerprints import Fingerprints
 from engine.errors import UserError
-from engine.pretrain.config import RunConfig
-from engine.pretrain.folder import RunFolder
 from engine.runtime.checkpoint import DamagedCheckpoint, verify
 from engine.runtime.config import EngineConfig
+from engine.training.config import RunConfig
+from engine.training.folder import RunFolder
 
 NOTES_VERSION = 1
 
@@ -31,6 +31,10 @@ class Notes:
     config: dict[str, Any]  # every value as resolved, by dotted key
     fingerprints: Fingerprints
     source_weights: str | None  # the digest of those of `model.init_from`
+
+    @property
+    def task(self) -> str:
+        return self.config.get("task.name", "masked_lm")
 
     def as_json(self) -> dict[str, Any]:
         return {"version": NOTES_VERSION, **asdict(self)}

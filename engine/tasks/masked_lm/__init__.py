@@ -1,0 +1,1 @@
+"""Masked-LM pretraining, with next-sentence prediction as an option."""

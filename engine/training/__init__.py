@@ -1,0 +1,1 @@
+"""One run for any task: its config, loop, resuming, folder and logs."""
