@@ -20,8 +20,10 @@ namespace {
 
 using Vector = at::vec::Vectorized<float>;
 
-constexpr int kBlock = 144;  // queries
-constexpr int kTile = 16;    // the side of a dropout tile
+constexpr int kTile = 16;  // the side of a dropout tile
+
+// How many queries go together. Their scores span a window and that many keys more, so a narrow one takes fewer.
+int block_of(const Band& band) { return band.left <= 128 ? 48 : 144; }
 
 struct Matrix {
   float* data;
@@ -69,6 +71,7 @@ class Head {
   int sequence, index;
   Span span;
   Matrix q, k, v;
+  Range keys;  // the columns of the last `scores`
 
   void load(int64_t task) {
     sequence = task / problem_.heads, index = task % problem_.heads, span = problem_.sequences[sequence];
@@ -94,22 +97,27 @@ class Head {
 
   // The masked scores of the block of queries from `first` on, over the keys that any of them sees.
   Matrix scores(int first) {
-    const int rows = std::min(kBlock, span.length - first), keys = problem_.causal ? first + rows : span.length;
-    const Matrix result = scores_.shaped(rows, keys);
-    multiply(q.slice(first, rows).plain(), k.slice(0, keys).transposed(), result, problem_.scale);
+    const int rows = std::min(block_of(problem_.band), span.length - first);
+    keys = problem_.band.keys_of(first, rows, span.length).aligned(kTile);
+    const Matrix result = scores_.shaped(rows, keys.size());
+    multiply(q.slice(first, rows).plain(), at_keys(k).transposed(), result, problem_.scale);
     for (int row = 0; row < rows; ++row) {
-      if (problem_.bias.values.data) add_bias(first + row, keys, result[row]);
-      if (problem_.causal) std::fill(result[row] + first + row + 1, result[row] + keys, -INFINITY);
+      if (problem_.bias.values.data) add_bias(first + row, result[row]);
+      const Range seen = problem_.band.keys_of(first + row, 1, span.length);
+      std::fill_n(result[row], seen.begin - keys.begin, -INFINITY);
+      std::fill_n(result[row] + (seen.end - keys.begin), keys.end - seen.end, -INFINITY);
     }
     return result;
   }
 
+  Matrix at_keys(const Matrix& by_token) const { return by_token.slice(keys.begin, keys.size()); }
+
   // What dropout multiplies each probability of `query` by. A block's queries must be asked for in order.
-  const float* dropout_factors(int query, int keys) {
-    const int tiles = ceil_div(keys, kTile);
-    float* factors = factors_.shaped(1, keys).data;
+  const float* dropout_factors(int query) {
+    const int tiles = ceil_div(keys.size(), kTile);
+    float* factors = factors_.shaped(1, keys.size()).data;
     const Dropout dropout = problem_.dropout;
-    if (!dropout.key) return std::fill_n(factors, keys, 1.f) - keys;
+    if (!dropout.key) return std::fill_n(factors, keys.size(), 1.f) - keys.size();
     if (query % kTile == 0) draw(query / kTile, tiles);
     for (int tile = 0; tile < tiles; ++tile) {
       const uint32_t* words = &words_[8 * tile + word_in_tile(query, 0)];
@@ -128,14 +136,15 @@ class Head {
     return (int64_t(span.first + row) * parts + part) * problem_.hidden() + int64_t(index) * problem_.head_size;
   }
 
-  void add_bias(int query, int keys, float* scores) {
+  void add_bias(int query, float* scores) {
     const ScoreBias& bias = problem_.bias;
-    const int64_t start = bias.row(sequence, index, query);
-    const float* row = cpu::read(bias.values, start, bias.key_stride ? keys : 1, bias_.shaped(1, keys).data);
+    const int64_t start = bias.row(sequence, index, query) + keys.begin * bias.key_stride;
+    const int count = keys.size();
+    const float* row = cpu::read(bias.values, start, bias.key_stride ? count : 1, bias_.shaped(1, count).data);
     if (bias.key_stride) {
-      for (int key = 0; key < keys; ++key) scores[key] += masked_or(row[key]);
+      for (int key = 0; key < count; ++key) scores[key] += masked_or(row[key]);
     } else {
-      for (int key = 0; key < keys; ++key) scores[key] += masked_or(row[0]);
+      for (int key = 0; key < count; ++key) scores[key] += masked_or(row[0]);
     }
   }
 
@@ -143,10 +152,12 @@ class Head {
     words_.resize(8 * key_tiles);
     const Dropout dropout = problem_.dropout;
     const uint64_t key = *dropout.key;
-    const int head = index, first = span.first;
+    const int head = index, first = span.first, key_tile = keys.begin / kTile;
     uint32_t* words = words_.data();
 #pragma omp simd
-    for (int w = 0; w < 8 * key_tiles; ++w) words[w] = attention_keep_word(dropout, key, head, first, query_tile, 0, w);
+    for (int w = 0; w < 8 * key_tiles; ++w) {
+      words[w] = attention_keep_word(dropout, key, head, first, query_tile, key_tile, w);
+    }
   }
 
   const AttentionProblem& problem_;
@@ -184,7 +195,7 @@ float dot(const float* a, const float* b, int64_t count) {
 void AttentionForward::on_cpu() const {
   for_each_head(problem, [this, buffer = Buffer()](Head& head) mutable {
     const Matrix result = buffer.shaped(head.span.length, problem.head_size);
-    for (int first = 0; first < head.span.length; first += kBlock) {
+    for (int first = 0; first < head.span.length; first += block_of(problem.band)) {
       const Matrix p = head.scores(first);
       for (int row = 0; row < p.rows; ++row) {
         float* scores = p[row];
@@ -193,10 +204,10 @@ void AttentionForward::on_cpu() const {
         exponentiate(scores, p.columns, top == -INFINITY ? 0 : top);
         const float total = at::vec::reduce_all<float>(std::plus<Vector>(), scores, p.columns);
         log_sum_exp[head.statistic(first + row)] = total == 0 ? INFINITY : top + std::log(total);
-        const float *factors = head.dropout_factors(first + row, p.columns), share = total == 0 ? 0 : 1 / total;
+        const float *factors = head.dropout_factors(first + row), share = total == 0 ? 0 : 1 / total;
         for (int64_t key = 0; key < p.columns; ++key) scores[key] *= factors[key] * share;
       }
-      multiply(p.plain(), head.v.slice(0, p.columns).plain(), result.slice(first, p.rows));
+      multiply(p.plain(), head.at_keys(head.v).plain(), result.slice(first, p.rows));
     }
     head.scatter(result, output, 0, 1);
   });
@@ -215,16 +226,16 @@ void AttentionBackward::on_cpu() const {
       return matrix;
     };
     const Matrix d_q = zeros(buffers.d_qkv[0]), d_k = zeros(buffers.d_qkv[1]), d_v = zeros(buffers.d_qkv[2]);
-    for (int first = 0; first < length; first += kBlock) {
+    for (int first = 0; first < length; first += block_of(problem.band)) {
       const Matrix p = head.scores(first), d_s = buffers.d_scores.shaped(p.rows, p.columns);
       const int64_t keys = p.columns;
-      multiply(d_out.slice(first, p.rows).plain(), head.v.slice(0, keys).transposed(), d_s);
+      multiply(d_out.slice(first, p.rows).plain(), head.at_keys(head.v).transposed(), d_s);
       for (int row = 0; row < p.rows; ++row) {
         float *probability = p[row], *gradient = d_s[row];
         exponentiate(probability, keys, log_sum_exp[head.statistic(first + row)]);
         // Far from zero, the rounding of the log-sum-exp leaves a row that does not add up to 1.
         const float total = at::vec::reduce_all<float>(std::plus<Vector>(), probability, keys);
-        const float *factors = head.dropout_factors(first + row, keys), share = total == 0 ? 0 : 1 / total;
+        const float *factors = head.dropout_factors(first + row), share = total == 0 ? 0 : 1 / total;
         for (int64_t key = 0; key < keys; ++key) gradient[key] *= factors[key], probability[key] *= share;
         const float mean = dot(probability, gradient, keys);
 #pragma omp simd
@@ -233,11 +244,11 @@ void AttentionBackward::on_cpu() const {
           probability[key] *= factors[key];
         }
         const int64_t side = problem.sequences.max_length, plane = int64_t(head.sequence) * problem.heads + head.index;
-        if (d_scores) std::copy_n(gradient, keys, d_scores + (plane * side + first + row) * side);
+        if (d_scores) std::copy_n(gradient, keys, d_scores + (plane * side + first + row) * side + head.keys.begin);
       }
-      multiply(p.transposed(), d_out.slice(first, p.rows).plain(), d_v.slice(0, keys), 1, true);
-      multiply(d_s.transposed(), head.q.slice(first, p.rows).plain(), d_k.slice(0, keys), problem.scale, true);
-      multiply(d_s.plain(), head.k.slice(0, keys).plain(), d_q.slice(first, p.rows), problem.scale);
+      multiply(p.transposed(), d_out.slice(first, p.rows).plain(), head.at_keys(d_v), 1, true);
+      multiply(d_s.transposed(), head.q.slice(first, p.rows).plain(), head.at_keys(d_k), problem.scale, true);
+      multiply(d_s.plain(), head.at_keys(head.k).plain(), d_q.slice(first, p.rows), problem.scale);
     }
     head.scatter(d_q, d_qkv, 0, 3), head.scatter(d_k, d_qkv, 1, 3), head.scatter(d_v, d_qkv, 2, 3);
   });

@@ -59,6 +59,11 @@ struct Block {
     return int64_t(head) * problem.sequences.tokens + span.first + query;
   }
 
+  // What this block's rows meet: the keys that its queries see, or the queries that see its keys.
+  __device__ Range others(bool of_keys) const {
+    return (of_keys ? problem.band.transposed() : problem.band).keys_of(first_row, kSide, span.length).aligned(kSide);
+  }
+
   // sum += left^T right, over their first `depth` rows.
   __device__ void accumulate(Patch& sum, int depth) const {
     __syncthreads();
@@ -105,7 +110,7 @@ struct Block {
   }
 
   __device__ float score(float dot, int query, int key) const {
-    if (query >= span.length || key >= span.length || (problem.causal && key > query)) return -INFINITY;
+    if (query >= span.length || key >= span.length || !problem.band.sees(query, key)) return -INFINITY;
     const ScoreBias& bias = problem.bias;
     if (!bias.values.data) return __fmul_rn(dot, problem.scale);
     return fmaf(dot, problem.scale,
@@ -132,11 +137,11 @@ __global__ void __launch_bounds__(kThreads) attention_forward(const __grid_const
   const Rows<T> q = block.rows(args.problem.qkv, 0, 3), k = block.rows(args.problem.qkv, 1, 3);
   const Rows<T> v = block.rows(args.problem.qkv, 2, 3);
   const int query = block.first_row + patch_row();
-  const int keys = args.problem.causal ? min(block.span.length, block.first_row + kSide) : block.span.length;
+  const Range keys = block.others(false);
 
   Patch output = {};
   float top[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY}, total[4] = {};
-  for (int first = 0; first < keys; first += kSide) {
+  for (int first = keys.begin; first < keys.end; first += kSide) {
     Patch p, factors;
     block.dots(p, q, k, first);
     block.dropout_factors(factors, query, first + patch_column());
@@ -189,11 +194,10 @@ __global__ void __launch_bounds__(kThreads) attention_backward(const __grid_cons
   if (block.first_row >= length) return;
   const Rows<T> q = block.rows(problem.qkv, 0, 3), k = block.rows(problem.qkv, 1, 3), v = block.rows(problem.qkv, 2, 3);
   const Rows<T> d_output = block.rows(args.d_output);
-  const int begin = problem.causal && of_keys ? block.first_row : 0;
-  const int end = problem.causal && !of_keys ? min(length, block.first_row + kSide) : length;
+  const Range others = block.others(of_keys);
 
   Patch d_own = {}, d_v = {};
-  for (int first = begin; first < end; first += kSide) {
+  for (int first = others.begin; first < others.end; first += kSide) {
     const int own = block.first_row + patch_row(), other = first + patch_column();
     Patch p, d_s, factors;
     block.dots(p, of_keys ? k : q, of_keys ? q : k, first);

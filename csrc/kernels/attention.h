@@ -3,26 +3,11 @@
 
 #include <cmath>
 
+#include "kernels/band.h"
 #include "kernels/dropout.h"
+#include "kernels/sequences.h"
 
 namespace engine::kernels {
-
-struct Span {
-  int first, length;
-};
-
-struct Sequences {
-  const int32_t* offsets;  // [count + 1]; null where all have `max_length`
-  int count, max_length, tokens;
-
-  // Clamped, so that no value in `offsets` leads outside the tokens.
-  HOST_DEVICE Span operator[](int i) const {
-    if (!offsets) return {i * max_length, max_length};
-    const int first = clamp(offsets[i], 0, tokens);
-    return {first, clamp(clamp(offsets[i + 1], first, tokens) - first, 0, max_length)};
-  }
-  static HOST_DEVICE int clamp(int value, int low, int high) { return value < low ? low : value > high ? high : value; }
-};
 
 // Added to the scores.
 struct ScoreBias {
@@ -44,7 +29,7 @@ struct AttentionProblem {
   int heads, head_size;
   float scale;
   ScoreBias bias;
-  bool causal;
+  Band band;
   Dropout dropout;
 
   HOST_DEVICE int64_t hidden() const { return int64_t(heads) * head_size; }

@@ -33,7 +33,7 @@ bool is_exactly(const c10::SymInt& size, int64_t value) { return size.maybe_as_i
 ops::Batch Call::checked_batch(const LayerConfig& config) const {
   check_input(x, config.hidden_size, cu_seqlens.has_value());
   if (!cu_seqlens) {
-    ops::Batch batch{x.size(0), x.size(1), {}, {}, causal};
+    ops::Batch batch{x.size(0), x.size(1), {}, {}, Band::of(causal, {})};
     if (!bias) return batch;
     check_bias(*bias, batch, config.heads, x.device());
     batch.bias = bias->stride(3) > 1 ? bias->detach().contiguous() : *bias;  // kernels read a query's keys in one piece
@@ -45,7 +45,7 @@ ops::Batch Call::checked_batch(const LayerConfig& config) const {
                     "cu_seqlens must be [sequences + 1] of torch.int32 on ", x.device(), "; got ", cu_seqlens->sizes(),
                     " of ", ops::name_of(cu_seqlens->scalar_type()), " on ", cu_seqlens->device());
   TORCH_CHECK_VALUE(max_seqlen >= (x.size(0) > 0), "max_seqlen must be positive; got ", max_seqlen);
-  return {cu_seqlens->numel() - 1, std::min(max_seqlen, x.size(0)), cu_seqlens->contiguous(), {}, causal};
+  return {cu_seqlens->numel() - 1, std::min(max_seqlen, x.size(0)), cu_seqlens->contiguous(), {}, Band::of(causal, {})};
 }
 
 ops::AttentionChoice Call::choose_attention(const LayerConfig& config) const {

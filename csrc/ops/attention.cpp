@@ -22,7 +22,7 @@ kernels::AttentionProblem problem_of(const Tensor& qkv, const Attention& attenti
           head_size,
           float(1 / std::sqrt(head_size)),
           {values(batch.bias), stride(0), stride(1), stride(2), stride(3)},
-          batch.causal,
+          batch.band,
           attention.dropout};
 }
 
@@ -83,6 +83,7 @@ AttentionChoice choose_attention(const AttentionKind& kind) {
     return {Path::flash,
             "library (FlashAttention-2), since the Hopper kernel needs an sm_90 GPU and a head size up to 128"};
   }
+  if (kind.windowed) return {Path::general, "general, since no library kernel has a window with fp32 or a mask"};
   // With cu_seqlens, the efficient kernels' forward and backward draw different dropout masks.
   if (kind.packed) return {Path::general, "general, since no library kernel packs fp32 or a head size above 192"};
   return {Path::efficient, "library (memory-efficient), for fp32, a mask or bias, or a head size above 192"};

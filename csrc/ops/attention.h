@@ -1,6 +1,7 @@
 // Self-attention on packed QKV. One op, with several paths behind it; none keeps the scores or a dropout mask.
 #pragma once
 
+#include "kernels/band.h"
 #include "kernels/dropout.h"
 #include "support/context.h"
 
@@ -12,7 +13,7 @@ struct Batch {
   int64_t max_length = 0;
   Tensor cu_seqlens;  // [sequences + 1], int32; undefined where every sequence has max_length
   Tensor bias;        // added to the scores; broadcasts to [sequences, heads, max_length, max_length]; may be undefined
-  bool causal = false;
+  Band band;
 };
 
 enum class AttentionPath { general, flash, efficient, hopper };
@@ -26,6 +27,7 @@ struct AttentionKind {
   int64_t head_size;
   bool empty, packed;
   enum Bias { none, per_key, general, learned } bias;  // `learned` wants a gradient
+  bool windowed = false;
 };
 
 struct AttentionChoice {

@@ -34,6 +34,11 @@ struct Operands {
 
   bool packed() const { return batch.cu_seqlens.defined(); }
 
+  bool causal() const { return batch.band.is_causal(); }
+  std::optional<int64_t> reach(int keys) const {
+    return batch.band.has_window() ? std::optional<int64_t>(keys) : std::nullopt;
+  }
+
   Tensor by_head(const Tensor& matrix) const {
     const Tensor split = matrix.unflatten(1, {attention.heads, -1});
     return packed() ? split : split.unflatten(0, {batch.sequences, batch.max_length});
@@ -73,11 +78,12 @@ Attended library_attention(const Tensor& qkv, const Attention& attention) {
   if (attention.path == AttentionPath::flash) {
     const auto offsets = in.packed() ? std::optional(batch.cu_seqlens) : std::nullopt;
     const auto [output, log_sum_exp, seed, unused, no_mask] = at::_flash_attention_forward(
-        in.q, in.k, in.v, offsets, offsets, batch.max_length, batch.max_length, in.dropout_rate, batch.causal, false);
+        in.q, in.k, in.v, offsets, offsets, batch.max_length, batch.max_length, in.dropout_rate, in.causal(), false, {},
+        in.reach(batch.band.left), in.reach(batch.band.right));
     return attended(output, log_sum_exp, seed.view(at::kLong));
   }
-  const auto [output, log_sum_exp, seed, offset, queries, keys] = at::_efficient_attention_forward(
-      in.q, in.k, in.v, in.bias(), {}, {}, {}, {}, in.dropout_rate, batch.causal, true);
+  const auto [output, log_sum_exp, seed, offset, queries, keys] =
+      at::_efficient_attention_forward(in.q, in.k, in.v, in.bias(), {}, {}, {}, {}, in.dropout_rate, in.causal(), true);
   return attended(output, log_sum_exp, in.dropout_rate > 0 ? at::stack({seed, offset}) : at::zeros({2}, at::kLong));
 }
 
@@ -91,12 +97,13 @@ AttentionGradients library_attention_gradient(const Tensor& d_output, const Tens
   if (attention.path == AttentionPath::flash) {
     std::tie(d_q, d_k, d_v) = at::_flash_attention_backward(
         d_out, in.q, in.k, in.v, output, log_sum_exp, batch.cu_seqlens, batch.cu_seqlens, batch.max_length,
-        batch.max_length, in.dropout_rate, batch.causal, seed.view(at::kUInt64), seed.view(at::kUInt64));
+        batch.max_length, in.dropout_rate, in.causal(), seed.view(at::kUInt64), seed.view(at::kUInt64), {},
+        in.reach(batch.band.left), in.reach(batch.band.right));
   } else {
     std::tie(d_q, d_k, d_v, d_bias) = at::_efficient_attention_backward(
         d_out, in.q, in.k, in.v, in.bias(), output, {}, {}, batch.max_length, batch.max_length, log_sum_exp,
-        in.dropout_rate, seed[0], seed[1], batch.causal, bias_wanted);
-    if (bias_wanted && batch.causal) d_bias = d_bias.tril();  // torch leaves the tiles that it skips unwritten
+        in.dropout_rate, seed[0], seed[1], in.causal(), bias_wanted);
+    if (bias_wanted && in.causal()) d_bias = d_bias.tril();  // torch leaves the tiles that it skips unwritten
   }
   Tensor d_qkv = context.take(qkv.sizes(), qkv.scalar_type());
   const auto flat = [&](const Tensor& part) { return part.reshape({qkv.size(0), -1}); };

@@ -1,5 +1,5 @@
-// A block takes up to 512 queries of one head through all the keys, 128 at a time. dQ then stays on the chip, which
-// needs no atomics and no pass before or after, and repeats bit for bit. Its warpgroups have three roles:
+// A block takes up to 512 queries of one head through the keys that they see, 128 at a time. dQ then stays on the chip,
+// which needs no atomics and no pass before or after, and repeats bit for bit. Its warpgroups have three roles:
 //
 //   one feeds the others: it loads K and V, streams Q and dO past them, draws the dropout masks, and prepares each
 //     query's two statistics (attention_backward_feed.cuh);
@@ -9,7 +9,8 @@
 //
 // The key owners set the pace, by the latency of their instructions, so all that can be done elsewhere is.
 // Heads above 64 leave room for half as many queries, and for one key owner.
-// A longer sequence has several runs of queries. They pass their dK and dV on through global memory, in order.
+// A longer sequence has several runs of queries. Those that see the same keys pass their dK and dV on through global
+// memory, from the last run to the first: under a window, a run begins with the keys that the run before it ends with.
 #pragma once
 
 #include "cuda/sm90/attention_dropout.cuh"
@@ -28,8 +29,14 @@ struct Sizes {
   static __device__ int query_tiles(const Item& item) {
     return min(kQueryTiles, (item.length - item.first_query + kSide - 1) / kSide);
   }
-  static __device__ int keys_seen(const kernels::AttentionProblem& problem, const Item& item) {
-    return problem.causal ? min(item.length, item.first_query + kRunLength) : item.length;
+  static __device__ Range keys_seen(const Band& band, const Item& item) {
+    return band.keys_of(item.first_query, kRunLength, item.length).aligned(kSide);
+  }
+  // The item's tiles of queries that see any of `count` keys from `key` on. Both ends only grow with `key`.
+  static __device__ Range tiles_seeing(const Band& band, const Item& item, int key, int count = kKeysAtOnce) {
+    const Range queries = band.queries_of(key, count, item.length);
+    const int end = key < item.length ? min(kQueryTiles, (queries.end - item.first_query + kSide - 1) >> 6) : 0;
+    return {max(0, (queries.begin - item.first_query) >> 6), end};
   }
 };
 

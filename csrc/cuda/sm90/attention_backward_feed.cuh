@@ -42,13 +42,16 @@ class Feeder {
       shared_.items.wait_full(items_);
       const Item& item = shared_.item[items_.slot()];
       if (item.length == 0) return;
-      for (int key = 0; key < S::keys_seen(problem_, item); key += S::kKeysAtOnce) {
+      int met = 0;  // tiles of queries
+      for (int key = S::keys_seen(problem_.band, item).begin; key < S::keys_seen(problem_.band, item).end;
+           key += S::kKeysAtOnce) {
         if (loads) load_keys(item, key);
-        for (int query = item.first_query; query < min(item.length, item.first_query + S::kRunLength);
-             query += kSide, ++queries_) {
+        const Range tiles = S::tiles_seeing(problem_.band, item, key);
+        for (int tile = tiles.begin; tile < tiles.end; ++tile, ++queries_) {
+          const int query = item.first_query + tile * kSide;
+          const bool first_visit = tile == met, prepares = first_visit && warp_ < kStatisticsWarps;
           shared_.queries.wait_empty(queries_);
-          if (loads) load_queries(item, query, key == 0);
-          const bool prepares = key == 0 && warp_ < kStatisticsWarps;
+          if (loads) load_queries(item, query, first_visit);
           if (prepares) request_log_sum_exp(item, query);
           if constexpr (drops) {
             UNROLLED(group, S::kKeyGroups) {
@@ -58,7 +61,7 @@ class Feeder {
           }
           shared_.queries.full(queries_).arrive();
           if (prepares) prepare_statistics();
-          if (key == 0) ++residents_;
+          if (first_visit) ++residents_, ++met;
         }
       }
       shared_.items.release(items_);

@@ -6,18 +6,19 @@
 
 namespace engine::sm90::backward {
 
-// Adds what the earlier runs of a long sequence found for the warp's keys. False if a later run is to finish them.
+// Adds what the runs after this one found for the warp's keys. False if a run before it is to finish them.
 template <int strips>
 __device__ __forceinline__ bool relay(const Parameters& p, const Item& item, int key, int strip, Accumulator& d_k,
                                       Accumulator& d_v) {
   using S = Sizes<strips>;
   if (item.length <= S::kRunLength || key >= item.length) return true;
-  const int earlier = item.first_query / S::kRunLength - (p.args.problem.causal ? key / S::kRunLength : 0);
+  const Range queries = p.args.problem.band.queries_of(key / kSide * kSide, kSide, item.length);
+  const int earlier = (queries.end - 1 - item.first_query) / S::kRunLength;
   const int64_t index =
       (int64_t(item.head) * p.relays_per_head + item.first_token / 16 + item.sequence + key / 16) * strips + strip;
   const auto values = [&](int i) { return i < 8 ? d_k.at + 4 * i : d_v.at + 4 * (i - 8); };
   if (earlier) {
-    // The run before was drawn before this one, by a block that is running, so this wait ends.
+    // Those runs were drawn before this one, by blocks that are running, so this wait ends.
     for (int count = 0; count < earlier;) {
       asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(count) : "l"(p.relay_counts + index) : "memory");
     }
@@ -27,7 +28,7 @@ __device__ __forceinline__ bool relay(const Parameters& p, const Item& item, int
       values(i)[0] += sum.x, values(i)[1] += sum.y, values(i)[2] += sum.z, values(i)[3] += sum.w;
     }
   }
-  if (item.first_query + S::kRunLength >= item.length) return true;
+  if (queries.begin >= item.first_query) return true;
   UNROLLED(i, 16)
     __stcg(&p.relays[index].values[i][lane()], make_float4(values(i)[0], values(i)[1], values(i)[2], values(i)[3]));
   __syncwarp();
@@ -49,10 +50,17 @@ class KeyOwner {
       const Item& item = shared_.item[items_.slot()];
       if (item.length == 0) return;
       UNROLLED(s, strips) d_v_sums(s) = {};
-      for (int key = group_ * kSide; key - group_ * kSide < S::keys_seen(problem_, item);
-           key += S::kKeysAtOnce, ++keys_) {
+      for (int first = S::keys_seen(problem_.band, item).begin; first < S::keys_seen(problem_.band, item).end;
+           first += S::kKeysAtOnce, ++keys_) {
+        const Range all = S::tiles_seeing(problem_.band, item, first);
+        const Range own = S::tiles_seeing(problem_.band, item, first + group_ * kSide, kSide);
         shared_.keys.wait_full(keys_);
-        key < item.length ? take_keys(item, key + 16 * warp_) : stand_by(item);
+        if (own.size() > 0) {
+          take_keys(item, first + group_ * kSide + 16 * warp_, own, all);
+        } else {
+          shared_.keys.release(keys_);
+          stand_by(all.size());
+        }
       }
       residents_ = residents_ + S::query_tiles(item);
       write_bias_partials(item);
@@ -63,10 +71,10 @@ class KeyOwner {
  private:
   __device__ float2& d_v_sums(int strip) { return shared_.d_v_sums[items_.slot()][strip][4 * group_ + warp_][lane()]; }
 
-  // The sequence ends before this group's keys.
-  __device__ __forceinline__ void stand_by(const Item& item) {
-    shared_.keys.release(keys_);
-    for (int tile = S::query_tiles(item); tile > 0; --tile, ++queries_, ++scores_) {
+  // Lets tiles of queries pass that see only the other group's keys.
+  __device__ __forceinline__ void stand_by(int tiles) {
+#pragma unroll 1
+    for (; tiles > 0; --tiles, ++queries_, ++scores_) {
       shared_.queries.wait_full(queries_);
       shared_.queries.release(queries_);
       shared_.scores.wait_empty(scores_);
@@ -74,8 +82,8 @@ class KeyOwner {
     }
   }
 
-  // `key` is the warp's first.
-  __device__ __forceinline__ void take_keys(const Item& item, int key) {
+  // `key` is the warp's first. Of `all` the tiles of queries that pass by, those of `own` see the group's keys.
+  __device__ __forceinline__ void take_keys(const Item& item, int key, Range own, Range all) {
     // K and V move to registers where there is room, which lets the next ones load meanwhile.
     const auto held = [&](Tile(&tiles)[strips]) -> decltype(auto) {
       if constexpr (strips == 1) {
@@ -87,7 +95,7 @@ class KeyOwner {
     auto &&k = held(shared_.k[group_]), &&v = held(shared_.v[group_]);
     if constexpr (strips == 1) shared_.keys.release(keys_);
     const float bias[2] = {key_bias(problem_, item, key + lane() / 4), key_bias(problem_, item, key + lane() / 4 + 8)};
-    const bool masked = problem_.causal || __any_sync(cuda::kWholeWarp, bias[0] != 0 || bias[1] != 0);
+    const bool biased = __any_sync(cuda::kWholeWarp, bias[0] != 0 || bias[1] != 0);
     Strips<strips> d_k, d_v;
     Accumulator scores, d_weights;
     d_k.clear(), d_v.clear();
@@ -100,20 +108,25 @@ class KeyOwner {
       begin_products();
       row_dots<T>(d_weights, v, shared_.d_output[queries_.slot()]);
       commit_products();
-      if (key < S::kKeysAtOnce) shared_.residents.wait_full(residents_ + tile);
+      shared_.residents.wait_full(residents_ + tile);
       wait_products<1>(scores);
-      if (masked) mask_scores(scores, bias, key - item.first_query - tile * kSide);
+      if (biased) {
+        UNROLLED(i, 32) scores.at[i] += bias[Accumulator::half(i)];
+      }
+      if (!problem_.band.is_full())
+        hide_outside(problem_.band.transposed(), item.first_query + tile * kSide - key, scores);
       const float* log_sum_exp = shared_.statistics[(residents_ + tile).slot()].log_sum_exp;
       UNROLLED(i, 32) scores.at[i] = exp2_fast(fmaf(scores.at[i], problem_.scale * kLog2e, -of_query(log_sum_exp, i)));
       wait_products(d_weights);
     };
 
+    stand_by(own.begin - all.begin);
     shared_.queries.wait_full(queries_);
     if constexpr (strips == 1) k.pin(), v.pin();
     begin_products();
     start_scores(queries_);
-    find_probabilities(0);
-    for (int tile = 0, tiles = S::query_tiles(item);;) {
+    find_probabilities(own.begin);
+    for (int tile = own.begin;;) {
       differentiate_softmax(scores, d_weights, shared_.statistics[(residents_ + tile).slot()].row_dot);
       Operand weights = rounded<T>(scores), d_scores = rounded<T>(d_weights);
       weights.pin(), d_scores.pin(), d_k.pin(), d_v.pin();
@@ -125,7 +138,7 @@ class KeyOwner {
         add_product<T>(d_k, d_scores, shared_.q[used.slot()]);
         commit_products();
       };
-      if (++tile == tiles) {
+      if (++tile == own.end) {
         if constexpr (strips > 1) shared_.keys.release(keys_);
         start_gradients();
         hand_on(d_scores);
@@ -142,6 +155,7 @@ class KeyOwner {
       shared_.queries.release(used);
       find_probabilities(tile);
     }
+    stand_by(all.end - own.end);
     UNROLLED(s, strips) {
       if (relay<strips>(p_, item, key, s, d_k.strip[s], d_v.strip[s]))
         write_gradients(item, key, s, d_k.strip[s], d_v.strip[s]);
@@ -177,15 +191,6 @@ class KeyOwner {
     publish_shared();
     shared_.scores.full(scores_).arrive();
     ++scores_;
-  }
-
-  // `lead` is the warp's first key less the tile's first query.
-  __device__ __forceinline__ void mask_scores(Accumulator& scores, const float (&bias)[2], int lead) const {
-    const int hidden_before = problem_.causal ? lead + lane() / 4 - lane() % 4 * 2 : -kSide;
-    UNROLLED(i, 32) {
-      const int half = Accumulator::half(i);
-      scores.at[i] = Accumulator::column(i) - 8 * half < hidden_before ? -INFINITY : scores.at[i] + bias[half];
-    }
   }
 
   __device__ __forceinline__ void write_gradients(const Item& item, int key, int strip, const Accumulator& d_k,

@@ -40,29 +40,40 @@ __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared<
     const Item& item = shared.item[turn.slot()];
     if (item.length == 0) return;
     float bias_sums[strips][2] = {};
-    for (int key = 0; key < S::keys_seen(problem, item); key += S::kKeysAtOnce, ++keys) {
+    const Range seen = S::keys_seen(problem.band, item);
+    for (int key = seen.begin, met = 0; key < seen.end; key += S::kKeysAtOnce, ++keys) {
+      const Range tiles = S::tiles_seeing(problem.band, item, key);
+      const int next = key + S::kKeysAtOnce;
+      const int finished = next < seen.end ? S::tiles_seeing(problem.band, item, next).begin : tiles.end;
+      Range of_group[S::kKeyGroups];
+      UNROLLED(group, S::kKeyGroups) of_group[group] = S::tiles_seeing(problem.band, item, key + group * kSide, kSide);
       shared.keys.wait_full(keys);
       Operand k[S::kKeyGroups][strips];
       UNROLLED(group, S::kKeyGroups)
         UNROLLED(s, strips) k[group][s] = load_transposed(shared.k[group][s], warp);
       shared.keys.release(keys);
-      for (int tile = 0; tile < S::query_tiles(item); ++tile, ++scores) {
+      for (int tile = tiles.begin; tile < tiles.end; ++tile, ++scores) {
         UNROLLED(s, strips) {
           StoredSums& stored = shared.resident[(residents + tile).slot()].d_q[s][warp];
           Accumulator d_q;
-          key == 0 ? d_q.clear() : load_sums(d_q, stored);
+          tile >= met ? d_q.clear() : load_sums(d_q, stored);
           if (s == 0) shared.scores.wait_full(scores);
           d_q.pin();
           UNROLLED(group, S::kKeyGroups) k[group][s].pin();
-          const auto add_groups = [&](int groups) {
+          const auto add_groups = [&](int first, int count) {
             begin_products();
-            UNROLLED(group, groups) add_product<T>(d_q, k[group][s], shared.d_scores[scores.slot()][group]);
+            UNROLLED(i, count) add_product<T>(d_q, k[first + i][s], shared.d_scores[scores.slot()][first + i]);
             commit_products();
             wait_products(d_q);
           };
-          S::kKeyGroups > 1 && key + kSide < item.length ? add_groups(S::kKeyGroups) : add_groups(1);
+          constexpr int kLast = S::kKeyGroups - 1;
+          if (kLast == 0 || !of_group[kLast].holds(tile)) {
+            add_groups(0, 1);
+          } else {
+            of_group[0].holds(tile) ? add_groups(0, S::kKeyGroups) : add_groups(kLast, 1);
+          }
           if (s == strips - 1) shared.scores.release(scores);
-          if (key + S::kKeysAtOnce < S::keys_seen(problem, item)) {
+          if (tile >= finished) {
             store_sums(d_q, stored);
             continue;
           }
@@ -73,6 +84,7 @@ __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared<
           if (s == strips - 1) publish_shared(), shared.residents.release(residents + tile);
         }
       }
+      met = tiles.end;
     }
     UNROLLED(s, strips)
       UNROLLED(half, 2) {

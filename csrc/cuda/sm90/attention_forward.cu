@@ -34,8 +34,9 @@ struct Shared {
   TeamState state[kTeams];
 };
 
-__device__ int keys_seen(const kernels::AttentionProblem& problem, const Item& item) {
-  return problem.causal ? min(item.length, item.first_query + kRunLength) : item.length;
+// The keys of the tiles that `count` queries from `first` on visit.
+__device__ Range keys_seen(const kernels::AttentionProblem& problem, const Item& item, int first, int count) {
+  return problem.band.keys_of(first, count, item.length).aligned(kSide);
 }
 
 template <int strips>
@@ -54,7 +55,8 @@ __device__ __forceinline__ void load(const Parameters& p, TeamTiles<strips>& til
       p.qkv.load(tiles.q[queries.slot()][group], item.span(), item.first_query + group * kSide, item.head,
                  state.queries.full(queries));
     }
-    for (int key = 0, end = keys_seen(problem, item); key < end; key += kSide, ++keys) {
+    const Range loaded = keys_seen(problem, item, item.first_query, kRunLength);
+    for (int key = loaded.begin; key < loaded.end; key += kSide, ++keys) {
       state.keys.wait_empty(keys);
       Barrier& full = state.keys.full(keys);
       if (problem.bias.values.data) {
@@ -125,13 +127,10 @@ __device__ __forceinline__ void mask_scores(Accumulator& scores, const kernels::
       scores.at[i] += i % 2 ? pair.y : pair.x;
     }
   }
-  if (!problem.causal && key + kSide <= length) return;
-  UNROLLED(half, 2) {
-    const int visible =
-        (problem.causal ? min(query + lane() / 4 + 8 * half + 1, length) : length) - key - lane() % 4 * 2;
-    UNROLLED(i, 32) {
-      if (Accumulator::half(i) == half && Accumulator::column(i) >= visible) scores.at[i] = -INFINITY;
-    }
+  hide_outside(problem.band, key - query, scores);
+  if (key + kSide <= length) return;
+  UNROLLED(i, 32) {
+    if (Accumulator::column(i) >= length - key - lane() % 4 * 2) scores.at[i] = -INFINITY;
   }
 }
 
@@ -145,14 +144,23 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles<strips>& t
     state.queries.wait_full(queries);
     const Item item = uniform(state.items[queries.slot()]);
     if (item.length == 0) return;
-    const int end = keys_seen(problem, item), query = item.first_query + group * kSide + warp * 16;
-    if (item.first_query + group * kSide >= item.length) {
+    const int first_query = item.first_query + group * kSide, query = first_query + warp * 16;
+    const Range loaded = keys_seen(problem, item, item.first_query, kRunLength);
+    const auto pass_over = [&](int key, int end) {
+#pragma unroll 1
+      for (; key < end; key += kSide, ++keys) state.keys.wait_full(keys), state.keys.release(keys);
+    };
+    if (first_query >= item.length) {
       state.queries.release(queries);
-      for (int key = 0; key < end; key += kSide, ++keys) state.keys.wait_full(keys), state.keys.release(keys);
+      pass_over(loaded.begin, loaded.end);
       continue;
     }
 
-    const int unmasked = problem.bias.values.data ? 0 : problem.causal ? min(query, item.length) : item.length;
+    const Range own = keys_seen(problem, item, first_query, kSide);
+    pass_over(loaded.begin, own.begin);
+    // A tile that ends by here needs no mask.
+    const int unmasked =
+        problem.bias.values.data || problem.band.has_window() ? 0 : min(query + problem.band.right, item.length);
     Accumulator scores;
     Strips<strips> output;
     Softmax softmax;
@@ -164,23 +172,24 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles<strips>& t
     };
     state.keys.wait_full(keys);
     begin_products();
-    start_scores(0);
+    start_scores(own.begin);
     output.clear();
     wait_products(scores);
-    for (int key = 0;;) {
+    for (int key = own.begin;;) {
       if (key + kSide > unmasked) mask_scores(scores, problem, state.bias[keys.slot()], item.length, query, key);
       Operand weights = softmax.weights_of<T>(scores, output, problem.scale * kLog2e);
       if constexpr (drops) mask.apply(weights);
       weights.pin(), output.pin();
       const Turn<kKeyStages> used = keys;
       ++keys, key += kSide;
-      if (key >= end) {
+      if (key >= own.end) {
         begin_products();
         add_product<T>(output, weights, tiles.v[used.slot()]);
         commit_products();
         state.queries.release(queries);
         wait_products(output);
         state.keys.release(used);
+        pass_over(key, loaded.end);
         break;
       }
       state.keys.wait_full(keys);

@@ -18,8 +18,9 @@ __global__ void __launch_bounds__(kThreads) attention_plan(Work work, int most_r
   }
   __shared__ int places[kClasses];
   const int class_width = (work.sequences.max_length + kClasses - 1) / kClasses;
+  const auto runs_of = [&](kernels::Span span) { return (span.length + work.run_length - 1) / work.run_length; };
   const auto take_places = [&](kernels::Span span) {
-    const int runs = (span.length + work.run_length - 1) / work.run_length;
+    const int runs = runs_of(span);
     return runs ? atomicAdd(&places[(work.sequences.max_length - span.length) / class_width], runs) : 0;
   };
   if (threadIdx.x < kClasses) places[threadIdx.x] = 0;
@@ -40,8 +41,9 @@ __global__ void __launch_bounds__(kThreads) attention_plan(Work work, int most_r
   __syncthreads();
   for (int i = threadIdx.x; i < work.sequences.count; i += kThreads) {
     const kernels::Span span = work.sequences[i];
-    for (int query = 0, place = take_places(span); query < span.length && place < most_runs; query += work.run_length) {
-      work.plan->list[place++] = {i, span.first, span.length, query};
+    int place = take_places(span);
+    for (int run = runs_of(span) - 1; run >= 0 && place < most_runs; --run) {
+      work.plan->list[place++] = {i, span.first, span.length, run * work.run_length};
     }
   }
 }

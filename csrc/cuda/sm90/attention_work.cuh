@@ -68,7 +68,7 @@ struct Zeroed {
   int64_t bytes = 0;
 };
 
-// Fills in `work.plan`. A sequence's runs follow one another in it.
+// Fills in `work.plan`. A sequence's runs follow one another in it, from its last to its first.
 void make_plan(const Work& work, Zeroed first, Zeroed second, const Gpu& gpu);
 
 // Calls `launch(type, drops, strips)`, with the number of strips of 64 columns that a head has.

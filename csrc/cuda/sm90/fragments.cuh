@@ -26,6 +26,18 @@ struct Accumulator {
   }
 };
 
+// Sets to -infinity the scores that the band hides. `lead` is the place of column 0 less that of the warp's row 0.
+__device__ __forceinline__ void hide_outside(const Band& band, int lead, Accumulator& scores) {
+  const int own = lead + lane() % 4 * 2 - lane() / 4;
+  const auto ahead = [](int i) { return Accumulator::column(i) - 8 * Accumulator::half(i); };
+  if (lead - 15 < -band.left) {
+    UNROLLED(i, 32) scores.at[i] = ahead(i) < -band.left - own ? -INFINITY : scores.at[i];
+  }
+  if (lead + kSide - 1 > band.right) {
+    UNROLLED(i, 32) scores.at[i] = ahead(i) > band.right - own ? -INFINITY : scores.at[i];
+  }
+}
+
 // The whole width of a head.
 template <int count>
 struct Strips {
