@@ -83,8 +83,10 @@ inline void bind_layer(pybind11::module_& module) {
     return Saved::layout(config, call.x.scalar_type(), call.choose_attention(config).path);
   });
 
-  module.def("attention_forward", &ops::standalone_attention, WithoutGil());
-  module.def("attention_backward", &ops::standalone_attention_gradient, WithoutGil());
+  pybind11::class_<ops::StandaloneAttention>(module, "Attention")
+      .def(pybind11::init<int64_t, double, Tensor, std::optional<Tensor>, std::optional<int64_t>, double>())
+      .def("forward", &ops::StandaloneAttention::forward, WithoutGil())
+      .def("backward", &ops::StandaloneAttention::backward, WithoutGil());
   module.def("draw_keys", &ops::draw_keys);
   module.def("packed_rows", &ops::packed_rows, WithoutGil());
   module.def("padded_rows", &ops::padded_rows, WithoutGil());

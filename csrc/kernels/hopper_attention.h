@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/rotary.h"
 
 namespace engine::kernels {
 
@@ -18,7 +19,8 @@ struct HopperAttentionForward {
 struct HopperAttentionBackward {
   AttentionBackward args;
   void* scratch;
-  float* bias_partials;  // [bias_parts(), 3 hidden]: partial column sums of d_qkv
+  float* bias_partials;  // [bias_parts(), 3 hidden]: partial column sums of d_qkv; optional, and not with `rotary`
+  Rotary rotary;         // one that suits_hopper(), which dQ and dK are turned back by
 
   int64_t scratch_bytes() const;
   int64_t bias_parts() const;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/activation.h"
+#include "kernels/rotary.h"
 
 namespace engine::kernels {
 
@@ -50,6 +51,27 @@ struct GemmActivate : HopperGemm {
   Matrix output;
   Matrix kept;  // optional: takes the pre-activation, or the curve's slope there
   bool keep_slope;
+
+  void on_cuda(const Gpu& gpu) const;
+};
+
+// output = curve(gate) * up. `columns` are the output's: the weight and the bias hold the gate's, and then as many
+// again.
+struct GemmGate : HopperGemm {
+  Activation activation;
+  const void* bias;  // optional
+  Matrix output;
+  Matrix gate, up;  // optional
+
+  void on_cuda(const Gpu& gpu) const;
+};
+
+// QKV = a weight^T + bias, with Q and K rotated. V starts on a tile, and `rotary` is one that suits_hopper().
+struct GemmRotate : HopperGemm {
+  const void* bias;  // optional
+  Matrix output;
+  Sequences sequences;
+  Rotary rotary;
 
   void on_cuda(const Gpu& gpu) const;
 };

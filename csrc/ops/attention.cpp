@@ -5,19 +5,20 @@
 #include "kernels/hopper_attention.h"
 #include "ops/attention_library.h"
 #include "ops/column_sums.h"
+#include "ops/rotary.h"
 
 namespace engine::ops {
 namespace {
 
 kernels::AttentionProblem problem_of(const Tensor& qkv, const Attention& attention) {
   const Batch& batch = attention.batch;
-  const int head_size = qkv.size(1) / 3 / attention.heads;
+  const int head_size = attention.head_size_of(qkv);
   const auto stride = [&](int dim) {
     return batch.bias.defined() && batch.bias.size(dim) > 1 ? batch.bias.stride(dim) : 0;
   };
   return {type_of(qkv),
           pointer(qkv),
-          {pointer<int32_t>(batch.cu_seqlens), int(batch.sequences), int(batch.max_length), int(qkv.size(0))},
+          batch.sequences_of(qkv),
           int(attention.heads),
           head_size,
           float(1 / std::sqrt(head_size)),
@@ -57,11 +58,15 @@ Tensor hopper_gradient(const Tensor& d_output, const Tensor& qkv, const Attended
   const Tensor d_qkv = context.take(qkv.sizes(), qkv.scalar_type());
   kernels::HopperAttentionBackward kernel{{problem_of(qkv, attention), pointer(attended.output),
                                            pointer<float>(attended.log_sum_exp), pointer(d_output), pointer(d_qkv)}};
+  const kernels::Rotary rotary = attention.rotary_of(qkv);
+  const bool sums = d_qkv_bias && !rotary.theta;
+  if (rotary.suits_hopper()) kernel.rotary = rotary;
   const Tensor scratch = context.temporary({kernel.scratch_bytes()}, at::kByte);
-  const Tensor partials = context.temporary({kernel.bias_parts(), 1, qkv.size(1)}, at::kFloat);
+  const Tensor partials = sums ? context.temporary({kernel.bias_parts(), 1, qkv.size(1)}, at::kFloat) : Tensor();
   kernel.scratch = pointer(scratch), kernel.bias_partials = pointer<float>(partials);
   kernel.on_cuda(gpu_of(context.device));
-  finish_sums(partials, d_qkv_bias, context);
+  if (!rotary.suits_hopper()) rotate(d_qkv, attention, true);
+  sums ? finish_sums(partials, d_qkv_bias, context) : column_sums(d_qkv, d_qkv_bias, context);
   return d_qkv;
 }
 #endif
@@ -113,6 +118,7 @@ AttentionGradients attention_gradient(const Tensor& d_output, const Tensor& qkv,
 #endif
   const auto gradient = in_library(attention.path) ? library_attention_gradient : general_gradient;
   AttentionGradients result = gradient(d_output, qkv, attended, attention, bias_wanted, context);
+  rotate(result.d_qkv, attention, true);
   column_sums(result.d_qkv, d_qkv_bias, context);
   const Tensor& bias = attention.batch.bias;
   if (bias_wanted)

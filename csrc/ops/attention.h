@@ -3,6 +3,7 @@
 
 #include "kernels/band.h"
 #include "kernels/dropout.h"
+#include "kernels/rotary.h"
 #include "support/context.h"
 
 namespace engine::ops {
@@ -14,6 +15,11 @@ struct Batch {
   Tensor cu_seqlens;  // [sequences + 1], int32; undefined where every sequence has max_length
   Tensor bias;        // added to the scores; broadcasts to [sequences, heads, max_length, max_length]; may be undefined
   Band band;
+  Tensor positions;  // [tokens], int32, for the rotation; undefined where they are the places in each sequence
+
+  kernels::Sequences sequences_of(const Tensor& rows) const {
+    return {pointer<int32_t>(cu_seqlens), int(sequences), int(max_length), int(rows.size(0))};
+  }
 };
 
 enum class AttentionPath { general, flash, efficient, hopper };
@@ -42,6 +48,13 @@ struct Attention {
   Batch batch;
   Dropout dropout;
   AttentionPath path;
+  double rotary_theta = 0;  // 0 for no rotary positions
+  Tensor frequencies;       // [head_size / 2], fp32, in place of those of `rotary_theta`; may be undefined
+
+  int head_size_of(const Tensor& qkv) const { return qkv.size(1) / 3 / heads; }
+  kernels::Rotary rotary_of(const Tensor& qkv) const {
+    return {float(rotary_theta), head_size_of(qkv), pointer<int32_t>(batch.positions), pointer<float>(frequencies)};
+  }
 };
 
 struct Attended {
@@ -50,7 +63,7 @@ struct Attended {
   Tensor library_seed;  // [2], int64: where torch's kernels drew their dropout; undefined on our own paths
 };
 
-// `qkv` is [tokens, 3 hidden]: all of Q, then K, then V.
+// `qkv` is [tokens, 3 hidden]: all of Q, then K, then V. Under rotary positions it is rotated already (ops/rotary.h).
 Attended attention(const Tensor& qkv, const Attention& attention, const Context& context);
 
 struct AttentionGradients {
@@ -58,7 +71,7 @@ struct AttentionGradients {
   Tensor d_bias;  // of the shape and type of the batch's bias, if asked for
 };
 
-// `d_qkv_bias` takes the column sums of d_qkv.
+// d_qkv is the gradient of the QKV before its rotation. `d_qkv_bias` takes its column sums.
 AttentionGradients attention_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
                                       const Attention& attention, bool bias_wanted, const Gradient& d_qkv_bias,
                                       const Context& context);

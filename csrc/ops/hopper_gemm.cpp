@@ -110,12 +110,26 @@ bool weight_gradients(at::ArrayRef<WeightProduct> products) {
   return plan && plan->run(kernel);
 }
 
-bool linear_activation(const Tensor& x, const Linear& weights, Activation activation, const Activated& results,
-                       bool keep_slope) {
-  if (is_gated(activation)) return false;
-  auto plan = plan_for(x, weights.weight, results.output.size(1), {weights.bias, results.output, results.kept});
+bool linear_rotation(const Tensor& x, const Linear& weights, const Tensor& qkv, const kernels::Rotate& rotation) {
+  if (!rotation.rotary.suits_hopper() || qkv.size(1) / 3 * 2 % HopperGemm::kTileColumns) return false;
+  auto plan = plan_for(x, weights.weight, qkv.size(1), {weights.bias, qkv});
   if (!plan || plan->leaves_gpu_idle()) return false;
   plan->choose_tile();
+  return plan->run(
+      kernels::GemmRotate{plan->gemm, pointer(weights.bias), matrix(qkv), rotation.sequences, rotation.rotary});
+}
+
+bool linear_activation(const Tensor& x, const Linear& weights, Activation activation, const Activated& results,
+                       bool keep_slope) {
+  auto plan = plan_for(x, weights.weight, weights.weight.size(0), {weights.bias, results.output, results.kept});
+  if (!plan || plan->leaves_gpu_idle()) return false;
+  plan->choose_tile();
+  if (is_gated(activation)) {
+    const Operands kept = results.kept.defined() ? operands_in(results.kept, activation) : Operands{};
+    plan->gemm.columns = results.output.size(1);
+    return plan->run(kernels::GemmGate{plan->gemm, activation, pointer(weights.bias), matrix(results.output),
+                                       matrix(kept.input), matrix(kept.up)});
+  }
   return plan->run(kernels::GemmActivate{plan->gemm, activation, pointer(weights.bias), matrix(results.output),
                                          matrix(results.kept), keep_slope});
 }

@@ -2,6 +2,7 @@
 // cuBLASLt is faster.
 #pragma once
 
+#include "kernels/rotary.h"
 #include "ops/linear.h"
 #include "support/gemm.h"
 
@@ -22,6 +23,8 @@ bool groups_gradients(const Tensor& x);
 
 // Up to four, on the same tokens, in one launch.
 bool weight_gradients(at::ArrayRef<WeightProduct> products);
+
+bool linear_rotation(const Tensor& x, const Linear& weights, const Tensor& qkv, const kernels::Rotate& rotation);
 
 // `kept` may be undefined.
 bool linear_activation(const Tensor& x, const Linear& weights, Activation activation, const Activated& results,

@@ -84,11 +84,10 @@ void linear_activation_gradient(const Tensor& d_output, const Tensor& weight, Ac
 std::string explain_linear_activation(at::Device device, at::ScalarType type, int64_t in, int64_t out,
                                       Activation activation) {
   if (device.is_cpu()) return "a GEMM and one pass";
-  const bool gated = is_gated(activation);
-  if (const char* obstacle = hopper::obstacle(device, type, in, gated ? out / 2 : out)) {
+  if (const char* obstacle = hopper::obstacle(device, type, in, is_gated(activation) ? out / 2 : out)) {
     return std::string("cuBLASLt and one pass, since ") + obstacle;
   }
-  return gated ? "a GEMM and one pass; backward, the Hopper GEMM's epilogue" : "the Hopper GEMM's epilogue";
+  return "the Hopper GEMM's epilogue";
 }
 
 }  // namespace engine::ops

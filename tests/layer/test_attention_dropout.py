@@ -18,7 +18,7 @@ def factors(device, rate, key):
     qkv = torch.zeros(BATCH, LENGTH, 3, HEADS, HEAD_SIZE, device=device, dtype=torch.float16)
     qkv[:, :, 2] = torch.eye(LENGTH, device=device)[:, None]
     try:
-        output, _ = extension().attention_forward(qkv.flatten(2), HEADS, rate, key, None)
+        output, _ = extension().Attention(HEADS, rate, key, None, None, 0).forward(qkv.flatten(2))
     except ValueError as refusal:
         pytest.skip(str(refusal))
     return output.view(BATCH, LENGTH, HEADS, LENGTH).transpose(1, 2).double() * LENGTH

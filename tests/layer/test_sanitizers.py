@@ -36,6 +36,7 @@ print("finished")
 
 # No GEMM here: racecheck takes minutes over cuBLAS's kernels, and crashes in them if it is told to skip them.
 KERNELS = """
+import itertools
 import torch
 from engine.native import extension
 from engine.ops.norm import layer_norm
@@ -43,11 +44,11 @@ from tests.layer.reference import offsets
 
 native, key, lengths = extension(), torch.tensor([7], device="cuda"), [3, 0, 530, 70, 129]
 cases = [(2, 64, torch.bfloat16), (1, 32, torch.float16), (1, 128, torch.float16), (1, 20, torch.float32)]
-for heads, head_size, dtype in cases:
+for (heads, head_size, dtype), options in itertools.product(cases, [(None, 0), (64, 1e4)]):
     qkv = torch.randn(1, sum(lengths), 3 * heads * head_size, device="cuda", dtype=dtype)
-    arguments = (heads, 0.1, key, offsets(lengths, "cuda"))
-    output, log_sum_exp = native.attention_forward(qkv, *arguments)
-    native.attention_backward(torch.randn_like(output), qkv, output, log_sum_exp, *arguments)
+    attention = native.Attention(heads, 0.1, key, offsets(lengths, "cuda"), *options)
+    output, log_sum_exp = attention.forward(qkv)
+    attention.backward(torch.randn_like(output), qkv, output, log_sum_exp, True)
 for columns in (128, 1100):
     x, weight = (torch.randn(rows, columns, device="cuda", requires_grad=True) for rows in (21, 2))
     layer_norm(x, *weight, 1e-5).sum().backward()

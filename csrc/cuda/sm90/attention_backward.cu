@@ -75,8 +75,8 @@ void HopperAttentionBackward::on_cuda(const Gpu& gpu) const {
   char* counts = static_cast<char*>(scratch) + layout.plan_bytes;
   if (layout.plan_bytes) {
     layout.work.plan = static_cast<Plan*>(scratch);
-    make_plan(layout.work, {counts, layout.count_bytes},
-              {bias_partials, bias_parts() * 3 * problem.hidden() * int64_t(sizeof(float))}, gpu);
+    const int64_t partial_bytes = bias_partials ? bias_parts() * 3 * problem.hidden() * sizeof(float) : 0;
+    make_plan(layout.work, {counts, layout.count_bytes}, {bias_partials, partial_bytes}, gpu);
   }
   const Parameters parameters{tiles_of(problem.qkv, 3),
                               tiles_of(args.output, 1),
@@ -86,7 +86,8 @@ void HopperAttentionBackward::on_cuda(const Gpu& gpu) const {
                               bias_partials,
                               reinterpret_cast<Relay*>(counts + layout.count_bytes),
                               reinterpret_cast<int*>(counts),
-                              layout.relays_per_head};
+                              layout.relays_per_head,
+                              Angles::of(rotary, true)};
   const int blocks = std::min<int64_t>(layout.work.most_runs() * problem.heads, gpu.multiprocessors);
   dispatch_kernel(problem, [&](auto tag, auto drops, auto strips) {
     constexpr auto kernel = hopper_attention_backward<typename decltype(tag)::type, drops.value, strips.value>;

@@ -13,6 +13,7 @@
 // memory, from the last run to the first: under a window, a run begins with the keys that the run before it ends with.
 #pragma once
 
+#include "cuda/sm90/angles.cuh"
 #include "cuda/sm90/attention_dropout.cuh"
 
 namespace engine::sm90::backward {
@@ -53,6 +54,7 @@ struct Parameters {
   Relay* relays;      // [heads, relays_per_head, strips]
   int* relay_counts;  // likewise: how many runs have added to each
   int relays_per_head;
+  Angles angles;
 };
 
 struct Statistics {
@@ -96,6 +98,11 @@ __device__ __forceinline__ Window<T> gradient_rows(const Parameters& p, const It
   const kernels::AttentionProblem& problem = p.args.problem;
   const int64_t first = (3 * int64_t(item.first_token + row) + part) * problem.hidden() + item.head * problem.head_size;
   return {static_cast<T*>(p.args.d_qkv) + first, 3 * problem.hidden(), item.length - row, problem.head_size};
+}
+
+__device__ __forceinline__ int position_of(const Parameters& p, const Item& item, int place) {
+  const int32_t* positions = p.angles.rotary.positions;
+  return positions ? __ldg(positions + item.first_token + min(place, item.length - 1)) : place;
 }
 
 __device__ __forceinline__ void write_bias_partial(const Parameters& p, const Item& item, int part, int column,

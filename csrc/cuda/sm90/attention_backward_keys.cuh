@@ -63,7 +63,7 @@ class KeyOwner {
         }
       }
       residents_ = residents_ + S::query_tiles(item);
-      write_bias_partials(item);
+      if (p_.bias_partials) write_bias_partials(item);
       shared_.items.release(items_);
     }
   }
@@ -156,10 +156,19 @@ class KeyOwner {
       find_probabilities(tile);
     }
     stand_by(all.end - own.end);
-    UNROLLED(s, strips) {
-      if (relay<strips>(p_, item, key, s, d_k.strip[s], d_v.strip[s]))
-        write_gradients(item, key, s, d_k.strip[s], d_v.strip[s]);
-    }
+    bool finishes = true;
+    UNROLLED(s, strips) finishes = relay<strips>(p_, item, key, s, d_k.strip[s], d_v.strip[s]);
+    if (!finishes) return;
+    if (p_.angles.rotary.theta) rotate_back(item, key, d_k);
+    UNROLLED(s, strips) write_gradients(item, key, s, d_k.strip[s], d_v.strip[s]);
+  }
+
+  __device__ __forceinline__ void rotate_back(const Item& item, int key, Strips<strips>& d_k) const {
+    const int positions[] = {position_of(p_, item, key + lane() / 4), position_of(p_, item, key + lane() / 4 + 8)};
+    p_.angles.template with_head_size<strips == 1 ? 16 : 2 * kSide, strips * kSide>([&](auto head_size) {
+      p_.angles.template rotate<head_size.value, head_size.value>(
+          positions, [&](int i) -> float& { return d_k.strip[i / 32].at[i % 32]; });
+    });
   }
 
   // The value of the query that element i belongs to.
@@ -196,8 +205,10 @@ class KeyOwner {
   __device__ __forceinline__ void write_gradients(const Item& item, int key, int strip, const Accumulator& d_k,
                                                   const Accumulator& d_v) {
     const float v_scale = problem_.dropout.scale, k_scale = v_scale * problem_.scale;
-    const float2 sums = column_sums(d_v);
-    d_v_sums(strip).x += sums.x * v_scale, d_v_sums(strip).y += sums.y * v_scale;
+    if (p_.bias_partials) {
+      const float2 sums = column_sums(d_v);
+      d_v_sums(strip).x += sums.x * v_scale, d_v_sums(strip).y += sums.y * v_scale;
+    }
     shared_.scores.wait_empty(scores_);  // the place of the next dS serves for staging until then
     Tile& staging = shared_.d_scores[scores_.slot()][group_];
     write_rows(rounded<T>(d_k, k_scale, k_scale), staging, warp_, gradient_rows<T>(p_, item, key, 1).strip(strip));
@@ -213,7 +224,7 @@ class KeyOwner {
       const float2 sums = shared_.d_v_sums[items_.slot()][strip][warp][lane()];
       total.x += sums.x, total.y += sums.y;
     }
-    // K's bias shifts all of a query's scores alike, which the softmax does not see.
+    // Without a rotation, K's bias shifts all of a query's scores alike, which the softmax does not see.
     UNROLLED(i, 2) write_bias_partial(p_, item, 1, column + i, 0);
     UNROLLED(i, 2) write_bias_partial(p_, item, 2, column + i, i ? total.y : total.x);
   }

@@ -27,6 +27,23 @@ __device__ __forceinline__ void load_sums(Accumulator& sums, const StoredSums& f
   }
 }
 
+// The columns of dQ that a warp sums in its product number `strip`: 16 neighbours, or both halves of 8 rotary pairs.
+__device__ __forceinline__ ChunkPair chunks_of(const kernels::Rotary& rotary, int strip, int warp) {
+  const int apart = rotary.theta ? rotary.head_size / 16 : 1, number = 4 * strip + warp;
+  return {2 * number - (number & (apart - 1)), apart};
+}
+
+// `query` is the tile's first.
+__device__ __forceinline__ void rotate_back(const Parameters& p, const Item& item, int query, ChunkPair chunks,
+                                            Accumulator& d_q) {
+  const uint32_t phase = p.angles.phases[8 * (chunks.first & (chunks.apart - 1)) + lane() / 4];
+  UNROLLED(i, 32) {
+    if (Accumulator::half(i)) continue;
+    const int position = position_of(p, item, query + lane() % 4 * 2 + Accumulator::column(i));
+    Angles::at(phase, position).turn(d_q.at[i], d_q.at[i + 2]);
+  }
+}
+
 template <class T, int strips>
 __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared<strips>& shared, int warp) {
   using S = Sizes<strips>;
@@ -50,7 +67,7 @@ __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared<
       shared.keys.wait_full(keys);
       Operand k[S::kKeyGroups][strips];
       UNROLLED(group, S::kKeyGroups)
-        UNROLLED(s, strips) k[group][s] = load_transposed(shared.k[group][s], warp);
+        UNROLLED(s, strips) k[group][s] = load_transposed(shared.k[group], chunks_of(p.angles.rotary, s, warp));
       shared.keys.release(keys);
       for (int tile = tiles.begin; tile < tiles.end; ++tile, ++scores) {
         UNROLLED(s, strips) {
@@ -78,9 +95,15 @@ __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared<
             continue;
           }
           __syncwarp();
-          UNROLLED(i, 32) bias_sums[s][Accumulator::half(i)] += d_q.at[i];
-          const Window<T> rows = gradient_rows<T>(p, item, item.first_query + tile * kSide, 0);
-          write_columns(rounded<T>(d_q, scale, scale), reinterpret_cast<uint4*>(&stored), warp, rows.strip(s));
+          const int query = item.first_query + tile * kSide;
+          const ChunkPair chunks = chunks_of(p.angles.rotary, s, warp);
+          if (p.angles.rotary.theta) {
+            rotate_back(p, item, query, chunks, d_q);
+          } else {
+            UNROLLED(i, 32) bias_sums[s][Accumulator::half(i)] += d_q.at[i];
+          }
+          const Window<T> rows = gradient_rows<T>(p, item, query, 0);
+          write_columns(rounded<T>(d_q, scale, scale), reinterpret_cast<uint4*>(&stored), chunks, rows);
           if (s == strips - 1) publish_shared(), shared.residents.release(residents + tile);
         }
       }
@@ -89,7 +112,8 @@ __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared<
     UNROLLED(s, strips)
       UNROLLED(half, 2) {
         const float total = cuda::warp_sum<4>(bias_sums[s][half]) * scale;
-        if (lane() % 4 == 0) write_bias_partial(p, item, 0, s * kSide + 16 * warp + 8 * half + lane() / 4, total);
+        if (p.bias_partials && lane() % 4 == 0)
+          write_bias_partial(p, item, 0, s * kSide + 16 * warp + 8 * half + lane() / 4, total);
       }
     residents = residents + S::query_tiles(item);
     shared.items.release(turn);

@@ -168,13 +168,23 @@ __device__ __forceinline__ Operand load_operand(Tile& tile, int warp) {
   return result;
 }
 
-__device__ __forceinline__ Operand load_transposed(Tile& tile, int warp) {
+// Two of a head's chunks of 8 columns, which are the upper and the lower rows of a warp's part of a transpose.
+struct ChunkPair {
+  int first, apart;
+
+  __device__ int operator[](int half) const { return first + half * apart; }
+};
+
+template <int strips>
+__device__ __forceinline__ Operand load_transposed(Tile (&tiles)[strips], ChunkPair chunks) {
+  const int chunk = chunks[lane() / 8 % 2];
+  Tile& tile = tiles[strips > 1 ? chunk / 8 : 0];
   Operand result;
   UNROLLED(k, 4) {
     uint32_t* a = result.at + 4 * k;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
-                 : "r"(shared_address(&tile.at(16 * k + lane() / 16 * 8 + lane() % 8, 2 * warp + lane() / 8 % 2)))
+                 : "r"(shared_address(&tile.at(16 * k + lane() / 16 * 8 + lane() % 8, chunk % 8)))
                  : "memory");
   }
   return result;
@@ -216,9 +226,10 @@ __device__ __forceinline__ void write_rows(const Operand& values, Tile& staging,
   __syncwarp();
 }
 
-// Writes the warp's rows as its 16 of the 64 columns. `staging` holds 128 chunks.
+// Writes the warp's rows as the columns of its two chunks. `staging` holds 128 chunks.
 template <class T>
-__device__ __forceinline__ void write_columns(const Operand& values, uint4* staging, int warp, const Window<T>& into) {
+__device__ __forceinline__ void write_columns(const Operand& values, uint4* staging, ChunkPair chunks,
+                                              const Window<T>& into) {
   UNROLLED(k, 4) {
     const uint32_t* a = values.at + 4 * k;
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
@@ -228,7 +239,7 @@ __device__ __forceinline__ void write_columns(const Operand& values, uint4* stag
   }
   __syncwarp();
   UNROLLED(k, 4) {
-    into.put(16 * k + lane() / 2, 2 * warp + lane() % 2,
+    into.put(16 * k + lane() / 2, chunks[lane() % 2],
              staging[32 * k + (lane() & 16) + lane() % 2 * 8 + lane() / 2 % 8]);
   }
   __syncwarp();

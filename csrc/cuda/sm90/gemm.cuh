@@ -42,7 +42,10 @@ struct Schedule {
 __device__ __forceinline__ int count_clusters() { return gridDim.x / kCluster; }
 
 // A launch of several products brings types of its own for the operands, the schedule and a tile.
-__device__ __forceinline__ const Operands& operands_of(const Operands& operands, Corner) { return operands; }
+template <class Operands>
+__device__ __forceinline__ const Operands& operands_of(const Operands& operands, Corner) {
+  return operands;
+}
 
 template <class Epilogue>
 struct Block {

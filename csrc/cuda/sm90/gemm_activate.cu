@@ -3,8 +3,6 @@
 
 namespace engine::sm90::gemm {
 
-constexpr int kSlots = 2;  // a warp fills one buffer while the other is being stored
-
 struct PlainArguments {
   CUtensorMap output;
   kernels::PlainGemm gemm;
@@ -16,12 +14,7 @@ struct Plain {
   static constexpr bool kStartsSums = true;
   using Stage = gemm::Stage<T, slabs, major>;
   using Arguments = PlainArguments;
-
-  struct Shared {
-    Piece<T> output[kWarps][kSlots];
-
-    __device__ void initialize() {}
-  };
+  using Shared = OutputPieces<T>;
 
   const Arguments& arguments;
   Shared& shared;
@@ -36,12 +29,7 @@ struct Plain {
   }
 
   __device__ __forceinline__ void finish(Corner tile, const Accumulators<slabs>& sums) const {
-    for_each_piece(sums, [&](int piece, const PieceSums& values) {
-      Piece<T>& output = shared.output[warp][piece % kSlots];
-      await_stores<kSlots - 1>();
-      UNROLLED(pack, kPiecePacks) output.write(pack, values[pack]);
-      start_stores([&] { output.store(arguments.output, corner_of<slabs>(tile, piece, warp)); });
-    });
+    shared.write(sums, arguments.output, tile, warp);
   }
 };
 

@@ -58,14 +58,21 @@ __device__ __forceinline__ void loop_over_pieces(const Accumulators<slabs>& sums
   }
 }
 
+// Starts one strip of the sums from the values of `bias` from `column` on, and from zero past `end`.
+template <class T, int slabs>
+__device__ __forceinline__ void start_strip(const void* bias, int column, int end, int strip,
+                                            Accumulators<slabs>& sums) {
+  const int first = column + threadIdx.x % 4 * 2;
+  UNROLLED(j, kBoxColumns / 8) {
+    const Pair<T> pair = first + 8 * j < end ? static_cast<const Pair<T>*>(bias)[first / 2 + 4 * j] : Pair<T>{};
+    UNROLLED(i, 4 * slabs) sums[i / 4][strip * kBoxColumns / 2 + 4 * j + i % 4] = float(pair.at[i % 2]);
+  }
+}
+
 // Starts the sums from a bias, or from zero. Its load then waits while the other group has the tensor cores.
 template <class T, int slabs>
 __device__ __forceinline__ void start_from_bias(const void* bias, int columns, Corner tile, Accumulators<slabs>& sums) {
-  const int first = tile.column + threadIdx.x % 4 * 2, end = bias ? columns : 0;
-  UNROLLED(j, kTileColumns / 8) {
-    const Pair<T> pair = first + 8 * j < end ? static_cast<const Pair<T>*>(bias)[first / 2 + 4 * j] : Pair<T>{};
-    UNROLLED(i, 4 * slabs) sums[i / 4][4 * j + i % 4] = float(pair.at[i % 2]);
-  }
+  UNROLLED(strip, kStrips) start_strip<T>(bias, tile.column + strip * kBoxColumns, bias ? columns : 0, strip, sums);
 }
 
 // The same from a contiguous matrix like the output. A branch around this would make ptxas serialise the products.
@@ -141,5 +148,26 @@ __device__ __forceinline__ void start_stores(Stores&& stores) {
     cute::tma_store_arrive();
   }
 }
+
+constexpr int kSlots = 2;  // a warp fills one buffer while the other is being stored
+
+// The shared memory of an epilogue that writes its sums as they are.
+template <class T>
+struct OutputPieces {
+  Piece<T> pieces[kWarps][kSlots];
+
+  __device__ void initialize() {}
+
+  template <int slabs>
+  __device__ __forceinline__ void write(const Accumulators<slabs>& sums, const CUtensorMap& map, Corner tile,
+                                        int warp) {
+    for_each_piece(sums, [&](int piece, const PieceSums& values) {
+      Piece<T>& output = pieces[warp][piece % kSlots];
+      await_stores<kSlots - 1>();
+      UNROLLED(pack, kPiecePacks) output.write(pack, values[pack]);
+      start_stores([&] { output.store(map, corner_of<slabs>(tile, piece, warp)); });
+    });
+  }
+};
 
 }  // namespace engine::sm90::gemm

@@ -58,6 +58,17 @@ struct Operands {
   }
 };
 
+// For a forward product whose tiles take one strip from each half of a weight of 2 `gemm.columns` rows.
+struct HalvedOperands : Operands {
+  int half;
+
+  static HalvedOperands of(const HopperGemm& gemm) {
+    return {{matrix_map(gemm.a, gemm.rows, gemm.depth, gemm.depth, gemm.tile_rows / kCluster),
+             matrix_map(gemm.weight, 2 * gemm.columns, gemm.depth, gemm.depth, kBoxColumns)},
+            gemm.columns};
+  }
+};
+
 // kTileDepth of a tile's operands, in shared memory.
 template <class T, int slabs, Major major, Major major_of_a = Major::K>
 class Stage {
@@ -68,13 +79,19 @@ class Stage {
   static constexpr Major kMajor = major;
 
   // By one thread of each block in the cluster.
+  template <class Operands>
   __device__ __forceinline__ void load(const Operands& operands, Corner tile, int depth, uint64_t* full) {
     constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     const int first = blockIdx.x % kCluster * (slabs * kSlabRows / kCluster);
     Barrier::arrive_and_expect_tx(full, sizeof(Stage));
     const int2 place = major_of_a == Major::K ? int2{depth, tile.row + first} : int2{tile.row + first, depth};
     cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&operands.a, full, (1 << kCluster) - 1, kHint, a_[first], place.x, place.y);
-    if constexpr (major == Major::K) {
+    if constexpr (std::is_same_v<Operands, HalvedOperands>) {
+      UNROLLED(strip, kStrips) {
+        cute::SM90_TMA_LOAD_2D::copy(&operands.weight, full, kHint, weight_[strip * kBoxColumns], depth,
+                                     tile.column / 2 + strip * operands.half);
+      }
+    } else if constexpr (major == Major::K) {
       cute::SM90_TMA_LOAD_2D::copy(&operands.weight, full, kHint, weight_, depth, tile.column);
     } else {
       UNROLLED(strip, kStrips) {

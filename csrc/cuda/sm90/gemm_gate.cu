@@ -1,0 +1,80 @@
+// The epilogue of a gated activation. A tile's first strip is of the gate, and its second has the same columns of `up`.
+#include "cuda/sm90/gemm_epilogue.cuh"
+
+namespace engine::sm90::gemm {
+
+struct GateArguments {
+  CUtensorMap output, gate, up;
+  kernels::GemmGate gemm;
+};
+
+template <class T, int slabs>
+struct Gated {
+  static constexpr int kSlabs = slabs;
+  static constexpr bool kStartsSums = true;
+  using Stage = gemm::Stage<T, slabs, Major::K>;
+  using Arguments = GateArguments;
+
+  struct Shared {
+    Piece<T> gate[kWarps], up[kWarps], output[kWarps];
+
+    __device__ void initialize() {}
+  };
+
+  const Arguments& arguments;
+  Shared& shared;
+  int warp;
+
+  __device__ __forceinline__ void start(Corner tile, Accumulators<slabs>& sums) const {
+    const T* bias = static_cast<const T*>(arguments.gemm.bias);
+    const int columns = arguments.gemm.columns;
+    UNROLLED(strip, kStrips) start_strip<T>(bias + strip * columns, tile.column / 2, bias ? columns : 0, strip, sums);
+  }
+
+  __device__ __forceinline__ void finish(Corner tile, const Accumulators<slabs>& sums) const {
+    Piece<T>&gate = shared.gate[warp], &up = shared.up[warp], &output = shared.output[warp];
+    UNROLLED(slab, slabs) {
+      const Corner corner = corner_of<slabs>({tile.row, tile.column / 2}, slab, warp);
+      await_stores<1>();
+      UNROLLED(strip, kStrips) {
+        PieceSums values;
+        copy_piece(sums, strip * slabs + slab, values);
+        UNROLLED(pack, kPiecePacks) (strip ? up : gate).write(pack, values[pack]);
+      }
+      start_stores([&] {
+        if (arguments.gemm.gate.data) gate.store(arguments.gate, corner), up.store(arguments.up, corner);
+      });
+      await_stores<1>();
+      activate(gate, up, output);
+      start_stores([&] { output.store(arguments.output, corner); });
+    }
+  }
+
+  // From the rounded operands and at full accuracy, so that backward recomputes the very same output.
+  __device__ __forceinline__ void activate(Piece<T>& gate, Piece<T>& up, Piece<T>& output) const {
+    with_curve<float, Family::gated>(arguments.gemm.activation, [&](auto curve) {
+#pragma unroll 2
+      for (int pack = 0; pack < kPiecePacks; ++pack) {
+        const Pack<T> input = gate.read(pack), factor = up.read(pack);
+        float values[kPack];
+        UNROLLED(i, kPack) values[i] = curve(float(input.at[i])).value * float(factor.at[i]);
+        output.write(pack, values);
+      }
+    });
+  }
+};
+
+}  // namespace engine::sm90::gemm
+
+namespace engine::kernels {
+
+void GemmGate::on_cuda(const Gpu& gpu) const {
+  using namespace sm90::gemm;
+  const GateArguments arguments{piece_map(output, *this), piece_map(gate, *this), piece_map(up, *this), *this};
+  const Schedule schedule = Schedule::of(rows, 2 * columns, depth, tile_rows);
+  dispatch_tile(*this, [&](auto tag, auto slabs) {
+    launch<Gated<typename decltype(tag)::type, slabs.value>>(HalvedOperands::of(*this), schedule, arguments, gpu);
+  });
+}
+
+}  // namespace engine::kernels

@@ -1,0 +1,64 @@
+// The epilogue of the QKV product under rotary positions. A tile holds whole heads, of Q and K or of V.
+#include "cuda/sm90/angles.cuh"
+#include "cuda/sm90/gemm_epilogue.cuh"
+
+namespace engine::sm90::gemm {
+
+struct RotateArguments {
+  CUtensorMap output;
+  kernels::GemmRotate gemm;
+  Angles angles;
+};
+
+template <class T, int slabs>
+struct Rotated {
+  static constexpr int kSlabs = slabs;
+  static constexpr bool kStartsSums = true;
+  using Stage = gemm::Stage<T, slabs, Major::K>;
+  using Arguments = RotateArguments;
+  using Shared = OutputPieces<T>;
+
+  const Arguments& arguments;
+  Shared& shared;
+  int warp;
+
+  __device__ __forceinline__ void start(Corner tile, Accumulators<slabs>& sums) const {
+    start_from_bias<T>(arguments.gemm.bias, arguments.gemm.columns, tile, sums);
+  }
+
+  __device__ __forceinline__ void finish(Corner tile, Accumulators<slabs>& sums) const {
+    if (tile.column < arguments.gemm.columns / 3 * 2) rotate(tile, sums);
+    shared.write(sums, arguments.output, tile, warp);
+  }
+
+  __device__ __forceinline__ void rotate(Corner tile, Accumulators<slabs>& sums) const {
+    const Angles& angles = arguments.angles;
+    // Four lanes share their rows, and each looks up those of one slab.
+    const int row = first_of_thread(tile).row + threadIdx.x % 4 * kSlabRows;
+    int found[2];
+    UNROLLED(half, 2) {
+      found[half] = angles.rotary.position(arguments.gemm.sequences, min(row + 8 * half, arguments.gemm.rows - 1));
+    }
+    angles.with_head_size<16, kTileColumns>([&](auto head_size) {
+      UNROLLED(slab, slabs) {
+        const int positions[] = {__shfl_sync(kWholeWarp, found[0], slab, 4),
+                                 __shfl_sync(kWholeWarp, found[1], slab, 4)};
+        angles.rotate<head_size.value, kTileColumns>(positions, [&](int i) -> float& { return sums[slab][i]; });
+      }
+    });
+  }
+};
+
+}  // namespace engine::sm90::gemm
+
+namespace engine::kernels {
+
+void GemmRotate::on_cuda(const Gpu& gpu) const {
+  using namespace sm90::gemm;
+  const RotateArguments arguments{piece_map(output, *this), *this, sm90::Angles::of(rotary, false)};
+  dispatch_tile(*this, [&](auto tag, auto slabs) {
+    launch<Rotated<typename decltype(tag)::type, slabs.value>>(*this, arguments, gpu);
+  });
+}
+
+}  // namespace engine::kernels

@@ -1,0 +1,28 @@
+#include "ops/rotary.h"
+
+#include "ops/hopper_gemm.h"
+
+namespace engine::ops {
+namespace {
+
+kernels::Rotate rotation_of(const Tensor& qkv, const Attention& attention, bool backward) {
+  return {type_of(qkv), pointer(qkv), attention.batch.sequences_of(qkv), int(attention.heads), attention.rotary_of(qkv),
+          backward};
+}
+
+}  // namespace
+
+Tensor project_qkv(const Tensor& x, const Linear& weights, const Attention& attention, const Context& context) {
+  if (!attention.rotary_theta) return linear(x, weights, context);
+  const Tensor qkv = context.take({x.size(0), weights.weight.size(0)}, x.scalar_type());
+  if (hopper::linear_rotation(x, weights, qkv, rotation_of(qkv, attention, false))) return qkv;
+  multiply({Gemm::Form::forward, x, weights.weight, qkv, weights.bias, {}}, context);
+  rotate(qkv, attention);
+  return qkv;
+}
+
+void rotate(const Tensor& qkv, const Attention& attention, bool backward) {
+  if (attention.rotary_theta && qkv.numel()) launch(rotation_of(qkv, attention, backward), qkv.device());
+}
+
+}  // namespace engine::ops
