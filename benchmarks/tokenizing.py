@@ -20,8 +20,7 @@ import numpy as np
 
 from engine.data.config import DataConfig
 from engine.data.corpus import prepare_corpus
-from engine.data.files.documents import TextFile, open_file
-from engine.data.files.finding import find_files
+from engine.data.files import Layout, Text, find_source
 from engine.data.store.tokens import FRAME, write_store
 from engine.data.tokenizers.tokenizer import load_tokenizer
 
@@ -36,13 +35,12 @@ def in_new_process(function: Callable[..., R], *arguments: Any) -> R:
 
 def documents(config: DataConfig) -> Iterator[str]:
     parts = []
-    for path in find_files(config.train, "TEXT")[0]:
-        with open_file(path) as file:
-            for chunk in TextFile.inspect(path, config).chunks(file):
-                parts.append(chunk.text)
-                if chunk.ends_document:
-                    yield "".join(parts).replace("\n\n", "\n")
-                    parts = []
+    for part in find_source(config.train, "TEXT").parts:
+        for chunk in Text(part, Layout(documents=config.documents)).chunks():
+            parts.append(chunk.text)
+            if chunk.ends_document:
+                yield "".join(parts).replace("\n\n", "\n")
+                parts = []
 
 
 def write_text(source: DataConfig, path: Path, megabytes: int) -> None:

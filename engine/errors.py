@@ -1,5 +1,18 @@
-"""The error for what a user can mend."""
+"""The error for what a user can mend, and text that is safe to show."""
+
+import re
+
+# Control codes, overrides of the writing direction, and the stand-ins for bytes of a file name that are not text.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """On one line, with whatever a terminal would obey spelled out as Python does: \\x1b, \\n."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 class UserError(ValueError):
     """A bad config, file or installation. The command line prints its message, without a traceback."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))  # It may quote a file or its name.

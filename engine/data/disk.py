@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,7 +29,7 @@ def sync(file: IO[Any]) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    draft = path.with_suffix(".draft")
+    draft = path.with_suffix(f".{os.getpid()}.draft")
     with draft.open("w", encoding="utf-8") as file:
         json.dump(value, file, indent=1)
         sync(file)
@@ -38,6 +39,22 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     """Empty for a file that is missing or damaged: all that a cache holds can be made again."""
     try:
-        return json.loads(path.read_bytes())
+        value = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
         return {}
+    return value if isinstance(value, dict) else {}
+
+
+def stamp(path: Path) -> list[int]:
+    """With the time of the last change to the inode, which a copy that keeps the modification time cannot keep."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def checksum(path: Path, start: int = 0, stop: int | None = None, crc: int = 0) -> int:
+    """The CRC-32 of a stretch of a file, going on from the `crc` of what stands before it."""
+    with path.open("rb") as file:
+        left = (path.stat().st_size if stop is None else stop) - file.seek(start)
+        while block := file.read(min(left, 1 << 20)):
+            crc, left = zlib.crc32(block, crc), left - len(block)
+    return crc

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.data.disk import locked, read_json, write_json
-from engine.data.files.documents import FORMAT_OF_SUFFIX, open_file
-from engine.data.files.finding import content_suffix
+from engine.data.disk import locked, read_json, stamp, write_json
+from engine.data.files import File, Part
+from engine.data.files.tables import TABLE_SUFFIXES
 
+VERSION = 2  # Of the rules by which text becomes tokens.
 # Two writes within one tick of the file system's clock leave the same time stamp.
 _CLOCK_TICK_NS = 20_000_000
 
@@ -22,14 +23,24 @@ class Fingerprints:
 
     text: str
     tokenizer: str
+    version: int = 1  # A run keeps to the rules that it began with.
 
 
 def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
 
 
-def digest_files(paths: Sequence[Path], cache: Path) -> list[str]:
-    """One digest a file, of its bytes and of how they are read. A file that was not touched is not read again."""
+def digest_parts(parts: Sequence[Part], cache: Path) -> list[str]:
+    """One digest a part, of its content and of how that is read."""
+    hashes = iter(hash_files([part.path for part in parts if isinstance(part, File)], cache))
+    return [
+        digest(next(hashes) if isinstance(part, File) else part.digest, part.suffix in TABLE_SUFFIXES and part.suffix)
+        for part in parts
+    ]
+
+
+def hash_files(paths: Sequence[Path], cache: Path) -> list[str]:
+    """A file that was not touched is not read again."""
     record = cache / "digests.json"
     keys = [str(path.resolve()) for path in paths]
     stamps = [_stamp(path) for path in paths]
@@ -44,22 +55,19 @@ def digest_files(paths: Sequence[Path], cache: Path) -> list[str]:
             for index in stale(known):
                 known[keys[index]] = {"stamp": stamps[index], "sha256": _hash(paths[index])}
             write_json(record, known)
-    formats = [FORMAT_OF_SUFFIX.get(content_suffix(path)) for path in paths]
-    return [digest(known[key]["sha256"], kind) for key, kind in zip(keys, formats, strict=True)]
+    return [known[key]["sha256"] for key in keys]
 
 
 def _stamp(path: Path) -> list[int]:
-    """With the time of the last change to the inode, which a copy that keeps the modification time cannot keep."""
-    with open_file(path):
-        status = path.stat()
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    with File(path).open():  # It may be unreadable, which must not pass for a fault of the cache.
+        return stamp(path)
 
 
 def _hash(path: Path) -> str:
     if time.time_ns() - path.stat().st_ctime_ns < _CLOCK_TICK_NS:
         time.sleep(_CLOCK_TICK_NS / 1e9)
     content = hashlib.sha256()
-    with open_file(path) as file:
+    with File(path).open() as file:
         while block := file.read(1 << 20):
             content.update(block)
     return content.hexdigest()

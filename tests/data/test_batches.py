@@ -217,7 +217,8 @@ def test_validation_is_one_fixed_bounded_pass(make, monkeypatch):
 
 
 @pytest.mark.parametrize("next_sentence", [False, True])
-def test_a_store_above_2_to_the_32_tokens_is_read_to_its_end(tmp_path, tokenizer_files, next_sentence):
+def test_a_store_above_2_to_the_32_tokens_is_read_to_its_end(tmp_path, tokenizer_files, next_sentence, monkeypatch):
+    monkeypatch.setattr(TokenStore, "_check", lambda *_: None)
     tokenizer = load_tokenizer(tokenizer_files["wordpiece"])
     size, word = 5 * 2**30, tokenizer.backend.token_to_id(WORDS[0])
     ids = np.memmap(tmp_path / "tokens.bin", np.uint16, "w+", shape=size)  # Sparse.
@@ -227,7 +228,7 @@ def test_a_store_above_2_to_the_32_tokens_is_read_to_its_end(tmp_path, tokenizer
     (tmp_path / "store.json").write_text(json.dumps({"version": FORMAT_VERSION, **sizes}))
     config = DataConfig(train="unused", seq_length=16)
     batches = Batches(TokenStore(tmp_path), tokenizer, config, batch_size=64, seed=0, next_sentence=next_sentence)
-    origins = batches._cutter.cut(100_000 * 64 + np.arange(64)).origins
+    origins = batches._cutter.cut(100_000 * 64 + np.arange(64)).origins[:, 0]
     for origin in origins[origins > 2**32]:
         ids[origin : origin + 14] = word
     assert 0 < (origins > 2**32).sum() < 64

@@ -175,7 +175,7 @@ def test_a_tokenizer_that_does_not_know_the_text_gets_a_warning(prepare, tmp_pat
     prepare(
         write(tmp_path / "a.txt", ["ba ko mi 語"]), tokenizer=str(tokenizer_files["wordpiece"]), report=lines.append
     )
-    assert lines[-1].startswith("Warning: 25% of the tokens are unknown")
+    assert lines[-1].startswith("Warning: 14% of the characters") and '"語"' in lines[-1]
 
 
 def test_progress_comes_as_plain_lines_where_there_is_no_terminal(text, tmp_path, capsys, monkeypatch):

@@ -86,7 +86,7 @@ def test_parquet_gives_its_named_column(prepare, tmp_path):
     assert stored_texts(prepare(tmp_path / "a.parquet", text_column="body")) == DOCUMENTS
     with pytest.raises(UserError, match=r"a.parquet: no column 'text' among 'id', 'body'; set data.text_column"):
         prepare(tmp_path / "a.parquet")
-    with pytest.raises(UserError, match="id must be text; got int64"):
+    with pytest.raises(UserError, match="row 1: id must be text; got 0"):
         prepare(tmp_path / "a.parquet", text_column="id")
 
 
@@ -113,7 +113,7 @@ BROKEN = {
     "latin.txt": (b"fine\n" * 30_000 + b"caf\xe9 au lait\n", r"line 30001: the byte 0xe9 is not UTF-8; save .* UTF-8"),
     "latin.txt.gz": (gzip.compress(b"fine\ncaf\xe9\n"), "line 2: the byte 0xe9"),
     "cut.jsonl": (b'{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON .* mend or remove the line"),
-    "array.json": (b'[{"text": "a"}]', "line 1: each line must be a JSON object.*jq"),
+    "array.json": (b'[{"text": "a"},\n7]', "line 2: each item must be a JSON object"),
     "other.jsonl": (b'{"text": "a"}\n{"txt": "b"}\n', r"line 2: no column 'text' .*data.text_column.*is it txt"),
     "list.jsonl": (b'{"text": ["a"]}\n', "line 1: text must be text"),
     "other.csv": (b"Title\nid;body\n1;a\n", "line 2: no column 'text' among 'id', 'body'; set data.text_column"),

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from engine.data.config import DataConfig
-from engine.data.files.documents import TextFile
+from engine.data.files import File, Layout, Text
 from engine.data.tokenizers import vocabulary
 from engine.data.tokenizers.tokenizer import load_tokenizer
 from engine.data.tokenizers.words import Boundaries
@@ -18,7 +17,7 @@ BERT_SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 def train(tmp_path, documents, size):
     path = write(tmp_path / "a.txt", documents)
-    return vocabulary.train_tokenizer([TextFile.inspect(path, DataConfig(train=path))], size)
+    return vocabulary.train_tokenizer([Text(File(path), Layout())], size)
 
 
 def assert_transformers_agrees(tokenizer, folder):
@@ -105,8 +104,7 @@ def test_vocab_json_with_merges_loads(tmp_path, tokenizer_files):
 
 def test_special_tokens_may_have_any_name(tmp_path):
     write(tmp_path / "vocab.txt", ["\n".join([*BERT_SPECIALS[:4], "ba", "@gap@"])])
-    with pytest.raises(UserError, match=r"has no mask token .* name one as mask_token"):
-        load_tokenizer(tmp_path)
+    assert load_tokenizer(tmp_path).special.mask == 6  # transformers adds the one that is missing.
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"mask_token": {"content": "@gap@"}}))
     assert load_tokenizer(tmp_path).encode_prompt("ba @gap@ [MASK]") == [2, 4, 5, 5, 3]
 
@@ -137,6 +135,6 @@ def test_a_vocabulary_keeps_to_its_size_however_many_letters_the_text_has(tmp_pa
 def test_a_vocabulary_is_trained_on_a_bounded_sample_of_every_file(tmp_path, monkeypatch):
     monkeypatch.setattr(vocabulary, "SAMPLE_CHARS", 1000)
     paths = [write(tmp_path / f"{word}.txt", [word] * 200 + ["zzz"] * 200) for word in ("first", "other")]
-    files = [TextFile.inspect(path, DataConfig(train=path)) for path in paths]
+    files = [Text(File(path), Layout()) for path in paths]
     tokens = vocabulary.train_tokenizer(files, 100).backend.get_vocab()
-    assert "first" in tokens and "other" in tokens and "z" not in tokens
+    assert "first" in tokens and "other" in tokens and "zzz" in tokens

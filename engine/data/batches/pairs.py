@@ -39,7 +39,7 @@ class PairMaker:
 
         cuts, kinds = self._choose_cuts(rows, lots, starts)
         lengths = ends - 1 - cuts
-        origins = (rows.origins[cuts // seq_length] + cuts % seq_length - 1) % len(self._store.ids)
+        origins = rows.origins[cuts // seq_length, cuts % seq_length - 1]
         elsewhere, found = self._choose_elsewhere(lots[starts], origins, lengths, kinds, seq_length)
         is_random = found & (uniform(lots[ends]) < 0.5)
 

@@ -1,29 +1,35 @@
-"""Reads a file of any supported format as a stream of documents, in chunks of a bounded size."""
+"""Reads a part of any supported format as a stream of documents, in chunks of a bounded size."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Literal, NamedTuple
 
-from engine.data.config import DataConfig
-from engine.data.files import tables
-from engine.data.files.decoding import open_text
-from engine.data.files.finding import content_suffix, pydoc_path
+from engine.data.files.finding import pydoc_path
+from engine.data.files.parts import File, Part
+from engine.data.files.quoting import CsvRule
+from engine.data.files.records import Table, fold
+from engine.data.files.tables import BINARY_SUFFIXES, TABLE_SUFFIXES, open_table
 from engine.errors import UserError
 
 CHUNK_CHARS = 1 << 14
 _SNIFF_CHARS = 1 << 20
 
-JSON_LINES, CSV, PARQUET, WIKI, PYDOC = "JSON Lines", "CSV", "Parquet", "WikiExtractor", "Python's help topics"
-_PLAIN = {"blank_lines": "blank lines between documents", "lines": "a document a line"}
-FORMAT_OF_SUFFIX = {".jsonl": JSON_LINES, ".ndjson": JSON_LINES, ".json": JSON_LINES, ".csv": CSV, ".tsv": CSV}
-FORMAT_OF_SUFFIX |= {".parquet": PARQUET}
+Documents = Literal["auto", "blank_lines", "lines", "files"]
+WIKI, PYDOC = "WikiExtractor", "Python's help topics"
+_PLAIN = {"blank_lines": "blank lines between documents", "lines": "a document a line", "files": "a document a file"}
 
-_JSON_OBJECT = re.compile(r'\{\s*"[^"\n]*"\s*:')
 _BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
 _UP_TO_LAST_GAP = re.compile(r".*\S(?=\s)", re.DOTALL)
+
+
+class Layout(NamedTuple):
+    """The keys of a config that say where a part's documents are."""
+
+    column: str = "text"
+    documents: Documents = "auto"
+    quoting: CsvRule = "auto"
 
 
 class Chunk(NamedTuple):
@@ -31,64 +37,70 @@ class Chunk(NamedTuple):
     ends_document: bool
 
 
-@dataclass(frozen=True)
-class TextFile:
-    path: Path
-    format: str
-    column: str
-
-    @classmethod
-    def inspect(cls, path: Path, config: DataConfig) -> "TextFile":
-        with open_file(path) as file:
-            return cls(path, _format(file, config), config.text_column)
+class Text:
+    def __init__(self, part: Part, layout: Layout) -> None:
+        self.part = part
+        self._wanted, self._verbatim = {"data.text_column": layout.column}, layout.documents == "files"
+        self._table = self._as_table(layout)
+        self.format = self._table.format if self._table else _plain_format(self._file, layout.documents)
 
     def is_empty(self) -> bool:
-        with open_file(self.path) as file:
-            return next(self.chunks(file), None) is None
+        return next(self.chunks(), None) is None
 
-    def chunks(self, file: IO[bytes]) -> Iterator[Chunk]:
-        """The text of `file`, which is this one opened: its position tells how far the reading is."""
-        return _chunks(self._parts(file))
+    def chunks(self) -> Iterator[Chunk]:
+        return _chunks(self._stretches(), self._verbatim)
 
-    def _parts(self, file: IO[bytes]) -> Iterator[str | None]:
-        """Stretches of text, with None after each document."""
-        if self.format == PYDOC:
+    @property
+    def _file(self) -> File:
+        assert isinstance(self.part, File)
+        return self.part
+
+    def _as_table(self, layout: Layout) -> Table | None:
+        suffix = self.part.suffix
+        if layout.documents != "auto" and suffix not in TABLE_SUFFIXES:
+            return None
+        if not self._verbatim or suffix in BINARY_SUFFIXES:
+            return open_table(self.part, self._wanted, layout.quoting)
+        with suppress(UserError):  # Among source code, a .json or .csv without the column is one more file.
+            table = open_table(self.part, self._wanted, layout.quoting)
+            if table and fold(layout.column) in map(fold, table.columns):
+                return table
+        return None
+
+    def _stretches(self) -> Iterator[str | None]:
+        """Text, with None after each document."""
+        if self._table:
+            yield from _whole(self._column(self._table))
+        elif self.format == PYDOC:
             yield from _whole(_pydoc_paragraphs())
-        elif self.format == PARQUET:
-            yield from _whole(tables.parquet_rows(file, self.column))
         else:
-            with open_text(file) as text:
-                if self.format == JSON_LINES:
-                    yield from _whole(tables.json_lines(text, file.name, self.column))
-                elif self.format == CSV:
-                    yield from _whole(tables.csv_rows(text, file.name, self.column))
-                else:
-                    separates = _is_wiki_tag if self.format == WIKI else str.isspace
-                    yield from _lines(text, separates, each_is_a_document=self.format == _PLAIN["lines"])
+            separates = {WIKI: _is_wiki_tag, _PLAIN["files"]: lambda _: False}.get(self.format, str.isspace)
+            with self._file.text() as text:
+                yield from _lines(text, separates, each_is_a_document=self.format == _PLAIN["lines"])
+
+    def _column(self, table: Table) -> Iterator[str]:
+        for record in table.records(self._wanted, strict=True):
+            [value] = record.values
+            if isinstance(value, str):
+                # JSON can spell half of an emoji, which no tokenizer takes.
+                yield value if value.isascii() else value.encode(errors="ignore").decode()
+            elif value is not None and value == value:  # NaN is pandas' word for nothing.
+                raise UserError(
+                    f"{record.place}: {self._wanted['data.text_column']} must be text; got {value!r:.40}. "
+                    "Mend it, or set data.text_column to another column"
+                )
 
 
-def open_file(path: Path) -> IO[bytes]:
-    try:
-        return path.open("rb")
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _format(file: IO[bytes], config: DataConfig) -> str:
-    path = Path(file.name)
-    if path == pydoc_path():
+def _plain_format(file: File, documents: Documents) -> str:
+    if file.path == pydoc_path():
         return PYDOC
-    if content_suffix(path) in FORMAT_OF_SUFFIX:
-        return FORMAT_OF_SUFFIX[content_suffix(path)]
-    with open_text(file) as text:
+    if documents == "files":
+        return _PLAIN[documents]
+    with file.text() as text:
         head = text.read(_SNIFF_CHARS).strip()
     if head.startswith("<doc "):
         return WIKI
-    if config.documents != "auto":
-        return _PLAIN[config.documents]
-    if _JSON_OBJECT.match(head):  # WikiExtractor's --json output has no suffix.
-        return JSON_LINES
-    return _PLAIN["blank_lines" if _BLANK_LINE.search(head) else "lines"]
+    return _PLAIN.get(documents) or _PLAIN["blank_lines" if _BLANK_LINE.search(head) else "lines"]
 
 
 def _is_wiki_tag(line: str) -> bool:
@@ -121,22 +133,23 @@ def _pydoc_paragraphs() -> Iterable[str]:
     return dict.fromkeys(" ".join(part.split()) for topic in topics.values() for part in _BLANK_LINE.split(topic))
 
 
-def _chunks(parts: Iterable[str | None]) -> Iterator[Chunk]:
-    """Cuts fall just before white space, where tokenizers cut too, so they change no token."""
+def _chunks(parts: Iterable[str | None], verbatim: bool) -> Iterator[Chunk]:
+    """Cuts fall just before white space, where most tokenizers cut too."""
+    tidy: Callable[[str], str] = str if verbatim else _tidy
     pending, begun = "", False
     for part in parts:
         if part is None:
-            if pending or begun:
-                yield Chunk(_tidy(pending).rstrip(), True)
+            if begun or (pending and not pending.isspace()):
+                yield Chunk(pending if verbatim else _tidy(pending).rstrip(), True)
             pending, begun = "", False
             continue
         part = part.replace("\ufeff", "")
-        pending = pending + part if pending or begun else part.lstrip()
+        pending = pending + part if pending or begun or verbatim else part.lstrip()
         start = 0
         while len(pending) - start > CHUNK_CHARS:
             gap = _UP_TO_LAST_GAP.match(pending, start, start + CHUNK_CHARS)
             end = gap.end() if gap else start + CHUNK_CHARS
-            yield Chunk(_tidy(pending[start:end]), False)
+            yield Chunk(tidy(pending[start:end]), False)
             start, begun = end, True
         pending = pending[start:]
 

@@ -1,32 +1,55 @@
-"""Finds the files that `data.train` and `data.valid` name."""
+"""Finds the files that a path or a glob names, and those among them that are no part of the text."""
 
 import glob
 import importlib.util
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from engine.data.files.parts import File, content_suffix
+from engine.data.files.tables import BINARY_SUFFIXES, TABLE_SUFFIXES
 from engine.errors import UserError
 
 PYDOC = "pydoc_data.topics"
 
-_COMPRESSED = (".gz", ".bz2", ".xz")
 # WikiExtractor's files have no suffix.
-_CORPUS_SUFFIXES = {"", ".txt", ".text", ".md", ".rst", ".raw", ".tokens", ".train", ".valid", ".test"}
-_CORPUS_SUFFIXES |= {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
+PLAIN_SUFFIXES = {"", ".txt", ".text", ".md", ".rst", ".raw", ".tokens", ".train", ".valid", ".test"}
+_TAGGED_SUFFIXES = {".conll", ".conllu", ".bio", ".iob", ".iob2", ".annotated", ".dev"}
 # What people and tools leave beside the shards of a corpus.
-_COMPANION = re.compile(
+_TOOL_FOLDER = re.compile(r"[.].*|__.*__|__macosx", re.IGNORECASE | re.DOTALL)
+COMPANION = re.compile(
     r"""[.].* | ~[$].* | __.*__ | __macosx | _success | read.?me([._ -].*)?
     | (licen[cs]e|copying|changelog|(md5|sha\d*|check)sums)([.](txt|md|rst))?
-    | (dataset_infos?|dataset_dict|metadata|manifest|state)[.]json""",
+    | (dataset_infos?|dataset_dict|metadata|manifest|state)[.]json | cache-\w+[.]arrow""",
     re.VERBOSE | re.IGNORECASE,
 )
 
 
-def content_suffix(path: Path) -> str:
-    """`.csv` for Part1.CSV.gz."""
-    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+class Rules(NamedTuple):
+    """What a folder gives: the files that `takes` accepts, but for the subfolders whose names `shuns` matches."""
+
+    takes: Callable[[Path], bool]
+    shuns: re.Pattern[str] = _TOOL_FOLDER
+
+
+def _has_corpus_suffix(path: Path) -> bool:
+    suffix = content_suffix(path)
+    return suffix in PLAIN_SUFFIXES or suffix in TABLE_SUFFIXES or suffix in _TAGGED_SUFFIXES or suffix[1:].isdigit()
+
+
+def _holds_text(path: Path) -> bool:
+    if content_suffix(path) in BINARY_SUFFIXES:
+        return True
+    try:
+        with File(path).text(errors="replace") as text:
+            return "\0" not in text.read(1 << 13)
+    except UserError:
+        return _has_corpus_suffix(path)  # Such a file is meant to be read, which will say what is wrong with it.
+
+
+BY_SUFFIX, ANY_TEXT = Rules(_has_corpus_suffix), Rules(_holds_text)
 
 
 def pydoc_path() -> Path | None:
@@ -34,73 +57,50 @@ def pydoc_path() -> Path | None:
     return Path(spec.origin) if spec and spec.origin else None
 
 
-def find_files(sources: Sequence[str], key: str, outside: Sequence[Path] = ()) -> tuple[list[Path], list[Path]]:
-    """The files to read, each once and in a fixed order, and the ones that were passed over.
+def real(path: Path) -> Path:
+    """`Path.resolve` raises an error for a link to itself."""
+    return Path(os.path.realpath(path))
+
+
+def expand(source: str, key: str, outside: Sequence[Path], rules: Rules) -> dict[Path, bool]:
+    """All that `source` names, in a fixed order, and whether each is to be read.
 
     A folder or glob does not reach down into `outside`, so a run's output may lie within the folder of its text.
     """
-    used: dict[Path, Path] = {}
-    skipped: list[Path] = []
-    for source in sources:
-        wanted, unwanted = _expand(source, key, outside)
-        if not wanted:
-            seen = f", only {name_some(unwanted)}; name a file, or use a glob, to read it anyway" if unwanted else ""
-            raise UserError(f"{key}: {source} holds no text files{seen}")
-        for path in wanted:
-            used.setdefault(path.resolve(), path)
-        skipped += unwanted
-    return list(used.values()), [path for path in skipped if path.resolve() not in used]
-
-
-def name_some(names: Sequence[object], limit: int = 8) -> str:
-    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(map(str, names[:limit])) + rest
-
-
-def _expand(source: str, key: str, outside: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     if source == PYDOC and (topics := pydoc_path()):
-        return [topics], []
-    path = Path(source).expanduser()
-    if path.is_file():
-        return [path], []
-    if path.exists() and not path.is_dir():
+        return {topics: True}
+    path = Path(os.path.expanduser(source))
+    if os.path.isfile(path):
+        return {path: True}
+    if os.path.exists(path) and not path.is_dir():
         raise UserError(f"{key}: {source} is a pipe or a device, which cannot be read twice; save the text to a file")
-    barred = [folder.resolve() for folder in outside if not path.resolve().is_relative_to(folder.resolve())]
-    if path.is_dir():
-        verdicts = {file: _is_corpus_file(file) for file in _walk(path, barred)}
-    else:
-        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
-        if not matches:
-            where = "" if path.is_absolute() else f" (from the working folder, {Path.cwd()})"
-            raise UserError(f"{key}: no file or folder matches {source}{where}")
-        verdicts = {}
-        for match in matches:
-            if _is_companion(match) or any(map(match.resolve().is_relative_to, barred)):
-                verdicts[match] = False
-            elif match.is_dir():
-                verdicts |= {file: _is_corpus_file(file) for file in _walk(match, barred)}
-            else:
-                verdicts[match] = True
-    return [file for file in verdicts if verdicts[file]], [file for file in verdicts if not verdicts[file]]
+    barred = [real(folder) for folder in outside if not real(path).is_relative_to(real(folder))]
+    if os.path.isdir(path):
+        return dict(_walk(path, barred, rules))
+    verdicts: dict[Path, bool] = {}
+    for match in sorted(map(Path, glob.glob(str(path), recursive=True))):
+        if any(map(real(match).is_relative_to, barred)):
+            verdicts[match] = False
+        elif match.is_dir() and not rules.shuns.fullmatch(match.name):
+            verdicts |= _walk(match, barred, rules)
+        else:
+            verdicts[match] = _may_be_text(match) and (rules is not ANY_TEXT or _holds_text(match))
+    return verdicts
 
 
-def _walk(folder: Path, barred: list[Path]) -> Iterator[Path]:
-    barred = [*barred, folder.resolve()]  # A link back to a parent must not loop.
+def _walk(folder: Path, barred: list[Path], rules: Rules) -> Iterator[tuple[Path, bool]]:
+    barred = [*barred, real(folder)]  # A link back to a parent must not loop.
     try:
         names = sorted(os.listdir(folder))
     except OSError as error:
         raise UserError(f"cannot list {folder}: {error.strerror}") from None
     for path in (folder / name for name in names):
-        if not path.is_dir():
-            yield path
-        elif not _is_companion(path) and path.resolve() not in barred:
-            yield from _walk(path, barred)
+        if os.path.isdir(path) and not rules.shuns.fullmatch(path.name) and real(path) not in barred:
+            yield from _walk(path, barred, rules)
+        else:
+            yield path, _may_be_text(path) and rules.takes(path)
 
 
-def _is_companion(path: Path) -> bool:
-    return bool(_COMPANION.fullmatch(path.name))
-
-
-def _is_corpus_file(path: Path) -> bool:
-    suffix = content_suffix(path)
-    return not _is_companion(path) and (suffix in _CORPUS_SUFFIXES or suffix[1:].isdigit())
+def _may_be_text(path: Path) -> bool:
+    """No folder, pipe, or link that leads nowhere or to itself."""
+    return os.path.isfile(path) and not COMPANION.fullmatch(path.name)

@@ -4,7 +4,7 @@ Documents are told apart by a digest of their tokens. Copies of one therefore st
 depend on how the text was saved or cut into files.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,24 +21,27 @@ _CANDIDATES = 1 << 16
 _Tails = Callable[[np.ndarray], np.ndarray]
 
 
-def write_with_holdout(text: Spool, folder: Path, vocab_size: int) -> None:
-    tails = _choose_holdout(text)
-    write_store(folder / "valid", vocab_size, text.select(_spans(text, tails, valid=True)))
-    write_store(folder / "train", vocab_size, text.select(_spans(text, tails, valid=False)))
-
-
-def write_with_valid(train: Spool, valid: Spool, folder: Path, vocab_size: int) -> int:
-    """Returns how many training documents were left out, as copies of validation ones."""
-    digests = np.unique(np.concatenate([records["digest"] for records in valid.records()]))
-
-    def tails(records: np.ndarray) -> np.ndarray:
-        return records["length"] * _among(records["digest"], digests)
-
-    if sum(int(tails(records).sum()) for records in train.records()) == train.tokens:
+def write_stores(train: Spool, valid: Spool | None, ends: Sequence[int], folder: Path) -> dict[str, int]:
+    """`ends` has where each source of `train` ends, in documents. Returns how many were left out, by the reason."""
+    tails = _copies_of(valid) if valid else _choose_holdout(train)
+    kept, first, copies, blank = np.zeros(len(ends), dtype=np.int64), 0, 0, 0
+    for records in train.records():
+        lengths, held = records["length"], tails(records)
+        kept += np.searchsorted(first + np.flatnonzero(lengths > held), ends)
+        first += len(records)
+        copies += int(np.count_nonzero(held)) if valid else 0
+        blank += int(np.count_nonzero(lengths == 0))
+    if not kept[-1]:
         raise UserError("all the text of data.train is also in data.valid; leave data.valid out to hold out a sample")
-    write_store(folder / "valid", vocab_size, valid.select(_spans(valid, tails, valid=True)))
-    write_store(folder / "train", vocab_size, train.select(_spans(train, tails, valid=False)))
-    return sum(int(np.count_nonzero(tails(records))) for records in train.records())
+    origin = valid or train
+    write_store(folder / "valid", train.vocab_size, origin.select(_spans(origin, tails, valid=True)))
+    write_store(folder / "train", train.vocab_size, train.select(_spans(train, tails, valid=False)), kept[:-1].tolist())
+    return {"left_out": copies, "without_tokens": blank}
+
+
+def _copies_of(valid: Spool) -> _Tails:
+    digests = np.unique(np.concatenate([records["digest"] for records in valid.records()]))
+    return lambda records: records["length"] * _among(records["digest"], digests)
 
 
 def _spans(spool: Spool, tails: _Tails, valid: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.data.disk import read_json, sync, write_json
+from engine.data.disk import checksum, read_json, sync, write_json
 from engine.data.store.tokens import FRAME, token_dtype
 from engine.data.tokenizers.tokenizer import Tokenizer
 
@@ -24,9 +24,29 @@ class Spool:
         self._ids, self._records, self._state = folder / "tokens.bin", folder / "documents.bin", folder / "state.json"
         self._special = tokenizer.special
         self._dtype = token_dtype(tokenizer.vocab_size)
+        self.vocab_size = tokenizer.vocab_size
         state = read_json(self._state)
-        self.documents: int = state.get("documents", 0)
-        self.tokens: int = state.get("tokens", 0)
+        try:
+            self.documents, self.tokens = int(state["documents"]), int(state["tokens"])
+            self._checked = {path: (size, checksum(path, 0, size)) for path, size in self._sizes().items()}
+            whole = [crc for _, crc in self._checked.values()] == state["crc32"]
+        except (KeyError, TypeError, ValueError, FileNotFoundError):
+            whole = False
+        if not whole:  # Its files were deleted or changed, so what the state counts is not there.
+            self.documents = self.tokens = 0
+            self._checked = dict.fromkeys(self._sizes(), (0, 0))
+
+    def _sizes(self) -> dict[Path, int]:
+        """How many bytes of each file are whole documents."""
+        ids = (self.tokens + FRAME * self.documents) * self._dtype.itemsize
+        return {self._ids: ids, self._records: self.documents * RECORD.itemsize}
+
+    def _commit(self) -> None:
+        for path, size in self._sizes().items():
+            checked, crc = self._checked[path]
+            self._checked[path] = size, checksum(path, checked, size, crc)
+        checksums = [crc for _, crc in self._checked.values()]
+        write_json(self._state, {"documents": self.documents, "tokens": self.tokens, "crc32": checksums})
 
     def append(self, batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
         """Takes ids, and the places in them where documents end. A document may go on in the next batch."""
@@ -36,11 +56,11 @@ class Spool:
             def commit() -> None:
                 sync(ids_file)
                 sync(records_file)
-                write_json(self._state, {"documents": self.documents, "tokens": self.tokens})
+                self._commit()
 
             # What a killed process wrote after its last commit goes. The cls of the next document is always there.
-            ids_file.truncate((self.tokens + FRAME * self.documents) * self._dtype.itemsize)
-            records_file.truncate(self.documents * RECORD.itemsize)
+            ids_file.truncate(self._sizes()[self._ids])
+            records_file.truncate(self._sizes()[self._records])
             ids_file.write(np.array([self._special.cls], self._dtype).data)
             for ids, ends in batches:
                 ids = ids.astype(self._dtype)

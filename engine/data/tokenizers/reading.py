@@ -1,107 +1,97 @@
-"""Reads the files in which tokenizers are kept, from a folder or from the Hugging Face hub."""
+"""Hands a tokenizer's files to transformers, with a class to read them by where they name none."""
 
-import json
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
+import weakref
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import tokenizers
+from tokenizers.normalizers import BertNormalizer
 
-from engine.data.files.decoding import open_text
+from engine.data.files import File
+from engine.data.tokenizers.special import USUAL_NAMES
 from engine.errors import UserError
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-_Finder = Callable[[str], Path | None]
+_CLASS_OF_FILE = {"tokenizer.json": "TokenizersBackend", "vocab.txt": "BertTokenizer", "vocab.json": "RobertaTokenizer"}
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
 
 
-def read_tokenizer(source: str) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
-    """The tokenizer, and the settings that were saved beside it."""
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _CLASS_OF_FILE) or any(folder.glob("*.model"))
+
+
+def read_tokenizer(source: str) -> Any:
     path = Path(source).expanduser()
-    find: _Finder
-    if path.exists():
-        folder = path if path.is_dir() else path.parent
-        find = partial(_in_folders, [folder, folder / "model"])  # The second is for an earlier run.
-    elif _HUB_NAME.fullmatch(source) and path.suffix not in (".txt", ".json"):
-        find = partial(_on_hub, source)
-    else:
-        raise UserError(f"the tokenizer {source} does not exist")
     try:
-        main = path if path.is_file() else find("tokenizer.json") or find("vocab.txt") or find("vocab.json")
-        settings = _read_json(find("special_tokens_map.json")) | _read_json(find("tokenizer_config.json"))
+        if path.is_file():
+            main = path.name if path.name in _CLASS_OF_FILE else "tokenizer.json" if path.suffix == ".json" else None
+            return _from_files({name: path.parent / name for name in _SETTINGS} | {main or "vocab.txt": path})
+        if path.is_dir():
+            folder = path / "model" if has_tokenizer(path / "model") and not has_tokenizer(path) else path  # of a run
+            return _from_files({file.name: file for file in folder.iterdir()})
+        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) or path.suffix in (".txt", ".json"):
+            raise UserError("it does not exist")
+        return _from_hub(source)
+    except Exception as error:  # The tokenizers library raises nothing narrower; an ImportError names the package.
+        raise UserError(f"cannot read the tokenizer {source}: {' '.join(str(error).split()):.700}") from None
+
+
+def _from_hub(name: str) -> Any:
+    from transformers import AutoTokenizer, utils
+
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError):
+        files = (*_CLASS_OF_FILE, *_SETTINGS)
+        found = {file: utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in files}
+        return _from_files({file: Path(path) for file, path in found.items() if path})
+
+
+def _from_files(files: dict[str, Path]) -> Any:
+    """Through a folder that has them under their usual names and in UTF-8, which is all that transformers reads."""
+    import transformers
+
+    staged = TemporaryDirectory()
+    folder = Path(staged.name)
+    for name, path in files.items():
+        if name in (*_CLASS_OF_FILE, *_SETTINGS) and path.is_file():
+            with File(path).text() as text:
+                (folder / name).write_text(text.read(), encoding="utf-8")
+        elif path.is_file():
+            (folder / name).symlink_to(path.absolute())
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except ValueError as error:
+        main = next((name for name in _CLASS_OF_FILE if (folder / name).exists()), None)
+        settings = transformers.models.auto.tokenization_auto.get_tokenizer_config(folder)
+        if "auto_map" in settings or (main is None and "tokenizer_class" in settings):
+            raise
         if main is None:
             raise UserError(
-                f"the tokenizer {source} has no tokenizer.json, vocab.txt or vocab.json; if transformers loads it, "
-                "AutoTokenizer.from_pretrained(...).save_pretrained(folder) writes one"
-            )
-        return _read_backend(main, find, settings), settings
-    except UserError:
-        raise
-    except Exception as error:  # The tokenizers library raises nothing narrower.
-        raise UserError(f"cannot read the tokenizer {source}: {error}") from None
+                f"it has no {', '.join(_CLASS_OF_FILE)}, nor other files that transformers reads"
+            ) from error
+        guesses = _guess_settings(folder / main, settings)
+        tokenizer = getattr(transformers, _CLASS_OF_FILE[main]).from_pretrained(folder, **guesses)
+    weakref.finalize(tokenizer, staged.cleanup)  # Some copy their files when they are saved.
+    return tokenizer
 
 
-def wordpiece(vocabulary: Mapping[str, int], settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    """BERT's tokenizer over a vocabulary."""
-    unknown = settings.get("unk_token") if settings.get("unk_token") in list(vocabulary) else "[UNK]"
-    backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(dict(vocabulary), unk_token=unknown))
-    backend.normalizer = tokenizers.normalizers.BertNormalizer(
-        lowercase=settings["do_lower_case"],
-        strip_accents=settings.get("strip_accents"),
-        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-    )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
-    backend.decoder = tokenizers.decoders.WordPiece()
-    return backend
-
-
-def _read_backend(main: Path, find: _Finder, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    if main.name == "vocab.json" and (merges := find("merges.txt")):
-        prefix_space = settings.get("add_prefix_space", False)
-        byte_level = tokenizers.ByteLevelBPETokenizer(str(main), str(merges), add_prefix_space=prefix_space)
-        backend = tokenizers.Tokenizer.from_str(byte_level.to_str())
-        backend.post_processor = None  # Its own adds no special tokens.
-        return backend
-    if main.suffix == ".json":
-        return tokenizers.Tokenizer.from_str(_read_text(main))
-    vocabulary = {token.rstrip(): index for index, token in enumerate(_read_text(main).rstrip("\n").split("\n"))}
-    cased = any(re.fullmatch(r"[A-Z][A-Za-z]*", token) for token in vocabulary)
-    settings.setdefault("do_lower_case", not cased)
-    backend = wordpiece(vocabulary, settings)
-    if backend.model.unk_token not in vocabulary:
-        raise UserError(f"{main} has no line [UNK]; a WordPiece vocabulary lists one token a line")
-    added = _read_json(find("added_tokens.json"))
-    backend.add_tokens(sorted(added, key=added.__getitem__))
-    return backend
-
-
-def _read_text(path: Path) -> str:
-    with path.open("rb") as file, open_text(file) as text:
-        return text.read()
-
-
-def _read_json(path: Path | None) -> dict[str, Any]:
-    return json.loads(_read_text(path)) if path else {}
-
-
-def _in_folders(folders: list[Path], name: str) -> Path | None:
-    return next((folder / name for folder in folders if (folder / name).is_file()), None)
-
-
-def _on_hub(repository: str, name: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    try:
-        return Path(hf_hub_download(repository, name))
-    except Exception as error:  # Which HTTP library's errors come depends on the version of huggingface_hub.
-        absent = isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError)
-        # Offline, a file that is not in the cache beside the others was never needed.
-        if absent or any(
-            isinstance(try_to_load_from_cache(repository, n), str) for n in ("tokenizer.json", "vocab.txt")
-        ):
-            return None
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"the tokenizer {repository} is no file or folder, and Hugging Face did not give it: {reason}"
-        ) from None
+def _guess_settings(main: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """No capital and no mark that a vocabulary has is taken out of the text."""
+    guesses = {
+        key: value["content"] for key, value in settings.items() if key.endswith("_token") and type(value) is dict
+    }
+    if main.name != "vocab.txt":
+        return guesses
+    tokens = main.read_text(encoding="utf-8").split()
+    for role, (bert, *others) in USUAL_NAMES.items():
+        if f"{role}_token" not in settings and bert not in tokens:
+            guesses |= {f"{role}_token": token for token in reversed(others) if token in tokens}
+    if "[UNK]" not in tokens and "unk_token" not in settings | guesses:
+        raise UserError("it has no line [UNK]; a WordPiece vocabulary lists one token a line")
+    if "do_lower_case" not in settings:
+        words = " ".join(token for token in tokens if not re.fullmatch(r"\[.+\]|<.+>", token))
+        marked = BertNormalizer(False, False, strip_accents=True, lowercase=False).normalize_str(words) != words
+        guesses["do_lower_case"] = words == words.lower()
+        guesses["strip_accents"] = settings.get("strip_accents", False if marked else None)
+    return guesses

@@ -1,135 +1,184 @@
-"""A tokenizer with its special tokens known by their roles, whatever they are called."""
+"""A tokenizer of transformers, as training uses it."""
 
 import hashlib
 import json
 import re
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tokenizers
 
 from engine.data.tokenizers.reading import read_tokenizer
+from engine.data.tokenizers.special import USUAL_NAMES, SpecialIds, settle_roles
 from engine.errors import UserError
 
-_USUAL_NAMES = {
-    "pad": ("[PAD]", "<pad>"),
-    "cls": ("[CLS]", "<s>", "<cls>"),
-    "sep": ("[SEP]", "</s>", "<sep>"),
-    "mask": ("[MASK]", "<mask>"),
-    "unk": ("[UNK]", "<unk>"),
-}
+__all__ = ["SpecialIds", "Tokenizer", "load_tokenizer"]
 
-
-class SpecialIds(NamedTuple):
-    pad: int
-    cls: int
-    sep: int
-    mask: int
-    unk: int | None  # Byte-level tokenizers need none.
+_PROBE = "The Cat's café, ＡＢ 12.5 мой ป่า 東京都に住む 한국어"  # noqa: RUF001
+_PROBE_TOKENS = 500
+_PLAIN_CLASS = "PreTrainedTokenizerFast"  # It takes tokenizer.json as it is, in transformers 4 and 5.
 
 
 class Tokenizer:
-    """`settings` is the content of a tokenizer_config.json, and `name` is for messages."""
+    """`transformers` is that library's object, and `backend` its Rust part, which one written in Python lacks."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any], name: str) -> None:
-        self.backend = backend
-        self._settings = dict(settings)
-        self._names = {role: token for role in _USUAL_NAMES if (token := self._find_special(role, name))}
-        vocabulary: dict[str, int] = backend.get_vocab()
-        ids = {role: vocabulary[token] for role, token in self._names.items()}
-        if len({ids["cls"], ids["sep"], ids["mask"]}) < 3:
-            raise UserError(f"the tokenizer {name} needs three different tokens as cls_token, sep_token and mask_token")
-        self.special = SpecialIds(ids["pad"], ids["cls"], ids["sep"], ids["mask"], ids.get("unk"))
-        self.mask_token = self._names["mask"]
+    def __init__(self, transformers: Any, name: str, masked_lm: bool = True) -> None:
+        self.transformers, self.name = transformers, name
+        vocabulary: dict[str, int] = transformers.get_vocab()
+        if not vocabulary.keys() - transformers.all_special_tokens - {"▁"}:
+            raise UserError(f"the tokenizer {name} has no tokenizer.json, vocab.txt or other file with a vocabulary")
+        self.special = settle_roles(transformers, vocabulary, name, masked_lm)
         self.vocab_size = max(vocabulary.values()) + 1
+        self.mask_token = self.token(self.special.mask)
+        self.backend: Any = transformers.backend_tokenizer if transformers.is_fast else None
+        self._lift_limits()
+        if self.backend and not self.backend.encode("").ids:
+            frame = [(self.token(index), index) for index in (self.special.sep, self.special.cls)]
+            self.backend.post_processor = tokenizers.processors.BertProcessing(*frame)
 
-        backend.no_truncation()
-        backend.no_padding()
-        marked = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-        backend.add_special_tokens([token for token in self._names.values() if token not in marked])
-        backend.encode_special_tokens = True  # "[SEP]" in a text is five characters.
-        if backend.post_processor is None:
-            backend.post_processor = tokenizers.processors.BertProcessing(
-                (self._names["sep"], ids["sep"]), (self._names["cls"], ids["cls"])
-            )
         self.is_special = np.zeros(self.vocab_size, dtype=bool)
-        self.is_special[[index for index, token in backend.get_added_tokens_decoder().items() if token.special]] = True
-        self._never_text = self.is_special & (np.arange(self.vocab_size) != ids.get("unk", -1))
+        self.is_special[[index for index, token in transformers.added_tokens_decoder.items() if token.special]] = True
+        self.is_special[[index for index in self.special if index is not None]] = True
+        # These give a batch its form, so a text that spells one must not become it.
+        self._reserved = self.is_special & transformers.split_special_tokens
+        self._reserved[list(self.special[:4])] = True
+        if self.special.unk is not None:
+            self._reserved[self.special.unk] = False
+
+    def token(self, index: int) -> str:
+        return self.transformers.convert_ids_to_tokens(index) or ""
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give the same ids, wherever they were loaded from."""
-        parts = json.loads(self.backend.to_str())
-        added = [(token["id"], token["content"]) for token in parts["added_tokens"]]
-        essence = [parts["normalizer"], parts["pre_tokenizer"], parts["model"], added, self.special]
+        added = sorted(self.transformers.added_tokens_decoder.items())
+        essence: list[Any] = [self.special, self.transformers.split_special_tokens]
+        essence += [(index, token.content, token.lstrip, token.rstrip, token.single_word) for index, token in added]
+        if self._rules:
+            essence.append(self._rules)
+        else:  # Its rules are code, which shows only in what it does.
+            tokens = sorted(self.transformers.get_vocab().items())
+            words = "".join(token for token, _ in tokens[:: len(tokens) // _PROBE_TOKENS + 1])
+            essence += [tokens, [self.ids(text) for text in (_PROBE, *re.findall(".{1,40}", words + words.upper()))]]
         return hashlib.sha256(json.dumps(essence, sort_keys=True).encode()).hexdigest()
 
+    def ids(self, text: str) -> list[int]:
+        """Those of transformers, with no frame, on this thread alone."""
+        self._lift_limits()
+        if self.backend:
+            return self.backend.encode(text, add_special_tokens=False).ids
+        return self.transformers.encode(text, add_special_tokens=False, verbose=False)
+
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids of all texts end to end, with no special token but unknown ones, and where each text ends."""
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        collected, ends = array("I"), []
-        for encoding in encodings:
-            collected.fromlist(encoding.ids)
-            ends.append(len(collected))
-        ids = np.asarray(collected)
-        if not self._never_text[ids].any():
-            return ids, np.array(ends, dtype=np.int64)
-        spelled = [self._spell_out(encoding.ids) for encoding in encodings]
-        return np.array([i for text in spelled for i in text], dtype=ids.dtype), np.cumsum([*map(len, spelled)])
+        """The ids of all texts end to end, and where each text ends. A typed cls, sep, pad or mask stays text."""
+        self._lift_limits()
+        if self.backend:
+            ids, ends = _joined(one.ids for one in self.backend.encode_batch_fast(texts, add_special_tokens=False))
+        else:
+            ids, ends = _joined(map(self.ids, texts))
+        typed = np.unique(np.searchsorted(ends, np.flatnonzero(self._reserved[ids]), side="right")).tolist()
+        if not typed:
+            return ids, ends
+        each = [own.tolist() for own in np.split(ids, ends[:-1])]
+        for index, own in zip(typed, self._as_text([texts[index] for index in typed]), strict=True):
+            each[index] = own
+        return _joined(each)
 
     def encode_prompt(self, text: str) -> list[int]:
         """One sequence for a model, in which [MASK] and <mask> stand for the mask token."""
-        masks = "|".join(map(re.escape, [self.mask_token, *_USUAL_NAMES["mask"]]))
+        masks = "|".join(map(re.escape, [self.mask_token, *USUAL_NAMES["mask"]]))
         ids, ends = self.encode(re.split(rf"\s*(?:{masks})", text))
         return [self.special.cls, *np.insert(ids, ends[:-1], self.special.mask).tolist(), self.special.sep]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.backend.decode(list(ids), skip_special_tokens=False).strip()
+        return self.transformers.decode(list(ids), clean_up_tokenization_spaces=False).strip()
 
     def save(self, folder: Path, max_length: int | None = None) -> None:
-        """Writes the files that `AutoTokenizer` and `load_tokenizer` read."""
-        settings = self._settings | {f"{role}_token": token for role, token in self._names.items()}
-        if not settings.get("tokenizer_class"):
-            # Without a class, transformers would take the model's, and rebuild the tokenizer by that one's rules.
-            typed = any(self.backend.encode("a", "b").type_ids)
-            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-            settings["model_input_names"] = ["input_ids", *["token_type_ids"] * typed, "attention_mask"]
+        """Writes the files from which `AutoTokenizer` and `load_tokenizer` get these very ids."""
+        self._lift_limits()
         if max_length is not None:
-            settings["model_max_length"] = max_length
+            self.transformers.model_max_length = max_length
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+        try:
+            self.transformers.save_pretrained(folder)
+        except Exception as error:  # The Rust part reports a full disk as a bare Exception.
+            raise error if isinstance(error, OSError) else OSError(str(error)) from None
+        self.pin(folder)
 
-    def _find_special(self, role: str, name: str) -> str | None:
-        given = self._settings.get(f"{role}_token")
-        given = given.get("content") if isinstance(given, dict) else given
-        for token in filter(None, [given, *_USUAL_NAMES[role]]):
-            if self.backend.token_to_id(token) is not None:
-                return token
-        if role == "unk":
-            return None
-        raise UserError(
-            f"the tokenizer {name} has no {role} token (such as {' or '.join(_USUAL_NAMES[role])}), which masked-LM "
-            f"training needs; use another, or name one as {role}_token in its tokenizer_config.json"
+    def pin(self, folder: Path) -> None:
+        """A class of transformers rebuilds a tokenizer by its own rules. Where those are not its, the class goes."""
+        if not self._rules:
+            return
+        path = folder / "tokenizer_config.json"
+        settings = json.loads(path.read_bytes())
+        plain = (
+            type(self.transformers).__name__ == "TokenizersBackend" and settings["tokenizer_class"] != "BertTokenizer"
         )
+        if plain or Tokenizer(read_tokenizer(str(folder)), self.name, False).fingerprint != self.fingerprint:
+            typed = ["token_type_ids"] * any(self.backend.encode("a", "b").type_ids)
+            settings.setdefault("model_input_names", ["input_ids", *typed, "attention_mask"])
+            path.write_text(json.dumps(settings | {"tokenizer_class": _PLAIN_CLASS}, indent=2) + "\n", encoding="utf-8")
+
+    @cached_property
+    def _rules(self) -> str | None:
+        """A digest of the backend's steps, unless one of them is Python's."""
+        try:
+            steps = (self.backend.normalizer, self.backend.pre_tokenizer, self.backend.model)
+            return hashlib.sha256(b"".join(step.__getstate__() for step in steps if step is not None)).hexdigest()
+        except Exception:
+            return None
+
+    def _lift_limits(self) -> None:
+        """A file may have them, and transformers leaves those of its last call in the backend."""
+        if self.backend and (self.backend.truncation or self.backend.padding):
+            self.backend.no_truncation()
+            self.backend.no_padding()
+
+    @cached_property
+    def _literal(self) -> Any:
+        """A copy of the backend that does not look for the reserved tokens."""
+        if not self._rules:
+            return None
+        rules = json.loads(self.backend.to_str())
+        for token in rules["added_tokens"]:
+            token["special"] = bool(self._reserved[token["id"]])
+        copy = tokenizers.Tokenizer.from_str(json.dumps(rules))
+        copy.encode_special_tokens = True
+        return copy
+
+    def _as_text(self, texts: list[str]) -> Iterable[list[int]]:
+        if self._literal:
+            return (
+                self._spell_out(one.ids) for one in self._literal.encode_batch_fast(texts, add_special_tokens=False)
+            )
+        names = [self.token(index) for index in np.flatnonzero(self._reserved).tolist()]
+        inside = re.compile("|".join(f"(?<={re.escape(name[0])})(?={re.escape(name[1:])})" for name in names))
+        return (self._spell_out([index for part in inside.split(text) for index in self.ids(part)]) for text in texts)
 
     def _spell_out(self, ids: list[int]) -> list[int]:
         """A SentencePiece model has "<s>" in its own vocabulary, and finds it in text whatever it is told."""
         spelled = []
         for index in ids:
-            if self._never_text[index]:
-                name = self.backend.id_to_token(index) or ""
-                letters = (token.id for character in name for token in self.backend.model.tokenize(character))
-                spelled += [letter for letter in letters if not self._never_text[letter]]
+            if self._reserved[index]:
+                letters = self.transformers.convert_tokens_to_ids(list(self.token(index)))
+                spelled += [letter for letter in letters if letter is not None and not self._reserved[letter]]
             else:
                 spelled.append(index)
         return spelled
 
 
-def load_tokenizer(source: str | Path) -> Tokenizer:
+def _joined(each: Iterable[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    collected, ends = array("I"), []
+    for ids in each:
+        collected.fromlist(ids)
+        ends.append(len(collected))
+    return np.asarray(collected), np.array(ends, dtype=np.int64)
+
+
+def load_tokenizer(source: str | Path, masked_lm: bool = True) -> Tokenizer:
     """From a Hugging Face name or folder, a run's folder, a vocab.txt or a tokenizer.json."""
-    return Tokenizer(*read_tokenizer(str(source)), name=str(source))
+    return Tokenizer(read_tokenizer(str(source)), str(source), masked_lm)

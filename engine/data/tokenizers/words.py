@@ -21,15 +21,15 @@ class Boundaries:
     """For WordPiece (##ing), byte-level BPE (Ġword), SentencePiece (▁word) and BPE with a suffix (word</w>)."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        backend = tokenizer.backend
-        tokens = [backend.id_to_token(index) or "" for index in range(tokenizer.vocab_size)]
-        prefix = getattr(backend.model, "continuing_subword_prefix", None)
+        name = tokenizer.backend.id_to_token if tokenizer.backend else tokenizer.token
+        tokens = [name(index) or "" for index in range(tokenizer.vocab_size)]
+        prefix, suffix = _markers(tokenizer, tokens)
         if prefix:
             texts = tokens
             continues = [token.startswith(prefix) for token in tokens]
             goes_on = [True] * len(tokens)
         else:
-            texts = _surface_texts(backend, tokens)
+            texts = _surface_texts(tokens, suffix)
             continues = [not _APART.match(text) for text in texts]
             goes_on = [not _APART.match(text[-1:]) for text in texts]
         self._continues = np.array(continues) & ~tokenizer.is_special
@@ -47,11 +47,22 @@ class Boundaries:
         return self.starts_word(before, ids) * np.where(self._ends_sentence[before], SENTENCE, WORD)
 
 
-def _surface_texts(backend: tokenizers.Tokenizer, tokens: list[str]) -> list[str]:
+def _markers(tokenizer: Tokenizer, tokens: list[str]) -> tuple[str | None, str | None]:
+    """What stands before a token that goes on with a word, or after one that ends it."""
+    if tokenizer.backend:
+        model = tokenizer.backend.model
+        return getattr(model, "continuing_subword_prefix", None), getattr(model, "end_of_word_suffix", None)
+    if any(token.endswith("</w>") for token in tokens):
+        return None, "</w>"
+    # With no marker at all, as for proteins, each token is a word.
+    return None if "Ġ" in tokens or "▁" in tokens else "##", None
+
+
+def _surface_texts(tokens: list[str], suffix: str | None) -> list[str]:
     """Each token as it stands in running text, with the space that its marker means."""
-    if suffix := getattr(backend.model, "end_of_word_suffix", None):
+    if suffix:
         return [token.replace(suffix, " ") for token in tokens]
-    if backend.token_to_id("Ġ") is not None and backend.token_to_id("▁") is None:
+    if "Ġ" in tokens and "▁" not in tokens:
         decoder = tokenizers.decoders.ByteLevel()
         return [decoder.decode([token]) for token in tokens]
     return ["\ufffd" if re.fullmatch(r"<0x..>", token) else token.replace("▁", " ") for token in tokens]

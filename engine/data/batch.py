@@ -1,1 +1,0 @@
-from engine.data.batches import IGNORED, Batch, Shape  # noqa: F401

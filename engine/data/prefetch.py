@@ -1,1 +1,0 @@
-from engine.data.batches import prefetch  # noqa: F401

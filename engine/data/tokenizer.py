@@ -1,1 +1,0 @@
-from engine.data.tokenizers import Tokenizer, load_tokenizer  # noqa: F401
