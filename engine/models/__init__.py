@@ -1,1 +1,1 @@
-"""BERT, and its ways to and from Hugging Face."""
+"""Encoders with their heads, and their ways to and from Hugging Face."""

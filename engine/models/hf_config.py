@@ -1,99 +1,133 @@
-"""A BertConfig to and from Hugging Face's config.json."""
+"""An EncoderConfig to and from Hugging Face's config.json."""
 
-from collections.abc import Mapping
+import dataclasses
 from typing import Any
 
 from engine.errors import UserError
 from engine.layer.config import TransformerConfig
-from engine.models.bert import BertConfig
+from engine.models.config import EncoderConfig, HeadKind
+from engine.models.families import FAMILIES, family_of
+from engine.models.families.family import Family
+from engine.models.families.values import ACTIVATIONS, GATED_ACTIVATIONS, Values, one_of, rate, whole_number
 
 # For what transformers has no class for. The files are those of a BERT or MegatronBERT.
 OWN_TYPE, OWN_FORMAT_VERSION = "bert-engine", 1
 
-# By model_type: how transformers' class names start.
-_CLASSES = {"bert": "Bert", "megatron-bert": "MegatronBert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
-_ROBERTAS = ("roberta", "xlm-roberta")
-
-_ACTIVATIONS = {
-    "gelu": "gelu",
-    "gelu_tanh": "gelu_pytorch_tanh",
-    "relu": "relu",
-    "leaky_relu": "leaky_relu",
-    "squared_relu": "relu2",
-    "silu": "silu",
+# How transformers' class names end.
+_HEADS: dict[HeadKind, str] = {
+    "masked_lm": "ForMaskedLM",
+    "classify": "ForSequenceClassification",
+    "tag": "ForTokenClassification",
+    "none": "Model",
 }
-_OUR_ACTIVATIONS = {theirs: ours for ours, theirs in _ACTIVATIONS.items()}
-_OUR_ACTIVATIONS |= {"gelu_python": "gelu", "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "swish": "silu"}
-
-# Our name: theirs, and what they assume where it is missing.
-_LAYER_FIELDS = {
-    "hidden_size": ("hidden_size", 768),
-    "heads": ("num_attention_heads", 12),
-    "intermediate_size": ("intermediate_size", 3072),
-    "attn_dropout_ratio": ("attention_probs_dropout_prob", 0.1),
-    "hidden_dropout_ratio": ("hidden_dropout_prob", 0.1),
-    "layer_norm_eps": ("layer_norm_eps", 1e-12),
-    "initializer_range": ("initializer_range", 0.02),
+_LAYER_FIELDS = {field.name for field in dataclasses.fields(TransformerConfig)}
+_LEAST = {
+    "num_hidden_layers": 1,
+    "vocab_size": 1,
+    "max_position_embeddings": 1,
+    "type_vocab_size": 0,
+    "pad_token_id": 0,
 }
-_MODEL_FIELDS = {"num_hidden_layers": 12, "vocab_size": 30522, "max_position_embeddings": 512, "type_vocab_size": 2}
-# Any other value makes another model.
-_FIXED = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
-# These describe the files that the source was saved as.
-_OUTDATED = ("torch_dtype", "transformers_version", "_name_or_path")
+# These describe the files that the source was saved as, and the code that came with them.
+_OUTDATED = ("torch_dtype", "transformers_version", "_name_or_path", "auto_map")
+_OF_THE_LABELS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task")
+# sentence-transformers' CrossEncoder applies these to the logits.
+_OF_THE_SCORES = ("sbert_ce_default_activation_function", "sentence_transformers")
 
 
-def fits_transformers(config: BertConfig) -> bool:
-    return config.layer.activation in _ACTIVATIONS
+class UnsupportedModel(UserError):
+    """A config.json that describes no model that we compute. transformers may still run it."""
 
 
-def from_json(values: Mapping[str, Any], source: str) -> BertConfig:
-    """The encoder with its masked-LM head. `source` starts each error."""
-    model_type = values.get("model_type")
-    if model_type not in (*_CLASSES, OWN_TYPE):
-        raise UserError(f"{source}: model_type must be one of {', '.join(_CLASSES)}; got {model_type}")
-    if model_type == OWN_TYPE and (version := values.get("format_version")) != OWN_FORMAT_VERSION:
-        raise UserError(f"{source}: this bert-engine reads format {OWN_FORMAT_VERSION}; got {version}")
-    for key, needed in _FIXED.items():
-        if values.get(key) not in (None, needed):
-            raise UserError(f"{source}: {key} must be {needed}; got {values[key]}")
-    name = values.get("hidden_act", "gelu")
-    activation = name if model_type == OWN_TYPE else _OUR_ACTIVATIONS.get(str(name))
-    if activation is None:
-        raise UserError(f"{source}: hidden_act must be one of {', '.join(_OUR_ACTIVATIONS)}; got {name}")
+def _activations(family: Family) -> dict[str, str]:
+    return GATED_ACTIVATIONS if family.layout.gated else ACTIVATIONS
 
-    roberta = model_type in _ROBERTAS
-    sizes = {key: values.get(key, default) for key, default in _MODEL_FIELDS.items()}
-    sizes["pad_token_id"] = int(roberta) if values.get("pad_token_id") is None else values["pad_token_id"]
-    for key, size in sizes.items():
-        least = 0 if key == "pad_token_id" else 1
-        if not isinstance(size, int) or size < least:
-            raise UserError(f"{source}: {key} must be a whole number, at least {least}; got {size!r}")
+
+def fits_transformers(config: EncoderConfig) -> bool:
+    return config.layer.activation in _activations(family_of(config)).values()
+
+
+def from_json(values: Values, source: str) -> EncoderConfig:
+    """The encoder, with the head that its file names. `source` starts each error."""
     try:
-        layer = TransformerConfig(
-            activation=activation,
-            pre_layer_norm=values.get("pre_layer_norm", False)
-            if model_type == OWN_TYPE
-            else model_type == "megatron-bert",
-            **{ours: values.get(theirs, default) for ours, (theirs, default) in _LAYER_FIELDS.items()},
-        )
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{source}: {error}") from None
-    return BertConfig(layer=layer, roberta=roberta, **sizes)
+        return _read(values)
+    except (TypeError, ValueError, AttributeError) as error:  # The last is for a value that should be a mapping.
+        raise UnsupportedModel(f"{source}: {error}") from None
 
 
-def to_json(config: BertConfig, inherited: Mapping[str, Any]) -> dict[str, Any]:
+def _family(values: Values) -> Family:
+    if values.get("model_type") != OWN_TYPE:
+        known = [name for name, family in FAMILIES.items() if family.has_text]
+        return FAMILIES[one_of("model_type", values.get("model_type"), known)]
+    if (version := values.get("format_version")) != OWN_FORMAT_VERSION:
+        raise UserError(f"this bert-engine reads format {OWN_FORMAT_VERSION}; got {version}")
+    return FAMILIES["megatron-bert" if values.get("pre_layer_norm") else "bert"]
+
+
+def _read(values: Values) -> EncoderConfig:
+    family = _family(values)
+    for key, needed in family.fixed.items():
+        if values.get(key) not in (None, needed):
+            raise UserError(f"{key} must be {needed}; got {values[key]}")
+    fields = {ours: usual if values.get(key) is None else values[key] for ours, (key, usual) in family.keys.items()}
+    for ours in _LEAST.keys() & fields.keys():
+        whole_number(family.keys[ours][0], fields[ours], _LEAST[ours])
+    if "activation" in fields and values["model_type"] != OWN_TYPE:
+        known = _activations(family)
+        fields["activation"] = known[one_of(family.keys["activation"][0], fields["activation"], known)]
+    fields |= {"pre_layer_norm": family.layout.pre_layer_norm, **family.read(values, fields)}
+    layer = TransformerConfig(**{key: fields.pop(key) for key in _LAYER_FIELDS & fields.keys()})
+    extras = {key: values[key] for key in family.extras if key in values}
+    for key in ("classifier_dropout", "seq_classif_dropout"):
+        rate(key, extras.get(key) or 0)
+    config = EncoderConfig(layer=layer, family=family.model_type, extras=extras, **fields)
+    if (head := _head(values)) in ("classify", "tag"):
+        return config.with_head(head, _labels(values), values.get("problem_type"))
+    return config.with_head(head)
+
+
+def _head(values: Values) -> HeadKind:
+    name = str((values.get("architectures") or ["ForMaskedLM"])[0]).replace("ForPreTraining", "ForMaskedLM")
+    if name == "ElectraForMaskedLM" and name not in values["architectures"]:  # a discriminator
+        return "none"
+    return next((head for head, ending in _HEADS.items() if name.endswith(ending)), "none")
+
+
+def _labels(values: Values) -> list[str]:
+    if not (by_id := values.get("id2label")):
+        return [f"LABEL_{index}" for index in range(whole_number("num_labels", values.get("num_labels", 2)))]
+    names = {str(key): str(name) for key, name in by_id.items()}
+    if names.keys() != {str(index) for index in range(len(names))}:
+        raise UserError(f"id2label must number its labels from 0 with no gap; got {', '.join(names):.80}")
+    return [names[str(index)] for index in range(len(names))]
+
+
+def to_json(config: EncoderConfig, inherited: Values) -> dict[str, Any]:
     """`inherited` is the config.json of the model that this one started from, or empty."""
-    values = {key: value for key, value in inherited.items() if key not in _OUTDATED}
-    values |= {theirs: getattr(config.layer, ours) for ours, (theirs, _) in _LAYER_FIELDS.items()}
-    values |= {key: getattr(config, key) for key in (*_MODEL_FIELDS, "pad_token_id")}
-    values |= {"tie_word_embeddings": True, "dtype": "float32"}
-    activation, pre_layer_norm = config.layer.activation, config.layer.pre_layer_norm
-    if not fits_transformers(config):
-        own = {"format_version": OWN_FORMAT_VERSION, "hidden_act": activation, "pre_layer_norm": pre_layer_norm}
-        return {**values, "model_type": OWN_TYPE, **own}
+    family, labelled = family_of(config), config.head in ("classify", "tag")
+    outdated = [*_OUTDATED, *_OF_THE_LABELS] if labelled else [*_OUTDATED]
+    if labelled and (_head(inherited) != config.head or tuple(_labels(inherited)) != config.labels):
+        outdated += _OF_THE_SCORES
+    values = {key: value for key, value in inherited.items() if key not in outdated}
+    for ours, (key, _) in family.keys.items():
+        if ours != "activation":
+            values[key] = getattr(config.layer if ours in _LAYER_FIELDS else config, ours)
+    values |= {**config.extras, **family.write(config), "dtype": "float32"}
+    if labelled:
+        values["id2label"] = {str(index): label for index, label in enumerate(config.labels)}
+        values["label2id"] = {label: index for index, label in enumerate(config.labels)}
+        values |= {"problem_type": config.problem_type} if config.problem_type else {}
+    pretraining = f"{family.classes}ForPreTraining"
+    both_heads = config.next_sentence or (family.next_sentence_head and inherited.get("architectures") == [pretraining])
+    name = pretraining if both_heads and config.head == "masked_lm" else family.classes + _HEADS[config.head]
 
-    values.setdefault("model_type", "roberta" if config.roberta else "megatron-bert" if pre_layer_norm else "bert")
-    values.setdefault("hidden_act", _ACTIVATIONS[activation])
-    family = _CLASSES[values["model_type"]]
-    both_heads = config.next_sentence or inherited.get("architectures") == [f"{family}ForPreTraining"]
-    return {**values, "architectures": [f"{family}ForPreTraining" if both_heads else f"{family}ForMaskedLM"]}
+    activation = config.layer.activation
+    if not fits_transformers(config):
+        own = {"format_version": OWN_FORMAT_VERSION, "pre_layer_norm": config.layer.pre_layer_norm}
+        values |= {"model_type": OWN_TYPE, "hidden_act": activation, **own}
+        values.pop("architectures", None)
+        return values if config.head == "masked_lm" else {**values, "architectures": [name]}
+    if "activation" in family.keys:
+        theirs = next(theirs for theirs, ours in _activations(family).items() if ours == activation)
+        values.setdefault(family.keys["activation"][0], theirs)
+    return {**values, "model_type": family.model_type, "architectures": [name]}

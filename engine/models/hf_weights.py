@@ -1,4 +1,4 @@
-"""A Bert's weights under Hugging Face's names."""
+"""A model's weights to and from Hugging Face's names."""
 
 import re
 from collections.abc import Mapping
@@ -8,102 +8,86 @@ import torch
 from torch import Tensor
 
 from engine.errors import UserError
-from engine.models.bert import Bert, BertConfig
+from engine.models.adapter import merged
+from engine.models.config import EncoderConfig
+from engine.models.encoder import Encoder
+from engine.models.families import family_of
+from engine.models.growth import grow_tables
+from engine.models.hf_names import BY_WORD, CLASSIFIER, head_names, names_of, prefix_of
+
+_NAMED_IN_A_NOTICE = 8
 
 
 class Imported(NamedTuple):
     new_heads: list[str]  # what the source lacked, and so keeps its initial values
     carried: dict[str, Tensor]  # what the model has no use for, but its export should hold
     dropped: list[str]
+    grown: list[str]  # how the tables that are larger than the source's were filled
 
 
-def _prefix(config: BertConfig) -> str:
-    return "roberta" if config.roberta else "bert"
+def as_hugging_face(state: Mapping[str, Tensor], config: EncoderConfig) -> dict[str, Tensor]:
+    """A state dict without the vocabulary's padding, and with its adapters merged. A tied decoder is left out."""
+    return _views(merged(state, config), config)
 
 
-def _pair(ours: str, theirs: str) -> dict[str, str]:
-    return {f"{ours}.weight": f"{theirs}.weight", f"{ours}.bias": f"{theirs}.bias"}
-
-
-def _head_names(config: BertConfig) -> dict[str, dict[str, str]]:
-    if config.roberta:
-        head, dense, norm = "lm_head", "lm_head.dense", "lm_head.layer_norm"
-    else:
-        head, dense, norm = "cls.predictions", "cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm"
-    return {
-        "masked-LM head": {**_pair("head", dense), **_pair("head_norm", norm), "word_bias": f"{head}.bias"},
-        "pooler": _pair("pooler", f"{_prefix(config)}.pooler.dense"),
-        "next-sentence head": _pair("next_sentence", "cls.seq_relationship"),
-    }
-
-
-def _names(config: BertConfig) -> dict[str, str]:
-    """Their name for each of ours. `{}` stands for query, key and value, which we keep as one."""
-    prefix, pre = _prefix(config), config.layer.pre_layer_norm
-    names = {
-        "words": f"{prefix}.embeddings.word_embeddings.weight",
-        "positions": f"{prefix}.embeddings.position_embeddings.weight",
-        "token_types": f"{prefix}.embeddings.token_type_embeddings.weight",
-        **_pair("norm", f"{prefix}.encoder.ln" if pre else f"{prefix}.embeddings.LayerNorm"),
-    }
-    modules = {
-        "attn_qkv": "attention.self.{}",
-        "attn_o": "attention.output.dense",
-        "attn_n": "ln" if pre else "attention.output.LayerNorm",
-        "inter_": "intermediate.dense",
-        "output_": "output.dense",
-        "norm_": "attention.ln" if pre else "output.LayerNorm",
-    }
-    for index in range(config.num_hidden_layers):
-        for ours, theirs in modules.items():
-            for kind in ("weight", "bias"):
-                names[f"layers.{index}.{ours}{kind[0]}"] = f"{prefix}.encoder.layer.{index}.{theirs}.{kind}"
-    for head in _head_names(config).values():
-        names |= head
-    return names
-
-
-def as_hugging_face(state: Mapping[str, Tensor], config: BertConfig) -> dict[str, Tensor]:
-    """Views of a Bert's state dict, without the vocabulary's padding. The decoder is left out, as it is tied."""
-    names = _names(config)
+def _views(state: Mapping[str, Tensor], config: EncoderConfig) -> dict[str, Tensor]:
+    names = names_of(config)
     views: dict[str, Tensor] = {}
     for ours, tensor in state.items():
-        theirs = names[ours]
-        if "{}" in theirs:
-            views |= dict(zip(map(theirs.format, ("query", "key", "value")), tensor.chunk(3), strict=True))
-        else:
-            views[theirs] = tensor[: config.vocab_size] if ours in ("words", "word_bias") else tensor
+        tensor = tensor[: config.vocab_size] if ours in BY_WORD else tensor
+        views |= dict(zip(names[ours], tensor.chunk(len(names[ours])), strict=True))
     return views
 
 
-def _current_name(name: str, config: BertConfig) -> str:
+def _under_current_names(weights: Mapping[str, Tensor], config: EncoderConfig) -> dict[str, Tensor]:
     """A bare encoder's names lack the prefix, and old checkpoints call a norm's parameters gamma and beta."""
-    name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
-    return f"{_prefix(config)}.{name}" if name.startswith(("embeddings.", "encoder.", "pooler.")) else name
+    family, found = family_of(config), {}
+    in_encoder = {name.partition(".")[0] for name in (family.layers, *family.names.values(), *family.beside)}
+    floats = {name: tensor for name, tensor in weights.items() if tensor.is_floating_point()}
+    for name, tensor in family.renamed(floats, config).items():
+        name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name)).removeprefix(f"{family.prefix}.")
+        found[prefix_of(config) + name if name.partition(".")[0] in in_encoder else name] = tensor
+    return found
 
 
-def _fold_decoder(weights: dict[str, Tensor], config: BertConfig, source: str) -> None:
+def _fold_decoder(weights: dict[str, Tensor], config: EncoderConfig, source: str) -> None:
     """Some files repeat the tied tensors under the decoder's names, and some have them only there."""
-    names = _names(config)
-    decoder = names["word_bias"].replace(".bias", ".decoder")
-    if (bias := weights.pop(f"{decoder}.bias", None)) is not None:
-        weights[names["word_bias"]] = bias
-    weight = weights.pop(f"{decoder}.weight", None)
-    if weight is not None and not torch.equal(weights.setdefault(names["words"], weight), weight):
-        raise UserError(f"{source}: the decoder must be tied to the word embeddings; {decoder}.weight differs")
+    head, (words,) = family_of(config).masked_lm(config), names_of(config)["words"]
+    if head.word_bias and (bias := weights.pop(f"{head.output}.bias", None)) is not None:
+        weights[head.word_bias] = bias
+    weight = weights.pop(f"{head.output}.weight", None) if config.tied else None
+    if weight is None or torch.equal(weights.setdefault(words, weight), weight) or config.head != "masked_lm":
+        return
+    raise UserError(
+        f"{source}: by config.json the decoder must be tied to the word embeddings; {head.output}.weight differs"
+    )
 
 
-def load_hugging_face(model: Bert, weights: Mapping[str, Tensor], source: str) -> Imported:
-    """Copies `weights` into `model`. A head may be missing whole, but nothing else."""
+def load_hugging_face(
+    model: Encoder,
+    weights: Mapping[str, Tensor],
+    source: str,
+    keep_head: bool = True,
+    saved: EncoderConfig | None = None,
+) -> Imported:
+    """Copies `weights` into `model`. A head may be missing whole, but nothing else.
+
+    Without `keep_head`, a classifier's last matrix keeps its initial values. `saved` is the config of the weights,
+    where the model has more words or positions.
+    """
     config = model.config
-    left = {_current_name(name, config): tensor for name, tensor in weights.items() if tensor.is_floating_point()}
+    left = _under_current_names(weights, config)
     _fold_decoder(left, config, source)
-    targets, heads = as_hugging_face(model.state_dict(), config), _head_names(config)
-    new_heads = [
-        head for head, names in heads.items() if all(name in targets and name not in left for name in names.values())
-    ]
-    new = {name for head in new_heads for name in heads[head].values()}
-    for name, target in targets.items():
+    grown = grow_tables(left, saved or config, config)
+    state = {name: tensor for name, tensor in model.state_dict().items() if ".lora." not in name}
+    if "frequencies" in state:
+        left.setdefault(names_of(config)["frequencies"][0], state["frequencies"])
+    parts = {title: [names[ours][0] for ours in names if ours in state] for title, names in head_names(config).items()}
+    for name in () if keep_head else parts.get(CLASSIFIER, ()):
+        left.pop(name, None)
+    new_heads = [title for title, names in parts.items() if names and left.keys().isdisjoint(names)]
+    new = {name for title in new_heads for name in parts[title]}
+    for name, target in _views(state, config).items():
         if name in new:
             continue
         if name not in left:
@@ -111,5 +95,29 @@ def load_hugging_face(model: Bert, weights: Mapping[str, Tensor], source: str) -
         if (found := left.pop(name)).shape != target.shape:
             raise UserError(f"{source}: by config.json, {name} must be {list(target.shape)}; got {list(found.shape)}")
         target.copy_(found)
-    of_heads = {name for names in heads.values() for name in names.values()}
-    return Imported(new_heads, {name: left[name] for name in left.keys() & of_heads}, sorted(left.keys() - of_heads))
+    carried = {name: tensor for name, tensor in left.items() if name.startswith(_carried_modules(config))}
+    return Imported(new_heads, carried, sorted(left.keys() - carried.keys()), grown)
+
+
+def _carried_modules(config: EncoderConfig) -> tuple[str, ...]:
+    family = family_of(config)
+    # transformers' classifiers have no place for a pooler that they do not use.
+    beside = [name for name in family.beside if name != "pooler" or config.head in ("masked_lm", "none")]
+    heads = [family.next_sentence_head] if family.next_sentence_head and config.head == "masked_lm" else []
+    return tuple(f"{module}." for module in (*(prefix_of(config) + name for name in beside), *heads))
+
+
+def notices(imported: Imported, source: str) -> list[str]:
+    """What a user should hear of an import."""
+    lines = [
+        "The run starts with a new classifier"
+        if head == CLASSIFIER
+        else f"{source} has no {head}, so the run starts with a new one"
+        for head in imported.new_heads
+    ]
+    lines += imported.grown
+    if dropped := imported.dropped:
+        more = len(dropped) - _NAMED_IN_A_NOTICE
+        named = ", ".join(dropped[:_NAMED_IN_A_NOTICE]) + (f" and {more} more" if more > 0 else "")
+        lines.append(f"Left out, as no part of this task: {named}")
+    return lines

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from engine.errors import UserError
 from engine.models import hf_config
-from engine.models.bert import Bert, BertConfig
-from engine.models.hf_weights import load_hugging_face
+from engine.models.build import build_model
+from engine.models.config import EncoderConfig, HeadKind
+from engine.models.encoder import Encoder
+from engine.models.hf_weights import Imported, load_hugging_face
 
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 _TORCH_FILE = "pytorch_model.bin"
@@ -34,20 +36,13 @@ def read_json(path: Path) -> Any:
 class Pretrained:
     folder: Path
     settings: dict[str, Any]  # its config.json
-    config: BertConfig
+    config: EncoderConfig
     hub_name: str | None = None
 
     @classmethod
     def find(cls, name: str | Path) -> "Pretrained":
         """From a folder, a run's output folder, or a name on the Hugging Face hub. No weights are fetched yet."""
-        path, hub_name = Path(name).expanduser(), None
-        if path.is_dir():
-            folder = _model_within(path)
-        elif path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
-            raise UserError(f"{name} must be a model's folder, or its name on the Hugging Face hub")
-        else:
-            hub_name = str(name)
-            folder = _model_within(_download(hub_name, _SMALL_FILES))
+        folder, hub_name = find_folder(name), None if Path(name).expanduser().is_dir() else str(name)
         settings = read_json(folder / CONFIG_FILE)
         if not isinstance(settings, dict):
             raise UserError(f"{folder / CONFIG_FILE} must hold a JSON object")
@@ -76,12 +71,33 @@ class Pretrained:
                 raise UserError(f"cannot read the weights in {file}: {_first_line(error)}") from None
         return weights
 
-    def load(self) -> Bert:
-        """The model for inference, which needs its masked-LM head."""
-        model = Bert(self.config)
-        if new_heads := load_hugging_face(model, self.read_weights(), self.name).new_heads:
-            raise UserError(f"{self.name} has no {new_heads[0]}")
+    def build(self, config: EncoderConfig, keep_head: bool = True) -> tuple[Encoder, Imported]:
+        """A model with these weights, for a `config` that comes from this one's. What they lack is drawn.
+
+        A classifier's last matrix is kept only if it serves the same kind of head, with as many labels.
+        """
+        model = build_model(config, draw=False)
+        fits = config.head == self.config.head and len(config.labels) == len(self.config.labels)
+        return model, load_hugging_face(model, self.read_weights(), self.name, keep_head and fits, self.config)
+
+    def load(self, head: HeadKind = "masked_lm") -> Any:
+        """The model for inference, which must have all of `head`."""
+        if head != self.config.head and head in ("classify", "tag"):
+            raise UserError(f"{self.name} has no classifier of {'tokens' if head == 'tag' else 'sequences'}")
+        model, imported = self.build(self.config if head == self.config.head else self.config.with_head(head))
+        if imported.new_heads:
+            raise UserError(f"{self.name} has no {imported.new_heads[0]}")
         return model.eval()
+
+
+def find_folder(name: str | Path) -> Path:
+    """The one with config.json and the other small files, whatever the family."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return _model_within(path)
+    if path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
+        raise UserError(f"{name} must be a model's folder, or its name on the Hugging Face hub")
+    return _model_within(_download(str(name), _SMALL_FILES))
 
 
 def _model_within(folder: Path) -> Path:

@@ -15,6 +15,7 @@ from engine.errors import UserError
 from engine.layer.config import TransformerConfig
 from engine.models.bert import Bert, BertConfig
 from engine.models.hf_weights import load_hugging_face
+from engine.models.keys import takes_next_sentence
 from engine.models.pretrained import Pretrained
 from engine.training.config import C, RunConfig
 
@@ -68,7 +69,7 @@ def with_architecture(config: C, source: BertConfig | None) -> C:
     ]
     if conflicts:
         raise UserError(f"{'; '.join(conflicts)}. The architecture comes from model.init_from: leave such keys out")
-    if model.next_sentence and (source.roberta or source.type_vocab_size < 2):
+    if model.next_sentence and not takes_next_sentence(source):
         raise UserError(f"model.next_sentence needs a BERT with two token types, which {model.init_from} is not")
     length = config.data.seq_length
     if length > source.max_length and "seq_length" in config.data.model_fields_set:

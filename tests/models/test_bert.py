@@ -70,7 +70,7 @@ def test_packed_pairs_give_transformers_loss_and_gradients(tmp_path, device, nam
     theirs = make_theirs(name, tmp_path)
     source = Pretrained.find(tmp_path)
     ours = Bert(BertConfig(**vars(source.config) | {"next_sentence": True})).eval()
-    assert load_hugging_face(ours, source.read_weights(), name) == ([], {}, [])
+    assert load_hugging_face(ours, source.read_weights(), name) == ([], {}, [], [])
 
     keep = torch.arange(12) < torch.tensor([[12], [5], [8]])
     ids, types = torch.randint(3, VOCABULARY, keep.shape), torch.randint(2, keep.shape)
