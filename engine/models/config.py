@@ -66,7 +66,7 @@ class EncoderConfig:
 
     @property
     def has_position_table(self) -> bool:
-        return self.layer.rotary_theta is None
+        return True
 
     @property
     def embedding_width(self) -> int:
