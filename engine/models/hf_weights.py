@@ -27,7 +27,11 @@ class Imported(NamedTuple):
 
 def as_hugging_face(state: Mapping[str, Tensor], config: EncoderConfig) -> dict[str, Tensor]:
     """A state dict without the vocabulary's padding, and with its adapters merged. A tied decoder is left out."""
-    return _views(merged(state, config), config)
+    weights, family = _views(merged(state, config), config), family_of(config)
+    if "decoder" in state and "word_bias" in state and family.decoder_has_bias:
+        head = family.masked_lm(config)  # Untied, transformers keeps the bias twice, and reads the decoder's.
+        weights[f"{head.output}.bias"] = weights[str(head.word_bias)]
+    return weights
 
 
 def _views(state: Mapping[str, Tensor], config: EncoderConfig) -> dict[str, Tensor]:

@@ -161,6 +161,29 @@ def test_positions_start_from_small_sinusoids_or_from_noise():
     assert noise.std().item() == pytest.approx(0.02, rel=0.05)
 
 
+def test_a_seed_gives_the_parameters_that_stored_runs_began_with_in_their_order():
+    layer = TransformerConfig(hidden_size=16, heads=2)
+    torch.manual_seed(3)
+    model = Bert(
+        BertConfig(layer=layer, num_hidden_layers=1, vocab_size=64, position_init="normal", next_sentence=True)
+    )
+    names = [name for name, _ in model.named_parameters()]
+    assert names[:7] == [
+        "words",
+        "positions",
+        "token_types",
+        "word_bias",
+        "norm.weight",
+        "norm.bias",
+        "layers.0.attn_qkvw",
+    ]
+    assert [name.partition(".")[0] for name in names[-8::2]] == ["head", "head_norm", "pooler", "next_sentence"]
+    torch.manual_seed(3)
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 2:
+            assert torch.equal(parameter, torch.empty(parameter.shape).normal_(std=0.02)), name
+
+
 def test_a_sequence_longer_than_the_position_table_is_refused():
     layer = TransformerConfig(hidden_size=8, heads=2)
     model = Bert(BertConfig(layer=layer, num_hidden_layers=1, vocab_size=8, max_position_embeddings=4))

@@ -72,12 +72,11 @@ def test_results_and_gradients_are_transformers_and_survive_the_export(tmp_path,
         results.sin().sum().backward()
     gradients = as_hugging_face({name: p.grad for name, p in ours.named_parameters()}, ours.config)
     largest = max(gradient.norm() for gradient in gradients.values())
-    for name, parameter in theirs.named_parameters():
-        if parameter.grad is not None and parameter.grad.norm() > 1e-5 * largest:
-            assert (
-                relative_error(gradients[name.replace("predictions.decoder.bias", "predictions.bias")], parameter.grad)
-                < 1e-4
-            ), name
+    their_parameters = dict(theirs.named_parameters(remove_duplicate=False))
+    for name, gradient in gradients.items():
+        is_unread = name == "cls.predictions.bias" and not ours.config.tied
+        if gradient.norm() > 1e-5 * largest and not is_unread:  # That of K's bias may be rounding alone.
+            assert relative_error(gradient, their_parameters[name].grad) < 1e-4, name
 
     exported = export(ours, source, imported.carried, tmp_path / "out").to(device)
     assert relative_error(their_results(exported, padded), expected) < 1e-6

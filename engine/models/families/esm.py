@@ -35,6 +35,7 @@ class Esm(Roberta):
         "frequencies": "rotary_emb.inv_freq",
     }
     beside = ("pooler", "contact_head")
+    decoder_has_bias = False
     keys = keys_with(
         without=("type_vocab_size", "activation"), pad_token_id=1, vocab_size=33, max_position_embeddings=1026
     )

@@ -61,6 +61,7 @@ class Family:
     }
     beside: tuple[str, ...] = ("pooler",)  # modules of the bare encoder that its hidden states do not pass through
     next_sentence_head: str | None = None
+    decoder_has_bias = True  # False where the head adds it
     absent: tuple[str, ...] = ()  # biases that the layer's config asks for, and this family lacks
 
     # For fields of TransformerConfig and EncoderConfig: their key, and what they assume where it is missing.
