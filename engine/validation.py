@@ -143,7 +143,7 @@ def _suggest(key: str, known: list[str]) -> str:
         return f"in a file, write {name} indented under {section}"
     siblings = {other.rpartition(".")[2]: other for other in known if other.rpartition(".")[0] == section}
     everywhere = {other.rpartition(".")[2]: other for other in known} | siblings
-    for names, cutoff in ((everywhere, 0.9), (siblings, 0.6), (everywhere, 0.7)):
+    for names, cutoff in ((everywhere, 0.9), (siblings, 0.75), (everywhere, 0.8)):
         if close := difflib.get_close_matches(name, names, n=1, cutoff=cutoff):
             return f"did you mean {names[close[0]]}?"
     return f"the keys there are {', '.join(siblings.values())}"
