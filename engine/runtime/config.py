@@ -71,6 +71,7 @@ class EngineConfig(Settings):
     schedule: ScheduleConfig = ScheduleConfig()
     accumulation_steps: int = Field(default=1, gt=0)
     gradient_clipping: float | None = Field(default=1.0, ge=0)  # null or 0: none
+    peer_timeout: float = Field(default=1800, gt=0, le=3e7)  # seconds
     # Null leaves each layer as it is.
     gradient_checkpointing: bool | None = None
     gelu_checkpoint: bool | None = None

@@ -3,8 +3,10 @@
 import atexit
 import functools
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,8 +17,13 @@ from engine.errors import UserError
 
 T = TypeVar("T")
 
-# A process that dies closes its connections, which ends the wait. A slow one is waited for.
-_PATIENCE = timedelta(days=30)
+PEER_TIMEOUT = 1800.0  # seconds
+# For work of any length, such as tokenizing. A process that dies closes its connections, which ends any wait.
+_PATIENCE = timedelta(days=365)
+
+
+class PeerTimeout(UserError):
+    """Another process has not answered in time."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,8 @@ class World:
     rank: int = 0
     size: int = 1
     group: Any = None  # None outside torchrun
+    patient_group: Any = None  # the same processes, with no time-out
+    timeout: float = PEER_TIMEOUT
 
     @property
     def is_main(self) -> bool:
@@ -40,7 +49,8 @@ class World:
         """Each process's `value`, by rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self.group)
+            with self.waiting():
+                dist.all_gather_object(values, value, self.group)
         return values
 
     def any(self, flag: bool) -> bool:
@@ -48,28 +58,45 @@ class World:
         if self.size == 1:
             return flag
         votes = torch.tensor(int(flag))
-        dist.all_reduce(votes, group=self.group)
+        with self.waiting():
+            dist.all_reduce(votes, group=self.group)
         return bool(votes)
 
-    def on_all(self, action: Callable[[], T]) -> T:
-        """Runs `action` in every process. A UserError in one is raised in all."""
+    def on_all(self, action: Callable[[], T], patient: bool = False) -> T:
+        """Runs `action` in every process. A UserError in one is raised in all. `patient` lifts the time-out."""
+        world = replace(self, group=self.patient_group) if patient else self
         try:
             result = action()
-        except UserError as error:
-            self.gather(error)
+        except PeerTimeout:
             raise
-        for failure in self.gather(None):
+        except UserError as error:
+            world.gather(error)
+            raise
+        for failure in world.gather(None):
             if failure is not None:
                 raise failure
         return result
 
-    def on_main(self, action: Callable[[], T]) -> T:
+    def on_main(self, action: Callable[[], T], patient: bool = False) -> T:
         """Runs `action` in the first process, while the others wait. All get its result, or its UserError."""
-        result: Any = self.on_all(action if self.is_main else lambda: None)
+        result: Any = self.on_all(action if self.is_main else lambda: None, patient)
         return self.gather(result)[0]
 
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around any collective: says what gloo's time-out means."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not re.search("timed out|timeout", str(error), re.IGNORECASE):
+                raise
+            raise PeerTimeout(
+                f"process {self.rank} gave up waiting for another, which hangs or is too slow. Training can go on from "
+                f"its last checkpoint; to wait for longer, raise peer_timeout (now {self.timeout:g} seconds)"
+            ) from error
 
-def join_world(device: str = "auto", home: torch.device | None = None) -> World:
+
+def join_world(device: str = "auto", home: torch.device | None = None, timeout: float = PEER_TIMEOUT) -> World:
     """Starts torch's process group under torchrun, unless there is one. `home` is where the model is now."""
     started = dist.is_available() and dist.is_initialized()
     chosen = _choose_device(device, home)
@@ -77,13 +104,27 @@ def join_world(device: str = "auto", home: torch.device | None = None) -> World:
         return World(chosen)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
-    if not started:
-        dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
-        atexit.register(_leave)
-    world = World(chosen, dist.get_rank(), dist.get_world_size(), _patient_group(dist.group.WORLD))
+    with _connecting():
+        if not started:
+            dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo", timeout=timedelta(seconds=timeout))
+            atexit.register(_leave)
+        groups = [_side_group(dist.group.WORLD, limit) for limit in (timedelta(seconds=timeout), _PATIENCE)]
+    world = World(chosen, dist.get_rank(), dist.get_world_size(), groups[0], groups[1], timeout)
     if chosen.type == "cuda" and dist.get_backend() == "nccl":
         _check_gpus_differ(world)
     return world
+
+
+@contextmanager
+def _connecting() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise UserError(
+            "the processes cannot reach each other. Check that all have started. On several machines, set "
+            "GLOO_SOCKET_IFNAME on each to the network interface that joins them, such as eth0: without it gloo takes "
+            f"the host name's address, which is often a loopback one. ({str(error).splitlines()[0]:.300})"
+        ) from error
 
 
 def _choose_device(name: str, home: torch.device | None) -> torch.device:
@@ -113,14 +154,14 @@ def _check_gpus_differ(world: World) -> None:
         )
 
 
-@functools.lru_cache(maxsize=1)
-def _patient_group(default_group: object) -> Any:
-    """Cached by the default group, which it does not outlive."""
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+@functools.lru_cache(maxsize=4)
+def _side_group(default_group: object, timeout: timedelta) -> Any:
+    """Cached by the default group too, since it does not outlive that."""
+    return dist.new_group(backend="gloo", timeout=timeout)
 
 
 def _leave() -> None:
-    _patient_group.cache_clear()
+    _side_group.cache_clear()
     # NCCL's shutdown may wait for the other processes, which after an error here would be waiting for this one.
     if dist.is_initialized() and (dist.get_backend() == "gloo" or dist.get_world_size() == 1):
         dist.destroy_process_group()
