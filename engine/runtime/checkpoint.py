@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from torch import Tensor
 
 from engine.errors import UserError
 
-FORMAT, VERSION = "bert-engine checkpoint", 1
+FORMAT, VERSION = "bert-engine checkpoint", 2
 MANIFEST = "checkpoint.json"
 _TENSOR_FILE = re.compile(r"(weights|optimizer)-[0-9a-f]{8}\.safetensors")
 
@@ -42,6 +42,7 @@ class Manifest:
     notes: dict[str, Any]  # the caller's
     tied: dict[str, str]  # each further name of a weight, with the name that it is stored under
     files: dict[str, dict[str, int]]  # "weights" and "optimizer", each with its "bytes" and "crc32"
+    left_out: dict[str, int] = field(default_factory=dict)  # frozen weights, each with a checksum; none in version 1
 
     def file_name(self, part: str) -> str:
         return f"{part}-{self.files[part]['crc32']:08x}.safetensors"
@@ -55,6 +56,7 @@ def write_checkpoint(
     notes: dict[str, Any],
     weights: Mapping[str, Tensor],
     optimizer: Mapping[str, Tensor],
+    left_out: Mapping[str, int] | None = None,
 ) -> None:
     """Whatever stops it, `folder` holds the new checkpoint or what it held before. Other files there are kept."""
     folder = Path(folder).resolve()
@@ -62,7 +64,7 @@ def write_checkpoint(
     exists = folder.exists()
     staging = folder / ".checkpoint.partial" if exists else _hidden_sibling(folder)
     tied = _tied_names(weights)
-    manifest = Manifest(step, engine, notes, tied, files={})
+    manifest = Manifest(step, engine, notes, tied, files={}, left_out=dict(left_out or {}))
     parts = {"optimizer": optimizer, "weights": {name: weights[name] for name in weights if name not in tied}}
     try:
         shutil.rmtree(staging, ignore_errors=True)  # left by a save that was killed
@@ -104,7 +106,7 @@ def read_manifest(folder: Folder) -> Manifest:
     version = content.pop("version", None)
     if isinstance(version, int) and version > VERSION:
         raise UserError(f"{path} has format version {version}, and this bert-engine reads up to {VERSION}; upgrade it")
-    if version != VERSION or content.pop("crc32", None) != _checksum_of_json(content):
+    if version not in range(1, VERSION + 1) or content.pop("crc32", None) != _checksum_of_json(content):
         raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match")
     return Manifest(**content)
 
@@ -124,7 +126,7 @@ def read_tensors(folder: Folder, manifest: Manifest, part: str) -> dict[str, Ten
 
 
 def read_weights(folder: Folder) -> dict[str, Tensor]:
-    """The module's `state_dict`."""
+    """The module's `state_dict`, less any frozen weights that were left out."""
     return read_tensors(folder, read_manifest(folder), "weights")
 
 

@@ -35,7 +35,7 @@ class Optimizer:
             clipping=config.gradient_clipping or 0,
             dynamic_loss_scale=dynamic_loss_scale,
         )
-        self._parameters = parameters
+        self._parameters, self._config = parameters, config
         self._first = Scalars(loss_scale=_FIRST_LOSS_SCALE if dynamic_loss_scale else 1)
         self._saved = _SAVED + _SAVED_FOR_FP16 if dynamic_loss_scale else _SAVED
         self._scalars = torch.tensor(self._first, dtype=torch.float64, device=parameters.totals.device)
@@ -47,20 +47,26 @@ class Optimizer:
         self._scalar["nominal_weight"].copy_(torch.where(total > 0, total.log2().floor().exp2(), 1))
 
     def weigh(self, loss: Tensor, weight: float | Tensor) -> Tensor:
-        """Counts a micro-batch into the step's totals, and returns the gradient that its backward starts from."""
+        """Counts a micro-batch into the step's totals, and returns the multiple of `loss` to differentiate."""
         weights, weighted_losses = self._parameters.totals
         weights.add_(weight)
         if isinstance(weight, Tensor):
             weighted_losses.add_(torch.where(weight == 0, 0, loss.detach() * weight))  # A mean over nothing is NaN.
         else:
             weighted_losses.add_(loss.detach(), alpha=weight)
-        return self._scalar["loss_scale"] / self._scalar["nominal_weight"] * weight
+        # A product, since handing `backward` a gradient to start from makes torch import sympy, which takes seconds.
+        return loss * (self._scalar["loss_scale"] / self._scalar["nominal_weight"] * weight)
 
-    def step(self, rate: float) -> PendingReport:
+    def set_step(self, step: int) -> None:
+        self._scalar["rate"].fill_(self._config.rate(step))
+
+    def launch(self) -> None:
+        """The update's work on the device, which a CUDA graph may hold. It comes between `set_step` and `report`."""
         parameters = self._parameters
-        self._scalar["rate"].fill_(rate)
         parameters.kernels.step(self._rule, self._scalars, parameters.totals, parameters.updates)
-        parameters.mark_updated()
+
+    def report(self) -> PendingReport:
+        self._parameters.mark_updated()
         self._unchecked.append(PendingReport(self._scalars))
         return self._unchecked[-1]
 

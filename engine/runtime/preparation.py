@@ -1,29 +1,41 @@
-"""Brings a module, and each call's inputs, into the form that the Engine trains."""
+"""Brings a module into the form that the Engine trains."""
 
 import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 _NORMS = (nn.LayerNorm, nn.RMSNorm)
 
 
-def place_parameters(module: nn.Module, device: torch.device) -> None:
-    """Makes every floating-point parameter a contiguous fp32 one on `device`. A refused module is left as it was."""
-    for name, parameter in module.named_parameters():
-        if parameter.is_meta or nn.parameter.is_lazy(parameter):
-            raise ValueError(f"the Engine needs parameters that have values; {name} has none yet")
-        if parameter.dtype == torch.float64 or parameter.is_complex():
-            raise TypeError(f"the Engine trains fp32 parameters; {name} is {parameter.dtype}. Call model.float() first")
-    if not any(parameter.requires_grad and parameter.numel() for parameter in module.parameters()):
-        raise ValueError(f"the Engine needs a parameter that requires a gradient; {type(module).__name__} has none")
+def place_parameters(module: nn.Module, device: torch.device, half_type: torch.dtype | None) -> None:
+    """Makes the parameters contiguous, on `device`, and fp32 unless they are frozen and of `half_type` already."""
     module.to(device)
-    if any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in module.parameters()):
+    kept = _frozen_operands(module, half_type)
+    halves = [p for p in module.parameters() if p.dtype in (torch.float16, torch.bfloat16) and id(p) not in kept]
+    if halves and not kept:
         module.float()
+    for parameter in halves if kept else ():
+        for tensor in (parameter,) if parameter.grad is None else (parameter, parameter.grad):
+            tensor.data = tensor.data.float()
     for parameter in module.parameters():
         if not parameter.is_contiguous():
             parameter.data = parameter.data.contiguous()
+
+
+def _frozen_operands(module: nn.Module, half_type: torch.dtype | None) -> set[int]:
+    """The ids of the frozen parameters that autocast would only round back to the type that they have."""
+    asked = half_precision_parameters(module)
+    return {
+        id(parameter)
+        for owner in module.modules()
+        for parameter in owner.parameters(recurse=False)
+        if parameter.dtype == half_type and not parameter.requires_grad
+        if isinstance(owner, nn.Linear | nn.Embedding)
+        or id(parameter) in asked
+        or (hasattr(owner, "half_precision_parameters") and parameter.dim() > 1)
+    }
 
 
 def decaying_parameters(module: nn.Module) -> set[int]:
@@ -69,17 +81,3 @@ def _checkpoint_as_transformers_does(module: nn.Module) -> bool:
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
     return bool(models)
-
-
-def moved(value: Any, device: torch.device) -> Any:
-    """`value` with its tensors on `device`, inside plain lists, tuples and dicts too."""
-    if isinstance(value, Tensor):
-        return value if value.device == device else value.to(device, non_blocking=device.type == "cuda")
-    if type(value) in (list, tuple):
-        items = [moved(item, device) for item in value]
-        return value if all(new is old for new, old in zip(items, value, strict=True)) else type(value)(items)
-    if type(value) is dict:
-        items = list(value.values())
-        there = moved(items, device)
-        return value if there is items else dict(zip(value, there, strict=True))
-    return value

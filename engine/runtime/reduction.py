@@ -80,9 +80,9 @@ class Reduction:
         self._transfers.rehearsing = False
 
     @torch.enable_grad()
-    def backward(self, losses: Sequence[Tensor] = (), seeds: Sequence[Tensor] = ()) -> None:
+    def backward(self, losses: Sequence[Tensor]) -> None:
         """Adds the gradients of `losses`, if any, and leaves every process with the sum over all of them."""
         self._ddp()
-        torch.autograd.backward([*losses, _Touch.apply(*self._parameters)], [*seeds, None])
+        torch.autograd.backward([*losses, _Touch.apply(*self._parameters)])
         while self._transfers.started:
             self._transfers.started.pop(0).wait()  # With NCCL it is the stream that waits, not the host.

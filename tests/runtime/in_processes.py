@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from dataclasses import asdict
 from pathlib import Path
 
@@ -61,6 +62,29 @@ def half_precision(world, folder):
     return outcome(trainer, [*reports, trainer.step().result()])
 
 
+def frozen_within_a_step(world, folder):
+    """The last process has the first micro-batch, after which a part is frozen, and the first has the second."""
+    trainer = toy_trainer(world.device)
+    for step in range(2):
+        if world.rank == world.size - 1:
+            trainer.accumulate(trainer.module, *batch(2 * step))
+        trainer.module.first.requires_grad_(False)
+        if world.is_main:
+            trainer.accumulate(trainer.module, *batch(2 * step + 1), last=True)
+        trainer.update()
+    return weights(trainer)
+
+
+def sharded(world, folder):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    try:
+        initialize(fully_shard(nn.Linear(4, 4), mesh=init_device_mesh(world.device.type, (world.size,))))
+    except TypeError as error:
+        return str(error)
+
+
 def real_layers(world, folder):
     return layer_gradients(world.device, parts=2)
 
@@ -116,6 +140,20 @@ def refusals(world, folder):
     return messages
 
 
+def hung_peer(world, folder):
+    """The first process outlasts the time-out, once where that is allowed and once where it is not."""
+    world.gather("both are here")
+    hasty = join_world("cpu", timeout=2)
+    found = [hasty.on_main(lambda: time.sleep(2.5) or "waited", patient=True)]
+    if not world.is_main:
+        try:
+            hasty.any(False)
+        except UserError as error:
+            found.append(str(error))
+    world.gather("the first process has not answered")
+    return found
+
+
 def lose_a_process(world):
     trainer = toy_trainer(world.device)
     if world.rank == 2:
@@ -124,11 +162,13 @@ def lose_a_process(world):
 
 
 SCENARIOS = [even_shares, uneven_shares, two_backwards_or_none, half_precision, real_layers, dropout, overlap, resume]
-SCENARIOS += [save_within_a_step, refusals]
+SCENARIOS += [save_within_a_step, refusals, frozen_within_a_step]
 
 if __name__ == "__main__":
     world, folder = join_world(sys.argv[1]), Path(sys.argv[2])
     results = {scenario.__name__: scenario(world, folder) for scenario in SCENARIOS}
+    if world.size == 2:
+        results |= {"sharded": sharded(world, folder), "hung": hung_peer(world, folder)}
     torch.save(results | {"backend": str(dist.get_backend())}, folder / f"{world.rank}.pt")
     world.gather("all have saved")
     if world.size == 3:

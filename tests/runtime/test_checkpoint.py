@@ -111,8 +111,8 @@ def test_what_does_not_fit_is_refused_with_the_reason(saved):
     with pytest.raises(UserError, match=r"no unused.bias; unused.weight must be \[4, 3\], and is \[3, 3\]"):
         trainer.load_checkpoint(folder)
     manifest = folder / "checkpoint.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(UserError, match=r"version 2.*upgrade"):
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 3'))
+    with pytest.raises(UserError, match=r"version 3.*upgrade"):
         trainer.load_checkpoint(folder)
 
 

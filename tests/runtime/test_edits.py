@@ -43,9 +43,10 @@ def test_half_copies_are_never_stale_and_the_edited_weight_is_trained(device, ed
     assert (trainer.module.borrower.weight != before).all()
 
 
-@pytest.mark.parametrize("edit", TRACEABLE_EDITS)
-def test_the_pretraining_loops_path_follows_edits_too(device, edit):
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_loss_function_and_its_graph_follow_edits_too(device, edit):
     trainer = toy_trainer(device, precision="bf16")
+    trainer.owns_weights = edit in TRACEABLE_EDITS
     x, labels = (tensor.to(device) for tensor in batch(1))
     for _ in range(2):
         trainer.accumulate(trainer.module, x, labels, share=1, last=True, graph="only")

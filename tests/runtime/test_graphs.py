@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from engine import initialize
-from tests.runtime.toys import assert_identical, batch, toy_trainer, weights
+from tests.runtime.toys import assert_identical, batch, count, toy_trainer, weights
 
 pytestmark = pytest.mark.gpu
 
@@ -22,9 +22,9 @@ def run_steps(trainer, loss_of, steps, graphs):
     return reports
 
 
-def toy_steps(count):
+def toy_steps(steps):
     return [
-        [tuple(t.cuda() for t in batch(3 * step + i, n)) for i, n in enumerate([16, 16, 7])] for step in range(count)
+        [tuple(t.cuda() for t in batch(3 * step + i, n)) for i, n in enumerate([16, 16, 7])] for step in range(steps)
     ]
 
 
@@ -76,12 +76,79 @@ def test_graphs_of_two_sizes_take_hardly_more_memory_than_eager_steps():
 def test_a_step_never_waits_for_the_gpu(graphs):
     trainer, steps = toy_trainer("cuda", dropout=0.3, precision="fp16"), toy_steps(12)
     run_steps(trainer, trainer.module, steps[:1], graphs)
+    trainer.train_step(trainer.module, *steps[0][0], graph=graphs)
     x, labels = steps[0][0]
     torch.cuda.set_sync_debug_mode("error")
     try:
         run_steps(trainer, trainer.module, steps, graphs)
+        trainer.train_step(trainer.module, x, labels, weight=(labels != -100).sum(), graph=graphs)
         trainer.backward(trainer(x, labels), weight=(labels != -100).sum())
         last = trainer.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert last.result().step == 14
+    assert last.result().step == 16
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
+def test_a_whole_step_from_a_graph_is_the_eager_step_at_every_size(precision, optimizer):
+    results = []
+    for graph in (False, True):
+        config = {"precision": precision, "optimizer": {"name": optimizer}, "schedule": {"total_steps": 12}}
+        trainer, reports = toy_trainer("cuda", dropout=0.3, **config), []
+        for step, rows in enumerate([200, 24, 400, 24, 200, 7] * 2):
+            x, labels = batch(step, rows)
+            reports.append(trainer.train_step(trainer.module, x, labels, weight=count(labels), graph=graph))
+        results.append(([report.result() for report in reports], weights(trainer)))
+    assert results[0][0] == results[1][0]
+    assert_identical(results[0][1], results[1][1])
+
+
+def test_a_new_size_captures_no_earlier_one_again_and_a_smaller_one_needs_no_warm_up():
+    trainer, seen = toy_trainer("cuda"), []
+
+    def loss_of(inputs):
+        seen.append(len(inputs["x"]))
+        return trainer.module(**inputs)
+
+    for rows in [100, 200, 50, 100, 50, 200]:
+        trainer.train_step(loss_of, dict(zip(("x", "labels"), batch(0, rows), strict=True)), graph=True)
+    assert seen == [100, 100, 200, 200, 50]
+
+
+def test_graphs_that_gave_up_their_memory_are_captured_anew(monkeypatch):
+    monkeypatch.setattr("engine.runtime.graphs._LARGEST_KEPT_POOL", 0)
+    trainers = {graph: toy_trainer("cuda", dropout=0.3) for graph in (False, True)}
+    for graph, trainer in trainers.items():
+        for step, rows in enumerate([50, 50, 200, 50, 400, 200, 50]):
+            trainer.train_step(trainer.module, *batch(step, rows), graph=graph)
+    assert_identical(*map(weights, trainers.values()))
+
+
+def test_a_graph_is_not_used_for_another_constant_function_or_mode():
+    def scaled(x, labels, factor):
+        return trainer.module(x, labels) * factor
+
+    def negated(x, labels, factor):
+        return -scaled(x, labels, factor)
+
+    losses = []
+    for graph in (False, True):
+        trainer = toy_trainer("cuda", dropout=0.3)
+        for loss_of, factor, drops in [
+            (scaled, 1, True),
+            (scaled, 2, True),
+            (negated, 2, True),
+            (scaled, 1, False),
+        ] * 2:
+            trainer.module.dropout.train(drops)
+            losses.append(trainer.train_step(loss_of, *batch(0), factor, graph=graph).result().loss)
+    assert losses[:8] == losses[8:]
+
+
+def test_too_many_sizes_run_without_a_graph(monkeypatch):
+    monkeypatch.setattr("engine.runtime.graphs._MOST_GRAPHS", 2)
+    trainer = toy_trainer("cuda")
+    with pytest.warns(UserWarning, match="further sizes run without one"):
+        reports = [trainer.train_step(trainer.module, *batch(0, rows), graph=True) for rows in (9, 8, 7, 6)]
+    assert [report.result().step for report in reports] == [1, 2, 3, 4]

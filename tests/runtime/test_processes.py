@@ -10,6 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from engine.errors import UserError
+from engine.runtime.world import World, join_world
+from tests.runtime.in_processes import frozen_within_a_step
 from tests.runtime.toys import (
     assert_identical,
     batch,
@@ -117,6 +120,38 @@ def test_a_failed_save_and_weights_that_differ_are_errors_in_every_process(group
         if len(group.ranks) > 1:
             assert "head.bias differs between processes 0 and 1" in rank["refusals"][1]
             assert not (group.folder / "diverged").exists()
+
+
+def test_a_gradient_gathered_before_freezing_is_summed_too(group):
+    expected = frozen_within_a_step(World(torch.device(group.device)), group.folder)
+    for rank in group.ranks:
+        torch.testing.assert_close(rank["frozen_within_a_step"], expected)
+
+
+def test_a_sharded_model_is_refused_by_name(group):
+    if len(group.ranks) != 2:
+        pytest.skip("run on two processes")
+    assert "sharded by FSDP" in group.ranks[0]["sharded"]
+
+
+def test_a_hung_process_is_given_up_on_but_long_work_is_waited_for(group):
+    if len(group.ranks) != 2:
+        pytest.skip("run on two processes")
+    waited, message = group.ranks[1]["hung"]
+    assert waited == "waited"
+    assert "gave up waiting" in message and "peer_timeout (now 2 seconds)" in message
+
+
+def test_processes_that_cannot_connect_are_told_of_the_interface(monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("Gloo connectFullMesh failed with connect [127.0.1.1]:4711: Connection refused")
+
+    for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda *_, **__: None)
+    monkeypatch.setattr(torch.distributed, "new_group", refuse)
+    with pytest.raises(UserError, match=r"GLOO_SOCKET_IFNAME.*Connection refused"):
+        join_world("cpu")
 
 
 def test_all_exit_cleanly_unless_one_dies_and_then_the_rest_fail(group):

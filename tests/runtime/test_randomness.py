@@ -1,3 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 import torch
 from torch import nn
 
@@ -53,3 +56,44 @@ def test_evaluation_has_no_effect_on_training(device):
     train(plain, 3)
     assert_identical(weights(watched), weights(plain))
     assert (watched.module.training, watched.module.head.training) == (True, False)
+
+
+def dropper(device):
+    return initialize(nn.Sequential(nn.PReLU(), nn.Dropout(0.5)), {"device": device})
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [2, 0, 1]])
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_a_forward_repeats_the_dropout_of_a_rehearsal_once_the_generator_is_put_back(device, order, own_generator):
+    generators = torch.cuda if own_generator and device.type == "cuda" else torch
+    trainer, x, states, rehearsed = dropper(device), torch.ones(128), [], []
+    for _ in order:
+        states.append(generators.get_rng_state())
+        with torch.no_grad():
+            rehearsed.append(trainer(x))
+    assert len({tuple(output.tolist()) for output in (*rehearsed, trainer(x))}) == 4
+    for chunk in order:
+        generators.set_rng_state(states[chunk])
+        assert_identical(output := trainer(x), rehearsed[chunk])
+        trainer.backward(output.sum())
+    generators.set_rng_state(states[0])
+    assert_identical([trainer(x) for _ in order], rehearsed)
+
+
+@pytest.mark.parametrize("graph", [False, True])
+def test_a_preview_has_the_dropout_of_the_micro_batch_that_it_looks_ahead_to(device, graph):
+    trainer, x = dropper(device), torch.ones(128)
+    for _ in range(2):
+        previews = [trainer.preview(trainer.module, x, ahead=index, graph=graph) for index in range(3)]
+        assert len({tuple(preview.tolist()) for preview in previews}) == 3
+        for preview in previews:
+            trainer.accumulate(
+                lambda x, seen: (trainer.module(x) - seen).abs().sum(), x, preview, graph=graph and "key"
+            )
+        assert trainer.update().result().loss == 0
+
+
+def test_engines_in_two_threads_repeat_the_run_of_one(device):
+    alone, *pair = (toy_trainer(device, dropout=0.5) for _ in range(3))
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(train, pair, [40, 40])) == [train(alone, 40)] * 2

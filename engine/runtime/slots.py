@@ -1,0 +1,52 @@
+"""What the Engine keeps for one parameter."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from engine.ops.loans import Loan
+
+# What a gradient buffer rests at. The optimizer tells an unused parameter by it: see csrc/kernels/optimizer.h.
+NO_GRADIENT = -0.0
+
+
+@dataclass
+class Slot:
+    name: str
+    parameter: nn.Parameter
+    weight: Tensor  # the parameter's memory when the slot was made
+    updates: Tensor  # how often it was updated: an element of `Parameters.updates`
+    copy: Tensor | None = None  # in half precision
+    gradient: Tensor | None = None  # None while frozen
+    mean: Tensor | None = None  # the moments: None until it is first trained
+    variance: Tensor | None = None
+
+    def inherit(self, earlier: "Slot") -> None:
+        self.updates.copy_(earlier.updates)
+        self.copy, self.gradient = earlier.copy, earlier.gradient
+        self.mean, self.variance = earlier.mean, earlier.variance
+
+    def has_gathered(self) -> bool:
+        """Whether a backward has reached it since the last update. This waits for the device."""
+        return self.gradient is not None and bool((self.gradient.ne(0) | ~self.gradient.signbit()).any())
+
+    def allocate(self, half_type: torch.dtype | None, trains: bool) -> None:
+        if half_type is None or self.weight.dtype != torch.float32:
+            self.copy = None
+        elif self.copy is None:
+            self.copy = torch.empty_like(self.weight, dtype=half_type)
+        if not trains:
+            self.gradient = None
+            if self.mean is not None and not self.updates:
+                self.mean = self.variance = None
+        elif self.gradient is None:
+            self.gradient = torch.full_like(self.weight, NO_GRADIENT)
+        if trains and self.mean is None:
+            self.mean, self.variance = torch.zeros_like(self.weight), torch.zeros_like(self.weight)
+        self.parameter.grad = self.gradient
+
+    def loan(self) -> Loan:
+        # In DDP's buckets a gradient of odd size may be misaligned for the kernels. Autograd then adds to it.
+        aligned = self.gradient is not None and self.gradient.data_ptr() % 16 == 0
+        return Loan(self.copy, self.gradient if aligned else None)
