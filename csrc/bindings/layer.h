@@ -12,40 +12,64 @@
 #include "ops/dropout_key.h"
 
 namespace engine {
+namespace layer_binding {
+
+using Optional = std::optional<Tensor>;
+
+template <class Field>
+void read(Field& field, pybind11::handle value) {
+  field = value.cast<Field>();
+}
+inline void read(Activation& field, pybind11::handle value) { field = activation_named(value.cast<std::string>()); }
+
+inline LayerConfig config_of(const pybind11::dict& fields) {
+  LayerConfig config;
+#define READ(Type, name) read(config.name, fields[#name]);
+  LAYER_CONFIG_FIELDS(READ)
+#undef READ
+  return config;
+}
+
+// The arguments are the fields of Python's `Call`.
+inline Call call_of(Tensor x, std::vector<Tensor> tensors, const std::array<int, kParameters>& parts,
+                    const Optional& bias, const Optional& cu_seqlens, const Optional& dropout_key,
+                    std::optional<int64_t> max_seqlen, bool causal, bool bias_is_learned) {
+  const Tensor none;
+  return {std::move(x),
+          {std::move(tensors), parts},
+          bias.value_or(none),
+          cu_seqlens.value_or(none),
+          dropout_key.value_or(none),
+          max_seqlen.value_or(0),
+          causal,
+          bias_is_learned};
+}
+
+}  // namespace layer_binding
 
 inline void bind_layer(pybind11::module_& module) {
   namespace py = pybind11;
-  using Optional = std::optional<Tensor>;
+  using layer_binding::Optional;
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
   static LayerRegistry& registry = LayerRegistry::instance();
 
-  py::class_<Call>(module, "Call", py::module_local())
-      .def(py::init<Tensor, std::vector<Tensor>, Optional, Optional, Optional, int64_t, bool, bool>());
+  py::class_<Call>(module, "Call", py::module_local()).def(py::init(&layer_binding::call_of));
   py::class_<Slot>(module, "Slot", py::module_local())
       .def_readonly_static("TOKENS", &Slot::kTokens)
       .def_readonly("shape", &Slot::shape)
       .def_readonly("dtype", &Slot::type)
       .def_readonly("on_host", &Slot::on_host);
 
+  module.def("parameter_layout", [](const py::dict& fields) {
+    constexpr const char* kRoles[] = {"weight", "bias", "scale", "shift"};
+    py::list rows;
+    for (const auto& [name, shape, role, present, blocks] : parameter_layout(layer_binding::config_of(fields))) {
+      rows.append(py::make_tuple(name, std::vector(shape.begin(), shape.end()), kRoles[int(role)], present, blocks));
+    }
+    return rows;
+  });
   module.def("create_layer", [](const py::dict& fields, bool has_workspace) {
-    LayerConfig config;
-    const auto read = [&](auto& field, const char* name) {
-      field = fields[name].cast<std::decay_t<decltype(field)>>();
-    };
-    read(config.hidden_size, "hidden_size");
-    read(config.heads, "heads");
-    read(config.intermediate_size, "intermediate_size");
-    config.activation = activation_named(fields["activation"].cast<std::string>());
-    read(config.pre_layer_norm, "pre_layer_norm");
-    read(config.layer_norm_eps, "layer_norm_eps");
-    read(config.attention_dropout, "attn_dropout_ratio");
-    read(config.attention_output_dropout, "attention_output_dropout");
-    read(config.output_dropout, "hidden_dropout_ratio");
-    read(config.gelu_checkpoint, "gelu_checkpoint");
-    read(config.normalize_invertible, "normalize_invertible");
-    read(config.test_gemm, "test_gemm");
-    read(config.expected_tokens, "expected_tokens");
-    return registry.create(config, has_workspace);
+    return registry.create(layer_binding::config_of(fields), has_workspace);
   });
   module.def("destroy_layer", [](int64_t id) { registry.destroy(id); });
   module.def("live_layers", [] { return registry.ids(); });
@@ -68,10 +92,9 @@ inline void bind_layer(pybind11::module_& module) {
       "layer_backward",
       [](int64_t id, const Call& call, const Tensor& d_output, const Optional& output, const OptionalTensors& saved,
          bool input_wanted, const std::vector<bool>& weights_wanted) {
-        BackwardResult result =
-            registry.find(id)->backward(call, {d_output, output.value_or(Tensor()), Saved::from(saved), input_wanted,
-                                               weights_wanted, OptionalTensors(Weights::kCount)});
-        return std::tuple(result.d_x, result.d_bias, result.weights.returned());
+        BackwardResult result = registry.find(id)->backward(
+            call, {d_output, output.value_or(Tensor()), Saved::from(saved), input_wanted, {weights_wanted, {}, false}});
+        return std::tuple(result.d_x, result.d_bias, result.d_parameters);
       },
       WithoutGil());
   module.def("explain_layer", [](int64_t id, const Call& call) { return registry.find(id)->explain(call); });

@@ -22,7 +22,8 @@ __global__ void __launch_bounds__(kThreads) convert(const __grid_constant__ Conv
   const Convert::Piece* piece = args.pieces;
   for (; chunk >= ceil_div(piece->count, kChunk); ++piece) chunk -= ceil_div(piece->count, kChunk);
   const Type from = piece->from.type, to = piece->to.type;
-  if (piece->count % kPack == 0 && (uintptr_t(piece->from.data) | uintptr_t(piece->to.data)) % 16 == 0) {
+  const bool contiguous = piece->is_contiguous(), plain = contiguous && piece->scale == 1 && !piece->to.accumulate;
+  if (plain && piece->count % kPack == 0 && (uintptr_t(piece->from.data) | uintptr_t(piece->to.data)) % 16 == 0) {
     const int64_t at = chunk * kChunk + threadIdx.x * kPack;
     if (from == Type::fp32 && to == Type::bf16) return convert_pack<float, bf16>(*piece, at);
     if (from == Type::fp32 && to == Type::fp16) return convert_pack<float, fp16>(*piece, at);
@@ -31,7 +32,9 @@ __global__ void __launch_bounds__(kThreads) convert(const __grid_constant__ Conv
     if (from == Type::fp16 && to == Type::fp16) return convert_pack<fp16, fp16>(*piece, at);
   }
   for (int64_t at = chunk * kChunk + threadIdx.x; at < min(piece->count, (chunk + 1) * kChunk); at += kThreads) {
-    write(piece->to, at, read(piece->from, at));
+    const int64_t row = contiguous ? 0 : at / piece->columns, column = at - row * piece->columns;
+    write(piece->to, row * piece->to_stride + column,
+          read(piece->from, row * piece->from_stride + column) * piece->scale);
   }
 }
 

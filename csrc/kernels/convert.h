@@ -1,4 +1,4 @@
-// Copies several arrays in one launch, converting their types.
+// Copies several matrices in one launch, converting their types.
 #pragma once
 
 #include "kernels/types.h"
@@ -6,12 +6,17 @@
 namespace engine::kernels {
 
 struct Convert {
-  static constexpr int kMostPieces = 16;
+  static constexpr int kMostPieces = 20;
 
+  // `count` elements, times `scale`, in rows of `columns` that start a stride apart.
   struct Piece {
     Values from;
     Destination to;
     int64_t count;
+    int32_t columns, from_stride, to_stride;
+    float scale;
+
+    HOST_DEVICE bool is_contiguous() const { return from_stride == columns && to_stride == columns; }
   };
 
   Piece pieces[kMostPieces];

@@ -7,7 +7,7 @@
 
 namespace engine {
 
-// Asked at each backward where to add the gradients of the twelve weights. May be empty.
+// Asked at each backward where to add the gradient of each of the parameters' tensors. May be empty.
 using Destinations = std::function<OptionalTensors()>;
 
 // The output of `call`, whose parameters are `differentiated` or an Engine's copies of them. A pending backward keeps

@@ -31,33 +31,29 @@ bool is_exactly(const c10::SymInt& size, int64_t value) { return size.maybe_as_i
 }  // namespace
 
 ops::Batch Call::checked_batch(const LayerConfig& config) const {
-  check_input(x, config.hidden_size, cu_seqlens.has_value());
-  if (!cu_seqlens) {
+  check_input(x, config.hidden_size, cu_seqlens.defined());
+  if (!cu_seqlens.defined()) {
     ops::Batch batch{x.size(0), x.size(1), {}, {}, Band::of(causal, {})};
-    if (!bias) return batch;
-    check_bias(*bias, batch, config.heads, x.device());
-    batch.bias = bias->stride(3) > 1 ? bias->detach().contiguous() : *bias;  // kernels read a query's keys in one piece
+    if (!bias.defined()) return batch;
+    check_bias(bias, batch, config.heads, x.device());
+    batch.bias = bias.stride(3) > 1 ? bias.detach().contiguous() : bias;  // kernels read a query's keys in one piece
     return batch;
   }
-  TORCH_CHECK_VALUE(!bias, "a packed batch takes no attention_mask: cu_seqlens says which keys a query sees");
-  TORCH_CHECK_VALUE(cu_seqlens->dim() == 1 && cu_seqlens->numel() > (x.size(0) > 0) &&
-                        cu_seqlens->scalar_type() == at::kInt && cu_seqlens->device() == x.device(),
-                    "cu_seqlens must be [sequences + 1] of torch.int32 on ", x.device(), "; got ", cu_seqlens->sizes(),
-                    " of ", ops::name_of(cu_seqlens->scalar_type()), " on ", cu_seqlens->device());
+  TORCH_CHECK_VALUE(!bias.defined(), "a packed batch takes no attention_mask: cu_seqlens says which keys a query sees");
+  TORCH_CHECK_VALUE(cu_seqlens.dim() == 1 && cu_seqlens.numel() > (x.size(0) > 0) &&
+                        cu_seqlens.scalar_type() == at::kInt && cu_seqlens.device() == x.device(),
+                    "cu_seqlens must be [sequences + 1] of torch.int32 on ", x.device(), "; got ", cu_seqlens.sizes(),
+                    " of ", ops::name_of(cu_seqlens.scalar_type()), " on ", cu_seqlens.device());
   TORCH_CHECK_VALUE(max_seqlen >= (x.size(0) > 0), "max_seqlen must be positive; got ", max_seqlen);
-  return {cu_seqlens->numel() - 1, std::min(max_seqlen, x.size(0)), cu_seqlens->contiguous(), {}, Band::of(causal, {})};
+  return {cu_seqlens.numel() - 1, std::min(max_seqlen, x.size(0)), cu_seqlens.contiguous(), {}, Band::of(causal, {})};
 }
 
 ops::AttentionChoice Call::choose_attention(const LayerConfig& config) const {
   using Kind = ops::AttentionKind;
-  Kind kind{x.device(),
-            x.scalar_type(),
-            config.hidden_size / config.heads,
-            is_exactly(x.sym_numel(), 0),
-            cu_seqlens.has_value(),
-            Kind::none};
-  if (bias)
-    kind.bias = bias_is_learned ? Kind::learned : is_exactly(bias->sym_size(2), 1) ? Kind::per_key : Kind::general;
+  Kind kind{x.device(),           x.scalar_type(), config.hidden_size / config.heads, is_exactly(x.sym_numel(), 0),
+            cu_seqlens.defined(), Kind::none};
+  if (bias.defined())
+    kind.bias = bias_is_learned ? Kind::learned : is_exactly(bias.sym_size(2), 1) ? Kind::per_key : Kind::general;
   return ops::choose_attention(kind);
 }
 

@@ -1,20 +1,27 @@
 // The arguments that a forward and its backward share, and their checks.
 #pragma once
 
-#include "layer/weights.h"
+#include "layer/parameters.h"
 #include "ops/attention.h"
 
 namespace engine {
 
+// A tensor that the call lacks is undefined.
 struct Call {
   Tensor x;  // [batch, seq, hidden], or [tokens, hidden] with cu_seqlens; its type is the one computed in
-  std::vector<Tensor> parameters;
-  std::optional<Tensor> bias;  // 4-D, added to the attention scores
-  std::optional<Tensor> cu_seqlens;
-  std::optional<Tensor> dropout_key;  // absent for no dropout
+  Parameters parameters;
+  Tensor bias;  // 4-D, added to the attention scores
+  Tensor cu_seqlens;
+  Tensor dropout_key;
   int64_t max_seqlen;
   bool causal;
   bool bias_is_learned;
+
+  template <class Visit>
+  void each_tensor(const Visit& visit) {
+    for (Tensor* tensor : {&x, &bias, &cu_seqlens, &dropout_key}) visit(*tensor);
+    for (Tensor& tensor : parameters.tensors) visit(tensor);
+  }
 
   // Raises unless everything but the parameters, which Weights checks, fits `config`.
   ops::Batch checked_batch(const LayerConfig& config) const;

@@ -25,13 +25,13 @@ class BertTransformerLayer::Pass {
         lease(resources.workspace.get(), call.x.device(), expected_bytes(call.x.element_size())),
         fresh{call.x.device(), config.test_gemm, nullptr, resources.blas.get(), &sums},
         scratch{fresh.device, fresh.time_gemms, &lease, fresh.blas, &sums},
-        weights(Weights::from(call.parameters, config, call.x.scalar_type(), scratch)),
+        weights(Weights::from(call.parameters, layer.layout_, config, call.x.scalar_type(), scratch)),
         x(matrix(call.x)),
         weight_products(x, scratch),
-        attention{config.heads, batch, dropout(call, ops::DropoutSite::attention, config.attention_dropout),
+        attention{config.heads, batch, dropout(call, ops::DropoutSite::attention, config.attn_dropout_ratio),
                   call.choose_attention(config).path},
         attention_output_dropout(dropout(call, ops::DropoutSite::attention_output, config.attention_output_dropout)),
-        output_dropout(dropout(call, ops::DropoutSite::output, config.output_dropout)),
+        output_dropout(dropout(call, ops::DropoutSite::output, config.hidden_dropout_ratio)),
         keep(config.recomputes_activation() ? ops::Keep::pre_activation : ops::Keep::fastest) {}
 
   Tensor matrix(const Tensor& tensor) const {
@@ -41,7 +41,7 @@ class BertTransformerLayer::Pass {
   // The two halves of backward. The first gives the gradient of the norm between the blocks.
   Tensor feed_forward_gradient(const Tensor& d_output, const Saved& saved, const WeightGradients& d);
   void attention_gradient(Tensor d_middle, const Tensor& d_output, BackwardRequest& request, bool bias_wanted,
-                          BackwardResult& result);
+                          const WeightGradients& d, BackwardResult& result);
 
   const LayerConfig& config;
   const ops::Batch batch;
@@ -60,7 +60,7 @@ class BertTransformerLayer::Pass {
 
  private:
   static Dropout dropout(const Call& call, ops::DropoutSite site, double rate) {
-    return ops::dropout_at(site, rate, call.dropout_key.value_or(Tensor()), call.x.device());
+    return ops::dropout_at(site, rate, call.dropout_key, call.x.device());
   }
 
   // What the larger block of backward takes.
@@ -116,44 +116,44 @@ Tensor BertTransformerLayer::Pass::feed_forward_gradient(const Tensor& d_output,
                                                          const WeightGradients& d) {
   std::optional<Scope> block;
   if (!weight_products.waits()) block.emplace(lease);
-  const bool pre = config.pre_layer_norm, recompute = config.recomputes_activation() && d.output.weight;
+  const bool pre = config.pre_layer_norm, recompute = config.recomputes_activation() && d[kOutput].weight;
   const ops::Norm norm = pre ? ops::Norm{} : weights.outer_norm;
-  const GradientPair d_norm = pre ? GradientPair{} : d.outer_norm;
-  const auto [d_residual, d_fed] = ops::dropout_add_norm_gradient(d_output, {}, saved.outer_norm, norm, output_dropout,
-                                                                  {d_norm.weight, d_norm.bias, d.output.bias}, scratch);
+  const GradientPair d_norm = pre ? GradientPair{} : d[kOuterNorm];
+  const auto [d_residual, d_fed] = ops::dropout_add_norm_gradient(
+      d_output, {}, saved.outer_norm, norm, output_dropout, {d_norm.weight, d_norm.bias, d[kOutput].bias}, scratch);
   const auto [d_wide, recomputed] =
       ops::linear_activation_gradient(d_fed, weights.output.weight, saved.activated.kept, config.activation, keep,
-                                      recompute, d.intermediate.bias, scratch);
-  weight_products.add(d_fed, recompute ? recomputed : saved.activated.output, d.output.weight);
-  weight_products.add(d_wide, saved.attention_norm.output, d.intermediate.weight);
+                                      recompute, d[kIntermediate].bias, scratch);
+  weight_products.add(d_fed, recompute ? recomputed : saved.activated.output, d[kOutput].weight);
+  weight_products.add(d_wide, saved.attention_norm.output, d[kIntermediate].weight);
   return ops::linear_input_gradient(d_wide, weights.intermediate.weight, pre ? Tensor() : d_residual, fresh);
 }
 
 void BertTransformerLayer::Pass::attention_gradient(Tensor d_middle, const Tensor& d_output, BackwardRequest& request,
-                                                    bool bias_wanted, BackwardResult& result) {
+                                                    bool bias_wanted, const WeightGradients& d,
+                                                    BackwardResult& result) {
   const bool pre = config.pre_layer_norm;
-  const WeightGradients& d = result.weights;
   Saved& saved = request.saved;
   const auto [d_residual, d_projected] = ops::dropout_add_norm_gradient(
       d_middle, pre ? d_output : Tensor(), saved.attention_norm, weights.attention_norm, attention_output_dropout,
-      {d.attention_norm.weight, d.attention_norm.bias, d.attention_output.bias}, scratch);
+      {d[kAttentionNorm].weight, d[kAttentionNorm].bias, d[kAttentionOutput].bias}, scratch);
   d_middle.reset();
-  weight_products.add(d_projected, saved.attended.output, d.attention_output.weight);
-  const bool below_qkv = request.input_wanted || (pre && (d.outer_norm.weight || d.outer_norm.bias));
-  if (!below_qkv && !d.qkv.weight && !d.qkv.bias && !bias_wanted) return;
+  weight_products.add(d_projected, saved.attended.output, d[kAttentionOutput].weight);
+  const bool below_qkv = request.input_wanted || (pre && (d[kOuterNorm].weight || d[kOuterNorm].bias));
+  if (!below_qkv && !d[kQkv].weight && !d[kQkv].bias && !bias_wanted) return;
 
   const Tensor d_attended = ops::linear_input_gradient(d_projected, weights.attention_output.weight, {}, scratch);
   const auto [d_qkv, d_bias] =
-      ops::attention_gradient(d_attended, saved.qkv, saved.attended, attention, bias_wanted, d.qkv.bias, scratch);
+      ops::attention_gradient(d_attended, saved.qkv, saved.attended, attention, bias_wanted, d[kQkv].bias, scratch);
   result.d_bias = d_bias;
   if (pre && config.normalize_invertible) saved.outer_norm = ops::layer_norm(x, weights.outer_norm, scratch);
-  weight_products.add(d_qkv, pre ? saved.outer_norm.output : x, d.qkv.weight);
+  weight_products.add(d_qkv, pre ? saved.outer_norm.output : x, d[kQkv].weight);
   if (!below_qkv) return;
 
   result.d_x =
       ops::linear_input_gradient(d_qkv, weights.qkv.weight, pre ? Tensor() : d_residual, pre ? scratch : fresh);
   if (!pre) return;
-  const ops::NormGradients d_norm{d.outer_norm.weight, d.outer_norm.bias, {}};
+  const ops::NormGradients d_norm{d[kOuterNorm].weight, d[kOuterNorm].bias, {}};
   result.d_x =
       ops::dropout_add_norm_gradient(result.d_x, d_residual, saved.outer_norm, weights.outer_norm, {}, d_norm, fresh)
           .d_residual;
@@ -173,12 +173,12 @@ BackwardResult BertTransformerLayer::backward(const Call& call, BackwardRequest 
   }
 
   BackwardResult result;
-  result.weights = WeightGradients::make(call.parameters, request.weights_wanted, request.destinations, config_,
-                                         call.x.scalar_type(), request.gradients_may_share, pass.fresh);
-  Tensor d_middle = pass.feed_forward_gradient(d_output, request.saved, result.weights);
-  pass.attention_gradient(std::move(d_middle), d_output, request, call.bias_is_learned, result);
+  WeightGradients d(call.parameters, layout_, request.weights, call.x.scalar_type(), pass.fresh);
+  Tensor d_middle = pass.feed_forward_gradient(d_output, request.saved, d);
+  pass.attention_gradient(std::move(d_middle), d_output, request, call.bias_is_learned, d, result);
   pass.weight_products.finish();
   pass.sums.finish();
+  result.d_parameters = d.finish();
   result.d_x = request.input_wanted ? result.d_x.view(call.x.sizes()) : Tensor();
   return result;
 }

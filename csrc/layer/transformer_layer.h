@@ -5,6 +5,7 @@
 
 #include "layer/call.h"
 #include "layer/saved.h"
+#include "layer/weight_gradients.h"
 #include "layer/workspace.h"
 #include "support/blas.h"
 
@@ -20,14 +21,12 @@ struct BackwardRequest {
   Tensor output;  // read only by a post-LN layer under normalize_invertible
   Saved saved;
   bool input_wanted;
-  std::vector<bool> weights_wanted;
-  OptionalTensors destinations;
-  bool gradients_may_share = false;  // one allocation; the results of a compiled op may not
+  GradientRequest weights;
 };
 
 struct BackwardResult {
   Tensor d_x, d_bias;  // undefined unless wanted
-  WeightGradients weights;
+  std::vector<Tensor> d_parameters;
 };
 
 class BertTransformerLayer {
@@ -35,7 +34,7 @@ class BertTransformerLayer {
   // A layer for compiled graphs has no workspace: they may run in a memory pool of their own, which must hold nothing
   // of ours between calls.
   BertTransformerLayer(const LayerConfig& config, bool has_workspace)
-      : config_(config), has_workspace_(has_workspace) {}
+      : config_(config), layout_(parameter_layout(config)), has_workspace_(has_workspace) {}
 
   const LayerConfig& config() const { return config_; }
 
@@ -56,6 +55,7 @@ class BertTransformerLayer {
   Resources resources_on(at::Device device);
 
   const LayerConfig config_;
+  const ParameterLayout layout_;
   const bool has_workspace_;
   std::mutex mutex_;
   Resources resources_;

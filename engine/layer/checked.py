@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from engine.torch_private import version_of
+
 Facts = TypeVar("Facts")
 
 
@@ -31,4 +33,4 @@ class CheckedOnce(Generic[Facts]):
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return version_of(tensor) or 0

@@ -7,8 +7,11 @@ import weakref
 from typing import Any
 
 from engine.errors import UserError
-from engine.layer.config import OPTIONS, TransformerConfig
+from engine.layer.config import OPTIONS, TransformerConfig, native_fields
+from engine.layer.parameters import parameter_layout
 from engine.native import extension
+
+_RATES = ("attn_dropout_ratio", "attention_output_dropout", "hidden_dropout_ratio")
 
 
 @dataclasses.dataclass(eq=False)
@@ -21,13 +24,14 @@ class LayerHandle:
     dropout_seed: int = 0
 
     def __post_init__(self) -> None:
-        config, own_rate = self.config, self.attention_output_dropout
-        self.has_dropout = bool(config.attn_dropout_ratio or config.hidden_dropout_ratio or own_rate)
-        fields = dataclasses.asdict(config)
-        fields["attention_output_dropout"] = config.hidden_dropout_ratio if own_rate is None else own_rate
-        fields["expected_tokens"] = (config.batch_size or 0) * (config.max_seq_length or 0)
+        fields = native_fields(self.config)
+        if self.attention_output_dropout is not None:
+            fields["attention_output_dropout"] = self.attention_output_dropout
+        self.has_dropout = any(fields[rate] for rate in _RATES)
+        self.layout = parameter_layout(self.config)
+        self.names = tuple(parameter.name for parameter in self.layout)
         # What a compiled graph is given. An id would make each layer of a stack compile anew.
-        self.text = json.dumps({key: value for key, value in fields.items() if key != "initializer_range"})
+        self.text = json.dumps(fields)
         self.id: int = extension().create_layer(fields, True)
         weakref.finalize(self, extension().destroy_layer, self.id).atexit = False
 

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +11,15 @@ from torch import Tensor, nn
 from engine.layer.config import DTYPES, TransformerConfig, read_config
 from engine.layer.functional import explain_layer, run_layer
 from engine.layer.handle import LayerHandle
-from engine.native import extension
-
-_WEIGHTS = (
-    "attn_qkvw", "attn_qkvb", "attn_ow", "attn_ob", "attn_nw", "attn_nb",
-    "inter_w", "inter_b", "output_w", "output_b", "norm_w", "norm_b",
-)  # fmt: skip
+from engine.torch_private import own_parameters
 
 
 class TransformerLayer(nn.Module):
     """One encoder layer: attention and feed-forward, each with dropout, a residual connection and a norm."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...  # the parameters, which the table names
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -29,18 +28,9 @@ class TransformerLayer(nn.Module):
                 f"config must be a TransformerConfig; got {type(config).__name__}, which is for create_layer"
             )
         self._handle = LayerHandle(config)
-        hidden, inner = config.hidden_size, config.intermediate_size
-        wide = 2 * inner if extension().is_gated(config.activation) else inner
-
-        def parameter(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(shape, dtype=DTYPES[config.dtype]))
-
-        self.attn_qkvw, self.attn_qkvb = parameter(3 * hidden, hidden), parameter(3 * hidden)
-        self.attn_ow, self.attn_ob = parameter(hidden, hidden), parameter(hidden)
-        self.attn_nw, self.attn_nb = parameter(hidden), parameter(hidden)
-        self.inter_w, self.inter_b = parameter(wide, hidden), parameter(wide)
-        self.output_w, self.output_b = parameter(hidden, inner), parameter(hidden)
-        self.norm_w, self.norm_b = parameter(hidden), parameter(hidden)
+        for name, shape, _, present, _ in self._handle.layout:
+            parameter = nn.Parameter(torch.empty(shape, dtype=DTYPES[config.dtype])) if present else None
+            self.register_parameter(name, parameter)
         self.reset_parameters()
 
     @property
@@ -53,12 +43,12 @@ class TransformerLayer(nn.Module):
         return self._handle.id
 
     def reset_parameters(self) -> None:
-        for weight in (self.attn_qkvw, self.attn_ow, self.inter_w, self.output_w):
+        for weight in self._with_role("weight"):
             nn.init.normal_(weight, std=self._handle.config.initializer_range)
-        for scale in (self.attn_nw, self.norm_w):
+        for scale in self._with_role("scale"):
             nn.init.ones_(scale)
-        for bias in self._weights()[1::2]:
-            nn.init.zeros_(bias)
+        for offset in self._with_role("bias", "shift"):
+            nn.init.zeros_(offset)
 
     def forward(
         self,
@@ -107,13 +97,16 @@ class TransformerLayer(nn.Module):
 
     def half_precision_parameters(self) -> list[Tensor]:
         """For the Engine: all but the norms', which the kernels read in fp32."""
-        weights = self._weights()
-        return [*weights[:4], *weights[6:10]]
+        return self._with_role("weight", "bias")
+
+    def _with_role(self, *roles: str) -> list[Tensor]:
+        rows = zip(self._handle.layout, self._weights(), strict=True)
+        return [tensor for row, tensor in rows if row.role in roles and tensor is not None]
 
     def _weights(self) -> list[Any]:
         """A module's attribute look-up is slow, and needed only for a weight that was pruned or parametrized."""
-        own = self._parameters
-        return [own[name] if name in own else getattr(self, name) for name in _WEIGHTS]
+        own = own_parameters(self)
+        return [own[name] if name in own else getattr(self, name) for name in self._handle.names]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

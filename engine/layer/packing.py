@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from engine.layer.call import Call
 from engine.layer.checked import CheckedOnce
 from engine.layer.masks import keys_to_keep
 from engine.native import extension
@@ -45,7 +46,7 @@ def trust(cu_seqlens: Tensor) -> Tensor:
     return cu_seqlens
 
 
-def usable_offsets(cu_seqlens: Tensor, max_seqlen: int | None, x: Tensor) -> tuple[Tensor, int]:
+def _usable_offsets(cu_seqlens: Tensor, max_seqlen: int | None, x: Tensor) -> tuple[Tensor, int]:
     """`cu_seqlens` and `max_seqlen` as the kernels take them, once they are known to fit the rows of `x`."""
     tokens = x.shape[0]
     if cu_seqlens in _trusted:
@@ -62,6 +63,15 @@ def usable_offsets(cu_seqlens: Tensor, max_seqlen: int | None, x: Tensor) -> tup
     if max_seqlen is not None and max_seqlen < extent.longest:
         raise ValueError(f"max_seqlen must be at least the longest sequence, {extent.longest}; got {max_seqlen}")
     return cu_seqlens.to(x.device, torch.int32), extent.longest if max_seqlen is None else int(max_seqlen)
+
+
+def with_usable_offsets(call: Call) -> Call:
+    if call.cu_seqlens is None:
+        return call
+    cu_seqlens, max_seqlen = _usable_offsets(call.cu_seqlens, call.max_seqlen, call.x)
+    if cu_seqlens is call.cu_seqlens and max_seqlen is call.max_seqlen:
+        return call
+    return call._replace(cu_seqlens=cu_seqlens, max_seqlen=max_seqlen)
 
 
 def packing_of(kept: np.ndarray, device: torch.device) -> Packing:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.native import extension
+from engine.ops.lists import with_gaps, without_gaps
 
 Tensors = Sequence[Tensor | None]
 
@@ -29,7 +30,7 @@ class Inputs(NamedTuple):
 def forward(inputs: Tensors, activation: str | None, keep: int) -> Sequence[Any]:
     """The output, what the activation kept, and the second linear op's input. Not differentiable in eager mode."""
     if torch.compiler.is_compiling():
-        return _spread(_forward_op(*inputs, activation, keep), _results_made(inputs, keep))
+        return with_gaps(_forward_op(*inputs, activation, keep), _results_made(inputs, keep))
     return extension().chain_forward(inputs, activation, keep)
 
 
@@ -47,12 +48,6 @@ def _results_made(inputs: Tensors, keep: int) -> list[bool]:
     return [True, keep != KEEP_NOTHING, first_weight is not None and second_weight is not None]
 
 
-def _spread(tensors: Sequence[Tensor], present: Sequence[bool]) -> list[Tensor | None]:
-    """A library op's list cannot hold None, so it leaves those out."""
-    remaining = iter(tensors)
-    return [next(remaining) if there else None for there in present]
-
-
 @torch.library.custom_op("bert_engine::chain_forward", mutates_args=())
 def _forward_op(
     x: Tensor,
@@ -65,15 +60,14 @@ def _forward_op(
     keep: int,
 ) -> list[Tensor]:
     inputs = (x, up, first_weight, first_bias, second_weight, second_bias)
-    return [result for result in extension().chain_forward(inputs, activation, keep) if result is not None]
+    return without_gaps(extension().chain_forward(inputs, activation, keep))
 
 
 @torch.library.custom_op("bert_engine::chain_backward", mutates_args=())
 def _backward_op(
     d_output: Tensor, saved: Sequence[Tensor | None], activation: str | None, keep: int, wanted: Sequence[bool]
 ) -> list[Tensor]:
-    gradients = extension().chain_backward(d_output, saved, activation, keep, wanted)
-    return [gradient for gradient in gradients if gradient is not None]
+    return without_gaps(extension().chain_backward(d_output, saved, activation, keep, wanted))
 
 
 @_forward_op.register_fake
@@ -101,13 +95,13 @@ def _backward_shapes(
 def _compiled_backward(
     d_output: Tensor, saved: Tensors, activation: str | None, keep: int, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    return _spread(_backward_op(d_output, list(saved), activation, keep, list(wanted)), wanted)
+    return with_gaps(_backward_op(d_output, list(saved), activation, keep, list(wanted)), wanted)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     *tensors, ctx.activation, ctx.keep = inputs
     ctx.wanted = [tensor is not None and tensor.requires_grad for tensor in tensors]
-    _, kept, activated = _spread(output, _results_made(tensors, ctx.keep))
+    _, kept, activated = with_gaps(output, _results_made(tensors, ctx.keep))
     ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(*tensors, kept, activated)
 

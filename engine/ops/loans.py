@@ -4,12 +4,15 @@ Loans hold only while the Engine runs a forward or a backward. At any other time
 themselves, and their gradients go through autograd.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from engine.torch_private import has_gradient_hooks
 
 
 class Loan(NamedTuple):
@@ -53,7 +56,14 @@ def gradient_destinations(parameters: Sequence[Tensor]) -> list[Tensor | None]:
     if not _loans:
         return [None] * len(parameters)
     places = [_loans.get(id(parameter), _NO_LOAN).gradient for parameter in parameters]
-    return [None if place is None or p._backward_hooks else place for p, place in zip(parameters, places, strict=True)]
+    return [
+        None if place is None or has_gradient_hooks(p) else place for p, place in zip(parameters, places, strict=True)
+    ]
+
+
+def destinations_of(parameters: Sequence[Any]) -> Callable[[], list[Tensor | None]] | None:
+    """For an autograd function in C++, which asks at each backward."""
+    return partial(gradient_destinations, parameters) if _loans else None
 
 
 def gradient_sums(

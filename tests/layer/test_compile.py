@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import engine
 from engine.layer import compiled
-from engine.ops.dropout import draw_key
+from engine.layer.functional import call_of
 from tests.layer.reference import assert_same_to_rounding, make_layer, offsets, random_input, results_of
 
 
@@ -19,25 +19,27 @@ def op_arguments(device, dtype, case):
     flags = {"gelu_checkpoint": True, "normalize_invertible": True, "pre_layer_norm": True} if case == "packed" else {}
     # opcheck does not reseed the GPU between its runs, and the library attention draws from that generator.
     layer = make_layer(device, dtype=dtype, hidden_dropout_ratio=0.1, intermediate_size=64, **flags)
-    x, parameters, bias, cu_seqlens = random_input(layer, 2, 9), list(layer.parameters()), None, None
+    x, parameters, arguments = random_input(layer, 2, 9), layer._weights(), {}
     if case == "packed":
-        x, cu_seqlens = random_input(layer, 18), offsets([5, 13], device)
-        thirds = [third for fused in parameters[:2] for third in fused.chunk(3)]
-        parameters = [tensor.detach().clone().requires_grad_() for tensor in (*thirds, *parameters[2:])]
+        x, arguments["cu_seqlens"] = random_input(layer, 18), offsets([5, 13], device)
+        parameters[:2] = [
+            tuple(third.detach().clone().requires_grad_() for third in p.chunk(3)) for p in parameters[:2]
+        ]
     if case == "learned bias":
-        bias = torch.randn(1, 2, 9, 9).to(x).requires_grad_()
-    return layer._handle.text, x, parameters, bias, cu_seqlens, draw_key(device), None, False
+        arguments["attention_mask"] = torch.randn(1, 2, 9, 9).to(x).requires_grad_()
+    return layer._handle.text, call_of(layer._handle, parameters, x, training=True, **arguments)
 
 
 @pytest.mark.parametrize("case", ["dense", "packed", "learned bias"])
 def test_opcheck(device, case):
-    shared = op_arguments(device, "fp32" if device.type == "cpu" else "bf16", case)
-    learned, checks = case == "learned bias", ("test_schema", "test_autograd_registration", "test_faketensor")
-    torch.library.opcheck(compiled.layer, (*shared, learned, True), test_utils=(*checks, "test_aot_dispatch_dynamic"))
-    detached = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, shared)
-    torch.library.opcheck(compiled.layer, (*detached, False, False), test_utils=checks)
-    results = compiled.layer(*detached, learned, True)
-    backward = (*detached, torch.randn_like(results[0]), results, [True, learned, *[True] * 11, False])
+    config, call = op_arguments(device, "fp32" if device.type == "cpu" else "bf16", case)
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    torch.library.opcheck(compiled.layer, (config, True, *call), test_utils=(*checks, "test_aot_dispatch_dynamic"))
+    detached = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, call)
+    torch.library.opcheck(compiled.layer, (config, False, *detached._replace(bias_is_learned=False)), test_utils=checks)
+    results = compiled.layer(config, True, *detached)
+    wanted = [True, call.bias_is_learned, *[True] * (len(call.parameters) - 1), False]
+    backward = (config, torch.randn_like(results[0]), results, wanted, *detached)
     torch.library.opcheck(compiled.layer_backward, backward, test_utils=checks)
 
 

@@ -155,9 +155,9 @@ def test_layers_compiled_one_by_one_share_one_compilation(device, in_place):
 def test_compiled_gradient_checkpointing_recomputes_each_layer_with_its_own_key(device, compiler, monkeypatch):
     model, keys, make_call = engine.replace_layers(tiny(dropout=0.1, use_cache=False).to(device)), [], compiled._call
 
-    def recording(x, parameters, bias, cu_seqlens, key, *rest):
-        keys.append(key.item())
-        return make_call(x, parameters, bias, cu_seqlens, key, *rest)
+    def recording(call):
+        keys.append(call.dropout_key.item())
+        return make_call(call)
 
     monkeypatch.setattr(compiled, "_call", recording)
     model.gradient_checkpointing_enable()

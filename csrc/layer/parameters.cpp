@@ -1,0 +1,61 @@
+#include "layer/parameters.h"
+
+#include <numeric>
+
+namespace engine {
+namespace {
+
+void check_tensor(const Tensor& tensor, const char* name, at::Device device) {
+  TORCH_CHECK_VALUE(tensor.device() == device, "the input and the weights must be on one device; the input is on ",
+                    device, " and ", name, " on ", tensor.device());
+  TORCH_CHECK_TYPE(tensor.is_floating_point(), name, " must be floating-point; got ",
+                   ops::name_of(tensor.scalar_type()));
+  ops::check_plain(tensor, name);
+}
+
+void check_parts(const Parameter& parameter, at::ArrayRef<Tensor> parts, at::Device device) {
+  TORCH_CHECK_VALUE(
+      parameter.role == Parameter::Role::bias || parameter.present == !parts.empty(), parameter.name,
+      parameter.present ? " must be a tensor; got None" : " must be None under this config; got a tensor");
+  if (parts.empty()) return;
+  TORCH_CHECK_VALUE(parts.size() == 1 || int(parts.size()) == parameter.blocks, parameter.name, " cannot come in ",
+                    parts.size(), " parts");
+  at::DimVector shape = parameter.shape;
+  shape[0] /= parts.size();
+  for (const Tensor& part : parts) {
+    TORCH_CHECK_VALUE(part.sizes() == at::IntArrayRef(shape), parts.size() > 1 ? "each part of " : "", parameter.name,
+                      " must be ", at::IntArrayRef(shape), "; got ", part.sizes());
+    check_tensor(part, parameter.name, device);
+  }
+}
+
+}  // namespace
+
+ParameterLayout parameter_layout(const LayerConfig& config) {
+  using Role = Parameter::Role;
+  const int64_t hidden = config.hidden_size, inner = config.intermediate_size, wide = config.pre_activation_size();
+  const int halves = wide / inner;
+  return {{{"attn_qkvw", {3 * hidden, hidden}, Role::weight, true, 3},
+           {"attn_qkvb", {3 * hidden}, Role::bias, true, 3},
+           {"attn_ow", {hidden, hidden}, Role::weight, true},
+           {"attn_ob", {hidden}, Role::bias, true},
+           {"attn_nw", {hidden}, Role::scale, true},
+           {"attn_nb", {hidden}, Role::shift, true},
+           {"inter_w", {wide, hidden}, Role::weight, true, halves},
+           {"inter_b", {wide}, Role::bias, true, halves},
+           {"output_w", {hidden, inner}, Role::weight, true},
+           {"output_b", {hidden}, Role::bias, true},
+           {"norm_w", {hidden}, Role::scale, true},
+           {"norm_b", {hidden}, Role::shift, true}}};
+}
+
+size_t Parameters::first_of(size_t parameter) const {
+  return std::accumulate(parts.begin(), parts.begin() + parameter, size_t(0));
+}
+
+void Parameters::check(const ParameterLayout& layout, at::Device device) const {
+  TORCH_INTERNAL_ASSERT(tensors.size() == first_of(kParameters));
+  for (size_t i = 0; i < kParameters; ++i) check_parts(layout[i], parts_of(i), device);
+}
+
+}  // namespace engine

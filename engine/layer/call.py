@@ -1,0 +1,26 @@
+"""The arguments that a forward and its backward share."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Call(NamedTuple):
+    """In the order of the C++ `Call`, which describes them."""
+
+    x: Tensor
+    parameters: list[Tensor]
+    parts: list[int]
+    bias: Tensor | None
+    cu_seqlens: Tensor | None
+    dropout_key: Tensor | None
+    max_seqlen: int | None
+    causal: bool
+    bias_is_learned: bool
+
+
+# The same, for `torch.library`.
+SCHEMA = (
+    "Tensor x, Tensor[] parameters, int[] parts, Tensor? bias, Tensor? cu_seqlens, Tensor? dropout_key, "
+    "SymInt? max_seqlen, bool causal, bool bias_is_learned"
+)

@@ -1,0 +1,38 @@
+"""The table of a layer's parameters, which C++ holds, and the form in which a call brings them."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from engine.layer.config import TransformerConfig, native_fields
+from engine.native import extension
+
+# For each row of the table: nothing, a tensor, or its blocks apart, as (query, key, value) or (gate, up).
+Weights = Sequence[Tensor | tuple[Tensor, ...] | None]
+
+
+class Parameter(NamedTuple):
+    name: str
+    shape: list[int]
+    role: Literal["weight", "bias", "scale", "shift"]
+    present: bool
+    blocks: int  # how many are stacked in its rows: Q, K and V; or the gate and what it multiplies
+
+
+def parameter_layout(config: TransformerConfig) -> tuple[Parameter, ...]:
+    """Every parameter that a layer may have, in the order of a call's."""
+    return tuple(Parameter(*row) for row in extension().parameter_layout(native_fields(config)))
+
+
+def flattened(weights: Weights) -> tuple[list[Tensor], list[int]]:
+    """The tensors, and how many of them make up each parameter."""
+    if len(weights) == 16:
+        weights = [tuple(weights[:3]), tuple(weights[3:6]), *weights[6:]]  # type: ignore[list-item]
+    tensors: list[Tensor] = []
+    parts = []
+    for weight in weights:
+        given = () if weight is None else weight if type(weight) is tuple else (weight,)
+        tensors += given
+        parts.append(len(given))
+    return tensors, parts
