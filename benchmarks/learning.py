@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from engine.data.batches import Batch, Batches, prefetch, validation_batches
+from engine.data.batches import Batch, Batches, validation_batches
 from engine.data.corpus import prepare_corpus
 from engine.models import hf_config
 from engine.models.bert import Bert
@@ -25,7 +25,7 @@ from engine.pretrain.config_files import load_config
 from engine.pretrain.run import pretrain
 from engine.training import origin
 from engine.training.resume import with_total_steps
-from engine.training.steps import micro_batches
+from engine.training.steps import made_ahead, micro_batches
 
 SMALL_BERT = [
     *("model.hidden_size=256", "model.heads=4", "model.num_hidden_layers=4", "model.max_position_embeddings=128"),
@@ -89,7 +89,7 @@ def pretrain_in_transformers(config: RunConfig) -> None:
 
     records = []
     requests = ((step, range(config.train.batch_size)) for step in range(config.total_steps))
-    with prefetch(train, requests, pin=model.device.type == "cuda") as batches:
+    with made_ahead(train.batch, requests, model.device) as batches:
         for step, batch in enumerate(batches, start=1):
             (summed_loss(model, batch) / batch.masked_tokens).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), config.engine.gradient_clipping or torch.inf)

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from engine.api import train as train
     from engine.layer.config import TransformerConfig as TransformerConfig
     from engine.layer.handle import live_layers as live_layers
     from engine.layer.module import TransformerLayer as TransformerLayer
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that the command line answers at once and the layer needs only torch.
 _NAMES = {
+    "api": ["train"],
     "layer.config": ["TransformerConfig"],
     "layer.handle": ["live_layers"],
     "layer.module": ["TransformerLayer", "create_layer"],

@@ -1,40 +1,64 @@
 """The `bert-engine` command. Each subcommand imports what it needs, so that help and config errors come at once."""
 
 import argparse
+import errno
 import io
 import json
+import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from engine.errors import UserError
+from engine.errors import UserError, printable
 from engine.resources import shipped
-
-_INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit code."""
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    # argparse closes a list of positional arguments at the first flag, so it does not know KEY=VALUE after one.
+    if rest and ("overrides" not in options or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.overrides = [*getattr(options, "overrides", ()), *rest]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # File names and tokens may lie outside the locale.
     try:
         return options.run(options) or 0
     except UserError as error:
-        print(f"bert-engine: {error}", file=sys.stderr, flush=True)
-        return 1
+        return _fail(str(error), 1)
     except KeyboardInterrupt:
-        print("bert-engine: interrupted", file=sys.stderr, flush=True)
-        return _INTERRUPTED
+        return _fail("interrupted", 128 + signal.SIGINT)
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    finally:
+        _drop_what_nobody_reads()
 
 
-def _pretrain(options: argparse.Namespace) -> int:
-    from engine.tasks import load_config
+def _fail(message: str, code: int) -> int:
+    with suppress(OSError):
+        print(f"bert-engine: {message}", file=sys.stderr, flush=True)
+    return code
+
+
+def _drop_what_nobody_reads() -> None:
+    """Python would try to write it again at its exit, and end with an error and another exit code."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _train(options: argparse.Namespace) -> int:
+    from engine.tasks import load_config, task_named
 
     config = load_config(options.config, options.overrides)
 
-    from engine.tasks import task_named
     from engine.training.run import run
     from engine.training.signals import Stopped
 
@@ -50,12 +74,22 @@ def _prepare(options: argparse.Namespace) -> None:
 
     config = load_config(options.config, options.overrides)
 
-    from engine.data.corpus import prepare_corpus
+    from engine.tasks.masked_lm.preparation import prepare
 
-    corpus = prepare_corpus(
-        config.data, config.output, default_tokenizer=config.model.init_from, report=print, show_progress=True
-    )
-    print(json.dumps({"documents": corpus.train.documents, "tokens": corpus.train.tokens}))
+    prepare(config)
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    from engine.tasks.evaluate import evaluate
+
+    if (scores := evaluate(options.model, options.file, options.overrides)) is not None:
+        print(json.dumps(scores))
+
+
+def _predict(options: argparse.Namespace) -> None:
+    from engine.tasks.predict import predict
+
+    predict(options.model, options.file, options.output, options.overrides)
 
 
 def _export(options: argparse.Namespace) -> None:
@@ -66,10 +100,13 @@ def _export(options: argparse.Namespace) -> None:
 
 
 def _fill_mask(options: argparse.Namespace) -> None:
+    from engine.tasks import task_named
     from engine.tasks.masked_lm.fill_mask import fill_mask
+    from engine.training.export import as_model
 
-    for line in fill_mask(options.model, options.texts, options.top):
-        print(line)
+    with as_model(task_named, options.model) as model:
+        for line in fill_mask(model, options.texts, options.top):
+            print(printable(line))
 
 
 def _build(options: argparse.Namespace) -> None:
@@ -110,11 +147,20 @@ def _parser() -> argparse.ArgumentParser:
 
     names = ", ".join(sorted(path.stem for path in shipped("configs").glob("*.yaml")))
     for with_config in (
-        command("pretrain", _pretrain, "train a model, or go on from the last checkpoint"),
-        command("prepare", _prepare, "only tokenize a run's text"),
+        command("pretrain", _train, "train a model on text, or go on from the last checkpoint"),
+        command("finetune", _train, "train a model for classes, tags or embeddings, or go on likewise"),
+        command("prepare", _prepare, "only tokenize a run's text, and fetch the model that it starts from"),
     ):
         with_config.add_argument("config", metavar="CONFIG", help=f"a YAML file, or one of {names}")
         with_config.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in train.steps=200")
+
+    evaluate = command("evaluate", _evaluate, "score a model on a file; the last line is JSON")
+    predict = command("predict", _predict, "write a model's result for each row of a file")
+    for with_file in (evaluate, predict):
+        with_file.add_argument("model", metavar="FOLDER", help="a run's output, a model, or a Hugging Face name")
+        with_file.add_argument("file", metavar="FILE", help="in any form that data.train takes")
+        with_file.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in data.text_column=q")
+    predict.add_argument("--output", type=Path, required=True, metavar="OUT", help="JSON Lines, or .npy for embeddings")
 
     export = command("export", _export, "write a Hugging Face folder from a checkpoint, and print its path")
     export.add_argument("folder", metavar="RUN", type=Path, help="a run's output folder")
@@ -122,7 +168,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--output", type=Path, metavar="FOLDER", help="default: RUN/model-N")
 
     fill_mask = command("fill-mask", _fill_mask, "show a model's guesses for each [MASK]")
-    fill_mask.add_argument("model", metavar="FOLDER", help="a model, a run's output, or a Hugging Face name")
+    fill_mask.add_argument("model", metavar="FOLDER", help="a model, a run, a checkpoint, or a Hugging Face name")
     fill_mask.add_argument("texts", metavar="TEXT", nargs="+", help="as in 'Paris is the [MASK] of France.'")
     fill_mask.add_argument("--top", type=_positive, default=5, metavar="N", help="guesses a mask (default: 5)")
 

@@ -1,10 +1,11 @@
 """The schema of a run, to which each task adds. docs/configuration.md describes each key."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from engine.data.config import DataConfig, Folder
 from engine.errors import UserError
@@ -17,6 +18,11 @@ DERIVED_KEYS = {
     "engine.schedule.total_steps": "train.steps",
 }
 
+DROPOUT_KEYS = ("attn_dropout_ratio", "hidden_dropout_ratio")
+ROTARY_KEYS = ("window", "global_every", "rotary_theta", "local_rotary_theta")
+_SOURCES = ("data.train", "data.valid")  # A table in memory may be a mapping, as a DatasetDict is.
+
+Interval = Annotated[int, Field(gt=0)] | Literal["epoch"]
 ActivationName = Literal[
     "gelu", "gelu_tanh", "relu", "leaky_relu", "squared_relu", "star_relu", "smelu", "silu", "glu", "geglu", "swiglu"
 ]
@@ -26,9 +32,16 @@ class TaskConfig(Settings):
     name: str
 
 
-class ModelConfig(Settings):
-    """With `init_from`, the keys outside `model_fields_set` come from that model rather than from these defaults."""
+class LoraConfig(Settings):
+    rank: int = Field(default=16, gt=0)
+    alpha: float = Field(default=32, gt=0)
+    dropout: float = Field(default=0, ge=0, lt=1)
 
+
+class ModelConfig(Settings):
+    """The defaults are BERT's. A run takes the keys that were not given from `init_from`, or else from the family."""
+
+    family: Literal["bert", "modernbert"] = "bert"
     hidden_size: int = Field(default=768, gt=0)
     heads: int = Field(default=12, gt=0)
     intermediate_size: int | None = Field(default=None, gt=0)
@@ -42,12 +55,24 @@ class ModelConfig(Settings):
     hidden_dropout_ratio: float = Field(default=0.1, ge=0, lt=1)
     position_init: Literal["sinusoidal", "normal"] = "sinusoidal"
     next_sentence: bool = False
+    window: int | None = Field(default=None, gt=0)
+    global_every: int | None = Field(default=None, gt=0)
+    rotary_theta: float | None = Field(default=None, gt=0)
+    local_rotary_theta: float | None = Field(default=None, gt=0)
     init_from: str | None = Field(default=None, min_length=1)
+    lora: LoraConfig | None = None
 
     @model_validator(mode="after")
-    def _heads_divide_hidden_size(self) -> "ModelConfig":
-        if self.init_from is None and self.hidden_size % self.heads:
+    def _describes_a_new_model(self) -> "ModelConfig":
+        if self.init_from is not None:
+            return self
+        if self.hidden_size % self.heads:
             raise ValueError(f"model.heads ({self.heads}) must divide model.hidden_size ({self.hidden_size})")
+        if self.lora:
+            raise ValueError("model.lora needs model.init_from: it freezes the weights, and new ones know nothing")
+        for key in ROTARY_KEYS if self.family == "bert" else ():
+            if getattr(self, key) is not None:
+                raise ValueError(f"model.{key} needs model.family modernbert; the family is bert")
         return self
 
 
@@ -60,9 +85,18 @@ class TrainConfig(Settings):
     micro_batch_size: int = Field(default=32, gt=0)
     cuda_graph: Literal["auto"] | bool = "auto"
     log_every: int = Field(default=10, gt=0)
-    valid_every: int = Field(default=500, gt=0)
-    checkpoint_every: int = Field(default=500, gt=0)
+    valid_every: Interval = 500
+    checkpoint_every: Interval = 500
     keep_checkpoints: int = Field(default=3, gt=0)
+    keep_best: bool = True
+    report_to: tuple[Literal["wandb", "mlflow"], ...] = ()
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _one_or_several(cls, names: Any) -> Any:
+        if isinstance(names, str):
+            names = [name.strip().lower() for name in names.split(",")]
+        return () if names is None else names
 
     @model_validator(mode="before")
     @classmethod
@@ -90,7 +124,8 @@ class RunConfig(Settings):
     @model_validator(mode="after")
     def _sections_agree(self) -> "RunConfig":
         model, length = self.model, self.data.seq_length
-        if model.init_from is None and length > model.max_position_embeddings:
+        is_known = model.family == "bert" or "max_position_embeddings" in model.model_fields_set
+        if model.init_from is None and is_known and length > model.max_position_embeddings:
             raise ValueError(
                 f"data.seq_length ({length}) must be at most "
                 f"model.max_position_embeddings ({model.max_position_embeddings})"
@@ -111,6 +146,11 @@ class RunConfig(Settings):
         """Every value as plain JSON data, by dotted key."""
         return {key: value for key, value in _flatten(self.model_dump(mode="json")).items() if key not in DERIVED_KEYS}
 
+    def flat_defaults(self) -> dict[str, Any]:
+        """The same with the default of every key that has one."""
+        flat = _flatten(_with_defaults(self).model_dump(mode="json"))
+        return {key: value for key, value in flat.items() if key not in DERIVED_KEYS}
+
     def updated(self: "C", changes: Mapping[str, Any]) -> "C":
         """A validated copy with other values for some dotted keys."""
         values = self.model_dump(exclude_unset=True)
@@ -124,7 +164,7 @@ C = TypeVar("C", bound=RunConfig)
 
 def set_key(values: dict[str, Any], key: str, value: Any) -> None:
     """Sets a dotted key in nested mappings. A mapping is merged into the section that is there."""
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and value and key not in _SOURCES:
         for name, item in value.items():
             set_key(values, f"{key}.{name}", item)
         return
@@ -135,7 +175,16 @@ def set_key(values: dict[str, Any], key: str, value: Any) -> None:
         values = values[section]
         if not isinstance(values, dict):
             raise UserError(f"cannot set {key}: {'.'.join(sections[:depth])} has a value, not keys of its own")
-    values[name] = value
+    if isinstance(value, Mapping) and not value:
+        value = values.get(name) or {}
+    values[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _with_defaults(settings: Settings) -> Settings:
+    schema = type(settings)
+    required = [name for name, field in schema.model_fields.items() if field.is_required()]
+    sections = {name: value for name in required if isinstance(value := getattr(settings, name), Settings)}
+    return schema.model_construct(None, **{name: _with_defaults(section) for name, section in sections.items()})
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -5,20 +5,25 @@ nor an export needs the model or the tokenizer that the run started from.
 """
 
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from engine.errors import UserError
 from engine.models.pretrained import WEIGHTS_FILE, read_json
-from engine.runtime.checkpoint import read_manifest, read_weights
+from engine.runtime.checkpoint import MANIFEST, read_manifest, read_weights
+from engine.training import lora
 from engine.training.folder import RunFolder, files_under, replacing, writing
-from engine.training.resume import Notes
+from engine.training.notes import Notes
 from engine.training.task import Task
+from engine.training.template import check_template
+from engine.training.weights import save_tensors
 
 _CARRIED_FILE = "carried.safetensors"
 _STEP_KEY = "bert_engine_step"  # in the weights' metadata
@@ -36,19 +41,30 @@ def copy_sentence_transformers_files(source: Path, template: Path) -> None:
         _copy(file, template / file.relative_to(source))
 
 
+def finish(task: type[Task[Any]], folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], step: int) -> None:
+    """The model comes last, since it marks the run as finished."""
+    if adapters := lora.lora_of(notes):
+        check_template(folder.template, {lora.FROZEN_FILE: notes.template[lora.FROZEN_FILE]})
+        lora.write_adapter(state, adapters, folder.template, folder.adapter, {_STEP_KEY: str(step)})
+    write_model(task, folder, notes, state, step, folder.model)
+
+
 def write_model(
-    task: type[Task[Any]], folder: RunFolder, state: Mapping[str, Tensor], step: int, destination: Path
+    task: type[Task[Any]], folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], step: int, destination: Path
 ) -> None:
     """A new folder appears whole. In one that was exported before, files that someone has added stay."""
     check_destination(destination)
+    check_template(folder.template, notes.template)
+    if adapters := lora.lora_of(notes):
+        state = lora.merged(state, adapters, folder.template)
     carried, files = folder.template / _CARRIED_FILE, task.export(folder.template, state)
     weights = {**(load_file(carried) if carried.exists() else {}), **files.pop(WEIGHTS_FILE)}
     is_new = exported_step(destination) is None
     target = destination.with_name(f".{destination.name}.partial") if is_new else destination
     if is_new:
         shutil.rmtree(target, ignore_errors=True)
-    for file in files_under(folder.template):
-        if file != carried:
+    for file in [folder.template / name for name in notes.template] or files_under(folder.template):
+        if file not in (carried, folder.template / lora.FROZEN_FILE):
             _copy(file, target / file.relative_to(folder.template))
     for name, tensors in files.items():
         save_tensors(tensors, target / name)
@@ -58,18 +74,18 @@ def write_model(
             target.replace(destination)
 
 
-def exported_step(destination: Path) -> int | None:
-    """None unless `write_model` wrote the weights there."""
+def exported_step(destination: Path, weights_file: str = WEIGHTS_FILE) -> int | None:
+    """None unless a run wrote the weights there."""
     try:
-        with safe_open(destination / WEIGHTS_FILE, "pt") as weights:
+        with safe_open(destination / weights_file, "pt") as weights:
             return int((weights.metadata() or {})[_STEP_KEY])
     except (OSError, SafetensorError, KeyError):
         return None
 
 
-def check_destination(destination: Path) -> None:
+def check_destination(destination: Path, weights_file: str = WEIGHTS_FILE) -> None:
     taken = any(destination.iterdir()) if destination.is_dir() else destination.exists()
-    if taken and exported_step(destination) is None:
+    if taken and exported_step(destination, weights_file) is None:
         raise UserError(f"{destination} holds files that bert-engine did not write, or damaged ones; move it away")
 
 
@@ -88,9 +104,22 @@ def export(
         raise UserError(f"{destination} holds a model already; move it away, or choose another folder")
     destination = destination or run / f"model-{step}"
     checkpoint = folder.checkpoint(step)
-    task = task_named(Notes.from_json(read_manifest(checkpoint).notes, checkpoint).task)
-    write_model(task, folder, read_weights(checkpoint), step, destination.absolute())
+    notes = Notes.from_json(read_manifest(checkpoint).notes, checkpoint)
+    write_model(task_named(notes.task), folder, notes, read_weights(checkpoint), step, destination.absolute())
     return destination
+
+
+@contextmanager
+def as_model(task_named: Callable[[str], type[Task[Any]]], name: str) -> Iterator[str]:
+    """`name`, or a passing export where that is a checkpoint or a run that has not finished."""
+    path, step = Path(name).expanduser(), None
+    if (path / MANIFEST).is_file():
+        path, step = path.resolve().parents[1], read_manifest(path).step
+    elif not RunFolder(path).kept_steps() or RunFolder(path).model.exists():
+        yield name
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield str(export(task_named, path, step, Path(scratch, "model")))
 
 
 def _sentence_transformers_files(source: Path) -> Iterator[Path]:
@@ -108,17 +137,3 @@ def _copy(file: Path, to: Path) -> None:
     with replacing(to) as draft:
         to.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, draft)
-
-
-def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str] | None = None) -> None:
-    # Copies, since safetensors refuses tensors that share memory, as Q, K and V do.
-    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    with replacing(path) as draft:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.touch()
-        mode = draft.stat().st_mode
-        try:
-            save_file(copies, draft, {"format": "pt", **(metadata or {})})
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        draft.chmod(mode)  # safetensors may leave it readable by its owner alone.

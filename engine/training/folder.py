@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,6 +15,10 @@ from engine.runtime.checkpoint import remove_checkpoint
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
+        self._open_mark: int | None = None
+        self._locate(path)
+
+    def _locate(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
@@ -23,6 +27,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.template = path / "template"  # all of `model` but the trained weights
         self.model = path / "model"
+        self.adapter = path / "adapter"
         self._mark = path / ".bert-engine-run"  # says that the files beside it are a run's, and is its lock
 
     def checkpoint(self, step: int) -> Path:
@@ -54,12 +59,33 @@ class RunFolder:
         with mark:
             self._lock(mark.fileno())
             try:
+                self._open_mark = mark.fileno()
                 yield
             finally:
-                if not self._is_adopted():
+                self._open_mark = None
+                if self.path.is_dir() and not self._is_adopted():
                     self._mark.unlink(missing_ok=True)
                     if not existed and not any(self.path.iterdir()):
                         self.path.rmdir()
+
+    def follow(self, report: Callable[[str], None]) -> None:
+        """Finds a claimed folder again after someone has moved it."""
+        if self._open_mark is None or self._holds_mark(self.path):
+            return
+        moved = Path(f"/proc/self/fd/{self._open_mark}").resolve().parent
+        if not self._holds_mark(moved):
+            raise UserError(
+                f"{self.path} was deleted, or moved to another disk, during the run. "
+                "With output set to where it is, the same command goes on from the last checkpoint"
+            )
+        report(f"{self.path} was moved to {moved}; the run goes on there")
+        self._locate(moved)
+
+    def _holds_mark(self, folder: Path) -> bool:
+        with suppress(OSError):
+            mark = folder / self._mark.name
+            return self._open_mark is not None and os.path.samestat(os.fstat(self._open_mark), mark.stat())
+        return False
 
     @contextmanager
     def new_template(self) -> Iterator[Path]:

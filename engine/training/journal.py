@@ -1,30 +1,31 @@
 """Reads each step's report once the device has finished it, and logs it."""
 
-import math
 import resource
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-from engine.runtime.reports import StepReport
 from engine.training.clock import Moment
-from engine.training.config import RunConfig
 from engine.training.display import Display
-from engine.training.metrics import Metrics
+from engine.training.health import Health
+from engine.training.logs import Logs
 from engine.training.steps import QueuedStep
+from engine.training.task import Task
 
 
 class Journal:
-    """Only the first process has `metrics`. The speed counts logging, but not validation or checkpoints."""
+    """Only the first process has `logs`. The time counts logging and graph capture, but no validation or checkpoint."""
 
-    def __init__(self, config: RunConfig, device: torch.device, display: Display, metrics: Metrics | None) -> None:
-        self._config, self._device, self._display, self._metrics = config, device, display, metrics
+    def __init__(
+        self, task: Task[Any], device: torch.device, display: Display, logs: Logs | None, health: Health, seconds: float
+    ) -> None:
+        self._task, self._device, self._display, self._logs, self._health = task, device, display, logs, health
         self._queued: deque[QueuedStep] = deque()
-        self._steps, self._tokens, self._seconds = 0, 0, 0.0  # since the last line
-        self.latest: StepReport | None = None
-        self.is_diverging = False  # by the last loss; a gradient that overflows is only fp16's routine
+        self._done: Counter[str] = Counter()  # since the last line
+        self._logged_seconds = self.seconds = seconds
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -41,34 +42,35 @@ class Journal:
             self._log(self._queued.popleft())
 
     def add_validation(self, step: int, results: Mapping[str, float]) -> None:
-        self.is_diverging |= not math.isfinite(results["valid_loss"])
-        if self._metrics:
-            self._metrics.write({"step": step, **results})
+        self._display.say_of_step(step, self._task.describe_scores(results))
+        if self._logs:
+            self._logs.write({"step": step, **results, "seconds": round(self.seconds, 4)})
 
     def _log(self, step: QueuedStep) -> None:
-        report = self.latest = step.report.result()
-        self.is_diverging = not math.isfinite(report.loss)
-        self._steps += 1
-        self._tokens += step.tokens
-        self._seconds += step.end.seconds_since(self._since)
-        self._since = step.end
-        speed = self._tokens / self._seconds
-        logged = report.step % self._config.train.log_every == 0 or report.step == self._config.total_steps
-        self._display.advance(report.step, report.loss, speed, self._seconds / self._steps, logged)
+        report, config, done = step.report.result(), self._task.config, self._done
+        self._health.add_step(report)
+        done.update(steps=1, tokens=step.tokens, examples=step.rows)
+        self.seconds += step.end.seconds_since(self._since)
+        self._since, elapsed = step.end, max(self.seconds - self._logged_seconds, 1e-9)
+        units = ("tokens", "examples") if self._task.counts_examples else ("tokens",)
+        logged = report.step % config.train.log_every == 0 or report.step == config.total_steps
+        speed = done[units[-1]] / elapsed
+        self._display.advance(report.step, report.loss, speed, units[-1], elapsed / done["steps"], logged)
         if not logged:
             return
-        self._steps, self._tokens, self._seconds = 0, 0, 0.0
-        if self._metrics:
-            self._metrics.write(
+        self._done, self._logged_seconds = Counter(), self.seconds
+        if self._logs:
+            self._logs.write(
                 {
                     "step": report.step,
                     "loss": report.loss,
-                    "tokens_per_second": round(speed, 1),
+                    **{f"{unit}_per_second": round(done[unit] / elapsed, 1) for unit in units},
                     "learning_rate": report.rate,
                     "gradient_norm": report.gradient_norm,
                     "loss_scale": report.loss_scale,
                     "skipped_steps": report.skipped_steps,
                     "memory_gib": round(_peak_memory(self._device) / 2**30, 3),
+                    "seconds": round(self.seconds, 4),
                 }
             )
 

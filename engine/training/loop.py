@@ -1,19 +1,26 @@
 """The training loop: steps, with validation and checkpoints at their intervals."""
 
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+from torch import Tensor
 
 from engine.runtime.engine import Engine
 from engine.runtime.reports import Diverged
+from engine.training.best import Best
 from engine.training.display import Display
 from engine.training.folder import RunFolder
+from engine.training.health import Health
 from engine.training.journal import Journal
-from engine.training.metrics import Metrics
+from engine.training.logs import Logs
+from engine.training.notes import Progress
 from engine.training.planning import Plan
 from engine.training.signals import Stopped, StopRequests
 from engine.training.steps import Stepper, Validator
-from engine.training.task import Task
+from engine.training.task import Scores, Task
+from engine.training.weights import trained_state
 
 _SECONDS_BETWEEN_PLOTS = 60
 
@@ -21,95 +28,150 @@ _SECONDS_BETWEEN_PLOTS = 60
 class Loop:
     """Every process runs it, and makes the same calls in the same order."""
 
-    def __init__(self, plan: Plan, task: Task[Any], trainer: Engine, stop: StopRequests, display: Display) -> None:
-        self._plan, self._task, self._trainer, self._display = plan, task, trainer, display
-        self._config, self._folder = plan.config, RunFolder(plan.config.output)
+    def __init__(
+        self, plan: Plan, task: Task[Any], trainer: Engine, folder: RunFolder, stop: StopRequests, display: Display
+    ) -> None:
+        self._plan, self._task, self._trainer, self._folder, self._display = plan, task, trainer, folder, display
+        config, progress, world = plan.config, plan.notes.progress, trainer.world
+        self._config, self._world = config, world
         self._stepper = Stepper(task, trainer, stop)
-        most = plan.config.train.micro_batch_size
-        self._validator = Validator(trainer.module, trainer.world, trainer.evaluating, most, stop)
-        self._metrics = trainer.world.on_all(self._open_metrics)
-        self._journal = Journal(plan.config, trainer.device, display, self._metrics)
-        self._saved_step, self._plotted_at = trainer.steps, time.monotonic()
+        self._validator = Validator(trainer.module, world, trainer.evaluating, config.train.micro_batch_size, stop)
+        self._valid_every, self._save_every = map(
+            self._in_steps, (config.train.valid_every, config.train.checkpoint_every)
+        )
+        self._best: Best | None = None
+        if task.metric and config.train.keep_best:
+            best = self._best = Best(task.metric, trainer.module, folder, holds_weights=world.is_main)
+            world.on_all(lambda: best.restore(progress.best, trainer.steps))
+        self._health = Health(config.total_steps, config.engine.optimizer.lr, task.chance_loss, progress.first_loss)
+        self._logs = Logs(config, folder, trainer.steps, display.say) if world.is_main else None
+        self._journal = Journal(task, trainer.device, display, self._logs, self._health, progress.seconds)
+        self._validated_step, self._saved_step = progress.validated_step, trainer.steps
+        self._scores: Scores | None = None
+        self._plotted_at = time.monotonic()
 
-    def run(self) -> None:
-        """To the last step, of which there is then a checkpoint."""
+    def run(self, finish: Callable[[dict[str, Tensor]], None]) -> None:
+        """To the last step and its checkpoint. The first process then calls `finish` with the weights to keep."""
+        outcome, best = "FAILED", self._best
         try:
             with self._display.training(self._trainer.steps, self._config.total_steps):
                 self._train()
+            self._on_folder(lambda: finish(best.weights() if best else trained_state(self._trainer.module)))
             self._plot()
+            outcome = "FINISHED"
         except Stopped as stop:
             self._trainer.abandon_step()
-            self._save()
+            self._save(even_if_wild=True)
             self._plot()
             self._display.say(f"Stopped by {stop}. {self._describe_last_checkpoint()}")
+            outcome = "KILLED"
             raise
         except Diverged as error:
             self._journal.catch_up()
             self._plot()
             raise Diverged(f"{error}. {self._describe_last_checkpoint()}") from None
         finally:
-            if self._metrics:
-                self._metrics.close()
+            if self._logs:
+                self._logs.close(outcome)
+
+    def report(self) -> Iterator[str]:
+        """On the model that is kept."""
+        if self._best and (found := self._best.found):
+            yield f"Keeping the best model, that of step {found.step}: {self._task.describe_scores(found.metrics)}"
+            yield from found.details
+        elif self._scores and self._task.metric:
+            yield f"Keeping the last step's model: {self._task.describe_scores(self._scores.metrics)}"
+            yield from self._scores.details
+        if self._scores and 0 < self._task.chance_loss < self._scores.metrics["valid_loss"]:
+            yield (
+                f"Warning: the validation loss is above the {self._task.chance_loss:.4f} of a blind guess. "
+                "The learning rate may be too high, or the run too short"
+            )
 
     def _train(self) -> None:
-        intervals, journal = self._config.train, self._journal
-        if self._owes_validation():
-            self._validate()
+        journal, health = self._journal, self._health
+        self._make_up_for_validation()
         with self._stepper.steps() as steps:
             journal.restart_clock()
             for step in steps:
                 journal.add(step)
-                validates, saves = self._is_due(intervals.valid_every), self._is_due(intervals.checkpoint_every)
+                # A vote, since each process reads its reports when its own device is done with them.
+                if self._world.any(health.failure is not None):
+                    journal.catch_up()
+                    raise health.failure or Diverged("the loss has diverged")
+                validates, saves = self._is_due(self._valid_every), self._is_due(self._save_every)
                 if validates:
                     self._validate()
                 if saves:
                     self._save()
                 if validates or saves:
                     journal.restart_clock()
-        if journal.latest and journal.latest.skipped and journal.is_diverging:
-            raise journal.latest.diverged()
-        if journal.is_diverging:
-            raise Diverged("the last step left a model whose validation loss is not finite. Lower optimizer.lr")
+        health.check_end()
 
-    def _open_metrics(self) -> Metrics | None:
-        return Metrics(self._folder, self._trainer.steps) if self._trainer.world.is_main else None
+    def _in_steps(self, interval: int | Literal["epoch"]) -> int:
+        return self._task.steps_for(1) if interval == "epoch" else interval
 
     def _is_due(self, interval: int) -> bool:
         return self._trainer.steps % interval == 0 or self._trainer.steps == self._config.total_steps
 
-    def _owes_validation(self) -> bool:
+    def _make_up_for_validation(self) -> None:
         """A trained model's before its first step, or the one that a stop broke off."""
-        if self._trainer.steps == 0:
-            return self._config.model.init_from is not None
-        done = self._trainer.world.any(bool(self._metrics and self._metrics.validated))
-        return self._is_due(self._config.train.valid_every) and not done
+        step = self._trainer.steps
+        if not (self._is_due(self._valid_every) if step else self._config.model.init_from):
+            return
+        logged = self._world.any(bool(self._logs and self._logs.validated))
+        if not logged or (self._best and self._validated_step != step):
+            self._validate(logs=not logged)
 
-    def _validate(self) -> None:
+    def _validate(self, logs: bool = True) -> None:
         self._journal.catch_up()
         step, scores = self._trainer.steps, self._task.validate(self._validator)
-        self._display.say_of_step(step, self._task.describe_scores(scores.metrics))
-        self._journal.add_validation(step, scores.metrics)
+        if logs:
+            self._journal.add_validation(step, scores.metrics)
+        self._health.add_validation(step, scores.metrics["valid_loss"], may_overfit=self._task.metric is not None)
+        if self._best and step and not self._health.is_ruined:
+            self._best.consider(step, scores)
+        self._validated_step, self._scores = step, scores
 
-    def _save(self) -> None:
-        """Not while the loss is NaN: such checkpoints would push out the good ones."""
+    def _save(self, even_if_wild: bool = False) -> None:
+        """Not while the loss is out of bounds: such checkpoints would push out the good ones."""
         self._journal.catch_up()
-        step, world = self._trainer.steps, self._trainer.world
-        if step == self._saved_step or self._journal.is_diverging:
+        step, health, best = self._trainer.steps, self._health, self._best
+        if step == self._saved_step or health.is_ruined or (health.is_wild and not even_if_wild):
             return
-        self._with_metrics(Metrics.sync)
-        self._trainer.save_checkpoint(self._folder.checkpoint(step), self._plan.notes.as_json())
+        self._on_folder(lambda: self._before_checkpoint(step))
+        progress = Progress(self._journal.seconds, health.first_loss, self._validated_step, best and best.found)
+        notes = replace(self._plan.notes, progress=progress)
+        self._trainer.save_checkpoint(self._folder.checkpoint(step), notes.as_json(), frozen=False)
         self._saved_step = step
-        world.on_main(lambda: self._folder.prune(step, self._config.train.keep_checkpoints))
-        if world.any(time.monotonic() - self._plotted_at > _SECONDS_BETWEEN_PLOTS):
+        if not health.is_wild:
+            self._on_folder(lambda: self._prune(step))
+        if self._world.any(time.monotonic() - self._plotted_at > _SECONDS_BETWEEN_PLOTS):
             self._plot()
 
+    def _before_checkpoint(self, step: int) -> None:
+        if self._logs:
+            self._logs.sync()
+        if self._best:
+            self._best.save(step)
+
+    def _prune(self, step: int) -> None:
+        self._folder.prune(step, self._config.train.keep_checkpoints)
+        if self._best:
+            self._best.prune()
+
     def _plot(self) -> None:
-        self._with_metrics(Metrics.plot)
+        self._on_folder(self._logs.plot if self._logs else lambda: None)
         self._plotted_at = time.monotonic()
 
-    def _with_metrics(self, action: Callable[[Metrics], None]) -> None:
-        """The other processes wait, since torchrun ends them all once one has exited with an error."""
-        self._trainer.world.on_all(lambda: action(self._metrics) if self._metrics else None)
+    def _on_folder(self, action: Callable[[], None]) -> None:
+        """In the first process. The others wait, since torchrun ends them all once one has exited with an error."""
+
+        def wherever_it_is() -> None:
+            self._folder.follow(self._display.say)
+            action()
+
+        self._world.on_main(wherever_it_is)
 
     def _describe_last_checkpoint(self) -> str:
         if not self._saved_step:

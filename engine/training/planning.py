@@ -1,17 +1,22 @@
 """What the first process settles before training: where the run starts, on which data, and for how long."""
 
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from engine.errors import UserError
+from engine.models.config import Lora
 from engine.models.pretrained import Pretrained
-from engine.training import export, origin
+from engine.training import export, lora, origin
+from engine.training.architecture import with_architecture
 from engine.training.config import RunConfig
 from engine.training.folder import RunFolder
-from engine.training.resume import Notes, Resumption, find_resumption
+from engine.training.notes import Notes
+from engine.training.resume import Resumption, find_resumption
 from engine.training.task import Report, Task
+from engine.training.template import check_template, digest_files, digest_template
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class Planned(NamedTuple):
 def make_plan(kind: type[Task[Any]], config: RunConfig, folder: RunFolder, report: Report) -> Planned:
     """A refusal changes no file of the run."""
     export.check_destination(folder.model)
+    if config.model.lora:
+        export.check_destination(folder.adapter, lora.ADAPTER_FILE)
     if resumption := find_resumption(folder, report):
         return _plan_the_rest(kind, config, folder, resumption, report)
     if export.exported_step(folder.model) is not None:
@@ -42,27 +49,39 @@ def make_plan(kind: type[Task[Any]], config: RunConfig, folder: RunFolder, repor
 
 def _plan_from_the_start(kind: type[Task[Any]], config: RunConfig, folder: RunFolder, report: Report) -> Planned:
     source = origin.find_source(config.model.init_from) if config.model.init_from else None
-    config = origin.with_architecture(config, source.config if source else None)
-    with origin.seeded(config.engine.seed):
+    config = _with_architecture(kind, config, source)
+    with origin.seeded(config.engine.seed), ThreadPoolExecutor(1) as pool:
+        digest = pool.submit(digest_files, origin.weight_files(source)) if source else None
         task, model = kind.begin(config, source, folder, report)
+        if source and config.model.lora:
+            lora.begin(model, Lora(**config.model.lora.model_dump()), source, folder.template)
     config = _settle_steps(task)
-    notes = Notes(config.flat(), task.fingerprints, origin.digest_weights(source) if source else None)
+    notes = Notes(
+        config.flat(), task.fingerprints, digest.result() if digest else None, digest_template(folder.template)
+    )
     return Planned(Plan(config, notes), task, model)
 
 
 def _plan_the_rest(
     kind: type[Task[Any]], config: RunConfig, folder: RunFolder, resumption: Resumption, report: Report
 ) -> Planned:
-    then, described = resumption.notes, Pretrained.find(folder.template).config
+    check_template(folder.template, resumption.notes.template)
+    then = resumption.notes
     _check_source(config, resumption)
-    config = origin.with_architecture(config, described if config.model.init_from else None)
+    config = _with_architecture(kind, config, Pretrained.find(folder.template) if config.model.init_from else None)
     resumption.check_config(config)
     task = kind.reopen(config, folder, then.fingerprints, report)
     config = _settle_steps(task)
     resumption.check_length(config, report)
     finished = export.exported_step(folder.model) == resumption.step == config.total_steps
-    notes = Notes(config.flat(), then.fingerprints, then.source_weights)
+    notes = replace(then, config=config.flat(), template=then.template or digest_template(folder.template))
     return Planned(Plan(config, notes, resumption.step, finished), task)
+
+
+def _with_architecture(kind: type[Task[Any]], config: RunConfig, source: Pretrained | None) -> RunConfig:
+    if source is None:
+        return with_architecture(config, None)
+    return with_architecture(config, source.config, kind.default_seq_length(source.folder))
 
 
 def _check_source(config: RunConfig, resumption: Resumption) -> None:
@@ -70,7 +89,8 @@ def _check_source(config: RunConfig, resumption: Resumption) -> None:
     before, now = resumption.notes.config["model.init_from"], config.model.init_from
     if now == before:
         return
-    if not (now and before and origin.digest_weights(origin.find_source(now)) == resumption.notes.source_weights):
+    digest = digest_files(origin.weight_files(origin.find_source(now))) if now and before else None
+    if not digest or digest != resumption.notes.source_weights:
         raise resumption.refusal(config, f"model.init_from was {before} and is now {now}, which is another model")
 
 

@@ -1,22 +1,20 @@
 """Finds the checkpoint that a run goes on from, and decides whether it may."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from engine.data.fingerprints import Fingerprints
 from engine.errors import UserError
 from engine.runtime.checkpoint import DamagedCheckpoint, verify
 from engine.runtime.config import EngineConfig
 from engine.training.config import RunConfig
 from engine.training.folder import RunFolder
-
-NOTES_VERSION = 1
+from engine.training.notes import Notes
 
 # These change how a step is computed or reported, or how many follow, but not what a step learns from.
 _MAY_CHANGE = {
     *("train.steps", "train.epochs", "train.micro_batch_size", "train.cuda_graph", "engine.device"),
     *("train.log_every", "train.valid_every", "train.checkpoint_every", "train.keep_checkpoints"),
+    *("train.keep_best", "train.report_to", "engine.peer_timeout"),
     *("engine.gradient_checkpointing", "engine.gelu_checkpoint"),
     *("engine.normalize_invertible", "engine.attn_dropout_checkpoint"),
 }
@@ -25,39 +23,20 @@ _PATHS = {"output", "data.cache", "data.train", "data.valid", "data.tokenizer", 
 
 
 @dataclass(frozen=True)
-class Notes:
-    """What a checkpoint knows of its run, besides the Engine's state."""
-
-    config: dict[str, Any]  # every value as resolved, by dotted key
-    fingerprints: Fingerprints
-    source_weights: str | None  # the digest of those of `model.init_from`
-
-    @property
-    def task(self) -> str:
-        return self.config.get("task.name", "masked_lm")
-
-    def as_json(self) -> dict[str, Any]:
-        return {"version": NOTES_VERSION, **asdict(self)}
-
-    @classmethod
-    def from_json(cls, values: Mapping[str, Any], source: object) -> "Notes":
-        if (version := values.get("version")) != NOTES_VERSION:
-            raise UserError(f"{source} must hold a pretraining run in format {NOTES_VERSION}; got {version}")
-        return cls(values["config"], Fingerprints(**values["fingerprints"]), values["source_weights"])
-
-
-@dataclass(frozen=True)
 class Resumption:
     step: int
     notes: Notes
 
     def check_config(self, config: RunConfig) -> None:
-        """Refuses, by key, what would make the rest of the run another run."""
-        then = self.notes.config
+        """Refuses, by key, what would make the rest of the run another run.
+
+        A key that the checkpoint lacks came with a later release, whose default is what the earlier one did.
+        """
+        then, now = config.flat_defaults() | self.notes.config, config.flat()
         changes = [
-            f"{key} was {then[key]} and is now {value}"
-            for key, value in config.flat().items()
-            if key not in _MAY_CHANGE | _PATHS and then.get(key, value) != value
+            f"{key} was {then.get(key)} and is now {now.get(key)}"
+            for key in now | then
+            if key not in _MAY_CHANGE | _PATHS and then.get(key) != now.get(key)
         ]
         if changes:
             raise self.refusal(config, "; ".join(changes))
@@ -69,7 +48,7 @@ class Resumption:
         )
 
     def check_length(self, config: RunConfig, report: Callable[[str], None]) -> None:
-        """Another number of steps stretches the schedule, so the rate jumps."""
+        """Another number of steps stretches the schedule, so the rate may jump."""
         before, now = self.notes.config["train.steps"], config.total_steps
         if now < self.step:
             raise self.refusal(config, f"train.steps is now {now}, which it is past")
@@ -88,6 +67,12 @@ def with_total_steps(config: EngineConfig, steps: int) -> EngineConfig:
 def find_resumption(folder: RunFolder, report: Callable[[str], None]) -> Resumption | None:
     """From the last checkpoint that is whole. None where the run has yet to save one."""
     steps = folder.kept_steps()
+    if steps and not (found := _last_whole(folder, steps, report)):
+        raise UserError(f"every checkpoint in {folder.checkpoints} is damaged; move that folder away to start again")
+    return found if steps else None
+
+
+def _last_whole(folder: RunFolder, steps: list[int], report: Callable[[str], None]) -> Resumption | None:
     for step in reversed(steps):
         try:
             manifest = verify(folder.checkpoint(step))
@@ -95,6 +80,4 @@ def find_resumption(folder: RunFolder, report: Callable[[str], None]) -> Resumpt
             report(f"Passing over a checkpoint: {damage}")
         else:
             return Resumption(manifest.step, Notes.from_json(manifest.notes, folder.checkpoint(step)))
-    if steps:
-        raise UserError(f"every checkpoint in {folder.checkpoints} is damaged; move that folder away to start again")
     return None

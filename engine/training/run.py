@@ -3,43 +3,58 @@
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from engine.errors import UserError
+from engine.native import extension
 from engine.native.build import check_can_build
 from engine.native.target import Target
 from engine.runtime.config import LAYER_OPTIONS
 from engine.runtime.engine import Engine, initialize
 from engine.runtime.world import World, join_world
-from engine.training import export, origin
+from engine.training import export, lora, origin
 from engine.training.config import RunConfig
 from engine.training.config_files import dump_config
 from engine.training.display import Display
 from engine.training.folder import RunFolder, replacing
 from engine.training.loop import Loop
+from engine.training.metrics import last_metrics
 from engine.training.planning import Plan, Planned, make_plan
 from engine.training.resume import with_total_steps
 from engine.training.signals import StopRequests
 from engine.training.task import Task
 
 
-def run(kind: type[Task[Any]], config: RunConfig) -> None:
+@dataclass(frozen=True)
+class Result:
+    output: Path  # the run's folder
+    model: Path  # the folder that Hugging Face loads
+    metrics: dict[str, Any]  # the last step's in metrics.jsonl, of training and of validation
+
+
+def run(kind: type[Task[Any]], config: RunConfig) -> Result:
     """Starts the run, or goes on with it. Under torchrun every process calls it."""
-    world = join_world(config.engine.device)
+    world = join_world(config.engine.device, timeout=config.engine.peer_timeout)
     config = _on_this_device(config, world)
     folder, display, stop = RunFolder(config.output), Display(quiet=not world.is_main), StopRequests(world)
     with ExitStack() as stack, _in_plain_words(config), _repeatable(config):
         world.on_all(lambda: check_can_build(Target.of_this_machine()))  # before hours of tokenizing
         world.on_main(lambda: stack.enter_context(folder.claimed()))
-        own = world.on_all(lambda: make_plan(kind, config, folder, display.say) if world.is_main else None)
+        own = world.on_all(
+            lambda: make_plan(kind, config, folder, display.say) if world.is_main else None, patient=True
+        )
         plan = world.gather(own.plan if own else None)[0]
         assert plan is not None
         if plan.finished:
             display.say(f"The run is finished, at step {plan.first_step}. Its model is in {folder.model}")
         else:
-            _carry_out(world.on_all(lambda: own or _follow(kind, plan, folder)), world, stop, display)
+            planned = world.on_all(lambda: _with_model(own or _follow(kind, plan, folder), folder), patient=True)
+            _carry_out(planned, folder, world, stop, display)
+        return world.on_main(lambda: Result(folder.path, folder.model, last_metrics(folder.metrics)))
 
 
 def _follow(kind: type[Task[Any]], plan: Plan, folder: RunFolder) -> Planned:
@@ -48,12 +63,27 @@ def _follow(kind: type[Task[Any]], plan: Plan, folder: RunFolder) -> Planned:
     return Planned(plan, kind.reopen(config, folder, plan.notes.fingerprints, lambda _: None))
 
 
-def _carry_out(planned: Planned, world: World, stop: StopRequests, display: Display) -> None:
+def _with_model(planned: Planned, folder: RunFolder) -> Planned:
+    """The first process's weights reach the others when the Engine starts."""
     plan, task, model = planned
-    config, folder = plan.config, RunFolder(plan.config.output)
-    with origin.seeded(config.engine.seed):
-        model = model or task.new_model()  # The first process's weights reach the others when the Engine starts.
+    extension()  # Each machine may have to build it.
+    adapters = lora.lora_of(plan.notes)
+    if model is None:
+        with origin.seeded(plan.config.engine.seed):
+            model = task.new_model()
+            if adapters:
+                lora.reopen(model, adapters, folder.template)
+    if adapters:
+        lora.round_frozen(model, plan.config.engine.precision)
+    return Planned(plan, task, model.train())
+
+
+def _carry_out(planned: Planned, folder: RunFolder, world: World, stop: StopRequests, display: Display) -> None:
+    plan, task, model = planned
+    config = plan.config
+    assert model is not None
     trainer = initialize(model, with_total_steps(config.engine, config.total_steps))
+    trainer.owns_weights = True
     if plan.first_step:
         trainer.load_checkpoint(folder.checkpoint(plan.first_step))
         display.say(f"Resuming from step {plan.first_step}")
@@ -62,13 +92,14 @@ def _carry_out(planned: Planned, world: World, stop: StopRequests, display: Disp
         display.say(line)
 
     with stop.listening():
-        Loop(plan, task, trainer, stop, display).run()
-        world.on_main(lambda: export.write_model(type(task), folder, model.state_dict(), trainer.steps, folder.model))
+        loop = Loop(plan, task, trainer, folder, stop, display)
+        loop.run(lambda state: export.finish(type(task), folder, plan.notes, state, trainer.steps))
     if world.is_main:
         with trainer.evaluating():
-            for line in task.closing_lines(model):
+            for line in (*task.closing_lines(model), *loop.report()):
                 display.say(line)
-    display.say(f"Finished. The model is in {folder.model}")
+    adapter = f", and its adapter in {folder.adapter}" if config.model.lora else ""
+    display.say(f"Finished. The model is in {folder.model}{adapter}")
 
 
 def _on_this_device(config: RunConfig, world: World) -> RunConfig:
@@ -95,10 +126,16 @@ def _write_config(config: RunConfig, folder: RunFolder) -> None:
 
 def _describe_run(config: RunConfig, trainer: Engine) -> str:
     size = trainer.world.size
-    millions = sum(parameter.numel() for parameter in trainer.module.parameters()) / 1e6
+    counts = [(parameter.numel(), parameter.requires_grad) for parameter in trainer.module.parameters()]
+    total, trained = sum(count for count, _ in counts), sum(count for count, trains in counts if trains)
+    amount = _in_words(total) if trained == total else f"{_in_words(trained)} of {_in_words(total)}"
     device = torch.cuda.get_device_name(trainer.device) if trainer.device.type == "cuda" else "the CPU"
     manner = f", in {size} processes" if size > 1 else ", from CUDA graphs" if config.train.cuda_graph else ""
-    return f"Training {millions:,.1f} million parameters in {trainer.precision} on {device}{manner}"
+    return f"Training {amount} parameters in {trainer.precision} on {device}{manner}"
+
+
+def _in_words(count: int) -> str:
+    return f"{count / 1e6:,.1f} million" if count >= 1e6 else f"{count:,}"
 
 
 @contextmanager

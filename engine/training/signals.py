@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request to stop, which the loop answers at a point where it can save."""
+"""Turns SIGTERM, SIGHUP and Ctrl-C into a request to stop, which the loop answers at a point where it can save."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ class Stopped(BaseException):
 
     def __init__(self, number: int) -> None:
         super().__init__(signal.Signals(number).name)
-        self.exit_code = 128 + number
+        self.number, self.exit_code = number, 128 + number
 
 
 class StopRequests:
@@ -26,8 +26,13 @@ class StopRequests:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, self._receive) for number in numbers}
+        numbers = [signal.SIGTERM, signal.SIGINT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            numbers.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
+        # A handler that C code has set reads as None, and could not be put back.
+        previous = {n: signal.signal(n, self._receive) for n in numbers if signal.getsignal(n) is not None}
         try:
             yield
         finally:

@@ -78,6 +78,7 @@ class Step:
         self.parts = [part for part in parts if part]  # the rows of each micro-batch
         self.batches = batches  # all that iterating will give, for a task that looks ahead
         self.tokens = 0
+        self.report: PendingReport | None = None
         self._stepper, self._all_parts, self._is_last = stepper, parts, False
 
     def __iter__(self) -> Iterator[Any]:
@@ -97,15 +98,14 @@ class Step:
     def _learn(
         self, loss_of: Callable[..., Tensor], batch: MicroBatch, tensors: Sequence[Tensor], share: float
     ) -> None:
-        key = (loss_of, batch.shape, batch.max_seqlen, *(tensor.shape for tensor in tensors))
-        self.trainer.accumulate(
-            functools.partial(loss_of, self.model),
-            batch.to(self.trainer.device),
-            *tensors,
-            share=share,
-            last=self._is_last,
-            graph=key if self._stepper.uses_graphs else None,
-        )
+        stepper, trainer = self._stepper, self.trainer
+        function = stepper.bound.setdefault(loss_of, functools.partial(loss_of, self.model))
+        graph = (batch.shape, batch.max_seqlen, *(tensor.shape for tensor in tensors)) if stepper.uses_graphs else False
+        # Only for the one graph's sake: on a CPU a signal may break off a micro-batch, which it must not do an update.
+        if self._is_last and graph:
+            self.report = trainer.train_step(function, batch, *tensors, weight=share, graph=graph)
+        else:
+            trainer.accumulate(function, batch, *tensors, weight=share, last=self._is_last, graph=graph)
 
 
 class Stepper:
@@ -114,6 +114,7 @@ class Stepper:
     def __init__(self, task: "Task[Any]", trainer: Engine, stop: StopRequests) -> None:
         self.trainer, self.stop, self.leash = trainer, stop, Leash(trainer.device)
         self.uses_graphs = bool(task.config.train.cuda_graph)
+        self.bound: dict[Hashable, Callable[..., Tensor]] = {}  # The Engine knows a graph by its function.
         self._task, self._world = task, trainer.world
         self._ready: Iterator[MicroBatch] = iter(())
         self._ahead: deque[MicroBatch] = deque()
@@ -143,7 +144,7 @@ class Stepper:
         self._ahead.extend(itertools.islice(self._ready, max(0, needed - len(self._ahead))))
         step = Step(self, rows, parts, list(itertools.islice(self._ahead, needed)))
         self._task.train(step)
-        report = self.trainer.update()
+        report = step.report or self.trainer.update()
         return QueuedStep(report, sum(self._world.gather(step.tokens)), rows, Moment(self.trainer.device))
 
 

@@ -26,12 +26,18 @@ class Task(ABC, Generic[C]):
     """Its batches, head, loss, metrics and export. Each process has one."""
 
     metric: str | None = None  # chooses the best model: the highest, or the lowest if it ends in `loss`
+    chance_loss = 0.0  # of a blind guess; a loss has diverged once it is far above both this and the first
     counts_examples = False  # its rows are examples, whose rate is logged
     looks_ahead = False  # it reads `Step.batches`
 
     def __init__(self, config: C, fingerprints: Fingerprints) -> None:
         self.config = config  # `train.steps` may be None here: the run fills it in, with `steps_for`
         self.fingerprints = fingerprints
+
+    @classmethod
+    def default_seq_length(cls, folder: Path) -> int | None:
+        """What the model in `folder`, a source or a template, is meant for, where that is not the config's default."""
+        return None
 
     @classmethod
     @abstractmethod

@@ -1,7 +1,7 @@
 import pytest
 
-from engine.training.metrics import Metrics
-from tests.pretrain.runs import Run, write_corpus
+from engine.training.plot import Plot
+from tests.pretrain.runs import Run, stop, write_corpus
 
 
 @pytest.fixture(scope="session")
@@ -17,11 +17,17 @@ def new_run(corpus, tmp_path):
     return make
 
 
+@pytest.fixture
+def stopped(new_run, monkeypatch):
+    """With checkpoints of steps 2 and 3."""
+    return stop(new_run(), monkeypatch, micro_batch=4)
+
+
 @pytest.fixture(autouse=True)
 def _no_plot(request, monkeypatch):
     """Drawing takes longer than a whole run of this size."""
     if "plots" not in request.fixturenames:
-        monkeypatch.setattr(Metrics, "plot", lambda self: None)
+        monkeypatch.setattr(Plot, "draw", lambda self: None)
 
 
 @pytest.fixture

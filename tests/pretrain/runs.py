@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from engine.cli import main
+from engine.tasks.masked_lm.task import MaskedLM
 from engine.training.steps import Step
 
 ROOT = Path(__file__).parents[2]
@@ -121,6 +123,19 @@ def before_micro_batch(monkeypatch, number, action):
         learn(*arguments, **options)
 
     monkeypatch.setattr(Step, "_learn", interfering)
+
+
+def stop(run, monkeypatch, micro_batch, number=signal.SIGTERM):
+    with monkeypatch.context() as patch:
+        before_micro_batch(patch, micro_batch, lambda: os.kill(os.getpid(), number))
+        assert main(run.arguments()) == 128 + number
+    return run
+
+
+def scale_losses(monkeypatch, factor):
+    """By the first item of the list `factor`, as it is at the time."""
+    loss = MaskedLM.loss
+    monkeypatch.setattr(MaskedLM, "loss", lambda *arguments: loss(*arguments) * factor[0])
 
 
 def wait_until(condition, process=None, seconds=240):

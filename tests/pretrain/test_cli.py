@@ -30,7 +30,17 @@ def test_help_names_every_command(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--help"])
     commands = re.findall(r"^    ([a-z-]+)", capsys.readouterr().out, re.M)
-    assert commands == ["pretrain", "prepare", "export", "fill-mask", "build", "doctor"]
+    assert commands == [
+        "pretrain",
+        "finetune",
+        "prepare",
+        "evaluate",
+        "predict",
+        "export",
+        "fill-mask",
+        "build",
+        "doctor",
+    ]
 
 
 @pytest.mark.parametrize(

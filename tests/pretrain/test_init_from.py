@@ -89,7 +89,7 @@ def test_an_embedding_model_gets_a_head_and_keeps_its_pooler_and_its_modules(new
 def test_a_second_phase_goes_on_from_an_earlier_run_with_both_heads(new_run):
     first = new_run("first", **{"model.next_sentence": True}).finish()
     second = new_run("second", **{"model.next_sentence": True, "model.init_from": first.output}).finish()
-    assert second.records("valid_loss")[0] == first.records("valid_loss")[-1] | {"step": 0}
+    assert second.records("valid_loss")[0] == first.records("valid_loss")[-1] | {"step": 0, "seconds": 0}
 
 
 def test_what_conflicts_with_the_source_is_refused_by_key(new_run, source, capsys, tmp_path):
@@ -97,7 +97,7 @@ def test_what_conflicts_with_the_source_is_refused_by_key(new_run, source, capsy
     other.write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]))
     run = new_run(**{"model.init_from": source("RobertaForMaskedLM")})
     conflicts = {"model.hidden_size": 32, "model.pre_layer_norm": True, "model.activation": "relu"}
-    conflicts |= {"model.next_sentence": True, "data.seq_length": 25, "data.tokenizer": other}
+    conflicts |= {"model.next_sentence": True, "model.window": 8, "model.family": "modernbert", "data.tokenizer": other}
     for key, value in (conflicts | {"model.init_from": tmp_path / "nothing"}).items():
         assert key in run.refusal(capsys, **{key: value})
     assert not (run.output / "cache").exists()

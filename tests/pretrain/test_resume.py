@@ -11,20 +11,7 @@ from engine.cli import main
 from engine.runtime import checkpoint
 from engine.tasks.masked_lm import scoring
 from engine.training.folder import RunFolder
-from tests.pretrain.runs import NO_DROPOUT, ROOT, assert_same_run, before_micro_batch, write_text
-
-
-def stop(run, monkeypatch, micro_batch, number=signal.SIGTERM):
-    with monkeypatch.context() as patch:
-        before_micro_batch(patch, micro_batch, lambda: os.kill(os.getpid(), number))
-        assert main(run.arguments()) == 128 + number
-    return run
-
-
-@pytest.fixture
-def stopped(new_run, monkeypatch):
-    """With checkpoints of steps 2 and 3."""
-    return stop(new_run(), monkeypatch, micro_batch=4)
+from tests.pretrain.runs import NO_DROPOUT, ROOT, assert_same_run, before_micro_batch, stop, write_text
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

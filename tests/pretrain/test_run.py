@@ -10,9 +10,8 @@ import yaml
 from engine.cli import main
 from engine.data.batches import Batches
 from engine.tasks import load_config
-from engine.tasks.masked_lm.task import MaskedLM
 from engine.training.steps import Stepper, micro_batches
-from tests.pretrain.runs import NO_DROPOUT, assert_same_run, before_micro_batch
+from tests.pretrain.runs import NO_DROPOUT, assert_same_run, before_micro_batch, scale_losses
 
 
 def test_a_run_leaves_its_config_metrics_checkpoints_plot_and_model(new_run, plots, capsys):
@@ -122,11 +121,6 @@ def test_a_step_in_which_nothing_is_masked_gives_no_nan(new_run, monkeypatch, ne
     run = new_run(**{"model.next_sentence": next_sentence}).finish()
     assert run.values("loss")[1] < 1 < run.values("loss")[2]
     assert all(tensor.isfinite().all() for tensor in run.weights().values())
-
-
-def scale_losses(monkeypatch, factor):
-    loss = MaskedLM.loss
-    monkeypatch.setattr(MaskedLM, "loss", lambda *arguments: loss(*arguments) * factor[0])
 
 
 def test_an_fp16_overflow_is_skipped_and_counted(new_run, monkeypatch):

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from engine.data.batches import Batch, Batches, validation_batches
 from engine.data.corpus import Corpus, prepare_corpus
 from engine.data.fingerprints import Fingerprints
 from engine.models import hf_config
-from engine.models.bert import Bert, BertConfig
+from engine.models.bert import Bert
+from engine.models.config import EncoderConfig
 from engine.models.hf_weights import as_hugging_face
 from engine.models.pretrained import CONFIG_FILE, WEIGHTS_FILE, Pretrained
 from engine.tasks.masked_lm import scoring
@@ -25,22 +27,32 @@ from engine.training.folder import RunFolder
 from engine.training.steps import Step, Validator
 from engine.training.task import Report, Scores, Task, WeightFiles
 
+_BATCH_SIZES = 4
+
 
 class MaskedLM(Task[Config]):
-    def __init__(self, config: Config, corpus: Corpus, described: BertConfig) -> None:
+    def __init__(self, config: Config, corpus: Corpus, described: EncoderConfig) -> None:
         super().__init__(config, corpus.fingerprints)
         self._corpus, self._described = corpus, described
+        self.chance_loss = math.log(corpus.tokenizer.vocab_size)
         # Two means cannot share one weight, so a step must then know its counts before it starts.
         self.looks_ahead = pairs = config.model.next_sentence
-        self._train = Batches(
+        self._valid = validation_batches(corpus.valid, corpus.tokenizer, config.data, next_sentence=pairs)
+        self._train = self._training_batches(config.train.steps)
+        if config.train.epochs:
+            self._train = self._training_batches(self.steps_for(config.train.epochs))
+
+    def _training_batches(self, total_steps: int | None) -> Batches:
+        config, corpus = self.config, self._corpus
+        return Batches(
             corpus.train,
             corpus.tokenizer,
             config.data,
             batch_size=config.train.batch_size,
             seed=config.engine.seed,
-            next_sentence=pairs,
+            next_sentence=config.model.next_sentence,
+            total_steps=total_steps,
         )
-        self._valid = validation_batches(corpus.valid, corpus.tokenizer, config.data, next_sentence=pairs)
 
     @classmethod
     def begin(
@@ -48,14 +60,16 @@ class MaskedLM(Task[Config]):
     ) -> tuple["MaskedLM", nn.Module]:
         model, carried = None, {}
         if source:
-            origin.check_tokenizer(config, source)
-            model = Bert(origin.continued(config, source.config))
-            carried = origin.take_weights(model, source, report)
+            described = origin.continued(config, source.config, origin.check_tokenizer(config, source))
+            model, carried = origin.take_weights(source, _with_heads(config, described), report)
         tokenizer = source.folder if source else None
         corpus = prepare_corpus(
             config.data, folder.path, default_tokenizer=tokenizer, report=report, show_progress=True
         )
-        model = model or Bert(origin.from_scratch(config, corpus.tokenizer))
+        if model is None:
+            model = Bert(origin.from_scratch(config, corpus.tokenizer))
+            if config.task.decoder_bias == "frequencies" and model.word_bias is not None:
+                model.word_bias.detach()[: corpus.tokenizer.vocab_size] = torch.from_numpy(corpus.log_frequencies())
         if not hf_config.fits_transformers(model.config):
             report(
                 f"transformers has no BERT with model.activation {config.model.activation}, so {folder.model} will be "
@@ -80,10 +94,10 @@ class MaskedLM(Task[Config]):
             report=report,
             show_progress=True,
         )
-        return cls(config, corpus, origin.continued(config, Pretrained.find(folder.template).config))
+        return cls(config, corpus, _with_heads(config, Pretrained.find(folder.template).config))
 
     def new_model(self) -> nn.Module:
-        return Bert(self._described)
+        return Bert(self._described, draw=False)
 
     @classmethod
     def export(cls, template: Path, state: Mapping[str, Tensor]) -> WeightFiles:
@@ -92,6 +106,11 @@ class MaskedLM(Task[Config]):
     def steps_for(self, epochs: float) -> int:
         return math.ceil(epochs * self._train.rows_per_epoch / self.config.train.batch_size)
 
+    def rows(self, step: int) -> int:
+        """A batch that grows does so in a few jumps, since each size has its own CUDA graph."""
+        full, growth = self.config.train.batch_size, self.config.task.batch_growth_steps
+        return full if step >= growth else math.ceil(full * (1 + (_BATCH_SIZES - 1) * step // growth) / _BATCH_SIZES)
+
     def batch(self, step: int, rows: range) -> Batch:
         return self._train.batch(step, rows)
 
@@ -99,19 +118,17 @@ class MaskedLM(Task[Config]):
         if self.looks_ahead:
             self._train_with_pairs(step)
             return
-        expected = step.rows * self.config.data.seq_length * self.config.data.mask_ratio
+        expected = step.rows * self.config.data.seq_length * self._train.mask_ratio(step.number)
         for batch in step:
             step.learn(self.loss, batch, share=batch.masked_tokens / expected)
 
     def _train_with_pairs(self, step: Step) -> None:
         own = [(batch.masked_tokens, batch.pairs) for batch in step.batches]
         totals = [sum(counts) for counts in zip(*itertools.chain(*step.world.gather(own)), strict=True)]
-        device = step.trainer.device
         for batch in step:
             share, counts = batch.shape.tokens // batch.max_seqlen / step.rows, (batch.masked_tokens, batch.pairs)
             factors = [count / max(total, 1) / share for count, total in zip(counts, totals, strict=True)]
-            on_device = torch.tensor(factors, pin_memory=device.type == "cuda").to(device, non_blocking=True)
-            step.learn(self.loss, batch, on_device, share=share)
+            step.learn(self.loss, batch, torch.tensor(factors, pin_memory=batch.buffer.is_pinned()), share=share)
 
     def loss(self, model: nn.Module, batch: Batch, factors: Tensor | None = None) -> Tensor:
         output = scoring.run_model(model, batch)
@@ -138,6 +155,10 @@ class MaskedLM(Task[Config]):
 
     def closing_lines(self, model: Any) -> Iterable[str]:
         return describe_guesses(model, self._corpus.tokenizer, self._valid)
+
+
+def _with_heads(config: Config, described: EncoderConfig) -> EncoderConfig:
+    return replace(described.with_head("masked_lm"), next_sentence=config.model.next_sentence)
 
 
 TASK = MaskedLM
