@@ -1,6 +1,7 @@
 """The base class of every config section, and the wording of what is wrong with one."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -38,6 +39,8 @@ class Settings(BaseModel):
         annotation = cls.model_fields[str(info.field_name)].annotation
         if value is None and _is_section(annotation):
             return {}  # A heading with nothing under it.
+        if value is None and get_origin(annotation) is tuple and _is_section(get_args(annotation)[0]):
+            return ()
         return _as_meant(value, list(_alternatives(annotation)))
 
 
@@ -138,12 +141,16 @@ def _need(error: Mapping[str, Any]) -> str:
 
 
 def _suggest(key: str, known: list[str]) -> str:
-    section, _, name = key.lower().rpartition(".")
+    section, _, name = re.sub(r"\.\d+(?=\.)", "", key.lower()).rpartition(".")  # without the indices of lists
     if key in known:
         return f"in a file, write {name} indented under {section}"
     siblings = {other.rpartition(".")[2]: other for other in known if other.rpartition(".")[0] == section}
-    everywhere = {other.rpartition(".")[2]: other for other in known} | siblings
+    everywhere = {other.rpartition(".")[2]: other for other in sorted(known, key=_depth, reverse=True)} | siblings
     for names, cutoff in ((everywhere, 0.9), (siblings, 0.75), (everywhere, 0.8)):
         if close := difflib.get_close_matches(name, names, n=1, cutoff=cutoff):
             return f"did you mean {names[close[0]]}?"
     return f"the keys there are {', '.join(siblings.values())}"
+
+
+def _depth(key: str) -> int:
+    return key.count(".")

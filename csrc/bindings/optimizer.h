@@ -2,6 +2,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include "kernels/rules/passes.h"
+#include "ops/batched_product.h"
 #include "ops/optimizer.h"
 
 namespace engine {
@@ -9,20 +11,30 @@ namespace engine {
 inline void bind_optimizer(pybind11::module_& module) {
   namespace py = pybind11;
   using namespace py::literals;
-  using MaybeTensor = std::optional<at::Tensor>;
+  using kernels::Rule;
+  using Maybe = std::optional<at::Tensor>;
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
-  py::class_<kernels::UpdateRule>(module, "UpdateRule")
-      .def(py::init<bool, double, double, double, double, bool, double, double, double, bool>(), "lamb"_a, "beta1"_a,
-           "beta2"_a, "eps"_a, "weight_decay"_a, "bias_correction"_a, "lowest_trust"_a, "highest_trust"_a, "clipping"_a,
-           "dynamic_loss_scale"_a);
+  py::enum_<Rule>(module, "Rule").value("adamw", Rule::adamw).value("lamb", Rule::lamb).value("muon", Rule::muon);
+  py::class_<kernels::UpdateSettings>(module, "UpdateSettings")
+      .def(py::init<double, double, double, double, bool, double, double, double, double, bool>(), "peak_rate"_a,
+           "beta1"_a, "beta2"_a, "eps"_a, "bias_correction"_a, "lowest_trust"_a, "highest_trust"_a, "momentum"_a,
+           "clipping"_a, "dynamic_loss_scale"_a);
   py::class_<ops::OptimizedParameter>(module, "OptimizedParameter")
-      .def(py::init<at::Tensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, bool>(), "weight"_a, "gradient"_a,
-           "mean"_a, "variance"_a, "copy"_a, "decays"_a);
-  py::class_<ops::Optimizer>(module, "Optimizer")
-      .def(py::init<std::vector<ops::OptimizedParameter>>())
+      .def(py::init<at::Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Rule, double, double, double>(), "weight"_a,
+           "copy"_a, "gradient"_a = py::none(), "mean"_a = py::none(), "variance"_a = py::none(),
+           "direction"_a = py::none(), "updates"_a = py::none(), "rule"_a = Rule::adamw, "peak_rate"_a = 0.,
+           "weight_decay"_a = 0., "direction_gain"_a = 1.);
+  py::class_<ops::Optimizer> optimizer(module, "Optimizer");
+  optimizer.def(py::init<std::vector<ops::OptimizedParameter>, kernels::UpdateSettings, at::Tensor, at::Tensor>())
       .def("round_copies", &ops::Optimizer::round_copies, WithoutGil())
-      .def("step", &ops::Optimizer::step, WithoutGil());
+      .def("measure", &ops::Optimizer::measure, WithoutGil())
+      .def("decide", &ops::Optimizer::decide, WithoutGil());
+#define BIND_PASS(Pass) optimizer.def("apply_" #Pass, &ops::Optimizer::apply<kernels::Pass>, WithoutGil());
+  FOR_EACH_OPTIMIZER_PASS(BIND_PASS)
+#undef BIND_PASS
+  module.def("batched_product", &ops::batched_product, "output"_a, "a"_a, "b"_a, "addend"_a, "alpha"_a, "beta"_a,
+             WithoutGil());
 }
 
 }  // namespace engine

@@ -1,6 +1,7 @@
 #include "kernels/optimizer.h"
 
 #include "cpu/common.h"
+#include "kernels/rules/passes.h"
 
 namespace engine::kernels {
 namespace {
@@ -33,18 +34,7 @@ void round_copy(const Slot& slot, const Chunk& chunk, Type type) {
     cpu::write(Destination{slot.copy, type}, chunk.begin, chunk.end - chunk.begin, slot.weight + chunk.begin);
 }
 
-void measure_gradients(const OptimizerStep& args) {
-  for_each_chunk(args.table, [&](int64_t index, const Chunk& chunk, const Slot& slot) {
-    if (!slot.gradient) return;
-    uint32_t written = 0;
-    for (int64_t i = chunk.begin; i < chunk.end; ++i) written |= differs_from_no_gradient(slot.gradient[i]);
-    args.chunk_sums[index] = {sum_of_squares(slot.gradient + chunk.begin, chunk.end - chunk.begin), double(written)};
-  });
-}
-
-// Returns the sum of the slots' first sums.
-double sum_slots(const OptimizerStep& args) {
-  double total = 0;
+void sum_slots(const Update& args) {
   for (int64_t s = 0; s < args.table.slot_count; ++s) {
     const Slot& slot = args.table.slots[s];
     SumPair& sums = args.steps[s].sums = {0, 0};
@@ -52,41 +42,24 @@ double sum_slots(const OptimizerStep& args) {
       sums.first += args.chunk_sums[slot.first_chunk + c].first;
       sums.second += args.chunk_sums[slot.first_chunk + c].second;
     }
-    total += sums.first;
   }
-  return total;
 }
 
-// One loop, so that the divisions run while memory is waited for.
-template <Pass pass>
-void update(const OptimizerStep& args) {
-  constexpr bool moves_moments = pass != Pass::lamb_weights, moves_weights = pass != Pass::lamb_moments;
-  for_each_chunk(args.table, [&](int64_t index, const Chunk chunk, const Slot slot) {
-    if (!args.steps[chunk.slot].updates) {
-      if (moves_moments && slot.gradient)
-        std::fill(slot.gradient + chunk.begin, slot.gradient + chunk.end, kNoGradient);
-      return;
-    }
-    const Adam adam = args.adam(chunk.slot);
-    const float step_size = moves_weights ? args.step_size(chunk.slot) : 0;
-    float directions[kChunk];
-#pragma omp simd
-    for (int64_t i = chunk.begin; i < chunk.end; ++i) {
-      if (moves_moments) {
-        adam.absorb(slot.gradient[i], slot.mean[i], slot.variance[i]);
-        slot.gradient[i] = kNoGradient;
-      }
-      const float direction = adam.direction(slot.weight[i], slot.mean[i], slot.variance[i]);
-      if (moves_weights) {
-        slot.weight[i] -= step_size * direction;
-      } else {
-        directions[i - chunk.begin] = direction;
-      }
-    }
-    if (moves_weights) return round_copy(slot, chunk, args.table.copy_type);
-    const int64_t count = chunk.end - chunk.begin;
-    args.chunk_sums[index] = {sum_of_squares(slot.weight + chunk.begin, count), sum_of_squares(directions, count)};
-  });
+// A function of its own, since a struct that is declared in a simd loop is not kept in registers.
+template <class Pass>
+HOST_DEVICE void apply_to_element(const Pass& pass, const Slot& slot, int64_t i, float& first, float& second) {
+  Element element{};
+  if (Pass::kReads & kWeight) element.weight = slot.weight[i];
+  if (Pass::kReads & kGradient) element.gradient = slot.gradient[i], slot.gradient[i] = kNoGradient;
+  if (Pass::kReads & kMean) element.mean = slot.mean[i];
+  if (Pass::kReads & kVariance) element.variance = slot.variance[i];
+  if (Pass::kReads & kDirection) element.direction = slot.direction[i];
+  pass(element);
+  if (Pass::kWrites & kWeight) slot.weight[i] = element.weight;
+  if (Pass::kWrites & kMean) slot.mean[i] = element.mean;
+  if (Pass::kWrites & kVariance) slot.variance[i] = element.variance;
+  if (Pass::kWrites & kDirection) slot.direction[i] = element.direction;
+  if (Pass::kWrites & kSums) first = element.first, second = element.second;
 }
 
 }  // namespace
@@ -96,17 +69,46 @@ void RoundCopies::on_cpu() const {
                  [&](int64_t, const Chunk& chunk, const Slot& slot) { round_copy(slot, chunk, table.copy_type); });
 }
 
-void OptimizerStep::on_cpu() const {
-  measure_gradients(*this);
-  decide(sum_slots(*this));
-  for (int64_t slot = 0; slot < table.slot_count; ++slot) prepare(slot);
-  if (rule.lamb) {
-    update<Pass::lamb_moments>(*this);
-    sum_slots(*this);
-    update<Pass::lamb_weights>(*this);
-  } else {
-    update<Pass::adamw>(*this);
-  }
+void MeasureGradients::on_cpu() const {
+  for_each_chunk(update.table, [&](int64_t index, const Chunk& chunk, const Slot& slot) {
+    if (!slot.gradient) return;
+    uint32_t written = 0;
+    for (int64_t i = chunk.begin; i < chunk.end; ++i) written |= differs_from_no_gradient(slot.gradient[i]);
+    update.chunk_sums[index] = {sum_of_squares(slot.gradient + chunk.begin, chunk.end - chunk.begin), double(written)};
+  });
+  sum_slots(update);
 }
+
+void DecideStep::on_cpu() const {
+  double squares = 0;
+  for (int64_t slot = 0; slot < update.table.slot_count; ++slot) squares += update.steps[slot].sums.first;
+  update.decide(squares);
+  for (int64_t slot = 0; slot < update.table.slot_count; ++slot) update.prepare(slot);
+}
+
+// One loop, so that the divisions run while memory is waited for.
+template <class Pass>
+void ApplyPass<Pass>::on_cpu() const {
+  for_each_chunk(update.table, [&](int64_t index, const Chunk chunk, const Slot slot) {
+    if (slot.rule != Pass::kRule || !slot.gradient) return;
+    if (!update.steps[chunk.slot].updates) {
+      if (Pass::kReads & kGradient) std::fill(slot.gradient + chunk.begin, slot.gradient + chunk.end, kNoGradient);
+      return;
+    }
+    const Pass pass(update, chunk.slot);
+    const int64_t count = chunk.end - chunk.begin;
+    float first[kChunk], second[kChunk];
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) apply_to_element(pass, slot, chunk.begin + i, first[i], second[i]);
+    if (Pass::kWrites & kWeight) round_copy(slot, chunk, update.table.copy_type);
+    if (Pass::kWrites & kSums) {
+      update.chunk_sums[index] = {sum_of_squares(first, count), sum_of_squares(second, count)};
+    }
+  });
+  if (Pass::kWrites & kSums) sum_slots(update);
+}
+
+#define INSTANTIATE(Pass) template void ApplyPass<Pass>::on_cpu() const;
+FOR_EACH_OPTIMIZER_PASS(INSTANTIATE)
 
 }  // namespace engine::kernels

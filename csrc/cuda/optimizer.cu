@@ -1,5 +1,6 @@
 #include "cuda/common.cuh"
 #include "kernels/optimizer.h"
+#include "kernels/rules/passes.h"
 
 namespace engine::kernels {
 namespace {
@@ -81,7 +82,7 @@ __global__ void __launch_bounds__(kThreads) round_copies(SlotTable table) {
   });
 }
 
-__global__ void __launch_bounds__(kThreads) measure_gradients(const __grid_constant__ OptimizerStep args) {
+__global__ void __launch_bounds__(kThreads) measure_gradients(const __grid_constant__ Update args) {
   const Chunk chunk = args.table.chunk(blockIdx.x);
   const Slot slot = args.table.slots[chunk.slot];
   if (!slot.gradient) return;
@@ -96,7 +97,7 @@ __global__ void __launch_bounds__(kThreads) measure_gradients(const __grid_const
   if (threadIdx.x == 0) args.chunk_sums[blockIdx.x] = sums;
 }
 
-__global__ void __launch_bounds__(kThreads) sum_slots(const __grid_constant__ OptimizerStep args) {
+__global__ void __launch_bounds__(kThreads) sum_slots(const __grid_constant__ Update args) {
   const Slot slot = args.table.slots[blockIdx.x];
   const SumPair* of_chunk = args.chunk_sums + slot.first_chunk;
   const int64_t chunks = slot.gradient ? ceil_div(slot.size, kChunk) : 0;
@@ -107,7 +108,7 @@ __global__ void __launch_bounds__(kThreads) sum_slots(const __grid_constant__ Op
   if (threadIdx.x == 0) args.steps[blockIdx.x].sums = sums;
 }
 
-__global__ void __launch_bounds__(kThreads) decide_step(const __grid_constant__ OptimizerStep args) {
+__global__ void __launch_bounds__(kThreads) decide_step(const __grid_constant__ Update args) {
   double squares = 0;
   for (int64_t slot = threadIdx.x; slot < args.table.slot_count; slot += kThreads)
     squares += args.steps[slot].sums.first;
@@ -117,42 +118,47 @@ __global__ void __launch_bounds__(kThreads) decide_step(const __grid_constant__ 
   for (int64_t slot = threadIdx.x; slot < args.table.slot_count; slot += kThreads) args.prepare(slot);
 }
 
-template <Pass pass>
-__global__ void __launch_bounds__(kThreads) update(const __grid_constant__ OptimizerStep args) {
-  constexpr bool moves_moments = pass != Pass::lamb_weights, moves_weights = pass != Pass::lamb_moments;
+template <class Pass>
+__global__ void __launch_bounds__(kThreads) apply_pass(const __grid_constant__ Update args) {
+  constexpr unsigned reads = Pass::kReads, writes = Pass::kWrites;
   // Backwards where the pass before went forwards: its last chunks are still in the L2 cache.
-  const int64_t index = moves_moments ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const int64_t index = reads & kGradient ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const Chunk chunk = args.table.chunk(index);
   const Slot slot = args.table.slots[chunk.slot];
+  if (slot.rule != Pass::kRule || !slot.gradient) return;
   if (!args.steps[chunk.slot].updates) {
-    if (moves_moments && slot.gradient) walk(chunk, slot, [&](auto position) { clear(slot.gradient, position); });
+    if (reads & kGradient) walk(chunk, slot, [&](auto position) { clear(slot.gradient, position); });
     return;
   }
-  const Adam adam = args.adam(chunk.slot);
-  const float step_size = moves_weights ? args.step_size(chunk.slot) : 0;
-  float weight_squares = 0, direction_squares = 0;
+  const Pass pass(args, chunk.slot);
+  float first = 0, second = 0;
   walk(chunk, slot, [&](auto position) {
     constexpr int width = decltype(position)::kWidth;
-    auto weights = position.in(slot.weight), means = position.in(slot.mean), variances = position.in(slot.variance);
-    if (moves_moments) {
-      const auto gradients = position.in(slot.gradient);
-#pragma unroll
-      for (int i = 0; i < width; ++i) adam.absorb(gradients.at[i], means.at[i], variances.at[i]);
-      position.in(slot.mean) = means, position.in(slot.variance) = variances;
-      clear(slot.gradient, position);
-    }
+    Group<float, width> weights{}, gradients{}, means{}, variances{};
+    Group<uint16_t, width> directions{};
+    if (reads & kWeight) weights = position.in(slot.weight);
+    if (reads & kGradient) gradients = position.in(slot.gradient);
+    if (reads & kMean) means = position.in(slot.mean);
+    if (reads & kVariance) variances = position.in(slot.variance);
+    if (reads & kDirection) directions = position.in(slot.direction);
 #pragma unroll
     for (int i = 0; i < width; ++i) {
-      const float direction = adam.direction(weights.at[i], means.at[i], variances.at[i]);
-      weight_squares += weights.at[i] * weights.at[i], direction_squares += direction * direction;
-      weights.at[i] -= step_size * direction;
+      Element e{weights.at[i], gradients.at[i], means.at[i], variances.at[i], directions.at[i], 0, 0};
+      pass(e);
+      weights.at[i] = e.weight, means.at[i] = e.mean, variances.at[i] = e.variance, directions.at[i] = e.direction;
+      first += e.first * e.first, second += e.second * e.second;
     }
-    if (moves_weights) position.in(slot.weight) = weights;
-    if (moves_weights && slot.copy) store_copy(slot.copy, args.table.copy_type, position, weights);
+    if (writes & kMean) position.in(slot.mean) = means;
+    if (writes & kVariance) position.in(slot.variance) = variances;
+    if (writes & kDirection) position.in(slot.direction) = directions;
+    if (reads & kGradient) clear(slot.gradient, position);
+    if (writes & kWeight) position.in(slot.weight) = weights;
+    if (writes & kWeight && slot.copy) store_copy(slot.copy, args.table.copy_type, position, weights);
   });
-  if (moves_weights) return;
-  const SumPair sums = block_sums(weight_squares, direction_squares);
-  if (threadIdx.x == 0) args.chunk_sums[index] = sums;
+  if constexpr ((writes & kSums) != 0) {
+    const SumPair sums = block_sums(first, second);
+    if (threadIdx.x == 0) args.chunk_sums[index] = sums;
+  }
 }
 
 }  // namespace
@@ -162,19 +168,25 @@ void RoundCopies::on_cuda(const Gpu& gpu) const {
   check_launch("round_copies");
 }
 
-void OptimizerStep::on_cuda(const Gpu& gpu) const {
-  auto run = [&](auto kernel, int64_t blocks) { kernel<<<blocks, kThreads, 0, gpu.stream>>>(*this); };
-  run(measure_gradients, table.chunk_count);
-  run(sum_slots, table.slot_count);
-  run(decide_step, 1);
-  if (rule.lamb) {
-    run(update<Pass::lamb_moments>, table.chunk_count);
-    run(sum_slots, table.slot_count);
-    run(update<Pass::lamb_weights>, table.chunk_count);
-  } else {
-    run(update<Pass::adamw>, table.chunk_count);
-  }
-  check_launch("the optimizer's step");
+void MeasureGradients::on_cuda(const Gpu& gpu) const {
+  measure_gradients<<<update.table.chunk_count, kThreads, 0, gpu.stream>>>(update);
+  sum_slots<<<update.table.slot_count, kThreads, 0, gpu.stream>>>(update);
+  check_launch("measure_gradients");
 }
+
+void DecideStep::on_cuda(const Gpu& gpu) const {
+  decide_step<<<1, kThreads, 0, gpu.stream>>>(update);
+  check_launch("decide_step");
+}
+
+template <class Pass>
+void ApplyPass<Pass>::on_cuda(const Gpu& gpu) const {
+  apply_pass<Pass><<<update.table.chunk_count, kThreads, 0, gpu.stream>>>(update);
+  if (Pass::kWrites & kSums) sum_slots<<<update.table.slot_count, kThreads, 0, gpu.stream>>>(update);
+  check_launch("a pass of the optimizer");
+}
+
+#define INSTANTIATE(Pass) template void ApplyPass<Pass>::on_cuda(const Gpu&) const;
+FOR_EACH_OPTIMIZER_PASS(INSTANTIATE)
 
 }  // namespace engine::kernels

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
-#include <c10/core/DeviceGuard.h>
 
 namespace engine::ops {
 namespace {
@@ -30,62 +29,59 @@ Tensor scratch(int64_t count, at::Device device) {
   return at::zeros({count * int64_t(sizeof(T))}, at::TensorOptions(device).dtype(at::kByte));
 }
 
+kernels::Slot slot_of(const OptimizedParameter& given, int64_t first_chunk, at::ScalarType half, at::Device device) {
+  const bool has_state = given.rule == kernels::Rule::muon ? bool(given.direction) : given.variance && given.updates;
+  TORCH_CHECK_VALUE(!given.gradient || (given.mean && has_state), "a parameter with a gradient needs its rule's state");
+  kernels::Slot slot{};
+  slot.size = given.weight.numel();
+  slot.first_chunk = first_chunk;
+  slot.weight = checked<float>(given.weight, at::kFloat, slot.size, device);
+  slot.gradient = checked<float>(given.gradient, at::kFloat, slot.size, device);
+  slot.mean = checked<float>(given.mean, at::kFloat, slot.size, device);
+  slot.variance = checked<float>(given.variance, at::kFloat, slot.size, device);
+  slot.direction = checked<uint16_t>(given.direction, at::kBFloat16, slot.size, device);
+  slot.copy = checked<void>(given.copy, half, slot.size, device);
+  slot.updates = checked<int64_t>(given.updates, at::kLong, 1, device);
+  slot.rule = given.rule;
+  slot.peak_rate = given.peak_rate;
+  slot.weight_decay = given.weight_decay;
+  slot.direction_gain = given.direction_gain;
+  slot.aligned = is_aligned(slot.weight) && is_aligned(slot.gradient) && is_aligned(slot.mean) &&
+                 is_aligned(slot.variance) && is_aligned(slot.direction) && is_aligned(slot.copy);
+  return slot;
+}
+
 }  // namespace
 
-Optimizer::Optimizer(std::vector<OptimizedParameter> parameters) : parameters_(std::move(parameters)) {
-  TORCH_CHECK_VALUE(!parameters_.empty(), "the optimizer needs a parameter; got none");
-  const at::Device device = parameters_[0].weight.device();
+Optimizer::Optimizer(std::vector<OptimizedParameter> parameters, const kernels::UpdateSettings& settings,
+                     Tensor scalars, Tensor totals)
+    : parameters_(std::move(parameters)), scalars_(std::move(scalars)), totals_(std::move(totals)) {
+  using namespace kernels;
+  const at::Device device = scalars_.device();
   check_device(device);
+  at::ScalarType half = at::kBFloat16;
   for (const auto& parameter : parameters_) {
-    if (parameter.copy && parameter.copy->scalar_type() == at::kHalf) copy_type_ = Type::fp16;
+    if (parameter.copy && parameter.copy->scalar_type() == at::kHalf) half = at::kHalf;
   }
-  std::vector<kernels::Slot> slots;
+  std::vector<Slot> slots;
   std::vector<int32_t> slot_of_chunk;
-  for (const auto& [weight, gradient, mean, variance, copy, decays] : parameters_) {
-    TORCH_CHECK_VALUE(!gradient || (mean && variance), "a parameter with a gradient needs both moments");
-    kernels::Slot slot{};
-    slot.size = weight.numel();
-    slot.first_chunk = slot_of_chunk.size();
-    slot.decays = decays;
-    slot.weight = checked<float>(weight, at::kFloat, slot.size, device);
-    slot.gradient = checked<float>(gradient, at::kFloat, slot.size, device);
-    slot.mean = checked<float>(mean, at::kFloat, slot.size, device);
-    slot.variance = checked<float>(variance, at::kFloat, slot.size, device);
-    slot.copy = checked<void>(copy, copy_type_ == Type::fp16 ? at::kHalf : at::kBFloat16, slot.size, device);
-    slot.aligned = is_aligned(slot.weight) && is_aligned(slot.gradient) && is_aligned(slot.mean) &&
-                   is_aligned(slot.variance) && is_aligned(slot.copy);
-    slot_of_chunk.insert(slot_of_chunk.end(), ceil_div(slot.size, kernels::kChunk), int32_t(slots.size()));
-    slots.push_back(slot);
+  for (const auto& parameter : parameters_) {
+    slots.push_back(slot_of(parameter, slot_of_chunk.size(), half, device));
+    slot_of_chunk.insert(slot_of_chunk.end(), ceil_div(slots.back().size, kChunk), int32_t(slots.size() - 1));
   }
-  TORCH_CHECK_VALUE(!slot_of_chunk.empty(), "the optimizer needs a parameter with elements; all are empty");
+  TORCH_CHECK_VALUE(!slot_of_chunk.empty(), "the optimizer needs a parameter with elements; got none");
   slots_ = upload(slots, device);
   slot_of_chunk_ = upload(slot_of_chunk, device);
-  chunk_sums_ = scratch<kernels::SumPair>(slot_of_chunk.size(), device);
-  slot_steps_ = scratch<kernels::SlotStep>(slots.size(), device);
-}
-
-kernels::SlotTable Optimizer::table() const {
-  return {pointer<kernels::Slot>(slots_), pointer<int32_t>(slot_of_chunk_), int64_t(parameters_.size()),
-          slot_of_chunk_.numel() / int64_t(sizeof(int32_t)), copy_type_};
-}
-
-void Optimizer::round_copies() const {
-  c10::DeviceGuard guard(slots_.device());
-  launch(kernels::RoundCopies{table()}, slots_.device());
-}
-
-void Optimizer::step(const kernels::UpdateRule& rule, const Tensor& scalars, const Tensor& totals,
-                     const Tensor& updates) const {
-  using namespace kernels;
-  const at::Device device = slots_.device();
-  c10::DeviceGuard guard(device);
-  launch(
-      OptimizerStep{table(), rule,
-                    checked<OptimizerScalars>(scalars, at::kDouble, sizeof(OptimizerScalars) / sizeof(double), device),
-                    checked<StepTotals>(totals, at::kFloat, sizeof(StepTotals) / sizeof(float), device),
-                    checked<int64_t>(updates, at::kLong, parameters_.size(), device), pointer<SumPair>(chunk_sums_),
-                    pointer<SlotStep>(slot_steps_)},
-      device);
+  chunk_sums_ = scratch<SumPair>(slot_of_chunk.size(), device);
+  slot_steps_ = scratch<SlotStep>(slots.size(), device);
+  const SlotTable table{pointer<Slot>(slots_), pointer<int32_t>(slot_of_chunk_), int64_t(slots.size()),
+                        int64_t(slot_of_chunk.size()), half == at::kHalf ? Type::fp16 : Type::bf16};
+  update_ = {table,
+             settings,
+             checked<OptimizerScalars>(scalars_, at::kDouble, sizeof(OptimizerScalars) / sizeof(double), device),
+             checked<StepTotals>(totals_, at::kFloat, sizeof(StepTotals) / sizeof(float), device),
+             pointer<SumPair>(chunk_sums_),
+             pointer<SlotStep>(slot_steps_)};
 }
 
 }  // namespace engine::ops

@@ -1,6 +1,8 @@
 // The fused optimizer: a table of a model's parameters on their device, and the passes over it.
 #pragma once
 
+#include <c10/core/DeviceGuard.h>
+
 #include <optional>
 #include <vector>
 
@@ -9,31 +11,41 @@
 
 namespace engine::ops {
 
-// Contiguous tensors of one size on one device: fp32, but for the copy.
+// The tensors of a kernels::Slot: contiguous, and on one device.
 struct OptimizedParameter {
   Tensor weight;
-  std::optional<Tensor> gradient, mean, variance;  // none for a frozen one
-  std::optional<Tensor> copy;
-  bool decays;
+  std::optional<Tensor> copy, gradient, mean, variance, direction, updates;
+  kernels::Rule rule;
+  double peak_rate, weight_decay, direction_gain;
 };
 
+// An update is `measure`, `decide`, and then `apply` for each pass of each rule that a parameter has.
 class Optimizer {
  public:
+  // `scalars` is fp64 and holds kernels::OptimizerScalars, and `totals` is fp32 and holds kernels::StepTotals.
   // It keeps the tensors alive, and their addresses: make a new one when any of them moves.
-  explicit Optimizer(std::vector<OptimizedParameter> parameters);
+  Optimizer(std::vector<OptimizedParameter> parameters, const kernels::UpdateSettings& settings, Tensor scalars,
+            Tensor totals);
 
-  void round_copies() const;
-
-  // `scalars` is fp64 and holds kernels::OptimizerScalars, `totals` is fp32 and holds kernels::StepTotals,
-  // and `updates` is int64, with a count for each parameter.
-  void step(const kernels::UpdateRule& rule, const Tensor& scalars, const Tensor& totals, const Tensor& updates) const;
+  void round_copies() const { run(kernels::RoundCopies{update_.table}); }
+  void measure() const { run(kernels::MeasureGradients{update_}); }
+  void decide() const { run(kernels::DecideStep{update_}); }
+  template <class Pass>
+  void apply() const {
+    run(kernels::ApplyPass<Pass>{update_});
+  }
 
  private:
-  kernels::SlotTable table() const;
+  template <class Kernel>
+  void run(const Kernel& kernel) const {
+    c10::DeviceGuard guard(scalars_.device());
+    launch(kernel, scalars_.device());
+  }
 
   std::vector<OptimizedParameter> parameters_;
-  Type copy_type_ = Type::bf16;
+  Tensor scalars_, totals_;
   Tensor slots_, slot_of_chunk_, chunk_sums_, slot_steps_;  // the kernels' structs, as bytes
+  kernels::Update update_;
 };
 
 }  // namespace engine::ops

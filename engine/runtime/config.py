@@ -24,43 +24,67 @@ LAYER_OPTIONS = (
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 _Positive = Annotated[float, Field(gt=0)]
+_Ratio = Annotated[float, Field(ge=0, le=1)]
+_RuleName = Literal["adamw", "lamb", "muon"]
+
+
+class GroupConfig(Settings):
+    """What is null here is the optimizer's."""
+
+    match: str  # a glob on the names of parameters
+    name: _RuleName | None = None
+    lr: float | None = Field(default=None, ge=0)
+    weight_decay: float | None = Field(default=None, ge=0)
 
 
 class OptimizerConfig(Settings):
-    name: Literal["adamw", "lamb"] = "adamw"
+    name: _RuleName = "adamw"
     lr: float = Field(default=6e-4, ge=0)
     betas: tuple[_Beta, _Beta] = (0.9, 0.98)
     eps: _Positive = 1e-6
     weight_decay: float = Field(default=0.01, ge=0)
     bias_correction: bool = True
+    momentum: _Beta = 0.95  # Muon's
+    layer_decay: float = Field(default=1.0, gt=0, le=1)
+    groups: tuple[GroupConfig, ...] = ()
     trust_ratio: tuple[Annotated[float, Field(ge=0)], _Positive] | None = None  # LAMB's is clamped to this range
 
     @field_validator("trust_ratio")
     @classmethod
     def _is_a_range_for_lamb(cls, bounds: tuple[float, float] | None, info: ValidationInfo) -> object:
-        if bounds and info.data.get("name") == "adamw":
-            raise ValueError("only lamb has a trust ratio; the optimizer is adamw")
+        rules = [info.data.get("name", "lamb"), *(group.name for group in info.data.get("groups", ()))]
+        if bounds and "lamb" not in rules:
+            raise ValueError(f"only lamb has a trust ratio; the optimizer is {rules[0]}")
         if bounds and bounds[0] > bounds[1]:
             raise ValueError(f"must be [lowest, highest]; got {list(bounds)}")
         return bounds
 
 
 class ScheduleConfig(Settings):
-    name: Literal["linear", "cosine", "constant"] = "linear"
-    warmup_ratio: float = Field(default=0.1, ge=0, le=1)
+    name: Literal["linear", "cosine", "constant", "wsd"] = "linear"
+    warmup_ratio: _Ratio = 0.1
+    warmup_steps: int | None = Field(default=None, ge=0)  # in place of the ratio
+    decay_ratio: _Ratio = 0.2  # wsd's
+    final_ratio: _Ratio = 0.0
     total_steps: int | None = Field(default=None, gt=0)
 
     def factor(self, step: int) -> float:
-        """The share of the peak rate that `step`, counted from 0, uses. Without `total_steps` it is always 1."""
-        if self.total_steps is None:
-            return 1.0
-        warmup = round(self.warmup_ratio * self.total_steps)
-        if step < warmup:
+        """The share of the peak rate that `step`, counted from 0, uses."""
+        if step < (warmup := self._warmup()):
             return (step + 1) / warmup
-        if self.name == "constant":
+        if self.total_steps is None or self.name == "constant" or step < (start := self.decay_start()):
             return 1.0
-        left = max(0, self.total_steps - step) / max(1, self.total_steps - warmup)
-        return left if self.name == "linear" else (1 - math.cos(math.pi * left)) / 2
+        left = max(0, self.total_steps - step) / max(1, self.total_steps - start)
+        height = (1 - math.cos(math.pi * left)) / 2 if self.name == "cosine" else left
+        return self.final_ratio + (1 - self.final_ratio) * height
+
+    def decay_start(self) -> int:
+        """The number of steps before the decay."""
+        total = self.total_steps or 0
+        return max(self._warmup(), total - round(self.decay_ratio * total) if self.name == "wsd" else 0)
+
+    def _warmup(self) -> int:
+        return round(self.warmup_ratio * (self.total_steps or 0)) if self.warmup_steps is None else self.warmup_steps
 
 
 class EngineConfig(Settings):
@@ -107,8 +131,8 @@ def read_config(given: ConfigSource) -> EngineConfig:
         source, given = str(given), read_mapping(Path(given))
     config = validate(EngineConfig, {} if given is None else given, source)
     schedule, asked = config.schedule, config.schedule.model_fields_set
-    decays = "name" in asked and schedule.name != "constant"
-    warms_up = "warmup_ratio" in asked and schedule.warmup_ratio > 0
+    decays = schedule.name != "constant" and ("name" in asked or schedule.final_ratio > 0)
+    warms_up = "warmup_ratio" in asked and schedule.warmup_ratio > 0 and schedule.warmup_steps is None
     if (decays or warms_up) and schedule.total_steps is None:
         raise UserError(f"{source}: a schedule that warms up or decays needs schedule.total_steps; got none")
     return config

@@ -17,7 +17,7 @@ from engine.runtime import checkpoint, checks, preparation, state
 from engine.runtime.config import ConfigSource, read_config
 from engine.runtime.graphs import Graphs
 from engine.runtime.inputs import is_data, mapped, moved, outline
-from engine.runtime.optimizer import Optimizer
+from engine.runtime.optimizers.optimizer import Optimizer
 from engine.runtime.parameters import Parameters
 from engine.runtime.randomness import Position, Randomness
 from engine.runtime.reports import PendingReport
@@ -56,9 +56,9 @@ class Engine:
         self.owns_weights = False  # the caller's promise to edit none through `.data`, which saves a pass over them
         self._seed, self._randomness = self.config.seed, Randomness(self.device)
         self._progress = _Progress()
-        self._parameters = Parameters(module, self.world, _HALF_TYPES.get(self.precision))
+        self._optimizer = Optimizer(self.config, self.device, dynamic_loss_scale=self.precision == "fp16")
+        self._parameters = Parameters(module, self.world, _HALF_TYPES.get(self.precision), self._optimizer)
         preparation.set_layer_options(module, self.config.layer_options())
-        self._optimizer = Optimizer(self._parameters, self.config, dynamic_loss_scale=self.precision == "fp16")
         self._weight = torch.zeros((), dtype=torch.float64, device=self.device)  # where graphs read a micro-batch's
         self._graphs, self._graphs_generation = Graphs(self.device), -1
         self._eval_mode, self._lending = checks.EvalModeWarning(module), False
@@ -329,6 +329,7 @@ class Engine:
 
     def _end_step(self) -> PendingReport:
         report = self._optimizer.report()
+        self._parameters.mark_updated()
         self.steps += 1
         self._start_step()
         self._optimizer.raise_if_diverged()

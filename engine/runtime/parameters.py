@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from engine.native import extension
 from engine.runtime import checks, preparation
+from engine.runtime.optimizers.optimizer import Optimizer
 from engine.runtime.reduction import Reduction
 from engine.runtime.slots import NO_GRADIENT, Slot
 from engine.runtime.world import World
@@ -19,10 +19,10 @@ _WEIGHT_OF_ZEROS = 2.0**-60
 
 
 class Parameters:
-    """`kernels` is the fused optimizer over `slots`. `generation` changes when any of their memory may have moved."""
+    """Keeps `optimizer` bound to `slots`. `generation` changes when any of their memory may have moved."""
 
-    def __init__(self, module: nn.Module, world: World, half_type: torch.dtype | None) -> None:
-        self.module, self._world, self._half_type = module, world, half_type
+    def __init__(self, module: nn.Module, world: World, half_type: torch.dtype | None, optimizer: Optimizer) -> None:
+        self.module, self._world, self._half_type, self._optimizer = module, world, half_type, optimizer
         self.slots: list[Slot] = []
         self.reduction: Reduction | None = None
         self.generation = 0
@@ -71,7 +71,7 @@ class Parameters:
     def round_copies(self, *, always: bool) -> None:
         """An edit through `.data` or NumPy leaves no trace, so only `always` is safe after code of the user's."""
         if self._copies and (always or self._versions != _versions(self._all)):
-            self.kernels.round_copies()
+            self._optimizer.round_copies()
             self._versions = _versions(self._all)
 
     def mark_updated(self) -> None:
@@ -119,15 +119,7 @@ class Parameters:
             with self._world.waiting():
                 self._join_processes()
 
-        native, decaying = extension(), preparation.decaying_parameters(self.module)
-        self.kernels = native.Optimizer(
-            [
-                native.OptimizedParameter(s.weight, s.gradient, s.mean, s.variance, s.copy, id(s.parameter) in decaying)
-                if s.weight.dtype == torch.float32
-                else native.OptimizedParameter(self.totals[:0], None, None, None, None, False)
-                for s in self.slots
-            ]
-        )
+        self._optimizer.bind(self.module, self.slots, self.totals)
         self.loans = {id(slot.parameter): slot.loan() for slot in self.slots}
         self._copies = [slot.copy for slot in self.slots if slot.copy is not None]
         trained = [slot for slot in self.slots if slot.gradient is not None]
@@ -155,9 +147,9 @@ class Parameters:
         by_id = {id(slot.parameter): slot for slot in self.slots}
         by_name = {slot.name: slot for slot in self.slots if id(slot.parameter) not in staying}
         halved = preparation.half_precision_parameters(self.module)
-        self.updates = torch.zeros(len(named), dtype=torch.int64, device=self._world.device)
+        counts = torch.zeros(len(named), dtype=torch.int64, device=self._world.device)
         self.slots = []
-        for (name, parameter), updates in zip(named.items(), self.updates, strict=True):
+        for (name, parameter), updates in zip(named.items(), counts, strict=True):
             slot = Slot(name, parameter, parameter.detach(), updates)
             earlier = by_id.get(id(parameter)) or by_name.get(name)
             if earlier and earlier.weight.shape == parameter.shape:

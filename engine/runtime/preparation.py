@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-_NORMS = (nn.LayerNorm, nn.RMSNorm)
-
 
 def place_parameters(module: nn.Module, device: torch.device, half_type: torch.dtype | None) -> None:
     """Makes the parameters contiguous, on `device`, and fp32 unless they are frozen and of `half_type` already."""
@@ -35,16 +33,6 @@ def _frozen_operands(module: nn.Module, half_type: torch.dtype | None) -> set[in
         if isinstance(owner, nn.Linear | nn.Embedding)
         or id(parameter) in asked
         or (hasattr(owner, "half_precision_parameters") and parameter.dim() > 1)
-    }
-
-
-def decaying_parameters(module: nn.Module) -> set[int]:
-    """The ids of those that take weight decay. Biases and norms are told by shape first, since names mislead."""
-    return {
-        id(parameter)
-        for owner in module.modules()
-        for name, parameter in owner.named_parameters(recurse=False)
-        if parameter.dim() > 1 and not isinstance(owner, _NORMS) and name not in ("bias", "bias_k", "bias_v")
     }
 
 

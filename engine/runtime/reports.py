@@ -14,12 +14,13 @@ class Scalars(NamedTuple):
     """`OptimizerScalars` of csrc/kernels/optimizer.h, field for field."""
 
     step: float = 0
-    rate: float = 0
+    schedule_factor: float = 0
     loss_scale: float = 1
     nominal_weight: float = 1
     steps_at_this_scale: float = 0
     skipped_steps: float = 0
     skipped_in_a_row: float = 0
+    rate: float = 0
     loss: float = 0
     gradient_norm: float = 0
     skipped: float = 0

@@ -16,7 +16,7 @@ class Slot:
     name: str
     parameter: nn.Parameter
     weight: Tensor  # the parameter's memory when the slot was made
-    updates: Tensor  # how often it was updated: an element of `Parameters.updates`
+    updates: Tensor  # how often it was updated
     copy: Tensor | None = None  # in half precision
     gradient: Tensor | None = None  # None while frozen
     mean: Tensor | None = None  # the moments: None until it is first trained
@@ -42,9 +42,14 @@ class Slot:
                 self.mean = self.variance = None
         elif self.gradient is None:
             self.gradient = torch.full_like(self.weight, NO_GRADIENT)
-        if trains and self.mean is None:
-            self.mean, self.variance = torch.zeros_like(self.weight), torch.zeros_like(self.weight)
         self.parameter.grad = self.gradient
+
+    def allocate_moments(self, with_variance: bool) -> None:
+        """Those of another kind of rule are of no use, so it then starts afresh."""
+        if self.mean is None or with_variance != (self.variance is not None):
+            self.mean = torch.zeros_like(self.weight)
+            self.variance = torch.zeros_like(self.weight) if with_variance else None
+            self.updates.zero_()
 
     def loan(self) -> Loan:
         # In DDP's buckets a gradient of odd size may be misaligned for the kernels. Autograd then adds to it.

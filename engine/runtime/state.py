@@ -47,12 +47,20 @@ def read(
         raise UserError(f"optimizer.name is {optimizer}, but the checkpoint in {folder} was made with {theirs}")
     weights = checkpoint.read_tensors(folder, manifest, "weights")
     _check_weights_fit(parameters.module, weights, manifest.left_out, folder)
-    return manifest, weights, checkpoint.read_tensors(folder, manifest, "optimizer")
+    saved = checkpoint.read_tensors(folder, manifest, "optimizer")
+    for slot in parameters.slots:
+        was_muon, is_muon = f"variance/{slot.name}" not in saved, slot.variance is None
+        if f"mean/{slot.name}" in saved and slot.gradient is not None and was_muon != is_muon:
+            now, then = ("takes", "did not") if is_muon else ("does not take", "did")
+            raise UserError(f"{slot.name} {now} muon, but {then} in the checkpoint in {folder}; check optimizer.groups")
+    return manifest, weights, saved
 
 
 def load_optimizer(parameters: Parameters, saved: Mapping[str, Tensor], world: World) -> None:
     """A parameter that had never been trained starts afresh. The first process takes over a half-done step."""
     for slot in parameters.slots:
+        if slot.gradient is None:
+            slot.mean = slot.variance = None
         for kind in _PER_PARAMETER:
             tensor, value = getattr(slot, kind), saved.get(f"{kind}/{slot.name}")
             if tensor is not None:

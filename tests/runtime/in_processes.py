@@ -112,10 +112,11 @@ def overlap(world, folder):
 
 
 def resume(world, folder):
-    unbroken = toy_trainer(world.device, dropout=0.3, precision="bf16")
+    config = {"dropout": 0.3, "precision": "bf16", "optimizer": {"name": "muon"}}
+    unbroken = toy_trainer(world.device, **config)
     train(unbroken, 3)
     unbroken.save_checkpoint(folder / "dropout")
-    resumed = toy_trainer(world.device, dropout=0.3, precision="bf16", weights_seed=1)
+    resumed = toy_trainer(world.device, weights_seed=1, **config)
     resumed.load_checkpoint(folder / "dropout")
     return [outcome(trainer, train(trainer, 3)) for trainer in (unbroken, resumed)]
 

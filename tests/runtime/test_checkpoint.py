@@ -28,7 +28,9 @@ def saved(tmp_path):
     return trainer, tmp_path / "saved"
 
 
-@pytest.mark.parametrize(("precision", "optimizer"), [("fp32", "adamw"), ("bf16", "lamb"), ("fp16", "adamw")])
+@pytest.mark.parametrize(
+    ("precision", "optimizer"), [("fp32", "adamw"), ("bf16", "lamb"), ("fp16", "adamw"), ("fp16", "muon")]
+)
 @pytest.mark.parametrize("stop", [6, 7], ids=["between steps", "within a step"])
 def test_a_resumed_engine_goes_on_bit_for_bit(device, tmp_path, precision, optimizer, stop):
     def run(trainer, micro_batches):

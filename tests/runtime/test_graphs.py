@@ -90,7 +90,7 @@ def test_a_step_never_waits_for_the_gpu(graphs):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
+@pytest.mark.parametrize("optimizer", ["adamw", "lamb", "muon"])
 def test_a_whole_step_from_a_graph_is_the_eager_step_at_every_size(precision, optimizer):
     results = []
     for graph in (False, True):

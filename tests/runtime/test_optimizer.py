@@ -7,7 +7,7 @@ from torch import nn
 
 from engine import initialize
 from engine.ops import loans
-from engine.runtime.config import ScheduleConfig
+from engine.runtime.config import ScheduleConfig, read_config
 from tests.accuracy import GRADIENT_FACTOR, assert_as_accurate_as_torch
 from tests.runtime.toys import assert_identical
 
@@ -98,7 +98,7 @@ def test_lamb_follows_the_paper_for_100_steps(device, options):
     assert_follows(device, {"name": "lamb", **options}, lambda groups: PaperLamb(groups, **options))
 
 
-@pytest.mark.parametrize("name", ["adamw", "lamb"])
+@pytest.mark.parametrize("name", ["adamw", "lamb", "muon"])
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_the_update_itself_rounds_the_copies_and_clears_the_gradients(device, name, precision, dtype):
     bag = make_bag(device)
@@ -158,3 +158,20 @@ def test_the_rate_follows_the_schedule(name, after_warmup):
 @pytest.mark.parametrize("warmup_ratio", [0, 0.1, 1])
 def test_a_run_of_one_step_learns(warmup_ratio):
     assert ScheduleConfig(warmup_ratio=warmup_ratio, total_steps=1).factor(0) == 1
+
+
+@pytest.mark.parametrize(
+    ("schedule", "factors"),
+    [
+        ({"name": "wsd", "warmup_steps": 2, "decay_ratio": 0.5}, [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25, 0]),
+        ({"name": "wsd", "warmup_steps": 0, "decay_ratio": 0.25, "final_ratio": 0.5}, [1] * 7 + [0.75, 0.5, 0.5]),
+        ({"name": "wsd", "warmup_ratio": 0.5, "decay_ratio": 1}, [0.25, 0.5, 0.75, 1, 1, 0.75, 0.5, 0.25]),
+        ({"name": "wsd", "warmup_steps": 0, "decay_ratio": 0}, [1] * 8),
+        ({"warmup_steps": 4, "warmup_ratio": 0, "final_ratio": 0.2}, [0.25, 0.5, 0.75, 1, 1, 0.8, 0.6, 0.4, 0.2]),
+        ({"name": "cosine", "warmup_steps": 6, "final_ratio": 0.5}, [n / 6 for n in range(1, 7)] + [1, 0.75, 0.5]),
+        ({"warmup_steps": 2, "total_steps": None}, [0.5, 1, 1, 1]),
+    ],
+)
+def test_warm_up_in_steps_a_held_rate_and_a_floor(schedule, factors):
+    config = read_config({"schedule": {"total_steps": 8} | schedule}).schedule
+    assert [config.factor(step) for step in range(len(factors))] == pytest.approx(factors)

@@ -104,6 +104,7 @@ def test_gradients_cross_once_a_step_and_start_before_the_last_backward_ends(gro
 def test_resume_is_bit_for_bit(group):
     for rank in group.ranks:
         assert_identical(*rank["resume"])
+        assert_identical(rank["resume"], group.ranks[0]["resume"])
 
 
 def test_a_checkpoint_of_several_processes_goes_on_in_one(group):

@@ -74,7 +74,7 @@ def test_a_step_in_which_nothing_counts_is_no_failure(device):
     assert_identical(weights(trainer), before)
 
 
-@pytest.mark.parametrize("name", ["adamw", "lamb"])
+@pytest.mark.parametrize("name", ["adamw", "lamb", "muon"])
 def test_an_fp16_overflow_is_skipped_counted_and_leaves_no_trace(device, name):
     trainer = toy_trainer(device, precision="fp16", optimizer={"name": name})
     before = weights(trainer)

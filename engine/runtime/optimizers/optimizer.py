@@ -1,16 +1,23 @@
 """Drives the fused optimizer, whose rate, step and loss scale live on the device."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from engine.native import extension
 from engine.runtime.config import EngineConfig
-from engine.runtime.parameters import Parameters
+from engine.runtime.optimizers.adamw import AdamW
+from engine.runtime.optimizers.groups import assign
+from engine.runtime.optimizers.lamb import Lamb
+from engine.runtime.optimizers.muon import Muon
+from engine.runtime.optimizers.rule import Rule
 from engine.runtime.reports import PendingReport, Scalars
+from engine.runtime.slots import Slot
 
+_RULES: dict[str, type[Rule]] = {"adamw": AdamW, "lamb": Lamb, "muon": Muon}
 _FIRST_LOSS_SCALE = 2.0**16
 _MOST_SKIPPED_IN_A_ROW = 32  # enough for the loss scale to fall from its highest to 1
 # Steps between an update and the look at its report. Fixed, so that all processes stop at the same step.
@@ -20,27 +27,45 @@ _SAVED_FOR_FP16 = ("loss_scale", "steps_at_this_scale")
 
 
 class Optimizer:
-    def __init__(self, parameters: Parameters, config: EngineConfig, dynamic_loss_scale: bool) -> None:
-        settings = config.optimizer
+    def __init__(self, config: EngineConfig, device: torch.device, dynamic_loss_scale: bool) -> None:
+        self._config, settings = config, config.optimizer
         lowest_trust, highest_trust = settings.trust_ratio or (0, math.inf)
-        self._rule = extension().UpdateRule(
-            lamb=settings.name == "lamb",
+        self._settings = extension().UpdateSettings(
+            peak_rate=settings.lr,
             beta1=settings.betas[0],
             beta2=settings.betas[1],
             eps=settings.eps,
-            weight_decay=settings.weight_decay,
             bias_correction=settings.bias_correction,
             lowest_trust=lowest_trust,
             highest_trust=highest_trust,
+            momentum=settings.momentum,
             clipping=config.gradient_clipping or 0,
             dynamic_loss_scale=dynamic_loss_scale,
         )
-        self._parameters, self._config = parameters, config
         self._first = Scalars(loss_scale=_FIRST_LOSS_SCALE if dynamic_loss_scale else 1)
         self._saved = _SAVED + _SAVED_FOR_FP16 if dynamic_loss_scale else _SAVED
-        self._scalars = torch.tensor(self._first, dtype=torch.float64, device=parameters.totals.device)
+        self._scalars = torch.tensor(self._first, dtype=torch.float64, device=device)
         self._scalar = dict(zip(Scalars._fields, self._scalars, strict=True))
         self._unchecked: deque[PendingReport] = deque()
+        self._rules: list[Rule] = []
+
+    def bind(self, module: nn.Module, slots: Sequence[Slot], totals: Tensor) -> None:
+        """Gives each trained slot the state that its rule keeps, and makes the kernels' table of them."""
+        treatments = assign(module, self._config.optimizer, check=not self._rules)
+        native, members, rows = extension(), defaultdict(list), []
+        for slot in slots:
+            if slot.gradient is not None:
+                treatment = treatments[id(slot.parameter)]
+                slot.allocate_moments(_RULES[treatment.rule].keeps_variance)
+                members[treatment.rule].append((slot, treatment))
+            elif slot.copy is not None:
+                rows.append(native.OptimizedParameter(slot.weight, slot.copy))
+        self._rules = [_RULES[name](takers) for name, takers in members.items()]
+        rows += [row for rule in self._rules for row in rule.rows()]
+        self._kernels, self._totals = native.Optimizer(rows, self._settings, self._scalars, totals), totals
+
+    def round_copies(self) -> None:
+        self._kernels.round_copies()
 
     def expect_weight(self, total: Tensor) -> None:
         """Sets the count by which backward divides, from a guess at a step's total weight. Later steps may raise it."""
@@ -48,7 +73,7 @@ class Optimizer:
 
     def weigh(self, loss: Tensor, weight: float | Tensor) -> Tensor:
         """Counts a micro-batch into the step's totals, and returns the multiple of `loss` to differentiate."""
-        weights, weighted_losses = self._parameters.totals
+        weights, weighted_losses = self._totals
         weights.add_(weight)
         if isinstance(weight, Tensor):
             weighted_losses.add_(torch.where(weight == 0, 0, loss.detach() * weight))  # A mean over nothing is NaN.
@@ -58,15 +83,16 @@ class Optimizer:
         return loss * (self._scalar["loss_scale"] / self._scalar["nominal_weight"] * weight)
 
     def set_step(self, step: int) -> None:
-        self._scalar["rate"].fill_(self._config.rate(step))
+        self._scalar["schedule_factor"].fill_(self._config.schedule.factor(step))
 
     def launch(self) -> None:
         """The update's work on the device, which a CUDA graph may hold. It comes between `set_step` and `report`."""
-        parameters = self._parameters
-        parameters.kernels.step(self._rule, self._scalars, parameters.totals, parameters.updates)
+        self._kernels.measure()
+        self._kernels.decide()
+        for rule in self._rules:
+            rule.apply(self._kernels)
 
     def report(self) -> PendingReport:
-        self._parameters.mark_updated()
         self._unchecked.append(PendingReport(self._scalars))
         return self._unchecked[-1]
 
