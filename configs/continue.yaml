@@ -1,6 +1,6 @@
 # Goes on pretraining a model on your own text: bert-engine pretrain continue data.train=corpus/
 model:
-  init_from: google-bert/bert-base-uncased  # a BERT, RoBERTa or XLM-R by name or folder, or an earlier run
+  init_from: google-bert/bert-base-uncased  # a model of any family, by name or folder, or an earlier run
 data:
   mask_ratio: 0.15  # seq_length is 512, or the model's longest if that is less
 engine:

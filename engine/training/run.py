@@ -39,7 +39,7 @@ class Result:
 def run(kind: type[Task[Any]], config: RunConfig) -> Result:
     """Starts the run, or goes on with it. Under torchrun every process calls it."""
     world = join_world(config.engine.device, timeout=config.engine.peer_timeout)
-    config = _on_this_device(config, world)
+    config = on_this_device(config, world)
     folder, display, stop = RunFolder(config.output), Display(quiet=not world.is_main), StopRequests(world)
     with ExitStack() as stack, _in_plain_words(config), _repeatable(config):
         world.on_all(lambda: check_can_build(Target.of_this_machine()))  # before hours of tokenizing
@@ -102,7 +102,7 @@ def _carry_out(planned: Planned, folder: RunFolder, world: World, stop: StopRequ
     display.say(f"Finished. The model is in {folder.model}{adapter}")
 
 
-def _on_this_device(config: RunConfig, world: World) -> RunConfig:
+def on_this_device(config: RunConfig, world: World) -> RunConfig:
     """Puts what `auto` and null mean here in their places."""
     engine, asked = config.engine, config.train.cuda_graph
     on_gpu = world.device.type == "cuda"

@@ -10,9 +10,15 @@ import time
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
+import transformers
 from safetensors.torch import load_file
 
 from engine.cli import main
+from engine.data.batches import validation_batches
+from engine.data.corpus import prepare_corpus
+from engine.data.tokenizers import load_tokenizer
+from engine.tasks import load_config
 from engine.tasks.masked_lm.task import MaskedLM
 from engine.training.steps import Step
 
@@ -105,6 +111,27 @@ class Run:
         }
 
 
+def save_source(folder, corpus, name, **settings):
+    """A tiny model of transformers' class `name`, with the corpus's tokenizer."""
+    kind = getattr(transformers, name)
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 40, "num_hidden_layers": 2}
+    sizes |= {"vocab_size": 50, "pad_token_id": 0, "max_position_embeddings": 25 if "Roberta" in name else 24}
+    kind(kind.config_class(initializer_range=0.3, **sizes | settings)).save_pretrained(folder / name)
+    load_tokenizer(corpus / "vocab.txt").save(folder / name)
+    return folder / name
+
+
+@torch.no_grad()
+def transformers_loss(name, run):
+    """On the run's validation batches, one piece at a time."""
+    config, model = load_config(run.output / "config.yaml"), transformers.AutoModelForMaskedLM.from_pretrained(name)
+    corpus = prepare_corpus(config.data, run.output, default_tokenizer=name)
+    batch = validation_batches(corpus.valid, corpus.tokenizer, config.data).batch(0)
+    pieces = batch.input_ids.split(batch.cu_seqlens.diff().tolist())
+    logits = torch.cat([model(piece[None]).logits[0] for piece in pieces if len(piece)])
+    return F.cross_entropy(logits[batch.masked_positions], batch.labels).item()
+
+
 def assert_same_run(run, expected):
     weights, wanted = run.weights(), expected.weights()
     assert weights.keys() == wanted.keys()
@@ -123,6 +150,11 @@ def before_micro_batch(monkeypatch, number, action):
         learn(*arguments, **options)
 
     monkeypatch.setattr(Step, "_learn", interfering)
+
+
+def before_step(monkeypatch, action):
+    train = MaskedLM.train
+    monkeypatch.setattr(MaskedLM, "train", lambda task, step: action(step) or train(task, step))
 
 
 def stop(run, monkeypatch, micro_batch, number=signal.SIGTERM):

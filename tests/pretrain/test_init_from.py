@@ -1,45 +1,20 @@
 """Continued pretraining."""
 
+import functools
 import json
 import shutil
 
 import pytest
-import torch
-import torch.nn.functional as F
 import transformers
 
-from engine.data.batches import validation_batches
-from engine.data.corpus import prepare_corpus
-from engine.data.tokenizers import load_tokenizer
+from engine.cli import main
 from engine.tasks import load_config
-from tests.pretrain.runs import WORDS
-
-SIZES = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 40, "num_hidden_layers": 2}
+from tests.pretrain.runs import WORDS, save_source, transformers_loss
 
 
 @pytest.fixture
 def source(tmp_path, corpus):
-    def make(name):
-        kind = getattr(transformers, name)
-        positions = 25 if "Roberta" in name else 24
-        config = kind.config_class(vocab_size=50, pad_token_id=0, max_position_embeddings=positions, **SIZES)
-        config.initializer_range = 0.3
-        kind(config).save_pretrained(tmp_path / name)
-        load_tokenizer(corpus / "vocab.txt").save(tmp_path / name)
-        return tmp_path / name
-
-    return make
-
-
-@torch.no_grad()
-def transformers_loss(name, run):
-    """On the run's validation batches, one piece at a time."""
-    config, model = load_config(run.output / "config.yaml"), transformers.AutoModelForMaskedLM.from_pretrained(name)
-    corpus = prepare_corpus(config.data, run.output, default_tokenizer=name)
-    batch = validation_batches(corpus.valid, corpus.tokenizer, config.data).batch(0)
-    pieces = batch.input_ids.split(batch.cu_seqlens.diff().tolist())
-    logits = torch.cat([model(piece[None]).logits[0] for piece in pieces if len(piece)])
-    return F.cross_entropy(logits[batch.masked_positions], batch.labels).item()
+    return functools.partial(save_source, tmp_path, corpus)
 
 
 @pytest.mark.parametrize(
@@ -119,3 +94,32 @@ def test_the_source_may_move_or_vanish_once_the_run_has_begun_but_not_change(new
     run.finish(**{"train.steps": 7})
     assert run.finish(**{"train.steps": 8, "model.init_from": moved}).checkpoints()[-1] == 8
     assert "another model" in run.refusal(capsys, **{"train.steps": 9, "model.init_from": source("BertForMaskedLM")})
+
+
+def test_the_tables_grow_for_longer_rows_and_added_tokens(new_run, source, capsys, tmp_path):
+    folder = source("RobertaForMaskedLM")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([f"added{number}" for number in range(9)])
+    tokenizer.save_pretrained(tmp_path / "larger")
+    run = new_run(**{"model.init_from": folder, "data.tokenizer": tmp_path / "larger", "data.seq_length": 40})
+    run.config = "continue"
+    run.finish(**{"train.steps": 2, "engine.device": "cpu"}).finish(**{"train.steps": 3, "engine.device": "cpu"})
+    shown = capsys.readouterr().out
+    assert "from 24 to 40 positions" in shown and "from 50 to 55 tokens" in shown
+    assert run.values("valid_loss")[-1] == pytest.approx(transformers_loss(run.output / "model", run), abs=1e-5)
+
+
+def test_prepare_fetches_all_that_the_run_then_needs_of_the_hub(new_run, source, monkeypatch, tmp_path):
+    hub, cache, online = source("BertForMaskedLM"), tmp_path / "fetched", [True]
+
+    def download(name, allow_patterns, **_):
+        cache.mkdir(exist_ok=True)
+        for file in (file for pattern in allow_patterns for file in hub.glob(pattern) if online):
+            shutil.copy(file, cache)
+        return str(cache)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    run = new_run(**{"model.init_from": "someone/model", "data.tokenizer": None})
+    assert main(run.arguments("prepare")) == 0
+    online.clear()
+    assert run.finish().checkpoints()[-1] == 6
