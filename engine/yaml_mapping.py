@@ -17,8 +17,8 @@ MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
 MAX_DEPTH = 16
 
-# A config copied from a web page has no-break spaces.
-_PASTED_BLANKS = re.compile(r"^[ \xa0]+|(?<=:)[ \xa0]+")
+# No parser takes the no-break spaces of a config from a web page for blanks, or a tab on a line of its own.
+_PASTED_BLANKS = re.compile(r"(?<![ \t\xa0])[ \t\xa0]+(?![^\r\n])|(?<![^\r\n:])[ \xa0]+")
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
 
@@ -44,52 +44,49 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def parse(text: str, source: str) -> Any:
-    # Blanks after a value mean nothing, but PyYAML refuses a tab there.
-    lines = [_PASTED_BLANKS.sub(lambda blanks: " " * len(blanks[0]), line.rstrip()) for line in text.splitlines()]
-    if text.lstrip().startswith("{"):
-        lines = [line.expandtabs() for line in lines]  # JSON may be indented with tabs.
+    text = _PASTED_BLANKS.sub(lambda blanks: " " * len(blanks[0]), text)
     try:
-        return _Composer("\n".join(lines), source).plain_document()
+        return _Values(source).of(text)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line if error.problem_mark else 0
+        line, column = (error.problem_mark.line, error.problem_mark.column) if error.problem_mark else (0, 0)
         problem = ", ".join(filter(None, [error.context, error.problem]))
-        if "'\\t'" in problem:
+        if "".join(text.split("\n")[line : line + 1])[column : column + 1] == "\t":
             problem = "YAML does not allow a tab here; use spaces"
+        elif "nesting" in problem:
+            raise _Values(source).too_large() from None
         elif "alias" in problem:
             problem += "; put a value that starts with * in quotes"
         elif error.context_mark and error.context_mark.line != line:
             problem += f" (from line {error.context_mark.line + 1} on)"
         raise UserError(f"{source}, line {line + 1}: {problem}") from None
     except yaml.reader.ReaderError as error:
-        line = "\n".join(lines).count("\n", 0, error.position) + 1
+        line = text.encode().count(b"\n", 0, error.position) + 1
         raise UserError(f"{source}, line {line}: a config cannot hold the character U+{error.character:04X}") from None
+    except UnicodeEncodeError:
+        raise UserError(f"{source} is not UTF-8") from None
 
 
-class _Composer(yaml.SafeLoader):
+class _Values:
     """Turns YAML's nodes into plain values, within limits that no real config comes near."""
 
-    def __init__(self, text: str, source: str) -> None:
-        super().__init__(text)
+    def __init__(self, source: str) -> None:
         self._source = source
         self._values = 0
 
-    def plain_document(self) -> Any:
-        try:
-            root = self.get_single_node()
-        except RecursionError:
-            raise self._too_large() from None
+    def of(self, text: str) -> Any:
+        """Through libyaml, which takes a tab wherever YAML and JSON allow one."""
+        depth = 0
+        for event in yaml.parse(text, yaml.CSafeLoader):  # Composing recurses in C, and older versions have no limit.
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise self.too_large()
+        root = yaml.compose(text, yaml.CSafeLoader)
         return None if root is None else self._plain(root, "", 0)
-
-    def fetch_flow_collection_start(self, TokenClass: Any) -> None:
-        # The scanner takes quadratic time over open brackets.
-        if self.flow_level > MAX_DEPTH:
-            raise self._too_large()
-        super().fetch_flow_collection_start(TokenClass)
 
     def _plain(self, node: yaml.Node, key: str, depth: int) -> Any:
         self._values += 1
         if self._values > MAX_VALUES or depth > MAX_DEPTH:
-            raise self._too_large()
+            raise self.too_large()
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, key, depth + 1)
         if isinstance(node, yaml.SequenceNode):
@@ -119,7 +116,7 @@ class _Composer(yaml.SafeLoader):
                 inherited = merged | inherited
         return inherited | own
 
-    def _too_large(self) -> UserError:
+    def too_large(self) -> UserError:
         return UserError(
             f"{self._source} expands to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels; "
             "look for aliases (*name) that repeat each other"
