@@ -9,6 +9,7 @@ import numpy as np
 from engine.data import first_format, summary
 from engine.data.cache import Cache
 from engine.data.config import DataConfig
+from engine.data.files.finding import UNTAGGED
 from engine.data.fingerprints import VERSION, Fingerprints, digest
 from engine.data.inputs import Inputs, find_inputs
 from engine.data.store import TokenStore
@@ -53,14 +54,18 @@ def prepare_corpus(
     """
 
     def say(*lines: str) -> None:
-        for line in lines if report else ():
-            report(printable(line))  # type: ignore[misc]
+        if report:
+            for line in lines:
+                report(printable(line))
 
     folder = config.cache or output / "cache"
     version = resuming.version if resuming else VERSION
     try:
-        inputs = (first_format.find_inputs if version == 1 else find_inputs)(config, [folder, output])
+        outside = [folder, output]
+        inputs = first_format.find_inputs(config, outside) if version == 1 else find_inputs(config, outside, UNTAGGED)
         say(*summary.describe_inputs(inputs))
+        source = config.tokenizer or default_tokenizer
+        given = load_tokenizer(source) if source and version != 1 else None  # A fault in it shows before any long work.
         cache = Cache(folder, inputs, say, show_progress)
         train_text, valid_text = inputs.digests(folder)
         grouping = [len(source.parts) for source in inputs.train]
@@ -71,8 +76,7 @@ def prepare_corpus(
             tokenizer, fingerprint = _first_tokenizer(config.tokenizer, default_tokenizer, output)
             name = digest(version, text, fingerprint)
         else:
-            source = config.tokenizer or default_tokenizer
-            tokenizer = load_tokenizer(source) if source else cache.trained_tokenizer(train_text, config)
+            tokenizer = given or cache.trained_tokenizer(train_text, config)
             fingerprint = tokenizer.fingerprint
             name = digest(version, train_text, valid_text, grouping, fingerprint)
         if resuming and resuming.tokenizer != fingerprint:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from engine.data.config import DataConfig
 from engine.data.files import Layout, Part, Source, find_source
-from engine.data.files.finding import ANY_TEXT, BY_SUFFIX, real
+from engine.data.files.finding import ANY_TEXT, BY_SUFFIX, Rules, real
 from engine.data.files.sources import unseen
 from engine.data.fingerprints import digest, digest_parts
 from engine.errors import UserError
@@ -28,15 +28,14 @@ class Inputs:
         return train, valid
 
 
-def find_inputs(config: DataConfig, outside: list[Path]) -> Inputs:
-    rules = ANY_TEXT if config.documents == "files" else BY_SUFFIX
+def find_inputs(config: DataConfig, outside: list[Path], rules: Rules = BY_SUFFIX) -> Inputs:
+    rules = ANY_TEXT if config.documents == "files" else rules
     named = [find_source(config.valid, "data.valid", "validation", outside, rules)] if config.valid else []
     train = [find_source(entry, "data.train", "train", outside, rules) for entry in config.train]
     own_validation = [part for source in train for part in source.validation]
     passed_over = [name for source in train + named for name in source.passed_over]
     seen: set[object] = set()
-    if named:
-        valid = unseen(named[0].parts, seen)
+    valid = unseen(named[0].parts, seen) if named else []
     for source in train:
         source.parts = unseen(source.parts, seen)
     if named:

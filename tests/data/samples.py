@@ -1,5 +1,6 @@
 """Made-up text and small tokenizers for the tests of the data path."""
 
+import json
 import random
 from itertools import pairwise
 
@@ -63,3 +64,35 @@ def _sentencepiece():
 
 
 TRAINERS = {"wordpiece": _wordpiece, "byte_level": _byte_level, "sentencepiece": _sentencepiece}
+
+
+SCRIPTS = {
+    "Latin": "Crème brûlée à São Paulo, İstanbul'da ığüş; Việt Nam có nhiều phở, cafe\u0301. I do not.",
+    "Cyrillic": "Мой брат и мои сёстры живут в Йошкар-Оле, її ґанок.",
+    "Greek": "Η γλώσσα είναι ωραία, ΟΔΥΣΣΕΥΣ ᾠδή.",  # noqa: RUF001
+    "Thai": "ป่าและป้าไปตลาดน้ำภาษาไทยไม่มีช่องว่างระหว่างคำเลยแม้แต่น้อยในประโยคนี้",
+    "Devanagari": "हिन्दी में क़िताबें पढ़ना अच्छा है।",
+    "Tamil": "தமிழ் ஒரு பழமையான மொழி",
+    "Arabic": "مَرْحَبًا بِالْعَالَم، می\u200cخواهم",  # noqa: RUF001
+    "Hebrew": "שָׁלוֹם עוֹלָם",
+    "Japanese": "東京でパンとがっこうへ行きます。中文没有空格",
+    "Korean": "한국어는 아름다운 언어입니다",
+    "Signs": "👩\u200d👩\u200d👧 ❤\ufe0f ½ ＡＢ x² ## a##b \ufffd soft\xadhyphen",  # noqa: RUF001
+}
+
+
+def mixed(documents, seed, extras=()):
+    """Texts of stretches of every script, between blanks of several kinds or none."""
+    rng = random.Random(seed)
+
+    def stretch():
+        text = rng.choice([*SCRIPTS.values(), *extras])
+        start = 0 if text in extras else rng.randrange(len(text))
+        return text[start : start + rng.randint(6, 40)] + rng.choice([" ", " ", " ", "", "\n", "  ", "\t", "\xa0"])
+
+    return [f"{n} {''.join(stretch() for _ in range(rng.randint(1, 12)))}." for n in range(documents)]
+
+
+def write_records(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path

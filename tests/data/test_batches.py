@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from engine.data.batches.batch import IGNORED
-from engine.data.batches.prefetching import prefetch
 from engine.data.batches.randomness import permute, seed_key
 from engine.data.batches.steps import Batches, validation_batches
 from engine.data.config import DataConfig
 from engine.data.store.tokens import FORMAT_VERSION, TokenStore
 from engine.data.tokenizers.tokenizer import load_tokenizer
+from engine.training.steps import made_ahead
 from tests.data.samples import WORDS, prose, stored_ids, write
 
 RECIPES = [{}, {"whole_word_mask": True}, {"next_sentence": True}, {"whole_word_mask": True, "next_sentence": True}]
@@ -207,6 +207,17 @@ def test_pairs_are_cut_at_sentences_and_half_go_on_in_another_document(make, any
     assert np.mean(after_stop) > 0.9
 
 
+def test_the_mask_ratio_falls_with_the_step_and_validation_has_its_own(make):
+    corpus, _ = make()
+    config = DataConfig(train="unused", seq_length=64, mask_ratio=0.4, final_mask_ratio=0.1, valid_mask_ratio=0.25)
+    batches = Batches(corpus.train, corpus.tokenizer, config, batch_size=64, seed=0, total_steps=100)
+    made = [*map(batches.batch, (0, 50, 100, 200)), validation_batches(corpus.train, corpus.tokenizer, config).batch(0)]
+    ordinary = [sum(len(piece.original) - 2 for piece in pieces(batch)) for batch in made]
+    ratios = [batch.masked_tokens / count for batch, count in zip(made, ordinary, strict=True)]
+    assert ratios == pytest.approx([0.4, 0.25, 0.1, 0.1, 0.25], abs=0.01)
+    assert len({batch.shape for batch in made[:4]}) == 1
+
+
 def test_validation_is_one_fixed_bounded_pass(make, monkeypatch):
     corpus, _ = make()
     config = DataConfig(train="unused", seq_length=64)
@@ -245,7 +256,7 @@ def test_prefetched_batches_reach_fixed_addresses_on_the_device_in_order(make, d
     threads = threading.active_count()
     static, seen = batches.batch(99, range(8)).to(device).clone(), []
     address = static.input_ids.data_ptr()
-    with prefetch(batches, ((step, range(8)) for step in count()), pin=device.type == "cuda") as ready:
+    with made_ahead(batches.batch, ((step, range(8)) for step in count()), device) as ready:
         for batch in islice(ready, 40):
             assert batch.buffer.is_pinned() == (device.type == "cuda")
             seen.append(static.copy_(batch).clone())

@@ -5,8 +5,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -21,6 +23,10 @@ from tests.data.samples import prose, stored_ids, stored_texts, write
 @pytest.fixture
 def text(tmp_path):
     return write(tmp_path / "text" / "a.txt", prose(100))
+
+
+def zero_out(path):
+    path.write_bytes(bytes(path.stat().st_size))
 
 
 def tokenized(prepare, *args, **settings):
@@ -72,6 +78,39 @@ def test_a_resumed_run_accepts_moved_text_a_moved_tokenizer_and_a_lost_cache(pre
 def test_a_damaged_store_is_made_again(prepare, text, tmp_path, name):
     prepare(text)
     os.truncate(next(tmp_path.glob(f"run/cache/tokens-*/train/{name}")), 10)
+    assert stored_texts(prepare(text)) == prose(100)
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("name", ["train/tokens.bin", "train/offsets.bin", "valid/counts.bin", "train/store.json"])
+def test_changed_bytes_in_a_store_are_found(prepare, text, tmp_path, monkeypatch, name, large):
+    monkeypatch.setattr("engine.data.store.tokens.ALWAYS_CHECKED_BYTES", 0 if large else 1 << 30)
+    prepare(text)
+    path = next(tmp_path.glob(f"run/cache/tokens-*/{name}"))
+    content, status = path.read_bytes(), path.stat()
+    swapped = content[:8] + content[16:24] + content[8:16] + content[24:]
+    time.sleep(0.02)  # One tick of the file system's clock.
+    path.write_bytes(content.replace(b'"short_document": ', b'"short_document": 1') if "json" in name else swapped)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert tokenized(prepare, text) and path.read_bytes() == content
+
+
+def test_a_large_store_that_was_not_touched_is_not_read_through(prepare, text, monkeypatch):
+    monkeypatch.setattr("engine.data.store.tokens.ALWAYS_CHECKED_BYTES", 0)
+    prepare(text)
+    monkeypatch.setattr("engine.data.store.tokens.checksum", lambda path: pytest.fail(f"{path} was read"))
+    assert not tokenized(prepare, text)
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "documents.bin"])
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 64), zero_out])
+def test_tokenizing_starts_again_where_its_partial_files_are_damaged(
+    prepare, text, tmp_path, monkeypatch, name, damage
+):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(split, "write_stores", Mock(side_effect=KeyboardInterrupt))
+        prepare(text)
+    damage(next(tmp_path.glob(f"run/cache/tokens-*/spool/train/{name}")))
     assert stored_texts(prepare(text)) == prose(100)
 
 
@@ -198,6 +237,9 @@ def test_the_frequency_loss_is_that_of_guessing_by_training_counts(prepare, text
     total = corpus.train.tokens + corpus.tokenizer.vocab_size - 5
     losses = [-math.log((counts[token] + 1) / total) for ids in stored_ids(corpus.valid) for token in ids]
     assert corpus.frequency_loss() == pytest.approx(np.mean(losses))
+    chances = np.exp(corpus.log_frequencies())
+    assert chances.sum() == pytest.approx(1) and chances[corpus.tokenizer.special.cls] == chances.min()
+    assert all(chances[token] == pytest.approx((count + 1) / (total + 5)) for token, count in counts.items())
 
 
 def test_pythons_help_topics_are_a_corpus_without_repeats(prepare):

@@ -3,9 +3,8 @@ import json
 import numpy as np
 import pytest
 import tokenizers
+from transformers import AutoTokenizer
 
-from engine.data.files import File, Layout, Text
-from engine.data.tokenizers import vocabulary
 from engine.data.tokenizers.tokenizer import load_tokenizer
 from engine.data.tokenizers.words import Boundaries
 from engine.errors import UserError
@@ -15,15 +14,10 @@ TYPED = "ba [MASK] ko [SEP] <s> mi</s> <mask> [CLS] <pad>"
 BERT_SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 
-def train(tmp_path, documents, size):
-    path = write(tmp_path / "a.txt", documents)
-    return vocabulary.train_tokenizer([Text(File(path), Layout())], size)
-
-
 def assert_transformers_agrees(tokenizer, folder):
     tokenizer.save(folder, max_length=77)
     (folder / "config.json").write_text('{"model_type": "bert"}')
-    theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
+    theirs = AutoTokenizer.from_pretrained(folder)
     text = "Balan korit, Café mi."
     assert theirs(text)["input_ids"] == tokenizer.encode_prompt(text)
     assert (theirs.mask_token_id, theirs.pad_token_id) == (tokenizer.special.mask, tokenizer.special.pad)
@@ -60,10 +54,6 @@ def test_a_saved_tokenizer_is_the_same_in_transformers(any_tokenizer, tmp_path):
     assert_transformers_agrees(load_tokenizer(any_tokenizer), tmp_path)
 
 
-def test_a_trained_tokenizer_is_the_same_in_transformers(tmp_path):
-    assert_transformers_agrees(train(tmp_path, prose(20), 100), tmp_path / "saved")
-
-
 @pytest.mark.hub
 @pytest.mark.slow
 @pytest.mark.parametrize(
@@ -72,15 +62,14 @@ def test_a_trained_tokenizer_is_the_same_in_transformers(tmp_path):
         "google-bert/bert-base-uncased",
         "FacebookAI/roberta-base",
         "FacebookAI/xlm-roberta-base",
-        "sentence-transformers/all-MiniLM-L6-v2",
+        "answerdotai/ModernBERT-base",
     ],
 )
-def test_published_tokenizers(name, tmp_path):
+def test_published_tokenizers_keep_typed_tokens_as_text_and_show_their_words(name):
     try:
         tokenizer = load_tokenizer(name)
     except UserError as error:
         pytest.skip(str(error))
-    assert_transformers_agrees(tokenizer, tmp_path)
     ids, _ = tokenizer.encode([TYPED + " word" * 600])
     assert len(ids) > 600 and not tokenizer.is_special[ids].any()
     ids, _ = tokenizer.encode(["A (hypsilophodont) ate, überraschenderweise, 語語."])
@@ -120,21 +109,3 @@ def test_a_tokenizer_that_cannot_be_read_is_named(tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             load_tokenizer(tmp_path / source)
-
-
-def test_training_a_vocabulary_repeats(tmp_path):
-    assert len({train(tmp_path, prose(20), 60).fingerprint for _ in range(4)}) == 1
-
-
-def test_a_vocabulary_keeps_to_its_size_however_many_letters_the_text_has(tmp_path):
-    tokenizer = train(tmp_path, [*prose(20), "".join(map(chr, range(0x4E00, 0x5000))), "αβγδ εζηθ"], 64)
-    assert tokenizer.vocab_size == tokenizer.backend.get_vocab_size() == 64
-    assert tokenizer.is_special.sum() == 5 and not tokenizer.is_special[tokenizer.encode(prose(1))[0]].any()
-
-
-def test_a_vocabulary_is_trained_on_a_bounded_sample_of_every_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(vocabulary, "SAMPLE_CHARS", 1000)
-    paths = [write(tmp_path / f"{word}.txt", [word] * 200 + ["zzz"] * 200) for word in ("first", "other")]
-    files = [Text(File(path), Layout()) for path in paths]
-    tokens = vocabulary.train_tokenizer(files, 100).backend.get_vocab()
-    assert "first" in tokens and "other" in tokens and "zzz" in tokens

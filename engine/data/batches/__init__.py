@@ -1,7 +1,6 @@
 """Rows, masks, pairs and packing."""
 
 from engine.data.batches.batch import IGNORED, Batch, Shape
-from engine.data.batches.prefetching import prefetch
 from engine.data.batches.steps import Batches, validation_batches
 
-__all__ = ["IGNORED", "Batch", "Batches", "Shape", "prefetch", "validation_batches"]
+__all__ = ["IGNORED", "Batch", "Batches", "Shape", "validation_batches"]

@@ -36,7 +36,7 @@ class Rules(NamedTuple):
 
 def _has_corpus_suffix(path: Path) -> bool:
     suffix = content_suffix(path)
-    return suffix in PLAIN_SUFFIXES or suffix in TABLE_SUFFIXES or suffix in _TAGGED_SUFFIXES or suffix[1:].isdigit()
+    return suffix in PLAIN_SUFFIXES or suffix in TABLE_SUFFIXES or suffix[1:].isdigit()
 
 
 def _holds_text(path: Path) -> bool:
@@ -49,7 +49,8 @@ def _holds_text(path: Path) -> bool:
         return _has_corpus_suffix(path)  # Such a file is meant to be read, which will say what is wrong with it.
 
 
-BY_SUFFIX, ANY_TEXT = Rules(_has_corpus_suffix), Rules(_holds_text)
+UNTAGGED, ANY_TEXT = Rules(_has_corpus_suffix), Rules(_holds_text)
+BY_SUFFIX = Rules(lambda path: _has_corpus_suffix(path) or content_suffix(path) in _TAGGED_SUFFIXES)
 
 
 def pydoc_path() -> Path | None:

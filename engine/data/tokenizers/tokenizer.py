@@ -98,7 +98,10 @@ class Tokenizer:
         return self.transformers.decode(list(ids), clean_up_tokenization_spaces=False).strip()
 
     def save(self, folder: Path, max_length: int | None = None) -> None:
-        """Writes the files from which `AutoTokenizer` and `load_tokenizer` get these very ids."""
+        """Writes the files from which `AutoTokenizer` and `load_tokenizer` get these very ids.
+
+        A model's config.json has a say in how they are read, so it should be there first.
+        """
         self._lift_limits()
         if max_length is not None:
             self.transformers.model_max_length = max_length
@@ -107,21 +110,27 @@ class Tokenizer:
             self.transformers.save_pretrained(folder)
         except Exception as error:  # The Rust part reports a full disk as a bare Exception.
             raise error if isinstance(error, OSError) else OSError(str(error)) from None
-        self.pin(folder)
+        if type(self.transformers).__name__ == "TokenizersBackend" or not self._is_in(folder):
+            self._pin(folder)
 
-    def pin(self, folder: Path) -> None:
-        """A class of transformers rebuilds a tokenizer by its own rules. Where those are not its, the class goes."""
-        if not self._rules:
-            return
-        path = folder / "tokenizer_config.json"
+    def _is_in(self, folder: Path) -> bool:
+        try:
+            return load_tokenizer(folder, masked_lm=False).fingerprint == self.fingerprint
+        except UserError:
+            return False
+
+    def _pin(self, folder: Path) -> None:
+        """transformers rebuilds a tokenizer by the rules of its class, or of its model's. This forbids other rules."""
+        path, name = folder / "tokenizer_config.json", type(self.transformers).__name__
         settings = json.loads(path.read_bytes())
-        plain = (
-            type(self.transformers).__name__ == "TokenizersBackend" and settings["tokenizer_class"] != "BertTokenizer"
-        )
-        if plain or Tokenizer(read_tokenizer(str(folder)), self.name, False).fingerprint != self.fingerprint:
+        if self._rules:
             typed = ["token_type_ids"] * any(self.backend.encode("a", "b").type_ids)
             settings.setdefault("model_input_names", ["input_ids", *typed, "attention_mask"])
-            path.write_text(json.dumps(settings | {"tokenizer_class": _PLAIN_CLASS}, indent=2) + "\n", encoding="utf-8")
+            settings["tokenizer_class"] = _PLAIN_CLASS
+        else:  # Beside a ModernBERT, only an auto_map makes it heed the class. It needs no trust for one of its own.
+            settings["auto_map"] = {"AutoTokenizer": [f"tokenization.{name}", None]}
+            (folder / "tokenization.py").write_text(f"from transformers import {name}\n")
+        path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
     @cached_property
     def _rules(self) -> str | None:

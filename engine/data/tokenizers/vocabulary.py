@@ -1,5 +1,6 @@
 """Trains a vocabulary that has a token for each character of a corpus, on a bounded sample of it."""
 
+import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -18,7 +19,6 @@ _SPECIAL = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "s
 _SPECIAL |= {"mask_token": "[MASK]"}
 _STRAY = 2_000_000  # A letter that is rarer than one in so many does not take the place of a word.
 _BLOCK_CHARS = 1 << 20
-_GOLDEN = (5**0.5 - 1) / 2
 
 # WordPiece takes quadratic time over a word, and scripts without spaces have words of any length.
 _LONG_RUN = r"[^\s\p{P}]{32}\p{M}{0,8}"
@@ -130,10 +130,10 @@ def _count_characters(chunks: Iterable[str]) -> Counter[str]:
 
 
 def _sample(chunks: Iterable[str], total: int) -> Iterator[str]:
-    """Evenly from the start to the end, in steps that fall in with no period of the text."""
-    share, left = SAMPLE_CHARS / max(total, 1), SAMPLE_CHARS
-    for number, chunk in enumerate(chunks):
-        if number * _GOLDEN % 1 < share:
-            yield chunk[:left]
-            if (left := left - len(chunk)) <= 0:
-                return
+    """Evenly from the start to the end. A little chance keeps it from falling in with a period of the text."""
+    chance, seen, taken = random.Random(0), 0, 0
+    for chunk in chunks:
+        seen += len(chunk)
+        if total <= SAMPLE_CHARS or taken + chance.random() * len(chunk) < seen * SAMPLE_CHARS / total:
+            yield chunk[: SAMPLE_CHARS - taken]
+            taken = min(taken + len(chunk), SAMPLE_CHARS)

@@ -76,9 +76,9 @@ class MaskedLM(Task[Config]):
                 "in bert-engine's own layout, which model.init_from and fill-mask read"
             )
         with folder.new_template() as template:
-            corpus.tokenizer.save(template, model.config.max_length)
             settings = hf_config.to_json(model.config, source.settings if source else {})
             (template / CONFIG_FILE).write_text(json.dumps(settings, indent=2) + "\n")
+            corpus.tokenizer.save(template, model.config.max_length)
             export.carry(template, carried)
             if source:
                 export.copy_sentence_transformers_files(source.folder, template)
