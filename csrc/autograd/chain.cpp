@@ -1,12 +1,10 @@
 #include "autograd/chain.h"
 
-#include "autograd/first_order.h"
+#include "autograd/function.h"
 
 namespace engine::ops {
 namespace {
 
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
 using Input = std::optional<Tensor>;
 
 constexpr int kInputs = 6, kFirstParameter = 2;
@@ -31,12 +29,11 @@ Chain in_compute_type(Chain chain, std::optional<at::ScalarType> autocast, const
   return chain;
 }
 
-// What backward needs besides tensors.
-struct Call : torch::CustomClassHolder {
+struct Call {
   std::optional<Activation> activation;
   std::array<bool, kInputs> present;
   bool fp32_parameters = false;
-  std::function<ChainParameters()> destinations;
+  Destinations destinations;
 };
 
 struct FusedChain : torch::autograd::Function<FusedChain> {
@@ -52,20 +49,18 @@ struct FusedChain : torch::autograd::Function<FusedChain> {
     const bool reads_x = chain.up.defined() || needs_gradient(given.first_weight);
     context->save_for_backward({reads_x ? chain.x : Tensor(), chain.up, chain.first_weight, chain.second_weight,
                                 saved.kept, needs_gradient(given.second_weight) ? saved.activated : Tensor()});
-    auto call = c10::make_intrusive<Call>();
-    call->activation = chain.activation;
-    call->destinations = std::move(loans.destinations);
+    Call call{chain.activation, {}, false, std::move(loans.destinations)};
     for (int i = 0; i < kInputs; ++i) {
-      call->present[i] = inputs[i]->defined();
-      call->fp32_parameters |= i >= kFirstParameter && call->present[i] && inputs[i]->scalar_type() == at::kFloat;
+      call.present[i] = inputs[i]->defined();
+      call.fp32_parameters |= i >= kFirstParameter && call.present[i] && inputs[i]->scalar_type() == at::kFloat;
     }
-    context->saved_data["call"] = at::IValue::make_capsule(std::move(call));
+    Kept<Call>::put(context, std::move(call));
     return output;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& d_output) {
-    const Call& call = static_cast<const Call&>(*context->saved_data["call"].toCapsule());
-    const ChainParameters destinations = call.destinations ? call.destinations() : ChainParameters{};
+    const Call& call = Kept<Call>::in(context);
+    const OptionalTensors destinations = call.destinations ? call.destinations() : OptionalTensors(kInputs);
     ChainInputs<Request> requests;
     for (int i = 0, edge = 0; i < kInputs; ++i) {
       Request& request = *each(requests)[i];
@@ -89,9 +84,8 @@ struct FusedChain : torch::autograd::Function<FusedChain> {
 Tensor differentiable_chain(Chain chain, std::optional<at::ScalarType> autocast, ChainLoans loans) {
   chain.keep = Keep::nothing;
   if (!at::GradMode::is_enabled()) return chain_forward(in_compute_type(chain, autocast, loans.copies)).output;
-  const auto input = [](const Tensor& tensor) { return tensor.defined() ? Input(tensor) : std::nullopt; };
-  return FusedChain::apply(input(chain.x), input(chain.up), input(chain.first_weight), input(chain.first_bias),
-                           input(chain.second_weight), input(chain.second_bias), chain, autocast, loans);
+  return FusedChain::apply(present(chain.x), present(chain.up), present(chain.first_weight), present(chain.first_bias),
+                           present(chain.second_weight), present(chain.second_bias), chain, autocast, loans);
 }
 
 }  // namespace engine::ops

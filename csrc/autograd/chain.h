@@ -1,9 +1,9 @@
-// A chain under autograd. It is in C++ because small calls wait for the host, where they compete with torch's own.
+// A chain under autograd.
 #pragma once
 
 #include <array>
-#include <functional>
 
+#include "autograd/call.h"
 #include "ops/chain.h"
 
 namespace engine::ops {
@@ -13,8 +13,8 @@ using ChainParameters = std::array<std::optional<Tensor>, 4>;
 
 // What an Engine lends.
 struct ChainLoans {
-  ChainParameters copies;                         // read in place of the parameters, where there are any
-  std::function<ChainParameters()> destinations;  // asked at each backward where to add gradients; may be empty
+  ChainParameters copies;  // read in place of the parameters, where there are any
+  Destinations destinations;
 };
 
 // The chain's output, recorded where a gradient may be wanted; `chain.keep` follows from that. Operands are cast to

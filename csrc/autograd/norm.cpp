@@ -1,50 +1,82 @@
 #include "autograd/norm.h"
 
-#include <c10/core/DeviceGuard.h>
-
+#include "autograd/function.h"
 #include "ops/norm.h"
 #include "support/dropout.h"
-#include "torch_private.h"
 
 namespace engine::ops {
 namespace {
 
-struct Input {
-  explicit Input(const Tensor& x) : on_device(x.device()), context{x.device()} {
-    check_device(x.device());
-    check_plain(x, "the input");
-    TORCH_CHECK_VALUE(x.dim() > 0 && x.size(-1) > 0, "the input must be [..., columns]; got ", x.sizes());
-    matrix = dense(x).view({-1, x.size(-1)});
+Tensor rows_of(const Tensor& x) {
+  TORCH_CHECK_VALUE(x.dim() > 0 && x.size(-1) > 0, "the input must be [..., columns]; got ", x.sizes());
+  return dense(x).view({-1, x.size(-1)});
+}
+
+// It is its own gradient.
+struct Drop : torch::autograd::Function<Drop> {
+  static Tensor forward(AutogradContext* context, const Tensor& x, double rate, const Tensor& key) {
+    context->save_for_backward({key});
+    Kept<double>::put(context, rate);
+    const Entered call(x);
+    const Dropout dropout = dropout_at(DropoutSite::embedding, rate, key, x.device());
+    return dropout_add_norm(rows_of(x), {}, {}, dropout, true, call).sum.view(x.sizes());
   }
 
-  const c10::DeviceGuard on_device;
-  const Opaque opaque;
-  const Context context;
-  Tensor matrix;
+  static variable_list backward(AutogradContext* context, const variable_list& d_output) {
+    return {apply(d_output[0], Kept<double>::in(context), context->get_saved_variables()[0]), {}, {}};
+  }
+};
+
+struct Normalize : torch::autograd::Function<Normalize> {
+  struct State {
+    double epsilon;
+    bool centered;
+    at::ScalarType type;
+    Destinations destinations;
+
+    Norm norm(const Tensor& scale, const Tensor& shift) const {
+      return {dense(scale), dense(shift), epsilon, centered};
+    }
+  };
+
+  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& scale,
+                        const std::optional<Tensor>& given_shift, State& state) {
+    const Entered call(x);
+    const Tensor shift = given_shift.value_or(Tensor());
+    const Normed normed = layer_norm(rows_of(x), state.norm(scale, shift), state.type, call);
+    context->save_for_backward({x, scale, shift, normed.statistics});
+    Kept<State>::put(context, std::move(state));
+    return normed.output.view(x.sizes());
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& d_output) {
+    const State& state = Kept<State>::in(context);
+    const variable_list saved = context->get_saved_variables();
+    const Tensor &x = saved[0], &scale = saved[1], &shift = saved[2];
+    const GradientPlaces places(state.destinations);
+    variable_list results(4);
+    {
+      const Entered call(x);
+      NormGradients gradients{{}, {}, {}, false};
+      if (context->needs_input_grad(1)) gradients.scale = places.of(0, scale, results[1]);
+      if (shift.defined() && context->needs_input_grad(2)) gradients.shift = places.of(1, shift, results[2]);
+      results[0] = dropout_add_norm_gradient(rows_of(d_output[0]), {}, {rows_of(x), {}, dense(saved[3])},
+                                             state.norm(scale, shift), {}, gradients, call)
+                       .d_residual.view(x.sizes());
+    }
+    FirstOrderOnly::mark(results, saved, d_output[0]);
+    return results;
+  }
 };
 
 }  // namespace
 
-Tensor standalone_dropout(const Tensor& x, double rate, const Tensor& key) {
-  const Input in(x);
-  const Dropout dropout = dropout_at(DropoutSite::embedding, rate, key, x.device());
-  return dropout_add_norm(in.matrix, {}, {}, dropout, true, in.context).sum.view(x.sizes());
-}
+Tensor differentiable_dropout(const Tensor& x, double rate, const Tensor& key) { return Drop::apply(x, rate, key); }
 
-std::tuple<Tensor, Tensor> standalone_norm(const Tensor& x, const Tensor& scale, const Tensor& shift, double epsilon) {
-  const Input in(x);
-  const Normed normed = layer_norm(in.matrix, {dense(scale), dense(shift), epsilon}, in.context);
-  return {normed.output.view(x.sizes()), normed.statistics};
-}
-
-Tensor standalone_norm_gradient(const Tensor& d_output, const Tensor& x, const Tensor& statistics, const Tensor& scale,
-                                const Tensor& shift, const std::optional<Tensor>& d_scale,
-                                const std::optional<Tensor>& d_shift) {
-  const Input in(x);
-  const NormGradients gradients{{d_scale.value_or(Tensor()), true}, {d_shift.value_or(Tensor()), true}, {}};
-  return dropout_add_norm_gradient(dense(d_output).view(in.matrix.sizes()), {}, {in.matrix, {}, dense(statistics)},
-                                   {dense(scale), dense(shift)}, {}, gradients, in.context)
-      .d_residual.view(x.sizes());
+Tensor differentiable_norm(const Tensor& x, const Tensor& scale, const std::optional<Tensor>& shift, double epsilon,
+                           bool centered, at::ScalarType type, Destinations destinations) {
+  Normalize::State state{epsilon, centered, type, std::move(destinations)};
+  return Normalize::apply(x, scale, shift, state);
 }
 
 }  // namespace engine::ops

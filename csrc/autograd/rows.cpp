@@ -1,27 +1,21 @@
 #include "autograd/rows.h"
 
-#include <c10/core/DeviceGuard.h>
-#include <torch/csrc/autograd/custom_function.h>
-
+#include "autograd/function.h"
 #include "kernels/rows.h"
-#include "torch_private.h"
 
 namespace engine::ops {
 namespace {
 
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
-
 // Each direction is the gradient of the other.
 struct MoveRows : torch::autograd::Function<MoveRows> {
+  using Input = std::pair<at::DimVector, at::ScalarType>;
+
   static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& positions, at::IntArrayRef shape,
                         at::ScalarType type) {
     context->save_for_backward({positions});
-    context->saved_data["shape"] = input.sizes();
-    context->saved_data["type"] = input.scalar_type();
-    const Opaque opaque;
-    const c10::DeviceGuard on_device(input.device());
-    const Tensor from = dense(input), places = dense(positions), output = Context{input.device()}.take(shape, type);
+    const Entered call(input);
+    Kept<Input>::put(context, {at::DimVector(input.sizes()), input.scalar_type()});
+    const Tensor from = dense(input), places = dense(positions), output = call.take(shape, type);
     if (output.numel() == 0) return output;
     const int64_t columns = shape.back();
     launch(kernels::MoveRows{values(from), destination({output}), from.numel() / columns, output.numel() / columns,
@@ -31,15 +25,12 @@ struct MoveRows : torch::autograd::Function<MoveRows> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& d_output) {
-    const at::DimVector shape = context->saved_data["shape"].toDimVector();
-    const at::ScalarType type = context->saved_data["type"].toScalarType();
+    const auto& [shape, type] = Kept<Input>::in(context);
     return {apply(d_output[0], context->get_saved_variables()[0], at::IntArrayRef(shape), type), {}, {}, {}};
   }
 };
 
 void check(const Tensor& input, const Tensor& positions, at::ScalarType type) {
-  check_device(input.device());
-  check_plain(input, "the input");
   for (const at::ScalarType one : {input.scalar_type(), type}) {
     TORCH_CHECK_TYPE(one == at::kFloat || one == at::kHalf || one == at::kBFloat16,
                      "hidden states must be fp32, fp16 or bf16; got ", name_of(one));

@@ -30,7 +30,7 @@ ops::Chain chain(const std::array<OptionalTensor, size>& in, Name activation, in
 
 inline at::Tensor differentiable(const Six<OptionalTensor>& inputs, Name activation,
                                  std::optional<at::ScalarType> autocast, const ops::ChainParameters& copies,
-                                 std::function<ops::ChainParameters()> destinations) {
+                                 ops::Destinations destinations) {
   return ops::differentiable_chain(chain(inputs, activation, 0), autocast, {copies, std::move(destinations)});
 }
 

@@ -5,7 +5,6 @@
 #include <pybind11/pybind11.h>
 
 #include "autograd/attention.h"
-#include "autograd/norm.h"
 #include "autograd/rows.h"
 #include "layer/autograd.h"
 #include "layer/registry.h"
@@ -77,7 +76,7 @@ inline void bind_layer(pybind11::module_& module) {
 
   module.def(
       "layer",
-      [](int64_t id, const Call& call, const std::vector<Tensor>& parameters, Destinations destinations) {
+      [](int64_t id, const Call& call, const std::vector<Tensor>& parameters, ops::Destinations destinations) {
         return differentiable_layer(registry.find(id), call, parameters, std::move(destinations));
       },
       WithoutGil());
@@ -113,9 +112,6 @@ inline void bind_layer(pybind11::module_& module) {
   module.def("draw_keys", &ops::draw_keys);
   module.def("packed_rows", &ops::packed_rows, WithoutGil());
   module.def("padded_rows", &ops::padded_rows, WithoutGil());
-  module.def("dropout", &ops::standalone_dropout, WithoutGil());
-  module.def("norm_forward", &ops::standalone_norm, WithoutGil());
-  module.def("norm_backward", &ops::standalone_norm_gradient, WithoutGil());
 }
 
 }  // namespace engine

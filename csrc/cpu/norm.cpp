@@ -35,9 +35,10 @@ class RowDropout {
   std::vector<uint32_t> words_;
 };
 
+// Zeros where there are none.
 Row as_floats(const Values& values, int64_t columns) {
-  if (!values.data) return {};
   Row buffer(columns);
+  if (!values.data) return buffer;
   const float* read = cpu::read(values, 0, columns, buffer.data());
   return Row(read, read + columns);
 }
@@ -59,6 +60,10 @@ float sum_of(int64_t columns, const Term& term) {
   return lanes[0];
 }
 
+void read_row(const Values& matrix, int64_t offset, int64_t columns, float* buffer, float* row) {
+  matrix.data ? std::copy_n(cpu::read(matrix, offset, columns, buffer), columns, row) : std::fill_n(row, columns, 0.f);
+}
+
 void round_to(Type type, int64_t columns, float* row) {
   cpu::dispatch(type, [&](auto tag) {
     for (int64_t c = 0; c < columns; ++c) row[c] = float(typename decltype(tag)::type(row[c]));
@@ -75,16 +80,16 @@ void NormForward::on_cpu() const {
     float* x = values.data();
     for (int64_t row = begin; row < end; ++row) {
       const int64_t offset = row * columns;
-      std::copy_n(cpu::read({input, type}, offset, columns, buffer.data()), columns, x);
+      read_row({input, type}, offset, columns, buffer.data(), x);
       mask.apply(row, x);
       if (residual) {
-        const float* r = cpu::read({residual, type}, offset, columns, buffer.data());
+        const float* r = cpu::read({residual, sum_type}, offset, columns, buffer.data());
         for (int64_t c = 0; c < columns; ++c) x[c] += r[c];
       }
-      if (sum) cpu::write({sum, type}, offset, columns, x);
+      if (sum) cpu::write({sum, sum_type}, offset, columns, x);
       if (!output) continue;
-      round_to(type, columns, x);  // the statistics are those of the sum that backward will read
-      const float mean = sum_of(columns, [=](int64_t c) { return x[c]; }) / columns;
+      round_to(sum_type, columns, x);  // the statistics are those of the sum that backward will read
+      const float mean = centered ? sum_of(columns, [=](int64_t c) { return x[c]; }) / columns : 0;
       const float variance = sum_of(columns, [=](int64_t c) { return (x[c] - mean) * (x[c] - mean); }) / columns;
       const float inverse_deviation = 1 / std::sqrt(variance + epsilon);
       for (int64_t c = 0; c < columns; ++c) x[c] = (x[c] - mean) * inverse_deviation * gamma[c] + beta[c];
@@ -101,15 +106,14 @@ void NormBackward::on_cpu() const {
   const float bound = std::sqrt(float(columns));
 
   cpu::for_each_part(rows, parts, [&](int64_t part, int64_t begin, int64_t end) {
-    Row gradient(round_up(columns, 32)), normalised(columns), buffer(columns);
+    Row gradient(round_up(columns, 32)), normalised(columns), buffer(columns), column_sums(kSums * columns);
     RowDropout mask(dropout, columns);
-    float *d = gradient.data(), *n = normalised.data(), *sums = partials + part * kSums * columns;
-    std::fill_n(sums, kSums * columns, 0.f);
+    float *d = gradient.data(), *n = normalised.data(), *totals = column_sums.data();
     for (int64_t row = begin; row < end; ++row) {
       const int64_t offset = row * columns;
-      std::copy_n(cpu::read({d_output, type}, offset, columns, buffer.data()), columns, d);
+      read_row({d_output, type}, offset, columns, buffer.data(), d);
       if (source) {
-        const float* s = cpu::read({source, type}, offset, columns, buffer.data());
+        const float* s = cpu::read({source, sum_type}, offset, columns, buffer.data());
         const RowStatistics of_row = statistics[row];
         if (inverted) {
           for (int64_t c = 0; c < columns; ++c) n[c] = bounded_inverse(s[c], beta[c], inverse_gamma[c], bound);
@@ -118,23 +122,24 @@ void NormBackward::on_cpu() const {
         }
 #pragma omp simd
         for (int64_t c = 0; c < columns; ++c) {
-          sums[kScale * columns + c] += d[c] * n[c];
-          sums[kShift * columns + c] += d[c];
+          totals[kScale * columns + c] += d[c] * n[c];
+          totals[kShift * columns + c] += d[c];
           d[c] *= gamma[c];
         }
-        const float mean = sum_of(columns, [=](int64_t c) { return d[c]; }) / columns;
+        const float mean = centered ? sum_of(columns, [=](int64_t c) { return d[c]; }) / columns : 0;
         const float slope = sum_of(columns, [=](int64_t c) { return d[c] * n[c]; }) / columns;
         for (int64_t c = 0; c < columns; ++c) d[c] = (d[c] - mean - n[c] * slope) * of_row.inverse_deviation;
       }
       if (d_bypass) {
-        const float* b = cpu::read({d_bypass, type}, offset, columns, buffer.data());
+        const float* b = cpu::read({d_bypass, sum_type}, offset, columns, buffer.data());
         for (int64_t c = 0; c < columns; ++c) d[c] += b[c];
       }
-      if (d_sum) cpu::write({d_sum, type}, offset, columns, d);
+      if (d_sum) cpu::write({d_sum, sum_type}, offset, columns, d);
       mask.apply(row, d);
       if (d_input) cpu::write({d_input, type}, offset, columns, d);
-      for (int64_t c = 0; c < columns; ++c) sums[kInput * columns + c] += d[c];
+      for (int64_t c = 0; c < columns; ++c) totals[kInput * columns + c] += d[c];
     }
+    std::copy_n(totals, sums * columns, partials + part * sums * columns);
   });
 }
 

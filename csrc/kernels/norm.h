@@ -10,13 +10,15 @@ struct alignas(8) RowStatistics {
 };
 
 struct NormForward {
-  Type type;
+  Type type;      // of the input and the output
+  Type sum_type;  // of the residual and the sum: `type` or fp32
   int64_t rows, columns;
-  const void* input;
+  const void* input;     // may be null
   const void* residual;  // may be null
   Dropout dropout;
-  Values scale, shift;  // of `type` or fp32; null for no norm
+  Values scale, shift;  // of `type` or fp32; null where there is none
   float epsilon;
+  bool centered;              // false leaves the mean in, as RMSNorm does
   void* sum;                  // the norm's input; may be null
   void* output;               // null for no norm
   RowStatistics* statistics;  // null for no norm
@@ -28,19 +30,22 @@ struct NormForward {
 struct NormBackward {
   enum Sum { kScale, kShift, kInput, kSums };  // the column sums: two parameters' gradients, and a bias's
 
-  Type type;
+  Type type;      // of d_output and d_input
+  Type sum_type;  // of the other matrices: `type` or fp32
   int64_t rows, columns;
-  const void* d_output;
-  const void* source;  // the norm's input, or its output if `inverted`; null for no norm
+  const void* d_output;  // null for no norm
+  const void* source;    // the norm's input, or its output if `inverted`; null for no norm
   bool inverted;
   const RowStatistics* statistics;
   Values scale, shift;
+  bool centered;
   const void* d_bypass;  // the gradient that reaches the sum around the norm; may be null
   Dropout dropout;
   void* d_sum;      // may be null
-  void* d_input;    // null without dropout, where it equals d_sum
-  float* partials;  // [parts, kSums, columns]
+  void* d_input;    // may be null
+  float* partials;  // [parts, sums, columns]
   int64_t parts;
+  int sums;  // how many of them are wanted: none, the scale's, or all
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;
@@ -50,7 +55,13 @@ struct NormBackward {
 constexpr int kNormWarpColumns = 1024;
 constexpr int kNormMostGpuColumns = 32 * kNormWarpColumns;
 
-inline bool has_narrow_rows(int64_t columns) { return columns % 8 == 0 && columns <= kNormWarpColumns; }
+constexpr bool has_narrow_rows(int64_t columns) { return columns % 8 == 0 && columns <= kNormWarpColumns; }
+
+// Eight warps fill a multiprocessor in backward. With rows of so few bytes, it takes sixteen to keep the bus busy.
+constexpr int kNormShortColumns = 512;
+constexpr bool has_short_rows(int64_t columns, int sum_bytes) {
+  return has_narrow_rows(columns) && columns <= kNormShortColumns && sum_bytes == 2;
+}
 
 // The normalised value behind an output. A scale of 0 has lost it, and a tiny one has buried it in rounding, so it is
 // held to `bound`, which no normalised value exceeds.

@@ -1,6 +1,6 @@
 #include "layer/autograd.h"
 
-#include "autograd/first_order.h"
+#include "autograd/function.h"
 
 namespace engine {
 namespace {
@@ -8,29 +8,28 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// What backward needs besides tensors.
-struct Pending : torch::CustomClassHolder {
+struct Pending {
   std::shared_ptr<BertTransformerLayer> layer;
-  Destinations destinations;
-  Call call;  // its tensors are autograd's to keep, so that hooks and checkpointing see them
+  ops::Destinations destinations;
+  Call call;  // without its tensors, once forward has saved them
 };
 
 struct FusedLayer : torch::autograd::Function<FusedLayer> {
   static Tensor forward(AutogradContext* context, const Tensor&, const std::optional<Tensor>&, at::TensorList,
-                        const c10::intrusive_ptr<Pending>& pending) {
-    auto [output, own] = pending->layer->forward(pending->call, true);
-    const LayerConfig& config = pending->layer->config();
+                        Pending& pending) {
+    auto [output, own] = pending.layer->forward(pending.call, true);
+    const LayerConfig& config = pending.layer->config();
     variable_list saved;
-    pending->call.each_tensor([&](Tensor& tensor) { saved.push_back(std::move(tensor)); });
+    pending.call.each_tensor([&](Tensor& tensor) { saved.push_back(std::move(tensor)); });
     saved.push_back(config.normalize_invertible && !config.pre_layer_norm ? output : Tensor());
     for (const std::optional<Tensor>& tensor : own.flatten()) saved.push_back(tensor.value_or(Tensor()));
     context->save_for_backward(std::move(saved));
-    context->saved_data["pending"] = at::IValue::make_capsule(pending);
+    ops::Kept<Pending>::put(context, std::move(pending));
     return output;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& d_output) {
-    const Pending& pending = static_cast<const Pending&>(*context->saved_data["pending"].toCapsule());
+    const Pending& pending = ops::Kept<Pending>::in(context);
     const variable_list saved = context->get_saved_variables();
     auto next = saved.begin();
     Call call = pending.call;
@@ -54,11 +53,9 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
 }  // namespace
 
 Tensor differentiable_layer(std::shared_ptr<BertTransformerLayer> layer, const Call& call,
-                            const std::vector<Tensor>& differentiated, Destinations destinations) {
-  const auto pending = c10::make_intrusive<Pending>();
-  pending->layer = std::move(layer), pending->destinations = std::move(destinations), pending->call = call;
-  const auto bias = call.bias.defined() ? std::optional(call.bias) : std::nullopt;
-  return FusedLayer::apply(call.x, bias, at::TensorList(differentiated), pending);
+                            const std::vector<Tensor>& differentiated, ops::Destinations destinations) {
+  Pending pending{std::move(layer), std::move(destinations), call};
+  return FusedLayer::apply(call.x, ops::present(call.bias), at::TensorList(differentiated), pending);
 }
 
 }  // namespace engine

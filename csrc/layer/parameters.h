@@ -12,7 +12,7 @@
 namespace engine {
 
 using at::Tensor;
-using OptionalTensors = std::vector<std::optional<Tensor>>;
+using ops::OptionalTensors;
 
 // The layer's steps that have parameters. Each has two rows of the table: a weight and a bias, or a scale and a shift.
 enum Step {

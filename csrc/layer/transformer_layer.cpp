@@ -85,7 +85,7 @@ ForwardResult BertTransformerLayer::forward(const Call& call, bool for_backward)
   Saved saved;
   {
     const Scope attention_block(pass.lease);
-    if (pre) saved.outer_norm = ops::layer_norm(pass.x, weights.outer_norm, kept);
+    if (pre) saved.outer_norm = ops::layer_norm(pass.x, weights.outer_norm, pass.x.scalar_type(), kept);
     saved.qkv = ops::linear(pre ? saved.outer_norm.output : pass.x, weights.qkv, kept);
     saved.attended = ops::attention(saved.qkv, pass.attention, kept);
     const Tensor projected = ops::linear(saved.attended.output, weights.attention_output, scratch);
@@ -117,10 +117,12 @@ Tensor BertTransformerLayer::Pass::feed_forward_gradient(const Tensor& d_output,
   std::optional<Scope> block;
   if (!weight_products.waits()) block.emplace(lease);
   const bool pre = config.pre_layer_norm, recompute = config.recomputes_activation() && d[kOutput].weight;
-  const ops::Norm norm = pre ? ops::Norm{} : weights.outer_norm;
-  const GradientPair d_norm = pre ? GradientPair{} : d[kOuterNorm];
-  const auto [d_residual, d_fed] = ops::dropout_add_norm_gradient(
-      d_output, {}, saved.outer_norm, norm, output_dropout, {d_norm.weight, d_norm.bias, d[kOutput].bias}, scratch);
+  const auto [d_residual, d_fed] =
+      pre ? ops::SumGradients{{},
+                              ops::dropout_add_gradient(d_output, x.scalar_type(), output_dropout, d[kOutput].bias,
+                                                        scratch)}
+          : ops::dropout_add_norm_gradient(d_output, {}, saved.outer_norm, weights.outer_norm, output_dropout,
+                                           {d[kOuterNorm].weight, d[kOuterNorm].bias, d[kOutput].bias}, scratch);
   const auto [d_wide, recomputed] =
       ops::linear_activation_gradient(d_fed, weights.output.weight, saved.activated.kept, config.activation, keep,
                                       recompute, d[kIntermediate].bias, scratch);
@@ -146,7 +148,8 @@ void BertTransformerLayer::Pass::attention_gradient(Tensor d_middle, const Tenso
   const auto [d_qkv, d_bias] =
       ops::attention_gradient(d_attended, saved.qkv, saved.attended, attention, bias_wanted, d[kQkv].bias, scratch);
   result.d_bias = d_bias;
-  if (pre && config.normalize_invertible) saved.outer_norm = ops::layer_norm(x, weights.outer_norm, scratch);
+  if (pre && config.normalize_invertible)
+    saved.outer_norm = ops::layer_norm(x, weights.outer_norm, x.scalar_type(), scratch);
   weight_products.add(d_qkv, pre ? saved.outer_norm.output : x, d[kQkv].weight);
   if (!below_qkv) return;
 

@@ -1,7 +1,6 @@
 #include "layer/workspace.h"
 
 #include <ATen/ops/empty.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/accumulate.h>
 
 #include <map>
@@ -35,7 +34,7 @@ bool is_capturing([[maybe_unused]] at::Device device) {
 }  // namespace
 
 std::shared_ptr<Workspace> Workspace::current(at::Device device) {
-  const c10::StreamId stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device).id();
+  const c10::StreamId stream = ops::current_stream(device);
   const std::lock_guard lock(mutex);
   std::weak_ptr<Workspace>& entry = workspaces[{device.is_cpu() ? -1 : device.index(), stream}];
   std::shared_ptr<Workspace> workspace = entry.lock();

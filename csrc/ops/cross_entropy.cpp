@@ -12,10 +12,12 @@ namespace {
 void check_operands(const Tensor& x, const Linear& weights, int64_t classes) {
   const auto& [weight, bias] = weights;
   TORCH_CHECK_TYPE(type_of(x) != Type::fp64, "the loss is computed from fp32, fp16 or bf16; got torch.float64");
-  TORCH_CHECK_VALUE(x.dim() == 2 && weight.dim() == 2 && weight.size(1) == x.size(1) && bias.numel() == weight.size(0),
+  TORCH_CHECK_VALUE(x.dim() == 2 && weight.dim() == 2 && weight.size(1) == x.size(1) &&
+                        (!bias.defined() || bias.numel() == weight.size(0)),
                     "the input, weight and bias must be [rows, in], [out, in] and [out]; got ", x.sizes(), ", ",
-                    weight.sizes(), " and ", bias.sizes());
+                    weight.sizes(), " and ", bias.defined() ? bias.sizes() : at::IntArrayRef());
   for (const Tensor& parameter : {weight, bias}) {
+    if (!parameter.defined()) continue;
     TORCH_CHECK_VALUE(parameter.device() == x.device() && parameter.scalar_type() == x.scalar_type(),
                       "the weight and bias must be ", name_of(x.scalar_type()), " on ", x.device(), "; got ",
                       name_of(parameter.scalar_type()), " on ", parameter.device());

@@ -8,81 +8,110 @@
 namespace engine::ops {
 namespace {
 
-void check_operands(const Tensor& matrix, const Norm& norm) {
+void check_operands(const Tensor& matrix, const Norm& norm, at::ScalarType type) {
   const int64_t columns = matrix.size(1);
   TORCH_CHECK_TYPE(type_of(matrix) != Type::fp64, "the norm takes fp32, fp16 or bf16; got torch.float64");
   TORCH_CHECK_VALUE(columns > 0 && (matrix.is_cpu() || columns <= kernels::kNormMostGpuColumns),
                     "the norm takes at least one column, and on a GPU at most ", kernels::kNormMostGpuColumns, "; got ",
                     columns);
   TORCH_CHECK_VALUE(matrix.size(0) <= INT32_MAX, "the norm takes fewer than 2^31 rows; got ", matrix.size(0));
-  if (!norm.scale.defined()) return;
+  TORCH_CHECK_TYPE(type == matrix.scalar_type() || (matrix.scalar_type() == at::kFloat && type != at::kDouble),
+                   "a norm of ", name_of(matrix.scalar_type()), " cannot give ", name_of(type));
   for (const Tensor& vector : {norm.scale, norm.shift}) {
+    if (!vector.defined()) continue;
     TORCH_CHECK_VALUE(vector.sizes() == at::IntArrayRef(columns) && vector.device() == matrix.device(),
                       "a norm's parameters must be [", columns, "] on ", matrix.device(), "; got ", vector.sizes(),
                       " on ", vector.device());
-    TORCH_CHECK_TYPE(vector.scalar_type() == at::kFloat || vector.scalar_type() == matrix.scalar_type(),
-                     "a norm's parameters must be torch.float32 or ", name_of(matrix.scalar_type()), "; got ",
+    TORCH_CHECK_TYPE(vector.scalar_type() == at::kFloat || vector.scalar_type() == type,
+                     "a norm's parameters must be torch.float32 or ", name_of(type), "; got ",
                      name_of(vector.scalar_type()));
   }
 }
 
-// On a GPU each block sums one part, and eight warps fill a multiprocessor.
-int64_t backward_parts(int64_t rows, [[maybe_unused]] int64_t columns, [[maybe_unused]] at::Device device) {
+// On a GPU each block sums one part.
+int64_t backward_parts(const Tensor& sum) {
   int64_t most = 64;
 #ifdef WITH_CUDA
+  const int64_t columns = sum.size(1), warps = kernels::has_short_rows(columns, sum.element_size()) ? 16 : 8;
   const int64_t block_warps = kernels::has_narrow_rows(columns) ? 8 : ceil_div(columns, kernels::kNormWarpColumns);
-  if (device.is_cuda()) most = gpu_of(device).multiprocessors * std::max<int64_t>(1, 8 / block_warps);
+  if (sum.is_cuda()) most = gpu_of(sum.device()).multiprocessors * std::max<int64_t>(1, warps / block_warps);
 #endif
-  return std::clamp<int64_t>(ceil_div(rows, 8), 1, most);
+  return std::clamp<int64_t>(ceil_div(sum.size(0), 8), 1, most);
+}
+
+Normed forward(const Tensor& input, const Tensor& residual, at::ScalarType type, const Norm& norm,
+               const Dropout& dropout, bool keep_sum, const Context& context) {
+  const Tensor& like_sum = residual.defined() ? residual : input;
+  check_operands(like_sum, norm, type);
+  const int64_t rows = like_sum.size(0), columns = like_sum.size(1);
+  Normed result;
+  if (keep_sum) result.sum = context.take({rows, columns}, like_sum.scalar_type());
+  if (norm.scale.defined()) {
+    result.output = context.take({rows, columns}, type);
+    result.statistics = context.take({rows, 2}, at::kFloat);
+  }
+  if (rows == 0) return result;
+  launch(kernels::NormForward{type_of(type), type_of(like_sum), rows, columns, pointer(input), pointer(residual),
+                              dropout, values(norm.scale), values(norm.shift), float(norm.epsilon), norm.centered,
+                              pointer(result.sum), pointer(result.output),
+                              pointer<kernels::RowStatistics>(result.statistics)},
+         context.device);
+  return result;
+}
+
+SumGradients backward(const Tensor& d_output, const Tensor& d_bypass, at::ScalarType type, const Normed& normed,
+                      const Norm& norm, const Dropout& dropout, const NormGradients& gradients,
+                      const Context& context) {
+  const Tensor& like_sum = d_bypass.defined() ? d_bypass : normed.sum.defined() ? normed.sum : d_output;
+  check_operands(like_sum, norm, type);
+  const at::ScalarType sum_type = like_sum.scalar_type();
+  const int64_t rows = like_sum.size(0), columns = like_sum.size(1), parts = backward_parts(like_sum);
+  const bool has_norm = norm.scale.defined(), inverted = has_norm && !normed.sum.defined();
+  const bool has_input = gradients.input && (dropout.key || type != sum_type);
+  const Tensor source = inverted ? normed.output.to(sum_type) : normed.sum;
+  const Tensor d_sum = has_norm ? context.take({rows, columns}, sum_type) : Tensor();
+  const Tensor d_input = has_input ? context.take({rows, columns}, type) : Tensor();
+  const Gradient sums[] = {gradients.scale, gradients.shift, gradients.bias};
+  const int count = gradients.shift || gradients.bias ? kernels::NormBackward::kSums : gradients.scale ? 1 : 0;
+  const Tensor partials = count ? context.temporary({parts, count, columns}, at::kFloat) : Tensor();
+
+  launch(kernels::NormBackward{type_of(type), type_of(sum_type), rows, columns, pointer(d_output), pointer(source),
+                               inverted, pointer<kernels::RowStatistics>(normed.statistics), values(norm.scale),
+                               values(norm.shift), norm.centered, pointer(d_bypass), dropout, pointer(d_sum),
+                               pointer(d_input), pointer<float>(partials), parts, count},
+         context.device);
+  if (count) finish_sums(partials, {sums, size_t(count)}, context);
+  const Tensor& d_residual = has_norm ? d_sum : d_bypass;
+  return {d_residual, has_input || !gradients.input ? d_input : d_residual};
 }
 
 }  // namespace
 
 Normed dropout_add_norm(const Tensor& input, const Tensor& residual, const Norm& norm, const Dropout& dropout,
                         bool keep_sum, const Context& context) {
-  check_operands(input, norm);
-  Normed result;
-  if (keep_sum) result.sum = context.take(input.sizes(), input.scalar_type());
-  if (norm.scale.defined()) {
-    result.output = context.take(input.sizes(), input.scalar_type());
-    result.statistics = context.take({input.size(0), 2}, at::kFloat);
-  }
-  if (input.size(0) == 0) return result;
-  launch(kernels::NormForward{type_of(input), input.size(0), input.size(1), pointer(input), pointer(residual), dropout,
-                              values(norm.scale), values(norm.shift), float(norm.epsilon), pointer(result.sum),
-                              pointer(result.output), pointer<kernels::RowStatistics>(result.statistics)},
-         context.device);
+  return forward(input, residual, input.scalar_type(), norm, dropout, keep_sum, context);
+}
+
+Normed layer_norm(const Tensor& sum, const Norm& norm, at::ScalarType type, const Context& context) {
+  Normed result = forward({}, sum, type, norm, {}, false, context);
+  result.sum = sum;
   return result;
 }
 
-Normed layer_norm(const Tensor& input, const Norm& norm, const Context& context) {
-  Normed result = dropout_add_norm(input, {}, norm, {}, false, context);
-  result.sum = input;
-  return result;
+Tensor dropped(const Tensor& input, const Dropout& dropout, const Context& context) {
+  return dropout.key ? dropout_add_norm(input, {}, {}, dropout, true, context).sum : input;
 }
 
 SumGradients dropout_add_norm_gradient(const Tensor& d_output, const Tensor& d_bypass, const Normed& normed,
                                        const Norm& norm, const Dropout& dropout, const NormGradients& gradients,
                                        const Context& context) {
-  check_operands(d_output, norm);
-  const int64_t rows = d_output.size(0), columns = d_output.size(1),
-                parts = backward_parts(rows, columns, context.device);
-  const bool has_norm = norm.scale.defined(), inverted = has_norm && !normed.sum.defined();
-  const Tensor source = !has_norm ? Tensor() : inverted ? normed.output : normed.sum;
-  const auto take = [&](bool wanted) {
-    return wanted ? context.take({rows, columns}, d_output.scalar_type()) : Tensor();
-  };
-  const Tensor d_sum = take(has_norm || d_bypass.defined()), d_input = take(dropout.key);
-  const Tensor partials = context.temporary({parts, kernels::NormBackward::kSums, columns}, at::kFloat);
+  return backward(d_output, d_bypass, d_output.scalar_type(), normed, norm, dropout, gradients, context);
+}
 
-  launch(kernels::NormBackward{type_of(d_output), rows, columns, pointer(d_output), pointer(source), inverted,
-                               pointer<kernels::RowStatistics>(normed.statistics), values(norm.scale),
-                               values(norm.shift), pointer(d_bypass), dropout, pointer(d_sum), pointer(d_input),
-                               pointer<float>(partials), parts},
-         context.device);
-  finish_sums(partials, {gradients.scale, gradients.shift, gradients.bias}, context);
-  const Tensor& d_residual = d_sum.defined() ? d_sum : d_output;
-  return {d_residual, d_input.defined() ? d_input : d_residual};
+Tensor dropout_add_gradient(const Tensor& d_sum, at::ScalarType type, const Dropout& dropout, const Gradient& d_bias,
+                            const Context& context) {
+  if (!dropout.key && !d_bias && d_sum.scalar_type() == type) return d_sum;
+  return backward({}, d_sum, type, {}, {}, dropout, {{}, {}, d_bias}, context).d_input;
 }
 
 }  // namespace engine::ops

@@ -1,4 +1,5 @@
-// norm(dropout(input) + residual) in one pass, and its gradient in another. Matrices are dense, [rows, columns].
+// norm(dropout(input) + residual) in one pass, and its gradient in another. Matrices are dense, [rows, columns]. The
+// input and the output have the compute type; the residual and the sum have that too, or fp32.
 #pragma once
 
 #include "kernels/dropout.h"
@@ -8,9 +9,10 @@ namespace engine::ops {
 
 // An undefined scale leaves the norm out.
 struct Norm {
-  Tensor scale;  // [columns], of the input's type or fp32
-  Tensor shift;  // likewise
+  Tensor scale;  // [columns], of the compute type or fp32
+  Tensor shift;  // likewise, or undefined
   double epsilon = 0;
+  bool centered = true;  // false for RMSNorm
 };
 
 struct Normed {
@@ -23,17 +25,21 @@ struct Normed {
 Normed dropout_add_norm(const Tensor& input, const Tensor& residual, const Norm& norm, const Dropout& dropout,
                         bool keep_sum, const Context& context);
 
-// The norm alone; the sum is `input` itself.
-Normed layer_norm(const Tensor& input, const Norm& norm, const Context& context);
+// The norm alone, with an output of `type`.
+Normed layer_norm(const Tensor& sum, const Norm& norm, at::ScalarType type, const Context& context);
+
+// Dropout alone, which is its own gradient. Where it is off, the result is `input` itself.
+Tensor dropped(const Tensor& input, const Dropout& dropout, const Context& context);
 
 struct NormGradients {
   Gradient scale, shift;
-  Gradient bias;  // of the linear op that made the input
+  Gradient bias;      // of the linear op that made the input
+  bool input = true;  // whether d_input is wanted
 };
 
 struct SumGradients {
-  Tensor d_residual;
-  Tensor d_input;  // d_residual itself without dropout
+  Tensor d_residual;  // of the sum's type
+  Tensor d_input;     // d_residual itself where neither dropout nor the type sets them apart
 };
 
 // Where `normed.sum` is undefined, it is recovered from `normed.output`. `d_bypass`, if defined, is the gradient that
@@ -41,5 +47,9 @@ struct SumGradients {
 SumGradients dropout_add_norm_gradient(const Tensor& d_output, const Tensor& d_bypass, const Normed& normed,
                                        const Norm& norm, const Dropout& dropout, const NormGradients& gradients,
                                        const Context& context);
+
+// Without a norm: the gradient of the input, in `type`. It makes no pass where there is nothing to do.
+Tensor dropout_add_gradient(const Tensor& d_sum, at::ScalarType type, const Dropout& dropout, const Gradient& d_bias,
+                            const Context& context);
 
 }  // namespace engine::ops

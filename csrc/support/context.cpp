@@ -1,6 +1,5 @@
 #include "support/context.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 
 #include <cstdlib>
@@ -19,38 +18,26 @@ Tensor Context::take(at::IntArrayRef shape, at::ScalarType type) const {
 
 Tensor Context::temporary(at::IntArrayRef shape, at::ScalarType type) const {
 #ifdef WITH_CUDA
-  // Past the dispatcher, which costs more than the allocator. A layer takes thirty tensors a step.
   if (device.is_cuda() && device.index() == c10::cuda::current_device()) {
-    return at::detail::empty_generic(shape, at::cuda::getCUDADeviceAllocator(),
-                                     c10::DispatchKeySet(c10::DispatchKey::CUDA), type, std::nullopt);
+    return empty_from(at::cuda::getCUDADeviceAllocator(), shape, type);  // a layer takes thirty tensors a step
   }
 #endif
   return at::empty(shape, at::TensorOptions(device).dtype(type));
 }
 
-Type type_of(const Tensor& tensor) {
-  switch (tensor.scalar_type()) {
+Type type_of(at::ScalarType type) {
+  switch (type) {
     case at::kDouble: return Type::fp64;
     case at::kFloat: return Type::fp32;
     case at::kHalf: return Type::fp16;
     case at::kBFloat16: return Type::bf16;
-    default: TORCH_CHECK_TYPE(false, "a floating-point tensor is needed; got ", name_of(tensor.scalar_type()));
+    default: TORCH_CHECK_TYPE(false, "a floating-point tensor is needed; got ", name_of(type));
   }
 }
 
 Tensor dense(const Tensor& tensor) {
   if (!tensor.defined() || (tensor.is_contiguous() && is_aligned(tensor.data_ptr()))) return tensor;
   return tensor.clone(at::MemoryFormat::Contiguous);
-}
-
-Tensor part_of(const Tensor& buffer, int64_t start, at::IntArrayRef shape, at::ScalarType type) {
-  const c10::DispatchKeySet backend(buffer.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
-  Tensor part = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(buffer.storage()), backend,
-                                                         c10::scalarTypeToTypeMeta(type));
-  part.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
-  part.unsafeGetTensorImpl()->set_storage_offset((buffer.storage_offset() * buffer.element_size() + start) /
-                                                 c10::elementSize(type));
-  return part;
 }
 
 std::string name_of(at::ScalarType type) { return "torch." + std::string(c10::getDtypeNames(type).first); }

@@ -3,13 +3,17 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "kernels/types.h"
+#include "torch_private.h"
 
 namespace engine::ops {
 
 using at::Tensor;
+using OptionalTensors = std::vector<std::optional<Tensor>>;
 
 class Blas;
 class PendingSums;
@@ -45,7 +49,8 @@ struct Gradient {
   explicit operator bool() const { return into.defined(); }
 };
 
-Type type_of(const Tensor& tensor);
+Type type_of(at::ScalarType type);
+inline Type type_of(const Tensor& tensor) { return type_of(tensor.scalar_type()); }
 
 // All of these map an undefined tensor to a null pointer.
 template <class T = void>
@@ -61,10 +66,6 @@ inline Destination destination(const Gradient& gradient) {
 
 // `tensor` itself where it is contiguous and starts on 16 bytes, and otherwise a copy that is.
 Tensor dense(const Tensor& tensor);
-
-// A contiguous tensor on the memory of `buffer`, from its byte `start` on. It is no view to autograd, and costs a
-// fraction of one or of an allocation.
-Tensor part_of(const Tensor& buffer, int64_t start, at::IntArrayRef shape, at::ScalarType type);
 
 // As Python prints it: torch.bfloat16.
 std::string name_of(at::ScalarType type);

@@ -1,7 +1,6 @@
 """Runs a chain of linear, activation and linear under autograd, autocast and an Engine's loans."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -44,7 +43,7 @@ def run(inputs: Inputs, activation: str | None) -> Tensor:
         return extension().chain(inputs, activation, dtype, _NO_COPIES, None)
     parameters: Any = inputs[2:]
     copies = _NO_COPIES if dtype is None else loans.compute_weights(parameters, dtype)
-    return extension().chain(inputs, activation, dtype, copies, partial(loans.gradient_destinations, parameters))
+    return extension().chain(inputs, activation, dtype, copies, loans.destinations_of(parameters))
 
 
 def _run_traced(inputs: Inputs, activation: str | None) -> Tensor:

@@ -1,7 +1,5 @@
 """Dropout's key, and dropout on its own. A mask is a function of the key, so backward draws it again."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -19,16 +17,5 @@ def draw_key(device: torch.device, seed: int = 0) -> Tensor:
     return draw_keys(device, 1, seed)[0]
 
 
-class _Dropout(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rate: float, key: Tensor) -> Tensor:
-        ctx.rate, ctx.key = rate, key
-        return extension().dropout(x, rate, key)
-
-    @staticmethod
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, None, None]:
-        return _Dropout.apply(d_output, ctx.rate, ctx.key), None, None
-
-
 def dropout(x: Tensor, rate: float) -> Tensor:
-    return _Dropout.apply(x, rate, draw_key(x.device)) if rate > 0 else x
+    return extension().dropout(x, rate, draw_key(x.device)) if rate > 0 else x

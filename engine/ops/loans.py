@@ -66,18 +66,6 @@ def destinations_of(parameters: Sequence[Any]) -> Callable[[], list[Tensor | Non
     return partial(gradient_destinations, parameters) if _loans else None
 
 
-def gradient_sums(
-    parameters: Sequence[Tensor], wanted: Sequence[bool]
-) -> tuple[list[Tensor | None], list[Tensor | None]]:
-    """For an op that always adds: where each wanted gradient goes, lent or else new zeros, and what autograd gets."""
-    lent = [place if asked else None for place, asked in zip(gradient_destinations(parameters), wanted, strict=True)]
-    own = [
-        parameter.new_zeros(parameter.shape) if asked and place is None else None
-        for parameter, place, asked in zip(parameters, lent, wanted, strict=True)
-    ]
-    return [mine if place is None else place for place, mine in zip(lent, own, strict=True)], own
-
-
 def compute_dtype(x: Tensor) -> torch.dtype:
     """Autocast's type where that is on, and otherwise that of `x`."""
     device = x.device.type
