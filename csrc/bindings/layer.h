@@ -31,13 +31,17 @@ inline LayerConfig config_of(const pybind11::dict& fields) {
 
 // The arguments are the fields of Python's `Call`.
 inline Call call_of(Tensor x, std::vector<Tensor> tensors, const std::array<int, kParameters>& parts,
-                    const Optional& bias, const Optional& cu_seqlens, const Optional& dropout_key,
-                    std::optional<int64_t> max_seqlen, bool causal, bool bias_is_learned) {
+                    at::ScalarType type, const Optional& bias, const Optional& cu_seqlens, const Optional& positions,
+                    const Optional& frequencies, const Optional& dropout_key, std::optional<int64_t> max_seqlen,
+                    bool causal, bool bias_is_learned) {
   const Tensor none;
   return {std::move(x),
           {std::move(tensors), parts},
+          type,
           bias.value_or(none),
           cu_seqlens.value_or(none),
+          positions.value_or(none),
+          frequencies.value_or(none),
           dropout_key.value_or(none),
           max_seqlen.value_or(0),
           causal,
@@ -100,10 +104,8 @@ inline void bind_layer(pybind11::module_& module) {
   module.def("attends_in_library", [](int64_t id, const Call& call) {
     return ops::in_library(call.choose_attention(registry.find(id)->config()).path);
   });
-  module.def("saved_layout", [](int64_t id, const Call& call) {
-    const LayerConfig config = registry.find(id)->config();
-    return Saved::layout(config, call.x.scalar_type(), call.choose_attention(config).path);
-  });
+  module.def("saved_layout",
+             [](int64_t id, const Call& call) { return Saved::layout(registry.find(id)->config(), call); });
 
   pybind11::class_<ops::StandaloneAttention>(module, "Attention")
       .def(pybind11::init<int64_t, double, Tensor, std::optional<Tensor>, std::optional<int64_t>, double>())

@@ -5,9 +5,9 @@ namespace {
 
 using namespace norm;
 
-// With the longest narrow rows of fp32, the registers hold either all three column sums or the next row's bypass.
+// With the longest narrow rows, the registers hold either all three column sums or the next row's bypass.
 template <class P>
-constexpr bool kCrowded = P::kNarrow && P::kSpan == kNormWarpColumns && sizeof(typename P::Sum) == 4;
+constexpr bool kCrowded = P::kNarrow && P::kSpan == kNormWarpColumns;
 
 template <class P>
 constexpr int kBlocks = P::kNarrow && has_short_rows(P::kSpan, sizeof(typename P::Sum)) ? 2 : 1;

@@ -5,19 +5,47 @@
 namespace engine {
 namespace {
 
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
+using ops::AutogradContext;
+using ops::variable_list;
+
+// Takes the rounded copy of a gradient from the backward of one layer to that of the layer below. The copy serves only
+// if that very gradient arrives, unchanged; since it is held here, autograd adds no other to it in place.
+class Relay {
+ public:
+  explicit Relay(at::ScalarType type) : type(type) {}
+
+  void put(const Tensor& gradient, const Tensor& rounded) {
+    const std::lock_guard lock(mutex_);
+    gradient_ = gradient, rounded_ = rounded, version_ = ops::version_of(gradient);
+  }
+
+  Tensor take(const Tensor& arrived) {
+    const std::lock_guard lock(mutex_);
+    const Tensor gradient = std::move(gradient_), rounded = std::move(rounded_);
+    return arrived.is_same(gradient) && version_ >= 0 && version_ == ops::version_of(arrived) ? rounded : Tensor();
+  }
+
+  const at::ScalarType type;
+
+ private:
+  std::mutex mutex_;
+  Tensor gradient_, rounded_;
+  int64_t version_ = -1;
+};
 
 struct Pending {
   std::shared_ptr<BertTransformerLayer> layer;
   ops::Destinations destinations;
-  Call call;  // without its tensors, once forward has saved them
+  Call call;                     // without its tensors, once forward has saved them
+  std::unique_ptr<Relay> relay;  // null where backward has no use for one
 };
 
 struct FusedLayer : torch::autograd::Function<FusedLayer> {
   static Tensor forward(AutogradContext* context, const Tensor&, const std::optional<Tensor>&, at::TensorList,
                         Pending& pending) {
     auto [output, own] = pending.layer->forward(pending.call, true);
+    if (const auto type = pending.layer->rounds_gradient_to(pending.call))
+      pending.relay = std::make_unique<Relay>(*type);
     const LayerConfig& config = pending.layer->config();
     variable_list saved;
     pending.call.each_tensor([&](Tensor& tensor) { saved.push_back(std::move(tensor)); });
@@ -35,12 +63,19 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
     Call call = pending.call;
     call.each_tensor([&](Tensor& tensor) { tensor = *next++; });
 
-    GradientRequest weights{{}, pending.destinations ? pending.destinations() : OptionalTensors(), true};
+    BackwardRequest request{d_output[0],
+                            *next,
+                            Saved::from({next + 1, saved.end()}),
+                            context->needs_input_grad(0),
+                            {{}, pending.destinations ? pending.destinations() : OptionalTensors(), true}};
     for (size_t i = 0; i < call.parameters.tensors.size(); ++i) {
-      weights.wanted.push_back(context->needs_input_grad((call.bias.defined() ? 2 : 1) + i));
+      request.weights.wanted.push_back(context->needs_input_grad((call.bias.defined() ? 2 : 1) + i));
     }
-    BackwardResult result = pending.layer->backward(
-        call, {d_output[0], *next, Saved::from({next + 1, saved.end()}), context->needs_input_grad(0), weights});
+    Relay* below = request.input_wanted ? relay_below(call) : nullptr;
+    if (pending.relay) request.d_output_rounded = pending.relay->take(d_output[0]);
+    request.rounded_wanted = below;
+    BackwardResult result = pending.layer->backward(call, std::move(request));
+    if (below) below->put(result.d_x, result.d_x_rounded);
 
     variable_list gradients{result.d_x, result.d_bias};
     gradients.insert(gradients.end(), result.d_parameters.begin(), result.d_parameters.end());
@@ -48,7 +83,15 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
     gradients.emplace_back();  // for `pending`
     return gradients;
   }
+
+  static Relay* relay_below(const Call& call);
 };
+
+Relay* FusedLayer::relay_below(const Call& call) {
+  AutogradContext* maker = call.x.scalar_type() == call.type ? nullptr : ops::unhooked_maker_of<FusedLayer>(call.x);
+  Relay* relay = maker ? ops::Kept<Pending>::in(maker).relay.get() : nullptr;
+  return relay && relay->type == call.type ? relay : nullptr;
+}
 
 }  // namespace
 

@@ -3,12 +3,13 @@
 namespace engine {
 namespace {
 
-void check_input(const Tensor& x, int64_t hidden, bool packed) {
+void check_input(const Tensor& x, at::ScalarType type, const LayerConfig& config, bool packed) {
+  const int64_t hidden = config.hidden_size;
   ops::check_device(x.device());
   ops::check_plain(x, "the input");
-  const at::ScalarType type = x.scalar_type();
   TORCH_CHECK_TYPE(type == at::kFloat || type == at::kHalf || type == at::kBFloat16,
                    "the layer computes in torch.float32, torch.float16 or torch.bfloat16; got ", ops::name_of(type));
+  TORCH_INTERNAL_ASSERT(x.scalar_type() == (config.pre_layer_norm && config.fp32_residual ? at::kFloat : type));
   TORCH_CHECK_VALUE(x.dim() == (packed ? 2 : 3) && x.size(-1) == hidden, "the input must be ",
                     packed ? "[tokens, hidden] with cu_seqlens" : "[batch, seq, hidden]", ", and hidden_size is ",
                     hidden, "; got ", x.sizes());
@@ -25,15 +26,28 @@ void check_bias(const Tensor& bias, const ops::Batch& batch, int64_t heads, at::
                     bias.device());
 }
 
+void check_vector(const Tensor& vector, const char* name, int64_t size, at::ScalarType type, at::Device device) {
+  if (!vector.defined()) return;
+  ops::check_plain(vector, name);
+  TORCH_CHECK_VALUE(
+      vector.sizes() == at::IntArrayRef(size) && vector.scalar_type() == type && vector.device() == device, name,
+      " must be [", size, "] of ", ops::name_of(type), " on ", device, "; got ", vector.sizes(), " of ",
+      ops::name_of(vector.scalar_type()), " on ", vector.device());
+}
+
 // False for a symbolic size, which is never 0 or 1.
 bool is_exactly(const c10::SymInt& size, int64_t value) { return size.maybe_as_int() == value; }
 
 }  // namespace
 
 ops::Batch Call::checked_batch(const LayerConfig& config) const {
-  check_input(x, config.hidden_size, cu_seqlens.defined());
+  check_input(x, type, config, cu_seqlens.defined());
+  check_vector(positions, "positions", x.numel() / config.hidden_size, at::kInt, x.device());
+  check_vector(frequencies, "frequencies", config.hidden_size / config.heads / 2, at::kFloat, x.device());
+  const Band band = Band::of(causal, config.window);
+  const Tensor places = positions.defined() ? positions.contiguous() : positions;
   if (!cu_seqlens.defined()) {
-    ops::Batch batch{x.size(0), x.size(1), {}, {}, Band::of(causal, {})};
+    ops::Batch batch{x.size(0), x.size(1), {}, {}, band, places};
     if (!bias.defined()) return batch;
     check_bias(bias, batch, config.heads, x.device());
     batch.bias = bias.stride(3) > 1 ? bias.detach().contiguous() : bias;  // kernels read a query's keys in one piece
@@ -45,13 +59,13 @@ ops::Batch Call::checked_batch(const LayerConfig& config) const {
                     "cu_seqlens must be [sequences + 1] of torch.int32 on ", x.device(), "; got ", cu_seqlens.sizes(),
                     " of ", ops::name_of(cu_seqlens.scalar_type()), " on ", cu_seqlens.device());
   TORCH_CHECK_VALUE(max_seqlen >= (x.size(0) > 0), "max_seqlen must be positive; got ", max_seqlen);
-  return {cu_seqlens.numel() - 1, std::min(max_seqlen, x.size(0)), cu_seqlens.contiguous(), {}, Band::of(causal, {})};
+  return {cu_seqlens.numel() - 1, std::min(max_seqlen, x.size(0)), cu_seqlens.contiguous(), {}, band, places};
 }
 
 ops::AttentionChoice Call::choose_attention(const LayerConfig& config) const {
   using Kind = ops::AttentionKind;
-  Kind kind{x.device(),           x.scalar_type(), config.hidden_size / config.heads, is_exactly(x.sym_numel(), 0),
-            cu_seqlens.defined(), Kind::none};
+  Kind kind{x.device(),           type,       config.hidden_size / config.heads,           is_exactly(x.sym_numel(), 0),
+            cu_seqlens.defined(), Kind::none, Band::of(causal, config.window).has_window()};
   if (bias.defined())
     kind.bias = bias_is_learned ? Kind::learned : is_exactly(bias.sym_size(2), 1) ? Kind::per_key : Kind::general;
   return ops::choose_attention(kind);

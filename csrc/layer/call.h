@@ -8,10 +8,13 @@ namespace engine {
 
 // A tensor that the call lacks is undefined.
 struct Call {
-  Tensor x;  // [batch, seq, hidden], or [tokens, hidden] with cu_seqlens; its type is the one computed in
+  Tensor x;  // [batch, seq, hidden], or [tokens, hidden] with cu_seqlens
   Parameters parameters;
-  Tensor bias;  // 4-D, added to the attention scores
+  at::ScalarType type;  // the one computed in: that of x, but for an fp32 residual
+  Tensor bias;          // 4-D, added to the attention scores
   Tensor cu_seqlens;
+  Tensor positions;    // [tokens], int32, for the rotation
+  Tensor frequencies;  // [head size / 2], fp32, in place of those of rotary_theta
   Tensor dropout_key;
   int64_t max_seqlen;
   bool causal;
@@ -19,7 +22,7 @@ struct Call {
 
   template <class Visit>
   void each_tensor(const Visit& visit) {
-    for (Tensor* tensor : {&x, &bias, &cu_seqlens, &dropout_key}) visit(*tensor);
+    for (Tensor* tensor : {&x, &bias, &cu_seqlens, &positions, &frequencies, &dropout_key}) visit(*tensor);
     for (Tensor& tensor : parameters.tensors) visit(tensor);
   }
 

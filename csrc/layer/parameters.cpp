@@ -35,18 +35,19 @@ ParameterLayout parameter_layout(const LayerConfig& config) {
   using Role = Parameter::Role;
   const int64_t hidden = config.hidden_size, inner = config.intermediate_size, wide = config.pre_activation_size();
   const int halves = wide / inner;
+  const bool shifts = config.norm_bias && !config.is_rms();
   return {{{"attn_qkvw", {3 * hidden, hidden}, Role::weight, true, 3},
-           {"attn_qkvb", {3 * hidden}, Role::bias, true, 3},
+           {"attn_qkvb", {3 * hidden}, Role::bias, config.attention_bias, 3},
            {"attn_ow", {hidden, hidden}, Role::weight, true},
-           {"attn_ob", {hidden}, Role::bias, true},
+           {"attn_ob", {hidden}, Role::bias, config.attention_bias},
            {"attn_nw", {hidden}, Role::scale, true},
-           {"attn_nb", {hidden}, Role::shift, true},
+           {"attn_nb", {hidden}, Role::shift, shifts},
            {"inter_w", {wide, hidden}, Role::weight, true, halves},
-           {"inter_b", {wide}, Role::bias, true, halves},
+           {"inter_b", {wide}, Role::bias, config.mlp_bias, halves},
            {"output_w", {hidden, inner}, Role::weight, true},
-           {"output_b", {hidden}, Role::bias, true},
-           {"norm_w", {hidden}, Role::scale, true},
-           {"norm_b", {hidden}, Role::shift, true}}};
+           {"output_b", {hidden}, Role::bias, config.mlp_bias},
+           {"norm_w", {hidden}, Role::scale, config.has_outer_norm()},
+           {"norm_b", {hidden}, Role::shift, shifts && config.has_outer_norm()}}};
 }
 
 size_t Parameters::first_of(size_t parameter) const {

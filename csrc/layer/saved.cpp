@@ -8,20 +8,21 @@ std::array<Tensor*, 12> Saved::all() {
           &attention_norm.output, &attention_norm.statistics, &activated.kept,        &activated.output};
 }
 
-std::vector<std::optional<Slot>> Saved::layout(const LayerConfig& config, at::ScalarType type,
-                                               ops::AttentionPath path) {
-  const auto rows = [&](int64_t width) { return Slot{{Slot::kTokens, width}, type}; };
+std::vector<std::optional<Slot>> Saved::layout(const LayerConfig& config, const Call& call) {
+  const ops::AttentionPath path = call.choose_attention(config).path;
+  const auto rows = [&](int64_t width) { return Slot{{Slot::kTokens, width}, call.type}; };
   const auto when = [](bool kept, const Slot& slot) { return kept ? std::optional(slot) : std::nullopt; };
-  const Slot hidden = rows(config.hidden_size), statistics{{Slot::kTokens, 2}, at::kFloat};
-  const bool pre = config.pre_layer_norm, whole_norms = !config.normalize_invertible;
-  return {when(whole_norms && !pre, hidden),
-          when(whole_norms && pre, hidden),
-          statistics,
+  const Slot hidden = rows(config.hidden_size), sum{hidden.shape, call.x.scalar_type()};
+  const Slot statistics{{Slot::kTokens, 2}, at::kFloat};
+  const bool whole_norms = !config.normalize_invertible;
+  return {when(whole_norms && !config.pre_layer_norm, sum),
+          when(whole_norms && config.has_input_norm(), hidden),
+          when(config.has_outer_norm(), statistics),
           rows(3 * config.hidden_size),
           hidden,
           Slot{{config.heads, Slot::kTokens}, at::kFloat},
           when(ops::in_library(path), {{2}, at::kLong, path == ops::AttentionPath::efficient}),
-          when(whole_norms, hidden),
+          when(whole_norms, sum),
           hidden,
           statistics,
           rows(config.pre_activation_size()),

@@ -1,8 +1,9 @@
 // What one forward keeps for its backward. The caller holds it, with the input, the output and the weights.
 #pragma once
 
-#include "layer/weights.h"
-#include "ops/attention.h"
+#include "layer/call.h"
+#include "ops/linear.h"
+#include "ops/norm.h"
 
 namespace engine {
 
@@ -29,8 +30,7 @@ struct Saved {
   static Saved from(const OptionalTensors& flat);
 
   // What `flatten` will give, for torch.compile.
-  static std::vector<std::optional<Slot>> layout(const LayerConfig& config, at::ScalarType type,
-                                                 ops::AttentionPath path);
+  static std::vector<std::optional<Slot>> layout(const LayerConfig& config, const Call& call);
 
  private:
   std::array<Tensor*, 12> all();

@@ -3,31 +3,10 @@
 
 #include <mutex>
 
-#include "layer/call.h"
-#include "layer/saved.h"
-#include "layer/weight_gradients.h"
-#include "layer/workspace.h"
-#include "support/blas.h"
+#include "layer/backward.h"
+#include "layer/forward.h"
 
 namespace engine {
-
-struct ForwardResult {
-  Tensor output;
-  Saved saved;  // empty unless asked for
-};
-
-struct BackwardRequest {
-  Tensor d_output;
-  Tensor output;  // read only by a post-LN layer under normalize_invertible
-  Saved saved;
-  bool input_wanted;
-  GradientRequest weights;
-};
-
-struct BackwardResult {
-  Tensor d_x, d_bias;  // undefined unless wanted
-  std::vector<Tensor> d_parameters;
-};
 
 class BertTransformerLayer {
  public:
@@ -41,18 +20,15 @@ class BertTransformerLayer {
   ForwardResult forward(const Call& call, bool for_backward);
   BackwardResult backward(const Call& call, BackwardRequest request);
 
+  // The type of the `d_output_rounded` that the call's backward can use, if it can.
+  std::optional<at::ScalarType> rounds_gradient_to(const Call& call) const;
+
   // Which kernels the call takes, and why.
   std::string explain(const Call& call) const;
 
  private:
-  struct Resources {
-    std::shared_ptr<Workspace> workspace;
-    std::shared_ptr<ops::Blas> blas;
-  };
-  class Pass;
-
-  // Those of the device and its current stream, which the layer holds until it is called on others.
-  Resources resources_on(at::Device device);
+  // The layer holds the resources of the call's device and stream until it is called on others.
+  Pass::Setting setting_of(const Call& call);
 
   const LayerConfig config_;
   const ParameterLayout layout_;

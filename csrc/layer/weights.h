@@ -7,15 +7,20 @@
 
 namespace engine {
 
-struct Weights {
-  ops::Linear qkv, attention_output;
-  ops::Norm attention_norm;
-  ops::Linear intermediate, output;
-  ops::Norm outer_norm;
-
+class Weights {
+ public:
   // Checks them, and in one launch joins their parts and converts them to `type`. A norm's may stay fp32.
-  static Weights from(const Parameters& parameters, const ParameterLayout& layout, const LayerConfig& config,
-                      at::ScalarType type, const ops::Context& context);
+  Weights(const Parameters& parameters, const ParameterLayout& layout, const LayerConfig& config, at::ScalarType type,
+          const ops::Context& context);
+
+  ops::Linear linear(Step step) const { return {tensors_[2 * step], tensors_[2 * step + 1]}; }
+  ops::Norm norm(Step step) const {
+    return {tensors_[2 * step], tensors_[2 * step + 1], config_.layer_norm_eps, !config_.is_rms()};
+  }
+
+ private:
+  const LayerConfig& config_;
+  std::array<Tensor, kParameters> tensors_;
 };
 
 }  // namespace engine

@@ -8,7 +8,14 @@ namespace {
 using Form = Gemm::Form;
 
 void run(const Gemm& gemm, const Context& context) {
-  if (!hopper::multiply(gemm)) multiply(gemm, context);
+  if (gemm.output.scalar_type() != gemm.a.scalar_type() || !hopper::multiply(gemm)) multiply(gemm, context);
+}
+
+Tensor product_plus(Form form, const Tensor& a, const Tensor& weight, const Tensor& addend, const Context& context) {
+  const int64_t columns = weight.size(form == Form::forward ? 0 : 1);
+  Tensor output = context.take({a.size(0), columns}, (addend.defined() ? addend : a).scalar_type());
+  run({form, a, weight, output, {}, addend}, context);
+  return output;
 }
 
 // The Hopper GEMM is quickest when forward computes the slope beside the value. Forward and backward may take
@@ -26,11 +33,13 @@ Tensor linear(const Tensor& x, const Linear& weights, const Context& context) {
   return output;
 }
 
+Tensor linear_add(const Tensor& x, const Tensor& weight, const Tensor& addend, const Context& context) {
+  return product_plus(Form::forward, x, weight, addend, context);
+}
+
 Tensor linear_input_gradient(const Tensor& d_output, const Tensor& weight, const Tensor& addend,
                              const Context& context) {
-  Tensor d_input = context.take({d_output.size(0), weight.size(1)}, d_output.scalar_type());
-  run({Form::input_gradient, d_output, weight, d_input, {}, addend}, context);
-  return d_input;
+  return product_plus(Form::input_gradient, d_output, weight, addend, context);
 }
 
 void linear_weight_gradient(const Tensor& d_output, const Tensor& x, const Gradient& d_weight, const Context& context) {

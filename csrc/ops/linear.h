@@ -13,7 +13,10 @@ struct Linear {
 // x W^T + b, for x of [rows, in].
 Tensor linear(const Tensor& x, const Linear& weights, const Context& context);
 
-// d_output W, plus `addend` where that is defined: the gradient that a residual connection brings.
+// x W^T, plus `addend` where that is defined. The result has the addend's type, which may be fp32 beside a half type.
+Tensor linear_add(const Tensor& x, const Tensor& weight, const Tensor& addend, const Context& context);
+
+// d_output W, plus `addend` likewise: the gradient that a residual connection brings.
 Tensor linear_input_gradient(const Tensor& d_output, const Tensor& weight, const Tensor& addend,
                              const Context& context);
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -11,8 +12,11 @@ class Call(NamedTuple):
     x: Tensor
     parameters: list[Tensor]
     parts: list[int]
+    dtype: torch.dtype
     bias: Tensor | None
     cu_seqlens: Tensor | None
+    positions: Tensor | None
+    frequencies: Tensor | None
     dropout_key: Tensor | None
     max_seqlen: int | None
     causal: bool
@@ -21,6 +25,6 @@ class Call(NamedTuple):
 
 # The same, for `torch.library`.
 SCHEMA = (
-    "Tensor x, Tensor[] parameters, int[] parts, Tensor? bias, Tensor? cu_seqlens, Tensor? dropout_key, "
-    "SymInt? max_seqlen, bool causal, bool bias_is_learned"
+    "Tensor x, Tensor[] parameters, int[] parts, ScalarType dtype, Tensor? bias, Tensor? cu_seqlens, "
+    "Tensor? positions, Tensor? frequencies, Tensor? dropout_key, SymInt? max_seqlen, bool causal, bool bias_is_learned"
 )

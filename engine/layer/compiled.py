@@ -12,7 +12,7 @@ from engine.layer.packing import with_usable_offsets
 from engine.native import extension
 from engine.ops.lists import with_gaps, without_gaps
 
-_TENSORS = ("x", "bias", "cu_seqlens", "dropout_key")
+_TENSORS = ("x", "bias", "cu_seqlens", "positions", "frequencies", "dropout_key")
 
 
 def _call(call: Call) -> Any:
@@ -63,7 +63,7 @@ def _(config: str, d_output: Tensor, results: list[Tensor], wanted: list[bool], 
     call = Call(*arguments)
     gradients = [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in (call.x, call.bias)]
     gradients += [
-        p.new_empty(p.shape, dtype=p.dtype if p.dtype == torch.float32 else call.x.dtype) for p in call.parameters
+        p.new_empty(p.shape, dtype=p.dtype if p.dtype == torch.float32 else call.dtype) for p in call.parameters
     ]
     return without_gaps(gradient for gradient, asked in zip(gradients, wanted, strict=True) if asked)
 

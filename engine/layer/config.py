@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args
 import torch
 
 from engine.errors import UserError
-from engine.layer.rules import FLAG, RATIO, SCALE, SIZE, Choice, Number, require
+from engine.layer.rules import DISTANCE, FLAG, POSITIVE, RATIO, SCALE, SIZE, Choice, Number, require
 from engine.native import extension
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -34,6 +34,14 @@ class TransformerConfig:
     initializer_range: Annotated[float, SCALE] = 0.02
     pre_layer_norm: Annotated[bool, FLAG] = False
     activation: Annotated[str, Choice(lambda: extension().activation_names())] = "gelu"
+    attention_bias: Annotated[bool, FLAG] = True
+    mlp_bias: Annotated[bool, FLAG] = True
+    norm_bias: Annotated[bool, FLAG] = True
+    norm: Annotated[str, Choice(lambda: ("layer", "rms"))] = "layer"
+    input_norm: Annotated[bool, FLAG] = True
+    rotary_theta: Annotated[float | None, POSITIVE] = None
+    window: Annotated[int | None, DISTANCE] = None
+    fp32_residual: Annotated[bool, FLAG] = False
     dtype: Annotated[str, Choice(DTYPES.keys)] = "fp32"
     batch_size: Annotated[int | None, SIZE] = None
     max_seq_length: Annotated[int | None, SIZE] = None
@@ -53,6 +61,9 @@ class TransformerConfig:
         require(
             "heads", self.heads, self.hidden_size % self.heads == 0, f"a divisor of hidden_size = {self.hidden_size}"
         )
+        head_size = self.hidden_size // self.heads
+        needed = f"None for the odd head size {head_size}, since it turns pairs of columns"
+        require("rotary_theta", self.rotary_theta, self.rotary_theta is None or head_size % 2 == 0, needed)
 
 
 _RULES: dict[str, Number | Choice] = {
@@ -64,6 +75,7 @@ def native_fields(config: TransformerConfig) -> dict[str, Any]:
     """What the C++ `LayerConfig` is read from."""
     fields = {name: getattr(config, name) for name in _RULES if name != "initializer_range"}
     fields["attention_output_dropout"] = config.hidden_dropout_ratio
+    fields["activation_dropout"] = 0.0
     fields["expected_tokens"] = (config.batch_size or 0) * (config.max_seq_length or 0)
     return fields
 

@@ -12,7 +12,15 @@ from engine.ops import loans
 from engine.torch_private import in_forward_mode
 
 
-def run(handle: LayerHandle, grad: bool, x: Tensor, parameters: list[Tensor], *rest: Any) -> Tensor:
+def run(
+    handle: LayerHandle,
+    grad: bool,
+    x: Tensor,
+    parameters: list[Tensor],
+    parts: list[int],
+    dtype: torch.dtype,
+    *rest: Any,
+) -> Tensor:
     """The arguments from `x` on are a `Call`, spread out so that `torch.utils.checkpoint` sees its tensors."""
     # A tracer or a tangent sees nothing of a bare call into C++, and would give a wrong result without a word.
     if torch.jit.is_tracing():
@@ -21,7 +29,7 @@ def run(handle: LayerHandle, grad: bool, x: Tensor, parameters: list[Tensor], *r
     if forward_mode and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in (x, *parameters)):
         raise NotImplementedError("bert-engine's layer has no derivative in forward mode")
     native = extension()
-    call = native.Call(x, loans.compute_weights(parameters, x.dtype), *rest)
+    call = native.Call(x, loans.compute_weights(parameters, dtype), parts, dtype, *rest)
     if not grad and not forward_mode:
         return native.layer_forward(handle.id, call, False)[0]
     return native.layer(handle.id, call, parameters, loans.destinations_of(parameters))

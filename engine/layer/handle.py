@@ -9,9 +9,10 @@ from typing import Any
 from engine.errors import UserError
 from engine.layer.config import OPTIONS, TransformerConfig, native_fields
 from engine.layer.parameters import parameter_layout
+from engine.layer.rules import RATIO
 from engine.native import extension
 
-_RATES = ("attn_dropout_ratio", "attention_output_dropout", "hidden_dropout_ratio")
+_RATES = ("attn_dropout_ratio", "attention_output_dropout", "activation_dropout", "hidden_dropout_ratio")
 
 
 @dataclasses.dataclass(eq=False)
@@ -22,11 +23,13 @@ class LayerHandle:
     attention_output_dropout: float | None = None  # where it is not the config's hidden_dropout_ratio
     gradient_checkpointing: bool = False
     dropout_seed: int = 0
+    activation_dropout: float = 0.0  # between the activation and the last projection
 
     def __post_init__(self) -> None:
         fields = native_fields(self.config)
-        if self.attention_output_dropout is not None:
-            fields["attention_output_dropout"] = self.attention_output_dropout
+        for name in ("attention_output_dropout", "activation_dropout"):
+            if (rate := getattr(self, name)) is not None:
+                fields[name] = RATIO.checked(name, rate)
         self.has_dropout = any(fields[rate] for rate in _RATES)
         self.layout = parameter_layout(self.config)
         self.names = tuple(parameter.name for parameter in self.layout)

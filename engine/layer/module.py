@@ -21,13 +21,20 @@ class TransformerLayer(nn.Module):
 
         def __getattr__(self, name: str) -> Any: ...  # the parameters, which the table names
 
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(
+        self,
+        config: TransformerConfig,
+        *,
+        attention_output_dropout: float | None = None,
+        activation_dropout: float = 0.0,
+    ) -> None:
+        """The rates are for models whose dropout lies elsewhere than BERT's; docs/layer.md says where."""
         super().__init__()
         if not isinstance(config, TransformerConfig):
             raise TypeError(
                 f"config must be a TransformerConfig; got {type(config).__name__}, which is for create_layer"
             )
-        self._handle = LayerHandle(config)
+        self._handle = LayerHandle(config, attention_output_dropout, activation_dropout=activation_dropout)
         for name, shape, _, present, _ in self._handle.layout:
             parameter = nn.Parameter(torch.empty(shape, dtype=DTYPES[config.dtype])) if present else None
             self.register_parameter(name, parameter)
@@ -58,6 +65,8 @@ class TransformerLayer(nn.Module):
         *,
         cu_seqlens: Tensor | None = None,
         max_seqlen: int | None = None,
+        positions: Tensor | None = None,
+        frequencies: Tensor | None = None,
     ) -> Tensor:
         """`x` is [batch, seq, hidden], or [tokens, hidden] with `cu_seqlens`. The result has its shape."""
         return run_layer(
@@ -69,27 +78,13 @@ class TransformerLayer(nn.Module):
             causal=causal,
             cu_seqlens=cu_seqlens,
             max_seqlen=max_seqlen,
+            positions=positions,
+            frequencies=frequencies,
         )
 
-    def explain(
-        self,
-        x: Tensor,
-        attention_mask: Tensor | None = None,
-        causal: bool = False,
-        *,
-        cu_seqlens: Tensor | None = None,
-        max_seqlen: int | None = None,
-    ) -> str:
+    def explain(self, x: Tensor, attention_mask: Tensor | None = None, causal: bool = False, **arguments: Any) -> str:
         """Which kernels a call with these arguments takes, and why."""
-        return explain_layer(
-            self._handle,
-            self._weights(),
-            x,
-            attention_mask,
-            causal=causal,
-            cu_seqlens=cu_seqlens,
-            max_seqlen=max_seqlen,
-        )
+        return explain_layer(self._handle, self._weights(), x, attention_mask, causal=causal, **arguments)
 
     def set_options(self, **options: bool) -> None:
         """For the Engine. A backward that is pending keeps the options of its forward."""

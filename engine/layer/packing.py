@@ -88,11 +88,12 @@ def _kept_rows(x: Tensor, packing: Packing) -> Tensor:
     return x.flatten(0, 1).index_select(0, packing.positions)
 
 
-def packed_states(x: Tensor, packing: Packing) -> Tensor:
-    """`pack`'s rows of hidden states, in the type that a layer computes in. In eager mode it is one launch."""
+def packed_states(x: Tensor, packing: Packing, dtype: torch.dtype | None = None) -> Tensor:
+    """`pack`'s rows of hidden states, in `dtype` or the type that a layer computes in. Eager, it is one launch."""
+    dtype = dtype or compute_dtype(x)
     if torch.compiler.is_compiling():
-        return _kept_rows(x, packing).to(compute_dtype(x))
-    return extension().packed_rows(x, packing.positions, compute_dtype(x))
+        return _kept_rows(x, packing).to(dtype)
+    return extension().packed_rows(x, packing.positions, dtype)
 
 
 def padded_states(packed: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:

@@ -1,9 +1,10 @@
-"""The output and all 13 gradients against float64, for each device, type and layout."""
+"""The output and all gradients against float64, for each device, type and layout."""
 
 import pytest
 import torch
 
-from tests.layer.reference import ACTIVATIONS, assert_matches_reference, make_layer, offsets, random_input
+from tests.layer.in_pytorch import ACTIVATIONS
+from tests.layer.reference import assert_matches_reference, make_layer, offsets, random_input
 
 DTYPES = ["fp32", "fp16", "bf16"]
 LAYOUTS = ["dense", "causal", "padded", "packed", "packed causal", "bias"]

@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import engine
 from engine.layer import compiled
 from engine.layer.functional import call_of
-from tests.layer.reference import assert_same_to_rounding, make_layer, offsets, random_input, results_of
+from tests.layer.reference import MODERN, assert_same_to_rounding, make_layer, offsets, random_input, results_of
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +17,8 @@ def _fresh_compiler():
 
 def op_arguments(device, dtype, case):
     flags = {"gelu_checkpoint": True, "normalize_invertible": True, "pre_layer_norm": True} if case == "packed" else {}
+    if case == "modern":
+        flags = {**MODERN, "input_norm": False}
     # opcheck does not reseed the GPU between its runs, and the library attention draws from that generator.
     layer = make_layer(device, dtype=dtype, hidden_dropout_ratio=0.1, intermediate_size=64, **flags)
     x, parameters, arguments = random_input(layer, 2, 9), layer._weights(), {}
@@ -25,14 +27,16 @@ def op_arguments(device, dtype, case):
         parameters[:2] = [
             tuple(third.detach().clone().requires_grad_() for third in p.chunk(3)) for p in parameters[:2]
         ]
+    if case == "modern":
+        arguments["positions"] = torch.arange(3, 12, device=device)
     if case == "learned bias":
         arguments["attention_mask"] = torch.randn(1, 2, 9, 9).to(x).requires_grad_()
     return layer._handle.text, call_of(layer._handle, parameters, x, training=True, **arguments)
 
 
-@pytest.mark.parametrize("case", ["dense", "packed", "learned bias"])
+@pytest.mark.parametrize("case", ["dense", "packed", "learned bias", "modern"])
 def test_opcheck(device, case):
-    config, call = op_arguments(device, "fp32" if device.type == "cpu" else "bf16", case)
+    config, call = op_arguments(device, "fp32" if device.type == "cpu" and case != "modern" else "bf16", case)
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     torch.library.opcheck(compiled.layer, (config, True, *call), test_utils=(*checks, "test_aot_dispatch_dynamic"))
     detached = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, call)
@@ -77,6 +81,23 @@ def test_inductor_gives_the_eager_results_with_dropout_under_autocast(device, re
 
     fast = torch.compile(run, fullgraph=True, options={"fallback_random": True})
     assert_same_to_rounding(results_of(stack, x, run=fast), results_of(stack, x, run=run), torch.bfloat16)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_modern_stack_compiles_for_every_length(device, recompute):
+    stack = torch.nn.ModuleList(make_layer(device, 32, **MODERN, input_norm=bool(i), dropout=0.1) for i in range(2))
+    stack[1].set_options(gradient_checkpointing=recompute)
+
+    def run(x, positions):
+        with torch.autocast(device.type, torch.bfloat16):
+            return stack[1](stack[0](x, positions=positions), positions=positions[0])
+
+    fast = torch.compile(run, fullgraph=True, backend="aot_eager", dynamic=True)
+    for length, stance in ((9, "default"), (21, "fail_on_recompile")):
+        x, positions = random_input(stack[0], 3, length), torch.randint(99, (3, length), device=device)
+        expected = results_of(stack, x, positions, run=run)
+        with torch.compiler.set_stance(stance):
+            assert_same_to_rounding(results_of(stack, x, positions, run=fast), expected, torch.bfloat16)
 
 
 def test_pack_and_unpack_compile_too(device):

@@ -49,11 +49,29 @@ def test_values_of_numpy_torch_and_our_enum_are_taken_as_meant():
         ("activation", "gleu"),
         ("dtype", torch.float64),
         ("pre_layer_norm", "false"),
+        ("norm", "batch"),
+        ("mlp_bias", 0),
+        ("rotary_theta", 0),
+        ("rotary_theta", float("inf")),
+        ("window", -1),
+        ("window", 2.5),
+        ("window", True),
     ],
 )
 def test_a_bad_value_is_refused_by_name(name, value):
     with pytest.raises(ValueError, match=f"{name} must be .*; got"):
         engine.TransformerConfig(**{**SIZES, name: value})
+
+
+def test_rotary_positions_need_an_even_head_size():
+    with pytest.raises(ValueError, match="rotary_theta must be None for the odd head size 7"):
+        engine.TransformerConfig(hidden_size=14, heads=2, rotary_theta=10000)
+
+
+def test_a_files_text_is_read_by_each_fields_rule():
+    given = {"window": "6.4e1", "rotary_theta": "1e4", "norm": " RMS", "mlp_bias": "off"}
+    expected = engine.TransformerConfig(**SIZES, window=64, rotary_theta=10000, norm="rms", mlp_bias=False)
+    assert engine.create_layer({**SIZES, **given}).config == expected
 
 
 @pytest.mark.parametrize(

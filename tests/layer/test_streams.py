@@ -6,6 +6,7 @@ import torch
 import engine
 from benchmarks.timing import graphed
 from tests.layer.reference import (
+    MODERN,
     assert_identical,
     assert_matches_reference,
     assert_same_to_rounding,
@@ -58,11 +59,12 @@ def test_a_stack_never_waits_once_its_mask_or_packing_is_known(dtype):
 
 @pytest.mark.parametrize("layout", ["dense", "padded", "packed"])
 @pytest.mark.parametrize("hopper", ["0", "1"])
-@pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True}], ids=["plain", "checkpointed"])
+@pytest.mark.parametrize("options", ["plain", "checkpointed", "modern"])
 def test_each_replay_of_a_graph_has_new_dropout_and_new_inputs(monkeypatch, repeatable, dtype, layout, hopper, options):
     monkeypatch.setenv("BERT_ENGINE_HOPPER", hopper)
-    layer = make_layer("cuda", dtype=dtype, dropout=0.1)
-    layer.set_options(**options)
+    rates = {"attn_dropout_ratio": 0.1} if options == "modern" else {"dropout": 0.1}
+    layer = make_layer("cuda", dtype=dtype, **(MODERN if options == "modern" else {}), **rates)
+    layer.set_options(gradient_checkpointing=options == "checkpointed")
     x, arguments, captured = random_input(layer, 2, 70), {}, []
     if layout == "padded":
         arguments = {"attention_mask": torch.ones(2, 70, device="cuda")}

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "layer/pass.h"
+#include "layer/saved.h"
+#include "layer/weight_gradients.h"
+#include "layer/weight_products.h"
+
+namespace engine {
+
+// Under an fp32 residual, the first GEMMs of a backward read the output's gradient in the compute type. The layer above
+// can write that copy as it writes the gradient, which saves a pass.
+struct BackwardRequest {
+  Tensor d_output;
+  Tensor output;  // read only by a post-LN layer under normalize_invertible
+  Saved saved;
+  bool input_wanted;
+  GradientRequest weights;
+  Tensor d_output_rounded;  // may be undefined
+  bool rounded_wanted = false;
+};
+
+struct BackwardResult {
+  Tensor d_x, d_bias;  // undefined unless wanted
+  std::vector<Tensor> d_parameters;
+  Tensor d_x_rounded;  // may be undefined even if wanted
+};
+
+class Backward : Pass {
+ public:
+  Backward(const Pass::Setting& setting, BackwardRequest request);
+
+  BackwardResult run();
+
+ private:
+  // The two halves. The first gives the gradient of the norm between the blocks.
+  Tensor feed_forward_gradient();
+  void attention_gradient(Tensor d_middle);
+
+  ops::ActivationGradient activation_gradient(const Tensor& d_fed, bool recompute);
+  void input_gradient(const Tensor& d_qkv, const Tensor& d_residual);
+
+  // For the linear op `step`, from the gradient of its output.
+  Tensor through(Step step, const Tensor& d_output, const Tensor& addend, const ops::Context& context);
+  void add_weight_gradient(Step step, const Tensor& d_output, const Tensor& input);
+
+  BackwardRequest request;
+  Saved& saved = request.saved;
+  const Tensor d_output;
+  WeightGradients d;
+  ops::WeightProducts weight_products;
+  BackwardResult result;
+};
+
+}  // namespace engine

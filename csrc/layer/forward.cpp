@@ -1,0 +1,59 @@
+#include "layer/forward.h"
+
+#include "ops/rotary.h"
+
+namespace engine {
+
+ForwardResult Forward::run(bool for_backward) {
+  const bool pre = config.pre_layer_norm, keep_sums = for_backward && !config.normalize_invertible;
+  {
+    const Scope attention_block(lease);
+    attend(for_backward);
+    saved.attention_norm = join(kAttentionOutput, saved.attended.output, attention_output_dropout, x,
+                                weights.norm(kAttentionNorm), pre || keep_sums);
+  }
+  activate(for_backward);
+  const ops::Normed& middle = saved.attention_norm;
+  Tensor output;
+  if (pre) {
+    output = join(kOutput, saved.activated.output, output_dropout, middle.sum, {}, true).sum;
+  } else {
+    saved.outer_norm =
+        join(kOutput, saved.activated.output, output_dropout, middle.output, weights.norm(kOuterNorm), keep_sums);
+    output = saved.outer_norm.output;
+  }
+
+  (pre ? saved.outer_norm.sum : saved.outer_norm.output).reset();
+  if (!keep_sums) saved.outer_norm.output.reset(), saved.attention_norm.sum.reset();
+  if (config.recomputes_activation()) saved.activated.output.reset();
+  return {output.view(call.x.sizes()), for_backward ? saved : Saved{}};
+}
+
+void Forward::attend(bool for_backward) {
+  const ops::Context& kept = for_backward ? fresh : scratch;
+  if (config.has_input_norm()) saved.outer_norm = ops::layer_norm(x, weights.norm(kOuterNorm), call.type, kept);
+  const Tensor input = config.has_input_norm() ? saved.outer_norm.output : rounded_input(scratch);
+  saved.qkv = ops::project_qkv(input, weights.linear(kQkv), attention, kept);
+  saved.attended = ops::attention(saved.qkv, attention, kept);
+}
+
+void Forward::activate(bool for_backward) {
+  const ops::Context& kept = for_backward && !config.recomputes_activation() ? fresh : scratch;
+  saved.activated =
+      ops::linear_activation(saved.attention_norm.output, weights.linear(kIntermediate), config.activation,
+                             for_backward ? keep : ops::Keep::nothing, activation_dropout.key ? scratch : kept, fresh);
+  saved.activated.output = ops::dropped(saved.activated.output, activation_dropout, kept);
+}
+
+ops::Normed Forward::join(Step step, const Tensor& input, const Dropout& dropout, const Tensor& residual,
+                          const ops::Norm& norm, bool keep_sum) {
+  const ops::Linear linear = weights.linear(step);
+  // Where the sum is written anyway and nothing comes between, the GEMM adds the residual behind its arithmetic.
+  if (config.pre_layer_norm && !dropout.key && !linear.bias.defined()) {
+    const Tensor sum = ops::linear_add(input, linear.weight, residual, fresh);
+    return norm.scale.defined() ? ops::layer_norm(sum, norm, call.type, fresh) : ops::Normed{sum};
+  }
+  return ops::dropout_add_norm(ops::linear(input, linear, scratch), residual, norm, dropout, keep_sum, fresh);
+}
+
+}  // namespace engine

@@ -1,0 +1,53 @@
+#include "layer/pass.h"
+
+#include "support/dropout.h"
+
+namespace engine {
+namespace {
+
+using Site = ops::DropoutSite;
+
+Dropout dropout_of(const Call& call, Site site, double rate) {
+  return ops::dropout_at(site, rate, call.dropout_key, call.x.device());
+}
+
+// What the larger block of backward takes.
+int64_t expected_bytes(const LayerConfig& config, at::ScalarType type) {
+  const int64_t recomputed = config.recomputes_activation() ? config.intermediate_size : 0;
+  const int64_t feed_forward = 2 * config.hidden_size + config.pre_activation_size() + recomputed;
+  return config.expected_tokens * c10::elementSize(type) * std::max(feed_forward, 6 * config.hidden_size);
+}
+
+}  // namespace
+
+Pass::Pass(const Setting& setting)
+    : config(setting.config),
+      layout(setting.layout),
+      call(setting.call),
+      on_device(call.x.device()),
+      resources(setting.resources),
+      lease(resources.workspace.get(), call.x.device(), expected_bytes(config, call.type)),
+      fresh{call.x.device(), config.test_gemm, nullptr, resources.blas.get(), &sums},
+      scratch{fresh.device, fresh.time_gemms, &lease, fresh.blas, &sums},
+      weights(call.parameters, layout, config, call.type, scratch),
+      x(matrix(call.x)),
+      attention{config.heads,
+                setting.batch,
+                dropout_of(call, Site::attention, config.attn_dropout_ratio),
+                call.choose_attention(config).path,
+                config.rotary_theta.value_or(0),
+                ops::dense(call.frequencies)},
+      attention_output_dropout(dropout_of(call, Site::attention_output, config.attention_output_dropout)),
+      activation_dropout(dropout_of(call, Site::activation, config.activation_dropout)),
+      output_dropout(dropout_of(call, Site::output, config.hidden_dropout_ratio)),
+      keep(config.recomputes_activation() || activation_dropout.key ? ops::Keep::pre_activation : ops::Keep::fastest) {}
+
+Tensor Pass::matrix(const Tensor& tensor) const {
+  return tensor.dim() == 2 ? ops::dense(tensor) : ops::dense(tensor).view({-1, config.hidden_size});
+}
+
+Tensor Pass::rounded_input(const ops::Context& context) const {
+  return x.scalar_type() == call.type ? x : context.take(x.sizes(), call.type).copy_(x);
+}
+
+}  // namespace engine

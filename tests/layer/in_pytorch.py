@@ -1,0 +1,110 @@
+"""The layer in plain PyTorch."""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+
+from tests.layer import dropout_masks
+
+ACTIVATIONS = {
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "relu": F.relu,
+    "leaky_relu": F.leaky_relu,
+    "squared_relu": lambda x: F.relu(x) ** 2,
+    "star_relu": lambda x: 0.8944 * F.relu(x) ** 2 - 0.4472,
+    "smelu": lambda x: torch.where(x > 2, x, F.relu(x + 2) ** 2 / 8),
+    "glu": lambda x: torch.sigmoid(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+    "geglu": lambda x: F.gelu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+    "swiglu": lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+}
+
+
+def rotated(heads, positions, frequencies):
+    """`heads` is [..., length, head_size]. The angles are fp32's, as in transformers, whatever the type."""
+    angles = (positions.cpu().float()[:, None] * frequencies.cpu()).double()
+    cos, sin, (a, b) = angles.cos().to(heads), angles.sin().to(heads), heads.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def _attend(config, qkv, bias, causal, factors, positions, frequencies):
+    """One sequence. A row whose keys are all masked gives zeros."""
+    length, size = len(qkv), config.hidden_size // config.heads
+    q, k, v = qkv.view(length, 3, config.heads, size).permute(1, 2, 0, 3)
+    places = torch.arange(length, device=qkv.device)
+    if config.rotary_theta:
+        if frequencies is None:
+            frequencies = 1 / (config.rotary_theta ** (torch.arange(0, size, 2).float() / size).double()).float()
+        q, k = (rotated(heads, places if positions is None else positions, frequencies) for heads in (q, k))
+    scores, ahead = q @ k.mT * size**-0.5, places - places[:, None]
+    if bias is not None:
+        scores = scores + bias
+    if causal:
+        scores = scores.masked_fill(ahead > 0, -torch.inf)
+    if config.window is not None:
+        scores = scores.masked_fill(ahead.abs() > config.window, -torch.inf)
+    blind = (scores == -torch.inf).all(-1, keepdim=True)
+    probabilities = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    if factors is not None:
+        probabilities = probabilities * factors.to(qkv)
+    return (probabilities @ v).transpose(0, 1).reshape(length, config.hidden_size)
+
+
+def reference(
+    config,
+    weights,
+    x,
+    attention_mask=None,
+    causal=False,
+    cu_seqlens=None,
+    max_seqlen=None,
+    positions=None,
+    frequencies=None,
+    key=None,
+    attention_output_dropout=None,
+    activation_dropout=0.0,
+):
+    """It computes in the type of the weights, with a residual in that of `x`. A `key` of None is no dropout."""
+    qkv_w, qkv_b, out_w, out_b, attn_nw, attn_nb, inter_w, inter_b, output_w, output_b, norm_w, norm_b = weights
+    rows, dtype = x.reshape(-1, config.hidden_size), qkv_w.dtype
+    starts = [i * x.shape[1] for i in range(len(x) + 1)] if cu_seqlens is None else cu_seqlens.tolist()
+    positions = None if positions is None else positions.expand(x.shape[:-1]).flatten()
+    bias = attention_mask
+    if bias is not None:
+        bias = (bias != 0)[:, None, None] if bias.dim() == 2 else bias
+        bias = (bias.log() if bias.dtype == torch.bool else bias).to(dtype).expand(len(x), -1, -1, -1)
+
+    def drop(h, site, rate):
+        return h if key is None or not rate else h * dropout_masks.hidden_factors(key, site, rate, *h.shape).to(h)
+
+    def attend(h):
+        qkv, pieces, rate = F.linear(h.to(dtype), qkv_w, qkv_b), [], config.attn_dropout_ratio
+        for i, (start, end) in enumerate(itertools.pairwise(starts)):
+            factors = None
+            if key is not None and rate:
+                factors = dropout_masks.attention_factors(key, rate, start, end - start, config.heads)
+            own_bias, places = None if bias is None else bias[i], None if positions is None else positions[start:end]
+            pieces.append(_attend(config, qkv[start:end], own_bias, causal, factors, places, frequencies))
+        projected = F.linear(torch.cat(pieces) if pieces else qkv[:, : config.hidden_size], out_w, out_b)
+        rate = config.hidden_dropout_ratio if attention_output_dropout is None else attention_output_dropout
+        return drop(projected, dropout_masks.ATTENTION_OUTPUT, rate)
+
+    def feed(h):
+        activated = ACTIVATIONS[config.activation](F.linear(h.to(dtype), inter_w, inter_b))
+        fed = F.linear(drop(activated, dropout_masks.ACTIVATION, activation_dropout), output_w, output_b)
+        return drop(fed, dropout_masks.OUTPUT, config.hidden_dropout_ratio)
+
+    def norm(h, scale, shift):
+        if scale is None:
+            return h
+        if config.norm == "rms":
+            return F.rms_norm(h, scale.shape, scale.to(h), config.layer_norm_eps)
+        return F.layer_norm(h, scale.shape, scale.to(h), None if shift is None else shift.to(h), config.layer_norm_eps)
+
+    if config.pre_layer_norm:
+        h = rows + attend(norm(rows, norm_w, norm_b))
+        return (h + feed(norm(h, attn_nw, attn_nb))).view(x.shape)
+    h = norm(rows + attend(rows), attn_nw, attn_nb)
+    return norm(h + feed(h), norm_w, norm_b).view(x.shape)
