@@ -51,10 +51,10 @@ __all__ = sorted(_HOMES)
 
 def __getattr__(name: str) -> Any:
     if name in ("ops", "compat"):
-        return importlib.import_module(f"engine.{name}")
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
-        raise AttributeError(f"module 'engine' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"engine.{_HOMES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     return globals()[name]
 
 

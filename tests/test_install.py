@@ -33,7 +33,7 @@ def test_the_create_layer_example():
 @pytest.mark.slow
 def test_a_wheel_runs_the_quickstart_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    for folder in ("engine", "csrc", "configs"):
+    for folder in ("bert_engine", "engine", "csrc", "configs"):
         shutil.copytree(ROOT / folder, source / folder)
     for file in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, source)
@@ -44,6 +44,6 @@ def test_a_wheel_runs_the_quickstart_outside_the_checkout(tmp_path):
     assert shipped == {path.relative_to(ROOT) for path in ROOT.glob("csrc/**/*.*")}
 
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": os.pathsep.join([str(site), *sys.path[1:]])}}
-    assert str(site) in python("-c", "import engine; print(engine.__file__)", **options)
-    python("-m", "engine", "pretrain", "quickstart", "train.steps=5", **options)
+    assert str(site) in python("-c", "import bert_engine; print(bert_engine.__file__)", **options)
+    python("-m", "bert_engine", "pretrain", "quickstart", "train.steps=5", **options)
     assert (tmp_path / "runs/quickstart/model/model.safetensors").is_file()

@@ -1,0 +1,8 @@
+"""`python -m bert_engine`, and `torchrun -m bert_engine`."""
+
+import sys
+
+from bert_engine.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())
