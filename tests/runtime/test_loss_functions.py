@@ -1,10 +1,14 @@
 """Training by handing the Engine a loss function. test_graphs.py has what only a GPU does with it."""
 
+import copy
 from collections import UserDict, namedtuple
+from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
+from engine import initialize
 from tests.runtime.toys import assert_identical, batch, count, toy_trainer, train, weights
 
 Pair = namedtuple("Pair", "x labels")
@@ -83,3 +87,26 @@ def test_a_preview_inside_evaluating_gives_results_that_last(device):
 def test_an_input_that_a_graph_cannot_follow_is_refused_on_any_device(given, message):
     with pytest.raises(TypeError, match=message):
         toy_trainer().train_step(print, given, graph=True)
+
+
+def test_the_gradient_caching_of_the_docs_takes_the_step_of_the_whole_batch_dropout_included(device):
+    def contrastive_loss(outputs):
+        return (outputs @ outputs.T).logsumexp(1).mean()
+
+    model = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.3))
+    cached, whole = (initialize(copy.deepcopy(model), {"device": device, "precision": "fp32"}) for _ in range(2))
+    chunks = torch.randn(11, 4).split(4)
+    page = (Path(__file__).parents[2] / "docs" / "engine.md").read_text(encoding="utf-8")
+    names = {"torch": torch, "trainer": cached, "model": cached.module, "chunks": chunks}
+    example = page.split("### Gradient caching")[1].split("```python")[1].split("```")[0]
+    exec(example.replace("trainer.update()", ""), names | {"contrastive_loss": contrastive_loss})
+
+    # The three calls draw the same dropout for the same micro-batch.
+    outputs = []
+    for chunk in chunks:
+        outputs.append(whole(chunk))
+        whole.accumulate(None, weight=0)
+    whole.backward(contrastive_loss(torch.cat(outputs)))
+    ours, theirs = cached.update().result(), whole.update().result()
+    assert (ours.loss, ours.gradient_norm) == pytest.approx((theirs.loss, theirs.gradient_norm), rel=1e-5)
+    torch.testing.assert_close(weights(cached), weights(whole))
