@@ -86,6 +86,10 @@ class TransformerLayer(nn.Module):
         """Which kernels a call with these arguments takes, and why."""
         return explain_layer(self._handle, self._weights(), x, attention_mask, causal=causal, **arguments)
 
+    def parameter_blocks(self) -> list[tuple[Tensor | None, int]]:
+        """For the Engine: each parameter, with the number of matrices that are stacked in its rows."""
+        return [(weight, row.blocks) for row, weight in zip(self._handle.layout, self._weights(), strict=True)]
+
     def set_options(self, **options: bool) -> None:
         """For the Engine. A backward that is pending keeps the options of its forward."""
         self._handle = self._handle.with_options(**options)

@@ -1,10 +1,11 @@
-"""What the Engine refuses: modules that it would train wrongly, and losses and weights that are none."""
+"""What the Engine refuses or warns of: modules that it would train wrongly, and bad losses and weights."""
 
 import itertools
 import math
 import numbers
 import warnings
 from collections import defaultdict
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,28 +35,36 @@ def check_module(module: nn.Module) -> None:
     by_storage = defaultdict(list)
     for name, parameter in module.named_parameters():
         if parameter.numel():
-            by_storage[parameter.device, parameter.untyped_storage().data_ptr()].append((name, parameter))
-    for sharers in by_storage.values():
-        for (first, one), (second, other) in itertools.combinations(sharers, 2):
-            if (one.requires_grad or other.requires_grad) and _overlap(one, other):
+            view = _View(name, parameter, start := int(parameter.storage_offset()), start + _span(parameter))
+            by_storage[parameter.device, parameter.untyped_storage().data_ptr()].append(view)
+    for views in by_storage.values():
+        for one, other in itertools.combinations(views, 2):
+            if _overlap(one, other) and (one.tensor.requires_grad or other.tensor.requires_grad):
                 raise ValueError(
-                    f"{first} and {second} are two parameters on the same memory, which the Engine cannot keep tied. "
-                    "Give both modules the one Parameter, and take its transpose or slice in forward"
+                    f"{one.name} and {other.name} are two parameters on the same memory, which the Engine cannot keep "
+                    "tied. Give both modules the one Parameter, and take its transpose or slice in forward"
                 )
 
 
-def _overlap(one: Tensor, other: Tensor) -> bool:
-    """Whether two views of one storage have an element in common."""
-    start = max(view.storage_offset() for view in (one, other))
-    ends = [
-        view.storage_offset() + 1 + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
-        for view in (one, other)
-    ]
-    if start >= min(ends):
+class _View(NamedTuple):
+    name: str
+    tensor: Tensor
+    start: int  # in its storage
+    end: int
+
+
+def _span(tensor: Tensor) -> int:
+    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _overlap(one: _View, other: _View) -> bool:
+    """Whether they have an element in common. Columns of one matrix lie among each other, and have none."""
+    if one.start >= other.end or other.start >= one.end:
         return False
-    marks = torch.zeros(max(ends), dtype=torch.bool)
-    marks.as_strided(one.shape, one.stride(), one.storage_offset()).fill_(True)
-    return bool(marks.as_strided(other.shape, other.stride(), other.storage_offset()).any())
+    marks = torch.zeros(max(one.end, other.end), dtype=torch.bool)
+    first, second = (marks.as_strided(view.tensor.shape, view.tensor.stride(), view.start) for view in (one, other))
+    first.fill_(True)
+    return bool(second.any())
 
 
 def checked_loss(loss: Tensor) -> Tensor:

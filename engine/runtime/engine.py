@@ -66,7 +66,7 @@ class Engine:
     # With a loss function.
 
     def train_step(
-        self, loss_of: LossFunction, *inputs: Any, weight: float | Tensor = 1, graph: Hashable = False
+        self, loss_of: LossFunction, *inputs: Any, weight: float | Tensor = 1, graph: Hashable = None
     ) -> PendingReport:
         """`accumulate` for a step's last or only micro-batch, and `update`. One graph holds both."""
         weight = checks.checked_weight(weight, self.device)
@@ -83,7 +83,7 @@ class Engine:
         *inputs: Any,
         weight: float | Tensor = 1,
         last: bool = False,
-        graph: Hashable = False,
+        graph: Hashable = None,
         share: float | None = None,
     ) -> None:
         """The forward and backward of `loss_of(*inputs)`, a mean over `weight` items, which `share` also names.
@@ -93,7 +93,7 @@ class Engine:
         """
         weight = checks.checked_weight(weight if share is None else share, self.device)
         if _counts(weight):
-            graph = graph if self._uses_graph(graph, inputs) else False
+            graph = graph if self._uses_graph(graph, inputs) else None
             self._run_micro_batch(loss_of, inputs, weight, graph, last=last, updates=False)
             self._parameters.mark_gathered()
         self._progress.begun = True
@@ -112,7 +112,7 @@ class Engine:
             self._optimizer.launch()
         return self._end_step()
 
-    def preview(self, function: Callable[..., T], *inputs: Any, ahead: int = 0, graph: Hashable = False) -> T:
+    def preview(self, function: Callable[..., T], *inputs: Any, ahead: int = 0, graph: Hashable = None) -> T:
         """`function(*inputs)` without gradients, and with the dropout of the micro-batch `ahead` after the next."""
         self._follow_module(untraceable_edits=not (self.owns_weights or self._lending))
         count = 1 if ahead else self._progress.forwards["training"] + 1
@@ -247,7 +247,7 @@ class Engine:
         if self.steps == 0 and not self._progress.begun and self.world.size == 1:
             self._optimizer.expect_weight(self._weight.clamp(min=1))
         with self._seeded(self._next_position("training")):
-            if graph is False:
+            if graph is None:
                 work(*moved(inputs, self.device))
             else:
                 self._replay("step" if updates else "micro-batch", loss_of, work, inputs, graph)
@@ -267,7 +267,7 @@ class Engine:
 
     def _replay(self, kind: str, function: Any, work: Callable[..., T], inputs: Sequence[Any], graph: Hashable) -> T:
         """With a key of the caller's, a function that is made anew for each call is still the same."""
-        identity = function if graph is True else getattr(function, "__code__", type(function))
+        identity = function if graph is True else _code_of(function)
         return self._graphs.run(graph, work, inputs, family=(kind, identity, self._modes()))
 
     def _follow_module(self, *, untraceable_edits: bool) -> None:
@@ -347,3 +347,9 @@ def initialize(model: nn.Module, config: ConfigSource = None) -> Engine:
 
 def _counts(weight: float | Tensor) -> bool:
     return isinstance(weight, Tensor) or weight > 0
+
+
+def _code_of(function: Any) -> Hashable:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__code__", function)

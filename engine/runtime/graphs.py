@@ -75,7 +75,8 @@ class Graphs:
         # The real call is the warm-up, and a capture runs nothing, so there is no effect to undo.
         if size > self._largest.get(family, size):
             self._give_up_a_large_pool()
-        result = work(*inputs)
+        with self._on_own_stream():  # Autograd ties a parameter to a stream for as long as any loss of it is kept.
+            result = work(*inputs)
         self._largest[family] = max(size, self._largest.get(family, 0))
         extension().release_workspaces()  # A graph has scratch memory of its own.
         torch.cuda.empty_cache()
@@ -92,11 +93,10 @@ class Graphs:
 
     def _capture(self, work: Callable[..., Any], static: Any) -> _Recording:
         """Not by `torch.cuda.graph`, which waits for the device and empties its caches each time."""
-        self._stream = self._stream or torch.cuda.Stream()
         if not self._recordings:
             self._pool, self._pool_bytes = torch.cuda.graph_pool_handle(), 0
         graph, before = torch.cuda.CUDAGraph(), self._bytes("reserved_bytes.all.current")
-        with _on_side_stream(self._stream), _without_collection():
+        with self._on_own_stream(), _without_collection():
             # Relaxed: a loader's thread may pin memory meanwhile, and a library may load a kernel.
             graph.capture_begin(self._pool, capture_error_mode="relaxed")
             try:
@@ -110,6 +110,17 @@ class Graphs:
         data: list[Any] = []
         outline(static, data)
         return _Recording(graph, data, result)
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        """In order with the caller's. Even a capture needs that: its start writes what queued replays read."""
+        callers, self._stream = torch.cuda.current_stream(), self._stream or torch.cuda.Stream()
+        self._stream.wait_stream(callers)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            callers.wait_stream(self._stream)
 
     def _give_up_a_large_pool(self) -> None:
         """Larger inputs need as much again beside the pool. Its graphs are then captured anew as they are asked for."""
@@ -129,16 +140,6 @@ class Graphs:
 
     def _bytes(self, statistic: str) -> int:
         return torch.cuda.memory_stats(self._device)[statistic]
-
-
-@contextmanager
-def _on_side_stream(side: Any) -> Iterator[None]:
-    """The start of a capture writes the generator's state, which replays that are still queued read."""
-    main = torch.cuda.current_stream()
-    side.wait_stream(main)
-    with torch.cuda.stream(side):
-        yield
-    main.wait_stream(side)
 
 
 @contextmanager

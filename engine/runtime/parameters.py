@@ -13,6 +13,7 @@ from engine.runtime.optimizers.optimizer import Optimizer
 from engine.runtime.reduction import Reduction
 from engine.runtime.slots import NO_GRADIENT, Slot
 from engine.runtime.world import World
+from engine.torch_private import own_modules, own_parameters, versions_of
 
 # The weight of gradients that were zeroed in place: nothing beside any other, but the step is taken, as torch takes it.
 _WEIGHT_OF_ZEROS = 2.0**-60
@@ -54,12 +55,12 @@ class Parameters:
 
     def mark_gathered(self) -> None:
         """After the Engine has added to the gradients. Any change from here on is the user's."""
-        self._gradient_versions = _versions(self._gradients)
+        self._gradient_versions = versions_of(self._gradients)
 
     def follow_module(self) -> None:
         """Takes in replaced, frozen and unfrozen parameters, and `.grad`s that were dropped, zeroed or replaced."""
         within_step = self._gradient_versions is not None
-        edited = within_step and self._gradient_versions != _versions(self._gradients)
+        edited = within_step and self._gradient_versions != versions_of(self._gradients)
         replaced = self._take_gradients()
         if within_step and (edited or replaced) and all(g.device == self.totals.device for g in self._gradients):
             self._drop_totals_of_nothing(keep_step=replaced < len(self._gradients))
@@ -70,15 +71,15 @@ class Parameters:
 
     def round_copies(self, *, always: bool) -> None:
         """An edit through `.data` or NumPy leaves no trace, so only `always` is safe after code of the user's."""
-        if self._copies and (always or self._versions != _versions(self._all)):
+        if self._copies and (always or self._versions != versions_of(self._all)):
             self._optimizer.round_copies()
-            self._versions = _versions(self._all)
+            self._versions = versions_of(self._all)
 
     def mark_updated(self) -> None:
         """Tells autograd, and any cache that goes by version, what the optimizer did through raw pointers."""
         self.round_copies(always=False)  # The optimizer rounds only those that it updates.
         torch.autograd.graph.increment_version(self._updated)
-        self._versions, self._gradient_versions = _versions(self._all), None
+        self._versions, self._gradient_versions = versions_of(self._all), None
         if self._leaving:
             self._bind()
 
@@ -126,7 +127,7 @@ class Parameters:
         self._gradients = [cast(Tensor, slot.gradient) for slot in trained]
         self._updated = [tensor for slot in trained for tensor in (slot.parameter, slot.copy) if tensor is not None]
         self.modules = list(self.module.modules())  # held, so that no newcomer takes one's id
-        self._tables = [table for module in self.modules for table in (module._parameters, module._modules)]
+        self._tables = [table for module in self.modules for table in (own_parameters(module), own_modules(module))]
         self._description = self._describe_module()
         self.generation += 1
         self.round_copies(always=True)
@@ -170,7 +171,3 @@ class Parameters:
                     tensor.data = shared
         for slot in self.slots:
             slot.gradient = slot.parameter.grad
-
-
-def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors]

@@ -152,3 +152,15 @@ def test_too_many_sizes_run_without_a_graph(monkeypatch):
     with pytest.warns(UserWarning, match="further sizes run without one"):
         reports = [trainer.train_step(trainer.module, *batch(0, rows), graph=True) for rows in (9, 8, 7, 6)]
     assert [report.result().step for report in reports] == [1, 2, 3, 4]
+
+
+def test_a_function_may_keep_its_loss():
+    trainer, kept = toy_trainer("cuda"), []
+
+    def loss_of(x, labels):
+        kept.append(trainer.module(x, labels))
+        return kept[-1]
+
+    for step in range(3):
+        loss = trainer.train_step(loss_of, *batch(step), graph=True).result().loss
+    assert kept[-1].item() == loss

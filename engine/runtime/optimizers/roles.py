@@ -13,9 +13,9 @@ _OUTPUTS = (
     *("classifier", "classifier.out_proj", "decoder", "lm_head", "score", "qa_outputs"),
     *("vocab_projector", "seq_relationship", "next_sentence"),
 )
-# Those of matrices that stack Q, K and V; and of those that may stack a gate, each with the matrix that follows it.
-_QKV = ("attn_qkvw", "in_proj_weight", "Wqkv", "qkv", "qkv_proj")
-_GATED = {"inter_w": "output_w", "Wi": "Wo", "gate_up_proj": "down_proj"}
+# Other libraries' matrices that stack Q, K and V; and those that may stack a gate, each with the one that follows.
+_QKV = ("in_proj_weight", "Wqkv", "qkv", "qkv_proj")
+_GATED = {"Wi": "Wo", "gate_up_proj": "down_proj"}
 
 
 class Role(NamedTuple):
@@ -38,7 +38,7 @@ def find_roles(module: nn.Module) -> dict[int, Role]:
     depths = {id(p): len(stack) - at for stack in stacks for at, layer in enumerate(stack) for p in layer.parameters()}
     embeddings, decaying = {id(p) for p in _embeddings(module, set(depths))}, _decaying(module)
     below = embeddings | {id(p) for p in _before(module, stacks)}
-    roles = {}
+    roles, declared = {}, _declared_blocks(module)
     for parameter in module.parameters():
         key = id(parameter)
         stems = [name.removesuffix(".weight") for name in names[key]]
@@ -47,7 +47,8 @@ def find_roles(module: nn.Module) -> dict[int, Role]:
         hidden = is_matrix and key not in embeddings and not any(outputs)
         outside = 1 + max(map(len, stacks), default=0) if key in below and not all(outputs) else 0
         depth = depths.get(key, outside) if stacks else None
-        roles[key] = Role(names[key], key in decaying, hidden, _blocks(stems[0], by_stem) if is_matrix else 1, depth)
+        blocks = (declared.get(key) or _blocks(stems[0], by_stem)) if is_matrix else 1
+        roles[key] = Role(names[key], key in decaying, hidden, blocks, depth)
     return roles
 
 
@@ -96,6 +97,11 @@ def _before(module: nn.Module, stacks: list[list[nn.Module]]) -> Iterator[nn.Par
         if isinstance(container, nn.Sequential):
             starts = [at for at, child in enumerate(container) if not firsts.isdisjoint(map(id, child.modules()))]
             yield from (p for child in list(container)[: min(starts, default=0)] for p in child.parameters())
+
+
+def _declared_blocks(module: nn.Module) -> dict[int, int]:
+    layers: list[Any] = [layer for layer in module.modules() if hasattr(layer, "parameter_blocks")]
+    return {id(parameter): blocks for layer in layers for parameter, blocks in layer.parameter_blocks()}
 
 
 def _blocks(stem: str, by_stem: dict[str, nn.Parameter]) -> int:
