@@ -36,7 +36,7 @@ def stand_in_backward(parameters: list[nn.Parameter]) -> Step:
     """Fills the gradients, which an update clears. Its time is taken off."""
     for parameter in parameters:
         parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-    buffers = [parameter.grad for parameter in parameters]
+    buffers = [parameter.grad for parameter in parameters if parameter.grad is not None]
     return functools.partial(torch._foreach_copy_, buffers, [torch.randn_like(weight) for weight in parameters])
 
 

@@ -9,6 +9,8 @@ from torch import nn
 
 from engine import initialize, replace_layers
 from engine.errors import UserError
+from engine.models.build import build_model
+from engine.models.keys import config_from_keys
 from engine.runtime.optimizers.roles import find_roles
 from tests.runtime.toys import Toy, batch, layer_stack, toy_trainer, train, weights
 
@@ -98,6 +100,17 @@ def test_layer_decay_on_a_sequential_of_our_layers():
     found = rates(model, layer_decay=0.5, groups=[{"match": "1.inter_w", "lr": 2}])
     assert found.pop("1.inter_w") == 0.5
     assert {(name[0], rate) for name, rate in found.items()} == {("0", 0.125), ("1", 0.25), ("2", 0.5), ("3", 1)}
+
+
+@pytest.mark.parametrize("head", ["masked_lm", "classify"])
+def test_the_depths_and_hidden_matrices_of_our_own_model(head):
+    config = config_from_keys({"hidden_size": 16, "heads": 2, "num_hidden_layers": 2}, 20, {"pad": 0})
+    model = build_model(config.with_head(head, ["no", "yes"]))
+    hidden = {role.names[0] for role in find_roles(model).values() if role.hidden}
+    assert "layers.1.output_w" in hidden and not hidden & {"words", "positions", "token_types", "classifier.weight"}
+    for name, rate in rates(model, layer_decay=0.5).items():
+        depth = 3 if name.startswith(("words", "positions", "token_types", "norm.")) else 0
+        assert rate == 0.5 ** (2 - int(name.split(".")[1]) if name.startswith("layers.") else depth), name
 
 
 @pytest.mark.parametrize(("family", "swap"), [("bert", False), ("bert", True), ("modernbert", False)])
