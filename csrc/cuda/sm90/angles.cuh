@@ -42,8 +42,9 @@ struct Angles {
   // `element(i)` is a reference to row i / 2 % 2 and column i / 4 * 8 + 2 (lane % 4) + i % 2.
   template <int head_size, int columns, class Element>
   __device__ __forceinline__ void rotate(const int (&positions)[2], Element&& element) const {
+    const uint32_t* own = phases + threadIdx.x % 4 * 2;
     UNROLLED(i, head_size / 4) {
-      const Angle angle = at(phases[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2], positions[i / 2 % 2]);
+      const Angle angle = at(own[i / 4 * 8 + i % 2], positions[i / 2 % 2]);
       UNROLLED(head, columns / head_size) {
         angle.turn(element(head * head_size / 2 + i), element(head * head_size / 2 + head_size / 4 + i));
       }

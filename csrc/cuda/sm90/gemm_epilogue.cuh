@@ -162,11 +162,17 @@ struct OutputPieces {
   __device__ __forceinline__ void write(const Accumulators<slabs>& sums, const CUtensorMap& map, Corner tile,
                                         int warp) {
     for_each_piece(sums, [&](int piece, const PieceSums& values) {
-      Piece<T>& output = pieces[warp][piece % kSlots];
-      await_stores<kSlots - 1>();
-      UNROLLED(pack, kPiecePacks) output.write(pack, values[pack]);
-      start_stores([&] { output.store(map, corner_of<slabs>(tile, piece, warp)); });
+      write(values, piece % kSlots, map, corner_of<slabs>(tile, piece, warp), warp);
     });
+  }
+
+  // One piece. The slots must take turns.
+  __device__ __forceinline__ void write(const PieceSums& values, int slot, const CUtensorMap& map, Corner corner,
+                                        int warp) {
+    Piece<T>& output = pieces[warp][slot];
+    await_stores<kSlots - 1>();
+    UNROLLED(pack, kPiecePacks) output.write(pack, values[pack]);
+    start_stores([&] { output.store(map, corner); });
   }
 };
 

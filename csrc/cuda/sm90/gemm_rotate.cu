@@ -26,12 +26,8 @@ struct Rotated {
     start_from_bias<T>(arguments.gemm.bias, arguments.gemm.columns, tile, sums);
   }
 
-  __device__ __forceinline__ void finish(Corner tile, Accumulators<slabs>& sums) const {
-    if (tile.column < arguments.gemm.columns / 3 * 2) rotate(tile, sums);
-    shared.write(sums, arguments.output, tile, warp);
-  }
-
-  __device__ __forceinline__ void rotate(Corner tile, Accumulators<slabs>& sums) const {
+  __device__ __forceinline__ void finish(Corner tile, const Accumulators<slabs>& sums) const {
+    if (tile.column >= arguments.gemm.columns / 3 * 2) return shared.write(sums, arguments.output, tile, warp);
     const Angles& angles = arguments.angles;
     // Four lanes share their rows, and each looks up those of one slab.
     const int row = first_of_thread(tile).row + threadIdx.x % 4 * kSlabRows;
@@ -43,7 +39,14 @@ struct Rotated {
       UNROLLED(slab, slabs) {
         const int positions[] = {__shfl_sync(kWholeWarp, found[0], slab, 4),
                                  __shfl_sync(kWholeWarp, found[1], slab, 4)};
-        angles.rotate<head_size.value, kTileColumns>(positions, [&](int i) -> float& { return sums[slab][i]; });
+        PieceSums values[kStrips];
+        UNROLLED(strip, kStrips) copy_piece(sums, strip * slabs + slab, values[strip]);
+        angles.rotate<head_size.value, kTileColumns>(
+            positions, [&](int i) -> float& { return values[i / 32][i / kPack % kPiecePacks][i % kPack]; });
+        UNROLLED(strip, kStrips) {
+          shared.write(values[strip], strip, arguments.output, corner_of<slabs>(tile, strip * slabs + slab, warp),
+                       warp);
+        }
       }
     });
   }
