@@ -19,10 +19,9 @@ __device__ __forceinline__ bool relay(const Parameters& p, const Item& item, int
   const auto values = [&](int i) { return i < 8 ? d_k.at + 4 * i : d_v.at + 4 * (i - 8); };
   if (earlier) {
     // Those runs were drawn before this one, by blocks that are running, so this wait ends.
-    for (int count = 0; count < earlier;) {
+    for (int count = 0; __any_sync(cuda::kWholeWarp, count < earlier);) {
       asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(count) : "l"(p.relay_counts + index) : "memory");
     }
-    __syncwarp();
     UNROLLED(i, 16) {
       const float4 sum = __ldcg(&p.relays[index].values[i][lane()]);
       values(i)[0] += sum.x, values(i)[1] += sum.y, values(i)[2] += sum.z, values(i)[3] += sum.w;
@@ -47,7 +46,7 @@ class KeyOwner {
   __device__ __forceinline__ void run() {
     for (;; ++items_) {
       shared_.items.wait_full(items_);
-      const Item& item = shared_.item[items_.slot()];
+      const Item item = uniform(shared_.item[items_.slot()]);
       if (item.length == 0) return;
       UNROLLED(s, strips) d_v_sums(s) = {};
       for (int first = S::keys_seen(problem_.band, item).begin; first < S::keys_seen(problem_.band, item).end;

@@ -54,7 +54,7 @@ __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared<
   Turn<S::kQueryTiles> residents;
   for (Turn<kItemStages> turn;; ++turn) {
     shared.items.wait_full(turn);
-    const Item& item = shared.item[turn.slot()];
+    const Item item = uniform(shared.item[turn.slot()]);
     if (item.length == 0) return;
     float bias_sums[strips][2] = {};
     const Range seen = S::keys_seen(problem.band, item);

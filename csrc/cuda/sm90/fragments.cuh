@@ -208,8 +208,15 @@ struct Window {
   int rows, columns;
 
   __device__ Window strip(int s) const { return {first + s * kSide, stride, rows, columns - s * kSide}; }
-  __device__ void put(int row, int chunk, const uint4& values) const {
-    if (row < rows && 8 * chunk < columns) reinterpret_cast<uint4*>(first + row * stride)[chunk] = values;
+
+  // One chunk of four rows that lie `apart`.
+  __device__ __forceinline__ void put(int row, int apart, int chunk, const uint4 (&values)[4]) const {
+    uint4* into = reinterpret_cast<uint4*>(first + row * stride) + chunk;
+    const int left = 8 * chunk < columns ? rows - row : 0;
+    UNROLLED(i, 4) {
+      if (i * apart < left) *into = values[i];
+      into += apart * stride / 8;
+    }
   }
 };
 
@@ -219,11 +226,10 @@ template <class T>
 __device__ __forceinline__ void write_rows(const Operand& values, Tile& staging, int warp, const Window<T>& into) {
   store_operand(values, staging, warp);
   __syncwarp();
-  UNROLLED(step, 4) {
-    const int row = 4 * step + lane() / 8;
-    into.put(row, lane() % 8, staging.at(16 * warp + row, lane() % 8));
-  }
+  uint4 chunks[4];
+  UNROLLED(i, 4) chunks[i] = staging.at(16 * warp + 4 * i + lane() / 8, lane() % 8);
   __syncwarp();
+  into.put(lane() / 8, 4, lane() % 8, chunks);
 }
 
 // Writes the warp's rows as the columns of its two chunks. `staging` holds 128 chunks.
@@ -238,11 +244,10 @@ __device__ __forceinline__ void write_columns(const Operand& values, uint4* stag
                  : "memory");
   }
   __syncwarp();
-  UNROLLED(k, 4) {
-    into.put(16 * k + lane() / 2, chunks[lane() % 2],
-             staging[32 * k + (lane() & 16) + lane() % 2 * 8 + lane() / 2 % 8]);
-  }
+  uint4 turned[4];
+  UNROLLED(k, 4) turned[k] = staging[32 * k + (lane() & 16) + lane() % 2 * 8 + lane() / 2 % 8];
   __syncwarp();
+  into.put(lane() / 2, 16, chunks[lane() % 2], turned);
 }
 
 // The sums of columns 2 lane and 2 lane + 1 over the warp's rows. At each step two lanes trade halves of what they
