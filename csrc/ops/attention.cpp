@@ -46,27 +46,36 @@ AttentionGradients general_gradient(const Tensor& d_output, const Tensor& qkv, c
 }
 
 #ifdef WITH_SM90
-void hopper_forward(const kernels::AttentionForward& args, const Context& context) {
-  kernels::HopperAttentionForward kernel{args, nullptr};
+template <class Kernel>
+void launch_with_scratch(Kernel kernel, const Context& context) {
   const Tensor scratch = context.temporary({kernel.scratch_bytes()}, at::kByte);
   kernel.scratch = pointer(scratch);
   kernel.on_cuda(gpu_of(context.device));
 }
 
+// From here on, the long backward's two extra passes cost less than the short one's relays.
+bool is_long(const kernels::AttentionProblem& problem) {
+  return problem.band.is_full() && problem.sequences.max_length > (problem.head_size > 64 ? 256 : 512);
+}
+
 Tensor hopper_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended, const Attention& attention,
                        const Gradient& d_qkv_bias, const Context& context) {
   const Tensor d_qkv = context.take(qkv.sizes(), qkv.scalar_type());
-  kernels::HopperAttentionBackward kernel{{problem_of(qkv, attention), pointer(attended.output),
-                                           pointer<float>(attended.log_sum_exp), pointer(d_output), pointer(d_qkv)}};
   const kernels::Rotary rotary = attention.rotary_of(qkv);
-  const bool sums = d_qkv_bias && !rotary.theta;
-  if (rotary.suits_hopper()) kernel.rotary = rotary;
-  const Tensor scratch = context.temporary({kernel.scratch_bytes()}, at::kByte);
-  const Tensor partials = sums ? context.temporary({kernel.bias_parts(), 1, qkv.size(1)}, at::kFloat) : Tensor();
-  kernel.scratch = pointer(scratch), kernel.bias_partials = pointer<float>(partials);
-  kernel.on_cuda(gpu_of(context.device));
+  const kernels::HopperAttentionBackward call{{problem_of(qkv, attention), pointer(attended.output),
+                                               pointer<float>(attended.log_sum_exp), pointer(d_output), pointer(d_qkv)},
+                                              rotary.suits_hopper() ? rotary : kernels::Rotary{}};
+  Tensor partials;
+  if (is_long(call.args.problem)) {
+    launch_with_scratch(kernels::HopperLongAttentionBackward{call}, context);
+  } else {
+    kernels::HopperShortAttentionBackward kernel{call};
+    if (d_qkv_bias && !rotary.theta) partials = context.temporary({kernel.bias_parts(), 1, qkv.size(1)}, at::kFloat);
+    kernel.bias_partials = pointer<float>(partials);
+    launch_with_scratch(kernel, context);
+  }
   if (!rotary.suits_hopper()) rotate(d_qkv, attention, true);
-  sums ? finish_sums(partials, d_qkv_bias, context) : column_sums(d_qkv, d_qkv_bias, context);
+  partials.defined() ? finish_sums(partials, d_qkv_bias, context) : column_sums(d_qkv, d_qkv_bias, context);
   return d_qkv;
 }
 #endif
@@ -103,7 +112,8 @@ Attended attention(const Tensor& qkv, const Attention& attention, const Context&
   const kernels::AttentionForward args{problem_of(qkv, attention), pointer(result.output),
                                        pointer<float>(result.log_sum_exp)};
 #ifdef WITH_SM90
-  if (attention.path == AttentionPath::hopper) return hopper_forward(args, context), result;
+  if (attention.path == AttentionPath::hopper)
+    return launch_with_scratch(kernels::HopperAttentionForward{args}, context), result;
 #endif
   if (tokens) launch(args, context.device);
   return result;

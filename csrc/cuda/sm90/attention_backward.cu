@@ -59,18 +59,15 @@ namespace engine::kernels {
 using namespace sm90;
 using namespace sm90::backward;
 
-int64_t HopperAttentionBackward::scratch_bytes() const {
+int64_t HopperShortAttentionBackward::scratch_bytes() const {
   const Layout layout(args.problem);
   return layout.plan_bytes + layout.count_bytes + layout.relay_bytes;
 }
 
-int64_t HopperAttentionBackward::bias_parts() const { return Layout(args.problem).work.most_runs(); }
+int64_t HopperShortAttentionBackward::bias_parts() const { return Layout(args.problem).work.most_runs(); }
 
-void HopperAttentionBackward::on_cuda(const Gpu& gpu) const {
+void HopperShortAttentionBackward::on_cuda(const Gpu& gpu) const {
   const AttentionProblem& problem = args.problem;
-  const auto tiles_of = [&](const void* tensor, int parts) {
-    return TileSource(tensor, problem.sequences.tokens, parts * problem.heads, problem.head_size);
-  };
   Layout layout(problem);
   char* counts = static_cast<char*>(scratch) + layout.plan_bytes;
   if (layout.plan_bytes) {
@@ -78,16 +75,12 @@ void HopperAttentionBackward::on_cuda(const Gpu& gpu) const {
     const int64_t partial_bytes = bias_partials ? bias_parts() * 3 * problem.hidden() * sizeof(float) : 0;
     make_plan(layout.work, {counts, layout.count_bytes}, {bias_partials, partial_bytes}, gpu);
   }
-  const Parameters parameters{tiles_of(problem.qkv, 3),
-                              tiles_of(args.output, 1),
-                              tiles_of(args.d_output, 1),
-                              args,
-                              layout.work,
+  const Parameters parameters{GradientParameters::of(*this, layout.work),
+                              tiles_of(problem, args.output, 1),
                               bias_partials,
                               reinterpret_cast<Relay*>(counts + layout.count_bytes),
                               reinterpret_cast<int*>(counts),
-                              layout.relays_per_head,
-                              Angles::of(rotary, true)};
+                              layout.relays_per_head};
   const int blocks = std::min<int64_t>(layout.work.most_runs() * problem.heads, gpu.multiprocessors);
   dispatch_kernel(problem, [&](auto tag, auto drops, auto strips) {
     constexpr auto kernel = hopper_attention_backward<typename decltype(tag)::type, drops.value, strips.value>;

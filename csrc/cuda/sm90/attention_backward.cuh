@@ -13,8 +13,7 @@
 // memory, from the last run to the first: under a window, a run begins with the keys that the run before it ends with.
 #pragma once
 
-#include "cuda/sm90/angles.cuh"
-#include "cuda/sm90/attention_dropout.cuh"
+#include "cuda/sm90/attention_gradients.cuh"
 
 namespace engine::sm90::backward {
 
@@ -28,16 +27,16 @@ struct Sizes {
   static constexpr int kQueryStages = strips == 1 ? 3 : 2, kThreads = 128 * (2 + kKeyGroups);
 
   static __device__ int query_tiles(const Item& item) {
-    return min(kQueryTiles, (item.length - item.first_query + kSide - 1) / kSide);
+    return min(kQueryTiles, (item.length - item.first_row + kSide - 1) / kSide);
   }
   static __device__ Range keys_seen(const Band& band, const Item& item) {
-    return band.keys_of(item.first_query, kRunLength, item.length).aligned(kSide);
+    return band.keys_of(item.first_row, kRunLength, item.length).aligned(kSide);
   }
   // The item's tiles of queries that see any of `count` keys from `key` on. Both ends only grow with `key`.
   static __device__ Range tiles_seeing(const Band& band, const Item& item, int key, int count = kKeysAtOnce) {
     const Range queries = band.queries_of(key, count, item.length);
-    const int end = key < item.length ? min(kQueryTiles, (queries.end - item.first_query + kSide - 1) >> 6) : 0;
-    return {max(0, (queries.begin - item.first_query) >> 6), end};
+    const int end = key < item.length ? min(kQueryTiles, (queries.end - item.first_row + kSide - 1) >> 6) : 0;
+    return {max(0, (queries.begin - item.first_row) >> 6), end};
   }
 };
 
@@ -46,20 +45,12 @@ struct Relay {
   float4 values[16][32];
 };
 
-struct Parameters {
-  TileSource qkv, output, d_output;
-  kernels::AttentionBackward args;
-  Work work;
+struct Parameters : GradientParameters {
+  TileSource output;
   float* bias_partials;
   Relay* relays;      // [heads, relays_per_head, strips]
   int* relay_counts;  // likewise: how many runs have added to each
   int relays_per_head;
-  Angles angles;
-};
-
-struct Statistics {
-  alignas(8) float log_sum_exp[kSide];  // to base 2; +infinity past the end, which zeroes the probabilities
-  alignas(8) float row_dot[kSide];      // dO . O, without dropout's scale
 };
 
 // One warp's part of a tile of dQ, at three bytes a value: fp32 would leave no room to load ahead.
@@ -91,19 +82,6 @@ struct Shared {
   Ring<kScoreStages> scores;
   Ring<S::kQueryTiles> residents;  // full when the statistics are ready
 };
-
-// This head's columns of d_qkv, from the sequence's token `row` on. `part` is 0, 1 or 2 for Q, K or V.
-template <class T>
-__device__ __forceinline__ Window<T> gradient_rows(const Parameters& p, const Item& item, int row, int part) {
-  const kernels::AttentionProblem& problem = p.args.problem;
-  const int64_t first = (3 * int64_t(item.first_token + row) + part) * problem.hidden() + item.head * problem.head_size;
-  return {static_cast<T*>(p.args.d_qkv) + first, 3 * problem.hidden(), item.length - row, problem.head_size};
-}
-
-__device__ __forceinline__ int position_of(const Parameters& p, const Item& item, int place) {
-  const int32_t* positions = p.angles.rotary.positions;
-  return positions ? __ldg(positions + item.first_token + min(place, item.length - 1)) : place;
-}
 
 __device__ __forceinline__ void write_bias_partial(const Parameters& p, const Item& item, int part, int column,
                                                    float sum) {

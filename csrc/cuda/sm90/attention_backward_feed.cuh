@@ -48,7 +48,7 @@ class Feeder {
         if (loads) load_keys(item, key);
         const Range tiles = S::tiles_seeing(problem_.band, item, key);
         for (int tile = tiles.begin; tile < tiles.end; ++tile, ++queries_) {
-          const int query = item.first_query + tile * kSide;
+          const int query = item.first_row + tile * kSide;
           const bool first_visit = tile == met, prepares = first_visit && warp_ < kStatisticsWarps;
           shared_.queries.wait_empty(queries_);
           if (loads) load_queries(item, query, first_visit);
@@ -95,6 +95,7 @@ class Feeder {
     p_.d_output.load(shared_.d_output[queries_.slot()], item.span(), query, item.head, full);
     if (!with_output) return;
     shared_.residents.wait_empty(residents_);
+    publish_shared();  // the sums that were in this place
     p_.output.load(shared_.resident[residents_.slot()].output, item.span(), query, item.head, full);
   }
 
@@ -115,9 +116,11 @@ class Feeder {
     for (int group = 2 * warp_; group < 2 * warp_ + 2; ++group) {
       const float2 dots =
           matching_dots<T>(shared_.resident[residents_.slot()].output, shared_.d_output[queries_.slot()], group);
-      float* into = statistics.row_dot + 16 * group + lane() / 4;
-      if (lane() / 8 == lane() % 4)
-        into[0] = __fdividef(dots.x, problem_.dropout.scale), into[8] = __fdividef(dots.y, problem_.dropout.scale);
+      const int query = 16 * group + lane() / 4;
+      if (lane() / 8 == lane() % 4) {
+        statistics.row_dot[query] = __fdividef(dots.x, problem_.dropout.scale);
+        statistics.row_dot[query + 8] = __fdividef(dots.y, problem_.dropout.scale);
+      }
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
     statistics.log_sum_exp[32 * warp_ + lane()] = shared_.arriving_log_sum_exp[32 * warp_ + lane()] * kLog2e;

@@ -1,5 +1,4 @@
-// The warpgroups of the backward that own keys. Their scores are transposed, [keys, queries], so that the
-// probabilities and dS go from registers straight into the products for dV and dK.
+// The warpgroups of the backward that own keys.
 #pragma once
 
 #include "cuda/sm90/attention_backward.cuh"
@@ -13,25 +12,24 @@ __device__ __forceinline__ bool relay(const Parameters& p, const Item& item, int
   using S = Sizes<strips>;
   if (item.length <= S::kRunLength || key >= item.length) return true;
   const Range queries = p.args.problem.band.queries_of(key / kSide * kSide, kSide, item.length);
-  const int earlier = (queries.end - 1 - item.first_query) / S::kRunLength;
+  const int earlier = (queries.end - 1 - item.first_row) / S::kRunLength;
   const int64_t index =
       (int64_t(item.head) * p.relays_per_head + item.first_token / 16 + item.sequence + key / 16) * strips + strip;
   const auto values = [&](int i) { return i < 8 ? d_k.at + 4 * i : d_v.at + 4 * (i - 8); };
   if (earlier) {
     // Those runs were drawn before this one, by blocks that are running, so this wait ends.
-    for (int count = 0; __any_sync(cuda::kWholeWarp, count < earlier);) {
-      asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(count) : "l"(p.relay_counts + index) : "memory");
+    while (__any_sync(cuda::kWholeWarp, read_count(p.relay_counts + index) < earlier)) {
     }
     UNROLLED(i, 16) {
       const float4 sum = __ldcg(&p.relays[index].values[i][lane()]);
       values(i)[0] += sum.x, values(i)[1] += sum.y, values(i)[2] += sum.z, values(i)[3] += sum.w;
     }
   }
-  if (queries.begin >= item.first_query) return true;
+  if (queries.begin >= item.first_row) return true;
   UNROLLED(i, 16)
     __stcg(&p.relays[index].values[i][lane()], make_float4(values(i)[0], values(i)[1], values(i)[2], values(i)[3]));
   __syncwarp();
-  if (lane() == 0) asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(p.relay_counts + index) : "memory");
+  if (lane() == 0) raise_count(p.relay_counts + index);
   return false;
 }
 
@@ -49,6 +47,7 @@ class KeyOwner {
       const Item item = uniform(shared_.item[items_.slot()]);
       if (item.length == 0) return;
       UNROLLED(s, strips) d_v_sums(s) = {};
+      prepared_ = 0;
       for (int first = S::keys_seen(problem_.band, item).begin; first < S::keys_seen(problem_.band, item).end;
            first += S::kKeysAtOnce, ++keys_) {
         const Range all = S::tiles_seeing(problem_.band, item, first);
@@ -93,8 +92,7 @@ class KeyOwner {
     };
     auto &&k = held(shared_.k[group_]), &&v = held(shared_.v[group_]);
     if constexpr (strips == 1) shared_.keys.release(keys_);
-    const float bias[2] = {key_bias(problem_, item, key + lane() / 4), key_bias(problem_, item, key + lane() / 4 + 8)};
-    const bool biased = __any_sync(cuda::kWholeWarp, bias[0] != 0 || bias[1] != 0);
+    const KeyBias bias(problem_, item, key);
     Strips<strips> d_k, d_v;
     Accumulator scores, d_weights;
     d_k.clear(), d_v.clear();
@@ -107,15 +105,12 @@ class KeyOwner {
       begin_products();
       row_dots<T>(d_weights, v, shared_.d_output[queries_.slot()]);
       commit_products();
-      shared_.residents.wait_full(residents_ + tile);
+      if (tile >= prepared_) shared_.residents.wait_full(residents_ + tile), prepared_ = tile + 1;
       wait_products<1>(scores);
-      if (biased) {
-        UNROLLED(i, 32) scores.at[i] += bias[Accumulator::half(i)];
-      }
+      bias.add_to(scores);
       if (!problem_.band.is_full())
-        hide_outside(problem_.band.transposed(), item.first_query + tile * kSide - key, scores);
-      const float* log_sum_exp = shared_.statistics[(residents_ + tile).slot()].log_sum_exp;
-      UNROLLED(i, 32) scores.at[i] = exp2_fast(fmaf(scores.at[i], problem_.scale * kLog2e, -of_query(log_sum_exp, i)));
+        hide_outside(problem_.band.transposed(), item.first_row + tile * kSide - key, scores);
+      exponentiate(scores, problem_.scale, statistics_of(tile).log_sum_exp.own());
       wait_products(d_weights);
     };
 
@@ -126,7 +121,8 @@ class KeyOwner {
     start_scores(queries_);
     find_probabilities(own.begin);
     for (int tile = own.begin;;) {
-      differentiate_softmax(scores, d_weights, shared_.statistics[(residents_ + tile).slot()].row_dot);
+      differentiate_softmax<drops>(scores, d_weights, statistics_of(tile).row_dot.own(),
+                                   shared_.masks[queries_.slot()][4 * group_ + warp_]);
       Operand weights = rounded<T>(scores), d_scores = rounded<T>(d_weights);
       weights.pin(), d_scores.pin(), d_k.pin(), d_v.pin();
       const Turn<S::kQueryStages> used = queries_;
@@ -157,61 +153,31 @@ class KeyOwner {
     stand_by(all.end - own.end);
     bool finishes = true;
     UNROLLED(s, strips) finishes = relay<strips>(p_, item, key, s, d_k.strip[s], d_v.strip[s]);
-    if (!finishes) return;
-    if (p_.angles.rotary.theta) rotate_back(item, key, d_k);
-    UNROLLED(s, strips) write_gradients(item, key, s, d_k.strip[s], d_v.strip[s]);
+    if (finishes) write_gradients(item, key, d_k, d_v, own.end < all.end);
   }
 
-  __device__ __forceinline__ void rotate_back(const Item& item, int key, Strips<strips>& d_k) const {
-    const int positions[] = {position_of(p_, item, key + lane() / 4), position_of(p_, item, key + lane() / 4 + 8)};
-    p_.angles.template with_head_size<strips == 1 ? 16 : 2 * kSide, strips * kSide>([&](auto head_size) {
-      p_.angles.template rotate<head_size.value, head_size.value>(
-          positions, [&](int i) -> float& { return d_k.strip[i / 32].at[i % 32]; });
-    });
-  }
-
-  // The value of the query that element i belongs to.
-  static __device__ __forceinline__ float of_query(const float* values, int i) {
-    const float2 pair = reinterpret_cast<const float2*>(values)[Accumulator::column(i) / 2 + lane() % 4];
-    return i % 2 ? pair.y : pair.x;
-  }
-
-  // Probabilities become the weights that dropout left, and the weights' gradient becomes dS. Both lack dropout's
-  // scale.
-  __device__ __forceinline__ void differentiate_softmax(Accumulator& probabilities, Accumulator& gradient,
-                                                        const float* row_dots) const {
-    if constexpr (drops) {
-      const KeyRowsMask mask(shared_.masks[queries_.slot()][4 * group_ + warp_]);
-      UNROLLED(bit, 32) {
-        const int i = KeyRowsMask::element_of(bit);
-        const float probability = probabilities.at[i];
-        probabilities.at[i] = mask.keeps(bit) ? probability : 0.f;
-        gradient.at[i] = fmaf(probabilities.at[i], gradient.at[i], -probability * of_query(row_dots, i));
-      }
-    } else {
-      UNROLLED(i, 32) gradient.at[i] = probabilities.at[i] * (gradient.at[i] - of_query(row_dots, i));
-    }
-  }
+  __device__ const Statistics& statistics_of(int tile) const { return shared_.statistics[(residents_ + tile).slot()]; }
 
   __device__ __forceinline__ void hand_on(const Operand& d_scores) {
     shared_.scores.wait_empty(scores_);
     store_operand(d_scores, shared_.d_scores[scores_.slot()][group_], warp_);
-    publish_shared();
     shared_.scores.full(scores_).arrive();
     ++scores_;
   }
 
-  __device__ __forceinline__ void write_gradients(const Item& item, int key, int strip, const Accumulator& d_k,
-                                                  const Accumulator& d_v) {
-    const float v_scale = problem_.dropout.scale, k_scale = v_scale * problem_.scale;
+  __device__ __forceinline__ void write_gradients(const Item& item, int key, Strips<strips>& d_k, Strips<strips>& d_v,
+                                                  bool stood_by) {
     if (p_.bias_partials) {
-      const float2 sums = column_sums(d_v);
-      d_v_sums(strip).x += sums.x * v_scale, d_v_sums(strip).y += sums.y * v_scale;
+      UNROLLED(s, strips) {
+        const float2 sums = column_sums(d_v.strip[s]);
+        d_v_sums(s).x += sums.x * problem_.dropout.scale, d_v_sums(s).y += sums.y * problem_.dropout.scale;
+      }
     }
-    shared_.scores.wait_empty(scores_);  // the place of the next dS serves for staging until then
-    Tile& staging = shared_.d_scores[scores_.slot()][group_];
-    write_rows(rounded<T>(d_k, k_scale, k_scale), staging, warp_, gradient_rows<T>(p_, item, key, 1).strip(strip));
-    write_rows(rounded<T>(d_v, v_scale, v_scale), staging, warp_, gradient_rows<T>(p_, item, key, 2).strip(strip));
+    // For staging, the place of a dS that was not needed, or else that of the next.
+    if (!stood_by) shared_.scores.wait_empty(scores_);
+    Tile& staging = shared_.d_scores[(scores_ + stood_by * (kScoreStages - 1)).slot()][group_];
+    p_.write_gradient<T, 1>(item, key, d_k, staging, warp_);
+    p_.write_gradient<T, 2>(item, key, d_v, staging, warp_);
   }
 
   __device__ __forceinline__ void write_bias_partials(const Item& item) {
@@ -237,6 +203,7 @@ class KeyOwner {
   Turn<S::kQueryStages> queries_;
   Turn<kScoreStages> scores_;
   Turn<S::kQueryTiles> residents_;  // that of the item's first tile
+  int prepared_;                    // how many of the item's tiles are known to have their statistics
 };
 
 }  // namespace engine::sm90::backward

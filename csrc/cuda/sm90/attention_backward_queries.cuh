@@ -37,11 +37,14 @@ __device__ __forceinline__ ChunkPair chunks_of(const kernels::Rotary& rotary, in
 __device__ __forceinline__ void rotate_back(const Parameters& p, const Item& item, int query, ChunkPair chunks,
                                             Accumulator& d_q) {
   const uint32_t phase = p.angles.phases[8 * (chunks.first & (chunks.apart - 1)) + lane() / 4];
-  UNROLLED(i, 32) {
-    if (Accumulator::half(i)) continue;
-    const int position = position_of(p, item, query + lane() % 4 * 2 + Accumulator::column(i));
-    Angles::at(phase, position).turn(d_q.at[i], d_q.at[i + 2]);
-  }
+  const auto rotate = [&](auto position_of) {
+    UNROLLED(i, 32) {
+      if (Accumulator::half(i)) continue;
+      Angles::at(phase, position_of(query + lane() % 4 * 2 + Accumulator::column(i))).turn(d_q.at[i], d_q.at[i + 2]);
+    }
+  };
+  p.angles.rotary.positions ? rotate([&](int row) { return p.position_of(item, row); })
+                            : rotate([](int row) { return row; });
 }
 
 template <class T, int strips>
@@ -74,7 +77,7 @@ __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared<
           StoredSums& stored = shared.resident[(residents + tile).slot()].d_q[s][warp];
           Accumulator d_q;
           tile >= met ? d_q.clear() : load_sums(d_q, stored);
-          if (s == 0) shared.scores.wait_full(scores);
+          if (s == 0) shared.scores.wait_full(scores), publish_shared();
           d_q.pin();
           UNROLLED(group, S::kKeyGroups) k[group][s].pin();
           const auto add_groups = [&](int first, int count) {
@@ -95,16 +98,16 @@ __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared<
             continue;
           }
           __syncwarp();
-          const int query = item.first_query + tile * kSide;
+          const int query = item.first_row + tile * kSide;
           const ChunkPair chunks = chunks_of(p.angles.rotary, s, warp);
           if (p.angles.rotary.theta) {
             rotate_back(p, item, query, chunks, d_q);
           } else {
             UNROLLED(i, 32) bias_sums[s][Accumulator::half(i)] += d_q.at[i];
           }
-          const Window<T> rows = gradient_rows<T>(p, item, query, 0);
+          const Window<T> rows = p.gradient_rows<T>(item, query, 0);
           write_columns(rounded<T>(d_q, scale, scale), reinterpret_cast<uint4*>(&stored), chunks, rows);
-          if (s == strips - 1) publish_shared(), shared.residents.release(residents + tile);
+          if (s == strips - 1) shared.residents.release(residents + tile);
         }
       }
       met = tiles.end;

@@ -48,14 +48,14 @@ __device__ __forceinline__ void load(const Parameters& p, TeamTiles<strips>& til
     state.queries.wait_empty(queries);
     const Item item = p.work.next(index);
     if (lane() == 0) state.items[queries.slot()] = item;
-    const int groups = min(kGroups, (item.length - item.first_query + kSide - 1) / kSide);
+    const int groups = min(kGroups, (item.length - item.first_row + kSide - 1) / kSide);
     state.queries.full(queries).arrive_expecting(groups * strips * sizeof(Tile));
     if (item.length == 0) return;
     for (int group = 0; group < groups; ++group) {
-      p.qkv.load(tiles.q[queries.slot()][group], item.span(), item.first_query + group * kSide, item.head,
+      p.qkv.load(tiles.q[queries.slot()][group], item.span(), item.first_row + group * kSide, item.head,
                  state.queries.full(queries));
     }
-    const Range loaded = keys_seen(problem, item, item.first_query, kRunLength);
+    const Range loaded = keys_seen(problem, item, item.first_row, kRunLength);
     for (int key = loaded.begin; key < loaded.end; key += kSide, ++keys) {
       state.keys.wait_empty(keys);
       Barrier& full = state.keys.full(keys);
@@ -144,8 +144,8 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles<strips>& t
     state.queries.wait_full(queries);
     const Item item = uniform(state.items[queries.slot()]);
     if (item.length == 0) return;
-    const int first_query = item.first_query + group * kSide, query = first_query + warp * 16;
-    const Range loaded = keys_seen(problem, item, item.first_query, kRunLength);
+    const int first_query = item.first_row + group * kSide, query = first_query + warp * 16;
+    const Range loaded = keys_seen(problem, item, item.first_row, kRunLength);
     const auto pass_over = [&](int key, int end) {
 #pragma unroll 1
       for (; key < end; key += kSide, ++keys) state.keys.wait_full(keys), state.keys.release(keys);
@@ -259,8 +259,7 @@ int64_t HopperAttentionForward::scratch_bytes() const {
 void HopperAttentionForward::on_cuda(const Gpu& gpu) const {
   using namespace sm90;
   const AttentionProblem& problem = args.problem;
-  const Parameters parameters{TileSource(problem.qkv, problem.sequences.tokens, 3 * problem.heads, problem.head_size),
-                              args, work_of(*this)};
+  const Parameters parameters{tiles_of(problem, problem.qkv, 3), args, work_of(*this)};
   if (parameters.work.plan) make_plan(parameters.work, {}, {}, gpu);
   const int blocks = std::min<int64_t>(parameters.work.most_runs() * problem.heads, gpu.multiprocessors);
   dispatch_kernel(problem, [&](auto tag, auto drops, auto strips) {

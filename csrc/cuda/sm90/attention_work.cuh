@@ -1,5 +1,5 @@
 // How the attention kernels, which stay resident, share out their work. An item is one head of one run of a sequence's
-// queries. No result depends on which block takes it.
+// queries, or of its keys. No result depends on which block takes it.
 #pragma once
 
 #include "cuda/sm90/pipeline.cuh"
@@ -11,7 +11,7 @@ constexpr float kLog2e = 1.44269504089f;
 
 struct alignas(16) Run {
   int sequence, first_token, length;  // of the whole sequence; a length of 0 ends the work
-  int first_query;
+  int first_row;
 
   __device__ kernels::Span span() const { return {first_token, length}; }
 };
@@ -21,7 +21,7 @@ struct Item : Run {
 };
 
 __device__ __forceinline__ Item uniform(const Item& item) {
-  return {{uniform(item.sequence), uniform(item.first_token), uniform(item.length), uniform(item.first_query)},
+  return {{uniform(item.sequence), uniform(item.first_token), uniform(item.length), uniform(item.first_row)},
           uniform(item.head)};
 }
 
@@ -44,7 +44,7 @@ struct Work {
   __device__ int number_of(const Run& run) const {
     const int first =
         sequences.offsets ? run.first_token / run_length + run.sequence : run.sequence * runs_of_longest();
-    return first + run.first_query / run_length;
+    return first + run.first_row / run_length;
   }
   int64_t plan_bytes() const { return round_up(sizeof(Plan) + most_runs() * sizeof(Run), 128); }
 
@@ -70,6 +70,11 @@ struct Zeroed {
 
 // Fills in `work.plan`. A sequence's runs follow one another in it, from its last to its first.
 void make_plan(const Work& work, Zeroed first, Zeroed second, const Gpu& gpu);
+
+// The tiles of a [tokens, parts, heads, head_size].
+inline TileSource tiles_of(const kernels::AttentionProblem& problem, const void* tensor, int parts) {
+  return TileSource(tensor, problem.sequences.tokens, parts * problem.heads, problem.head_size);
+}
 
 // Calls `launch(type, drops, strips)`, with the number of strips of 64 columns that a head has.
 template <class Launch>

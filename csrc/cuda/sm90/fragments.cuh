@@ -122,6 +122,30 @@ __device__ __forceinline__ void multiply(Accumulator& into, const Operand& left,
   }
 }
 
+template <class T, gmma::Major major>
+__device__ __forceinline__ void multiply(Accumulator& into, const Tile& left, const Tile& right, bool add) {
+  using Instruction = std::conditional_t<std::is_same_v<T, cuda::bf16>, gmma::MMA_64x64x16_F32BF16BF16_SS<major, major>,
+                                         gmma::MMA_64x64x16_F32F16F16_SS<major, major>>;
+  UNROLLED(k, 4) {
+    issue<Instruction>(into, add || k, std::make_index_sequence<32>{}, describe(left, major == gmma::Major::MN, k),
+                       describe(right, major == gmma::Major::MN, k));
+  }
+}
+
+template <class T, size_t... i>
+__device__ __forceinline__ void multiply_wide(Strips<2>& into, const Operand& left, const Tile (&right)[2],
+                                              std::index_sequence<i...>) {
+  using Instruction = std::conditional_t<std::is_same_v<T, cuda::bf16>,
+                                         gmma::MMA_64x128x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::MN>,
+                                         gmma::MMA_64x128x16_F32F16F16_RS<gmma::Major::K, gmma::Major::MN>>;
+  constexpr uint64_t kNextStrip = sizeof(Tile) / 16 << 16;
+  UNROLLED(k, 4) {
+    const uint32_t* a = left.at + 4 * k;
+    Instruction::fma(a[0], a[1], a[2], a[3], describe(right[0], true, k) + kNextStrip,
+                     into.strip[i / 32].at[i % 32]...);
+  }
+}
+
 }  // namespace detail
 
 // into += left right
@@ -130,9 +154,13 @@ __device__ __forceinline__ void add_product(Accumulator& into, const Operand& le
   detail::multiply<T, detail::gmma::Major::MN>(into, left, right, true);
 }
 
-template <class T, int strips>
-__device__ __forceinline__ void add_product(Strips<strips>& into, const Operand& left, const Tile (&right)[strips]) {
-  UNROLLED(s, strips) add_product<T>(into.strip[s], left, right[s]);
+template <class T>
+__device__ __forceinline__ void add_product(Strips<1>& into, const Operand& left, const Tile (&right)[1]) {
+  add_product<T>(into.strip[0], left, right[0]);
+}
+template <class T>
+__device__ __forceinline__ void add_product(Strips<2>& into, const Operand& left, const Tile (&right)[2]) {
+  detail::multiply_wide<T>(into, left, right, std::make_index_sequence<64>{});
 }
 
 // into = left right^T
@@ -142,14 +170,13 @@ __device__ __forceinline__ void row_dots(Accumulator& into, const Operand& left,
 }
 template <class T, int strips>
 __device__ __forceinline__ void row_dots(Accumulator& into, const Tile (&left)[strips], const Tile (&right)[strips]) {
-  using namespace detail;
-  using Instruction = std::conditional_t<std::is_same_v<T, cuda::bf16>,
-                                         gmma::MMA_64x64x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>,
-                                         gmma::MMA_64x64x16_F32F16F16_SS<gmma::Major::K, gmma::Major::K>>;
-  UNROLLED(k, 4 * strips) {
-    issue<Instruction>(into, k, std::make_index_sequence<32>{}, describe(left[k / 4], false, k % 4),
-                       describe(right[k / 4], false, k % 4));
-  }
+  UNROLLED(s, strips) detail::multiply<T, detail::gmma::Major::K>(into, left[s], right[s], s > 0);
+}
+
+// into = left^T right, or into +=
+template <class T>
+__device__ __forceinline__ void column_dots(Accumulator& into, const Tile& left, const Tile& right, bool add) {
+  detail::multiply<T, detail::gmma::Major::MN>(into, left, right, add);
 }
 
 // In all that follows, `warp` counts within the warpgroup, and a warp touches only its own part of a tile.

@@ -66,7 +66,8 @@ class Ring {
   Barrier full_[slots], empty_[slots];
 };
 
-// Makes ordinary writes to shared memory visible to TMA and to the tensor cores.
+// Makes ordinary writes to shared memory visible to TMA and to the tensor cores: the thread's own, and those that a
+// barrier has shown it. It takes hundreds of cycles while products run, so it belongs on the side that has time.
 __device__ __forceinline__ void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <int count>
@@ -116,6 +117,16 @@ struct TileSource {
     }
   }
 };
+
+// Called by a whole warp.
+template <class Object>
+__device__ __forceinline__ void copy_in(Object& into, const Object& from, Barrier& done) {
+  if (lane() != 0) return;
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(&into)),
+               "l"(&from), "n"(sizeof(Object)), "r"(shared_address(&done))
+               : "memory");
+}
 
 template <class Shared, auto kernel, class Parameters>
 void launch(int blocks, int threads, const Parameters& parameters, const Gpu& gpu) {

@@ -1,0 +1,136 @@
+// What the two backward kernels share. In both, a warpgroup owns 64 keys and its scores are transposed, [keys,
+// queries], so that the probabilities and dS go from registers straight into the products for dV and dK.
+#pragma once
+
+#include "cuda/sm90/angles.cuh"
+#include "cuda/sm90/attention_dropout.cuh"
+
+namespace engine::sm90 {
+
+struct GradientParameters {
+  TileSource qkv, d_output;
+  kernels::AttentionBackward args;
+  Work work;
+  Angles angles;
+
+  static GradientParameters of(const kernels::HopperAttentionBackward& call, const Work& work) {
+    const kernels::AttentionProblem& problem = call.args.problem;
+    return {tiles_of(problem, problem.qkv, 3), tiles_of(problem, call.args.d_output, 1), call.args, work,
+            Angles::of(call.rotary, true)};
+  }
+
+  // This head's columns of d_qkv, from the sequence's token `row` on. `part` is 0, 1 or 2 for Q, K or V.
+  template <class T>
+  __device__ __forceinline__ Window<T> gradient_rows(const Item& item, int row, int part) const {
+    const kernels::AttentionProblem& problem = args.problem;
+    const int64_t first =
+        (3 * int64_t(item.first_token + row) + part) * problem.hidden() + item.head * problem.head_size;
+    return {static_cast<T*>(args.d_qkv) + first, 3 * problem.hidden(), item.length - row, problem.head_size};
+  }
+
+  __device__ __forceinline__ int position_of(const Item& item, int row) const {
+    const int32_t* positions = angles.rotary.positions;
+    return positions ? __ldg(positions + item.first_token + min(row, item.length - 1)) : row;
+  }
+
+  // Writes a warp's 16 rows of dQ, dK or dV from its sums, which lack the scales and the rotation.
+  template <class T, int part, int strips>
+  __device__ __forceinline__ void write_gradient(const Item& item, int row, Strips<strips>& sums, Tile& staging,
+                                                 int warp) const {
+    if (part < 2 && angles.rotary.theta) {
+      const int positions[] = {position_of(item, row + lane() / 4), position_of(item, row + lane() / 4 + 8)};
+      angles.with_head_size<strips == 1 ? 16 : 2 * kSide, strips * kSide>([&](auto head_size) {
+        angles.rotate<head_size.value, head_size.value>(positions,
+                                                        [&](int i) -> float& { return sums.strip[i / 32].at[i % 32]; });
+      });
+    }
+    const float scale = args.problem.dropout.scale * (part < 2 ? args.problem.scale : 1);
+    UNROLLED(s, strips)
+      write_rows(rounded<T>(sums.strip[s], scale, scale), staging, warp, gradient_rows<T>(item, row, part).strip(s));
+  }
+};
+
+// A number for each query of a tile, in the order in which the threads of a key owner read them.
+class alignas(16) ByQuery {
+ public:
+  // Those of a thread's columns.
+  struct Own {
+    float values[16];
+
+    __device__ float of_element(int i) const { return values[i / 4 * 2 + i % 2]; }
+  };
+
+  __device__ float& operator[](int query) { return values_[(query & 49) | (query & 6) << 1 | (query & 8) >> 2]; }
+
+  __device__ __forceinline__ Own own() const {
+    Own own;
+    UNROLLED(i, 4) {
+      float* into = own.values + 4 * i;
+      asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                   : "=f"(into[0]), "=f"(into[1]), "=f"(into[2]), "=f"(into[3])
+                   : "r"(shared_address(values_ + 16 * i + lane() % 4 * 4))
+                   : "memory");
+    }
+    return own;
+  }
+
+ private:
+  float values_[kSide];
+};
+
+struct Statistics {
+  ByQuery log_sum_exp;  // to base 2; +infinity past the end, which zeroes the probabilities
+  ByQuery row_dot;      // dO . O, without dropout's scale
+};
+
+// Scores become probabilities.
+__device__ __forceinline__ void exponentiate(Accumulator& scores, float scale, const ByQuery::Own& log_sum_exp) {
+  UNROLLED(i, 32) scores.at[i] = exp2_fast(fmaf(scores.at[i], scale * kLog2e, -log_sum_exp.of_element(i)));
+}
+
+// Probabilities become the weights that dropout left, and the weights' gradient becomes dS. Both lack dropout's scale.
+template <bool drops>
+__device__ __forceinline__ void differentiate_softmax(Accumulator& probabilities, Accumulator& gradient,
+                                                      const ByQuery::Own& row_dot, const KeyRowsMask::Drawn& drawn) {
+  if constexpr (drops) {
+    const KeyRowsMask mask(drawn);
+    UNROLLED(bit, 32) {
+      const int i = KeyRowsMask::element_of(bit);
+      const float probability = probabilities.at[i];
+      probabilities.at[i] = mask.keeps(bit) ? probability : 0.f;
+      gradient.at[i] = fmaf(probabilities.at[i], gradient.at[i], -probability * row_dot.of_element(i));
+    }
+  } else {
+    UNROLLED(i, 32) gradient.at[i] = probabilities.at[i] * (gradient.at[i] - row_dot.of_element(i));
+  }
+}
+
+// The biases of a thread's two keys. `key` is the warp's first.
+class KeyBias {
+ public:
+  __device__ KeyBias(const kernels::AttentionProblem& problem, const Item& item, int key)
+      : values_{key_bias(problem, item, key + lane() / 4), key_bias(problem, item, key + lane() / 4 + 8)},
+        any_(__any_sync(cuda::kWholeWarp, values_[0] != 0 || values_[1] != 0)) {}
+
+  __device__ __forceinline__ void add_to(Accumulator& scores) const {
+    if (!any_) return;
+    UNROLLED(i, 32) scores.at[i] += values_[Accumulator::half(i)];
+  }
+
+ private:
+  float values_[2];
+  bool any_;
+};
+
+// Blocks add to one sum in global memory in a fixed order, by counting those that are through. A wait on such a count
+// must end in a vote: otherwise ptxas takes the warp for divergent, and keeps nothing in uniform registers.
+__device__ __forceinline__ int read_count(const int* count) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+  return value;
+}
+__device__ __forceinline__ void raise_count(int* count) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(count) : "memory");
+}
+
+}  // namespace engine::sm90
