@@ -1,23 +1,19 @@
-"""A whole masked-LM training step beside the peers: 15% masked, dropout 0.1, clipping, AdamW on fp32 weights.
+"""A whole training step of BERT beside the peers, with 15% masked and dropout 0.1.
 
-On a GPU it runs in bf16, and bert-engine and the tuned peer replay CUDA graphs. Compiling the peer takes minutes.
+On a GPU, bert-engine and the tuned peer replay CUDA graphs. Compiling the peer takes minutes.
 """
 
 import argparse
-import gc
-from collections.abc import Callable
+import functools
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
 
 import engine
-from benchmarks import peers
-from benchmarks.timing import Step, compare, default_device, graphed, hardware, print_header, print_row
-from engine.layer.packing import trust
+from benchmarks import masked_lm, peers
+from benchmarks.masked_lm import Text
+from benchmarks.timing import Step, compare, default_device, hardware
 from engine.models.bert import Bert, BertConfig
-
-RATE, CLIPPING = 1e-4, 1.0
 
 
 class Case(NamedTuple):
@@ -26,12 +22,6 @@ class Case(NamedTuple):
     layers: int
     batch: int
     seq: int
-
-
-class Text(NamedTuple):
-    ids: Tensor  # [batch, seq]
-    masked: Tensor  # places in the flattened ids
-    labels: Tensor
 
 
 GPU_CASES = [
@@ -43,39 +33,10 @@ CPU_CASES = [Case("BERT-base", 768, 12, 4, 128)]
 
 
 def ours(case: Case, text: Text) -> Step:
-    device = text.ids.device
     layer = engine.TransformerConfig(hidden_size=case.hidden, heads=case.hidden // peers.HEAD_SIZE)
-    with device:
+    with text.ids.device:
         model = Bert(BertConfig(layer=layer, num_hidden_layers=case.layers))
-        positions = torch.arange(case.seq).repeat(case.batch)
-        starts = trust(torch.arange(0, text.ids.numel() + 1, case.seq, dtype=torch.int32))
-    settings = {"device": str(device), "optimizer": {"lr": RATE}, "gradient_clipping": CLIPPING}
-    trainer, types = engine.initialize(model, settings), torch.zeros_like(positions)
-
-    def loss(ids: Tensor, masked: Tensor, labels: Tensor) -> Tensor:
-        packing = {"position_ids": positions, "token_type_ids": types, "cu_seqlens": starts, "max_seqlen": case.seq}
-        return model(ids, masked, labels, **packing).loss
-
-    def step() -> object:
-        graph = "step" if trainer.can_capture else None
-        trainer.accumulate(loss, text.ids.flatten(), text.masked, text.labels, share=1.0, last=True, graph=graph)
-        return trainer.update()
-
-    return step
-
-
-def _torch_step(model: nn.Module, loss: Callable[[], Tensor], on_gpu: bool, capturable: bool) -> Step:
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True, capturable=capturable)
-
-    def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu, cache_enabled=False):
-            value = loss()
-        value.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), CLIPPING)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return graphed(step) if capturable else step
+    return masked_lm.engine_step(model, text)
 
 
 def compiled(case: Case, text: Text) -> Step:
@@ -83,16 +44,15 @@ def compiled(case: Case, text: Text) -> Step:
         model = peers.TunedBert(case.hidden, case.layers)
     torch.compiler.reset()
     forward = torch.compile(model, dynamic=False)
-    return _torch_step(model, lambda: forward(*text), text.ids.is_cuda, capturable=text.ids.is_cuda)
+    return masked_lm.torch_step(model, lambda: forward(*text), text.ids.is_cuda, capturable=text.ids.is_cuda)
 
 
 def hugging_face(case: Case, text: Text) -> Step:
     from transformers import BertForMaskedLM
 
     with text.ids.device:
-        model = BertForMaskedLM(peers.hugging_face_config(case.hidden, case.layers)).train()
-    labels = torch.full_like(text.ids, -100).put_(text.masked, text.labels)
-    return _torch_step(model, lambda: model(input_ids=text.ids, labels=labels).loss, text.ids.is_cuda, capturable=False)
+        model = BertForMaskedLM(peers.hugging_face_config(case.hidden, case.layers))
+    return masked_lm.hugging_face_step(model, text)
 
 
 CANDIDATES = {
@@ -102,30 +62,16 @@ CANDIDATES = {
 }
 
 
-def prepare(case: Case, device: torch.device, names: list[str]) -> tuple[dict[str, Step], dict[str, float]]:
-    """Each candidate's step, and on a GPU the GiB that it had allocated at its peak."""
-    ids = torch.randint(1000, peers.VOCABULARY, (case.batch, case.seq), device=device)
-    masked = torch.randperm(ids.numel(), device=device)[: ids.numel() * 15 // 100]
-    text, steps, peaks = Text(ids, masked, ids.flatten()[masked]), {}, {}
+def measure(case: Case, device: torch.device, names: list[str], seconds: float) -> None:
+    text, steps, peaks = Text.random(case.batch, case.seq, peers.VOCABULARY, 15, device), {}, {}
     for name in names:
-        gc.collect()
-        if ids.is_cuda:
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-        steps[name] = CANDIDATES[name](case, text)
-        if ids.is_cuda:
-            for _ in range(4):
-                steps[name]()
-            peaks[name] = (torch.cuda.max_memory_allocated() - before) / 2**30
-    return steps, peaks
-
-
-def report(case: Case, times: dict[str, float], peaks: dict[str, float]) -> None:
-    for name, time in times.items():
-        speed, memory = f"{case.batch * case.seq / time * 1000:,.0f}", f"{peaks[name]:.1f}" if peaks else ""
-        label = f"{case.name}, {case.batch} x {case.seq}" if name == "bert-engine" else ""
-        print_row([label, name, f"{time:.2f}", f"{time / times['bert-engine']:.2f}x", speed, memory])
+        make = functools.partial(CANDIDATES[name], case, text)
+        if text.ids.is_cuda:
+            steps[name], peaks[name] = masked_lm.with_peak(make)
+        else:
+            steps[name] = make()
+    label = f"{case.name}, {case.batch} x {case.seq}"
+    masked_lm.print_steps(label, text.ids.numel(), compare(steps, device, seconds), peaks)
 
 
 def main() -> None:
@@ -138,11 +84,9 @@ def main() -> None:
     cases = GPU_CASES if arguments.device.type == "cuda" else CPU_CASES
 
     print(f"{hardware(arguments.device)}\n")
-    print_header(["Model", "Program", "ms", "Against bert-engine", "Tokens a second", "Peak GiB"])
+    masked_lm.print_steps_header()
     for case in (cases[number] for number in arguments.cases or range(len(cases))):
-        steps, peaks = prepare(case, arguments.device, list(CANDIDATES)[: 1 if arguments.no_peers else None])
-        report(case, compare(steps, arguments.device, arguments.seconds), peaks)
-        steps.clear()
+        measure(case, arguments.device, list(CANDIDATES)[: 1 if arguments.no_peers else None], arguments.seconds)
 
 
 if __name__ == "__main__":

@@ -8,19 +8,21 @@ import torch
 from engine.native import extension
 from tests.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, assert_as_accurate_as_torch
 from tests.layer.dropout_masks import attention_factors
+from tests.layer.in_pytorch import rotated
 from tests.layer.reference import offsets
 
 HEADS, KEY = 2, 7
 
 
-def rotated(qkv, theta):
+def with_rotation(qkv, theta):
     """One sequence's [length, 3, heads, head_size]."""
     if not theta:
         return qkv
     size = qkv.shape[-1]
-    angles = torch.arange(len(qkv))[:, None, None, None] * (1 / theta ** (torch.arange(0, size, 2) / size))
-    cos, sin, (a, b) = angles.double().cos().to(qkv), angles.double().sin().to(qkv), qkv[:, :2].chunk(2, -1)
-    return torch.cat([torch.cat([a * cos - b * sin, b * cos + a * sin], -1), qkv[:, 2:]], 1)
+    frequencies = 1 / theta ** (torch.arange(0, size, 2) / size)
+    return torch.cat(
+        [rotated(qkv[:, :2].movedim(0, 2), torch.arange(len(qkv)), frequencies).movedim(2, 0), qkv[:, 2:]], 1
+    )
 
 
 def attended(qkv, start, window, rate):
@@ -40,13 +42,13 @@ def assert_accurate(device, lengths, window, theta=0, head_size=64, rate=0.0):
     starts = [0, *itertools.accumulate(lengths)]
 
     def in_pytorch(qkv):
-        pieces = [rotated(piece, theta) for piece in qkv.requires_grad_().split(lengths)]
+        pieces = [with_rotation(piece, theta) for piece in qkv.requires_grad_().split(lengths)]
         output = torch.cat([attended(*piece, window, rate) for piece in zip(pieces, starts, strict=False)])
         d_qkv = torch.autograd.grad(output, qkv, d_output.to(qkv))[0].flatten(1)
         return output, d_qkv, d_qkv.sum(0)
 
     dense = len(set(lengths)) == 1
-    given = torch.cat([rotated(piece.double(), theta) for piece in qkv.split(lengths)]).to(dtype)
+    given = torch.cat([with_rotation(piece.double(), theta) for piece in qkv.split(lengths)]).to(dtype)
     given = given.view(len(lengths) if dense else 1, -1, 3 * HEADS * head_size)
     cu_seqlens = None if dense else offsets(lengths, device)
     attention = extension().Attention(HEADS, rate, torch.tensor([KEY], device=device), cu_seqlens, window, theta)

@@ -63,6 +63,31 @@ def test_other_head_sizes(head_size):
     assert_matches_reference(layer, random_input(layer, 1, 600), causal=True)
 
 
+@pytest.mark.parametrize("window", [None, 64])
+@pytest.mark.parametrize("head_size", [16, 32, 64, 128])
+def test_rotation_in_the_epilogues(head_size, window):
+    layer = hopper_layer(heads=384 // head_size, head_size=head_size, rotary_theta=10000, window=window)
+    assert_matches_reference(layer, random_input(layer, 2, 150))
+    x, cu_seqlens = random_input(layer, 753), offsets([50, 0, 700, 3], "cuda")
+    assert_matches_reference(layer, x, cu_seqlens=cu_seqlens)
+    positions = torch.randint(8192, (len(x),), device="cuda", dtype=torch.int32)
+    assert_matches_reference(layer, x, cu_seqlens=cu_seqlens, positions=positions)
+
+
+@pytest.mark.parametrize(("activation", "inner"), [("geglu", 1152), ("swiglu", 328), ("glu", 8)])
+def test_rotated_and_gated_products_of_many_tall_tiles(activation, inner):
+    layer = hopper_layer(heads=12, dropout=0.0, rotary_theta=10000, activation=activation, intermediate_size=inner)
+    assert_matches_reference(layer, random_input(layer, 67, 187))
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("window", [None, 64])
+def test_more_long_sequences_than_there_are_blocks(window, head_size):
+    layer = hopper_layer(heads=512 // head_size, head_size=head_size, dropout=0.0, window=window)
+    lengths = torch.randint(0, 1400, (30,)).tolist()
+    assert_matches_reference(layer, random_input(layer, sum(lengths)), cu_seqlens=offsets(lengths, "cuda"))
+
+
 def test_scores_that_keep_rising_rescale_the_output():
     layer = hopper_layer(dtype="fp16")
     bias = torch.linspace(0, 60, 400, device="cuda", dtype=torch.float16).view(1, 1, 1, -1)
@@ -74,8 +99,9 @@ def test_length_8192():
     assert_matches_reference(layer, random_input(layer, 1, 8192))
 
 
-def test_repeats_bit_for_bit_whichever_block_takes_an_item():
-    layer = hopper_layer(heads=8)
+@pytest.mark.parametrize("window", [None, 64, 600])
+def test_repeats_bit_for_bit_whichever_block_takes_an_item(window):
+    layer = hopper_layer(heads=8, window=window)
     lengths = [2000, *torch.randint(0, 700, (40,)).tolist()]
     x, cu_seqlens = random_input(layer, sum(lengths)), offsets(lengths, "cuda")
     d_output = torch.randn_like(x)

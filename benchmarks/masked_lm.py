@@ -1,0 +1,87 @@
+"""What the benchmarks of a whole masked-LM step share: clipping and AdamW on fp32 weights, in bf16 on a GPU."""
+
+import gc
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import engine
+from benchmarks.timing import Step, graphed, print_header, print_row
+from engine.layer.packing import trust
+
+RATE, CLIPPING = 1e-4, 1.0
+
+
+class Text(NamedTuple):
+    ids: Tensor  # [batch, seq]
+    masked: Tensor  # places in the flattened ids
+    labels: Tensor
+
+    @classmethod
+    def random(cls, batch: int, seq: int, vocabulary: int, percent: int, device: torch.device) -> "Text":
+        ids = torch.randint(1000, vocabulary, (batch, seq), device=device)
+        masked = torch.randperm(ids.numel(), device=device)[: ids.numel() * percent // 100]
+        return cls(ids, masked, ids.flatten()[masked])
+
+
+def engine_step(model: nn.Module, text: Text) -> Step:
+    """Packed, and from a CUDA graph on a GPU, as in a run."""
+    (batch, seq), device = text.ids.shape, text.ids.device
+    positions = torch.arange(seq, device=device).repeat(batch)
+    starts = trust(torch.arange(0, text.ids.numel() + 1, seq, dtype=torch.int32, device=device))
+    settings = {"device": str(device), "optimizer": {"lr": RATE}, "gradient_clipping": CLIPPING}
+    trainer, types = engine.initialize(model, settings), torch.zeros_like(positions)
+    trainer.owns_weights = True
+
+    def loss(ids: Tensor, masked: Tensor, labels: Tensor) -> Tensor:
+        packing = {"position_ids": positions, "token_type_ids": types, "cu_seqlens": starts, "max_seqlen": seq}
+        return model(ids, masked, labels, **packing).loss
+
+    return lambda: trainer.train_step(loss, text.ids.flatten(), text.masked, text.labels, graph=trainer.can_capture)
+
+
+def torch_step(model: nn.Module, loss: Callable[[], Tensor], on_gpu: bool, capturable: bool) -> Step:
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True, capturable=capturable)
+
+    def step() -> None:
+        with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu, cache_enabled=False):
+            value = loss()
+        value.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), CLIPPING)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return graphed(step) if capturable else step
+
+
+def hugging_face_step(model: nn.Module, text: Text) -> Step:
+    labels = torch.full_like(text.ids, -100).put_(text.masked, text.labels)
+    return torch_step(model.train(), lambda: model(input_ids=text.ids, labels=labels).loss, text.ids.is_cuda, False)
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+
+
+def with_peak(make: Callable[[], Step]) -> tuple[Step, float]:
+    """The step on a GPU, and the GiB that it had allocated at its peak."""
+    release_memory()
+    before, step = torch.cuda.memory_allocated(), make()
+    for _ in range(4):
+        step()
+    return step, (torch.cuda.max_memory_allocated() - before) / 2**30
+
+
+def print_steps_header() -> None:
+    print_header(["Model", "Program", "ms", "Against the first", "Tokens a second", "Peak GiB"])
+
+
+def print_steps(label: str, tokens: int, times: Mapping[str, float], peaks: Mapping[str, float]) -> None:
+    first = next(iter(times))
+    for name, time in times.items():
+        speed, memory = f"{tokens / time * 1000:,.0f}", f"{peaks[name]:.1f}" if peaks else ""
+        print_row([label if name == first else "", name, f"{time:.2f}", f"{time / times[first]:.2f}x", speed, memory])
