@@ -16,13 +16,16 @@ pytestmark = [
 LAYERS = """
 import torch
 from engine.layer.packing import packed_states, packing_of, padded_states
-from tests.layer.reference import make_layer, offsets, random_input
+from tests.layer.reference import MODERN, make_layer, offsets, random_input
 
 lengths = [3, 0, 530, 70, 129]
 for hidden, dtype, pre in [(128, "bf16", False), (64, "fp16", True), (38, "fp32", False)]:
     layer = make_layer("cuda", hidden, dtype=dtype, dropout=0.1, pre_layer_norm=pre)
     layer(random_input(layer, sum(lengths)), causal=pre, cu_seqlens=offsets(lengths, "cuda")).sum().backward()
     layer(random_input(layer, 2, 67), torch.rand(2, 67, device="cuda") > 0.3).sum().backward()
+for hidden, window in [(128, None), (128, 64), (48, 5)]:
+    layer = make_layer("cuda", hidden, dtype="bf16", **{**MODERN, "intermediate_size": 200, "window": window})
+    layer(random_input(layer, sum(lengths)), cu_seqlens=offsets(lengths, "cuda")).sum().backward()
 layer = make_layer("cuda", 264, heads=3, dtype="bf16", dropout=0.1)
 x = random_input(layer, 13, 129).float()
 packing = packing_of((torch.rand(13, 129) > 0.1).numpy(), x.device)
@@ -34,13 +37,14 @@ print("finished")
 """
 
 
-# No GEMM here: racecheck takes minutes over cuBLAS's kernels, and crashes in them if it is told to skip them.
+# No cuBLAS here: racecheck takes minutes over its kernels, and crashes in them if it is told to skip them. The layer has
+# just enough tokens for every product to be ours.
 KERNELS = """
 import itertools
 import torch
 from engine.native import extension
 from engine.ops.norm import layer_norm
-from tests.layer.reference import offsets
+from tests.layer.reference import make_layer, offsets, random_input
 
 native, key, lengths = extension(), torch.tensor([7], device="cuda"), [3, 0, 530, 70, 129]
 cases = [(2, 64, torch.bfloat16), (1, 32, torch.float16), (1, 128, torch.float16), (1, 20, torch.float32)]
@@ -49,6 +53,9 @@ for (heads, head_size, dtype), options in itertools.product(cases, [(None, 0), (
     attention = native.Attention(heads, 0.1, key, offsets(lengths, "cuda"), *options)
     output, log_sum_exp = attention.forward(qkv)
     attention.backward(torch.randn_like(output), qkv, output, log_sum_exp, True)
+layer = make_layer("cuda", 64, 1, dtype="bf16", rotary_theta=1e4, window=64, activation="geglu", intermediate_size=72)
+with torch.no_grad():
+    layer(random_input(layer, 44, 64))
 for columns in (128, 1100):
     x, weight = (torch.randn(rows, columns, device="cuda", requires_grad=True) for rows in (21, 2))
     layer_norm(x, *weight, 1e-5).sum().backward()
