@@ -1,0 +1,1 @@
+"""What classify, tag and embed share: examples, packing, labels, scores, and the run around them."""

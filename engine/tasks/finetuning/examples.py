@@ -1,0 +1,121 @@
+"""Tokenized examples in memory, as columns of rows of unequal length."""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """Where each row starts, and where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def runs(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
+    """The ranges from each start, of each length, end to end."""
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    values: np.ndarray  # all rows end to end
+    offsets: np.ndarray  # [rows + 1]
+
+    @classmethod
+    def cut(cls, values: np.ndarray, lengths: np.ndarray | int = 1) -> "Ragged":
+        """`values` in rows of these lengths, or all of one length."""
+        if isinstance(lengths, int):
+            return cls(values, np.arange(0, len(values) + 1, lengths))
+        return cls(values, offsets_of(lengths))
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[Any]], dtype: type = np.int32) -> "Ragged":
+        return cls.cut(np.fromiter(itertools.chain.from_iterable(rows), dtype), np.fromiter(map(len, rows), np.int64))
+
+    @classmethod
+    def join(cls, parts: Sequence["Ragged"]) -> "Ragged":
+        values, lengths = [part.values for part in parts], [part.lengths for part in parts]
+        return cls.cut(np.concatenate(values), np.concatenate(lengths))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The row of each value."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    def take(self, rows: np.ndarray) -> "Ragged":
+        starts = self.offsets[rows]
+        lengths = self.offsets[rows + 1] - starts
+        return Ragged.cut(self.values[runs(starts, lengths)], lengths)
+
+    def grouped(self, counts: np.ndarray) -> "Ragged":
+        """With each `counts[i]` rows in turn made one."""
+        return Ragged(self.values, self.offsets[offsets_of(counts)])
+
+    def holding(self, values: np.ndarray) -> "Ragged":
+        return Ragged(values, self.offsets)
+
+
+class Examples(dict[str, Ragged]):
+    """Columns by name, each with one row an example. An example has one or more sequences.
+
+    `ids` and `types` hold its tokens, and `lengths` the length of each sequence. The other columns are the task's.
+    """
+
+    @classmethod
+    def join(cls, parts: Sequence["Examples"]) -> "Examples":
+        return cls({name: Ragged.join([part[name] for part in parts]) for name in parts[0]})
+
+    @classmethod
+    def load(cls, path: Path) -> "Examples | None":
+        """None if the file is missing or damaged."""
+        try:
+            arrays = load_file(path)
+        except (OSError, SafetensorError):
+            return None
+        names = sorted({name.partition(".")[0] for name in arrays})
+        return cls({name: Ragged(arrays[f"{name}.values"], arrays[f"{name}.offsets"]) for name in names})
+
+    @property
+    def count(self) -> int:
+        return len(self["ids"])
+
+    @property
+    def tokens(self) -> int:
+        return len(self["ids"].values)
+
+    def take(self, rows: np.ndarray) -> "Examples":
+        return Examples({name: column.take(rows) for name, column in self.items()})
+
+    def to_bytes(self) -> bytes:
+        """What `load` reads."""
+        return save(self._arrays())
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for name, array in sorted(self._arrays().items()):
+            digest.update(f"{name} {array.dtype} {len(array)}".encode())
+            digest.update(array.data)
+        return digest.hexdigest()
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        parts = itertools.product(self, ("values", "offsets"))
+        return {f"{name}.{part}": np.ascontiguousarray(getattr(self[name], part)) for name, part in parts}
