@@ -1,0 +1,1 @@
+"""Texts to vectors, learned from pairs that belong together."""
