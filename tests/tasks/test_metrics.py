@@ -1,0 +1,92 @@
+"""Our metrics beside scikit-learn's, scipy's and seqeval's, on random answers."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from engine.tasks.classify.metrics import score_classes, score_numbers, score_sets
+from engine.tasks.embed import retrieval
+from engine.tasks.finetuning.examples import Ragged
+from engine.tasks.tag.entities import Scheme, find_entities, parse_tag, score_entities
+
+NAMES = list("abcdefg")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_classes_score_as_in_scikit_learn(seed):
+    from sklearn import metrics
+
+    draw = np.random.default_rng(seed)
+    actual, guessed = draw.integers(0, 5, 60), draw.integers(1, 6, 60)  # One is never guessed, and one never occurs.
+    assert score_classes(actual, guessed, NAMES).metrics == pytest.approx(
+        {
+            "accuracy": metrics.accuracy_score(actual, guessed),
+            "macro_f1": metrics.f1_score(actual, guessed, average="macro"),
+        }
+    )
+    actual, guessed = draw.random((2, 60, 7)) < [0, 0.1, 0.1, 0.1, 0.2, 0.5, 0.9]
+    expected = {
+        f"{kind}_f1": metrics.f1_score(actual, guessed, average=kind, zero_division=0) for kind in ("macro", "micro")
+    }
+    expected["accuracy"] = metrics.accuracy_score(actual, guessed)
+    assert score_sets(actual, guessed, NAMES).metrics == pytest.approx(expected)
+
+
+def test_numbers_score_as_in_scipy_also_with_ties():
+    from scipy import stats
+
+    draw = np.random.default_rng(0)
+    actual = draw.integers(0, 6, 50) / 2
+    guessed = (actual + draw.normal(size=50)).round(1)
+    expected = [
+        stats.pearsonr(actual, guessed)[0],
+        stats.spearmanr(actual, guessed)[0],
+        ((actual - guessed) ** 2).mean(),
+    ]
+    assert list(score_numbers(actual, guessed).metrics.values()) == pytest.approx(expected)
+    assert score_numbers(actual, np.ones(50)).metrics["pearson"] == 0
+
+
+@pytest.mark.parametrize("roles", ["BI", "BIES"])
+def test_entities_score_as_in_seqeval_also_for_tags_out_of_order(roles):
+    from seqeval import metrics
+
+    draw = random.Random(0)
+    names = ["O", "O", *(f"{role}-{kind}" for role in roles for kind in ("PER", "creative-work"))]
+    actual = [draw.choices(names, k=draw.randint(1, 12)) for _ in range(200)]
+    guessed = [[tag if draw.random() < 0.8 else draw.choice(names) for tag in tags] for tags in actual]
+    ours = score_entities(
+        [[*map(parse_tag, one)], [*map(parse_tag, two)]] for one, two in zip(actual, guessed, strict=True)
+    )
+    names = ("precision", "recall", "f1", "accuracy")
+    assert ours.metrics == pytest.approx({name: getattr(metrics, f"{name}_score")(actual, guessed) for name in names})
+
+
+def test_a_word_without_a_token_is_outside_unless_an_entity_goes_on_across_it():
+    tags = Scheme(["O", "B-PER", "I-PER"]).read(np.array([-1, 1, -1, -1, 2, -1, 1, -1]))
+    assert find_entities(tags) == [("PER", 1, 5), ("PER", 6, 7)]
+
+
+def test_the_report_starts_with_the_weakest_class_and_keeps_names_as_text():
+    details = score_classes(np.array([0, 0, 1, 1, 2]), np.array([0, 0, 1, 0, 0]), ["a", "b", "\x1b[2J"]).details
+    assert [line.split()[:2] for line in details[1:]] == [["\\x1b[2J", "0.000"], ["a", "0.667"], ["b", "0.667"]]
+
+
+def test_ranks_equal_a_plain_search(monkeypatch):
+    monkeypatch.setattr(retrieval, "_SCORES_AT_ONCE", 200)
+    draw = random.Random(0)
+    rows = [draw.sample(range(40), draw.randint(2, 4)) for _ in range(50)]
+    vectors, texts = torch.randn(40, 4), Ragged.of(rows, np.int64)
+    unit = torch.nn.functional.normalize(vectors, dim=1)
+    expected = []
+    for anchor, positive, *_ in rows:
+        rivals = {text for row in rows for text in row[1:]} - {anchor} - {row[1] for row in rows if row[0] == anchor}
+        expected.append(1 + sum(bool(unit[anchor] @ unit[text] > unit[anchor] @ unit[positive]) for text in rivals))
+    assert retrieval.ranks(vectors[texts.values], texts).tolist() == expected
+
+
+def test_a_model_that_gives_every_text_one_vector_finds_nothing():
+    scores = retrieval.score_retrieval(torch.ones(8, 4), Ragged.cut(np.arange(8), 2))
+    assert (scores["recall_at_1"], scores["mrr"]) == (0, 0.25)
