@@ -29,14 +29,24 @@ inline LayerConfig config_of(const pybind11::dict& fields) {
   return config;
 }
 
+// Four numbers for each: its step, its block or -1, its scale and its dropout.
+inline std::vector<Adapter> adapters_of(const std::vector<double>& numbers) {
+  std::vector<Adapter> adapters;
+  for (size_t i = 0; i + 3 < numbers.size(); i += 4) {
+    const auto block = numbers[i + 1] < 0 ? std::nullopt : std::optional(int(numbers[i + 1]));
+    adapters.push_back({Step(int(numbers[i])), block, float(numbers[i + 2]), numbers[i + 3]});
+  }
+  return adapters;
+}
+
 // The arguments are the fields of Python's `Call`.
 inline Call call_of(Tensor x, std::vector<Tensor> tensors, const std::array<int, kParameters>& parts,
-                    at::ScalarType type, const Optional& bias, const Optional& cu_seqlens, const Optional& positions,
-                    const Optional& frequencies, const Optional& dropout_key, std::optional<int64_t> max_seqlen,
-                    bool causal, bool bias_is_learned) {
+                    at::ScalarType type, const std::optional<std::vector<double>>& adapters, const Optional& bias,
+                    const Optional& cu_seqlens, const Optional& positions, const Optional& frequencies,
+                    const Optional& dropout_key, std::optional<int64_t> max_seqlen, bool causal, bool bias_is_learned) {
   const Tensor none;
   return {std::move(x),
-          {std::move(tensors), parts},
+          {std::move(tensors), parts, adapters ? adapters_of(*adapters) : std::vector<Adapter>()},
           type,
           bias.value_or(none),
           cu_seqlens.value_or(none),

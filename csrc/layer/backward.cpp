@@ -7,6 +7,7 @@ Backward::Backward(const Pass::Setting& setting, BackwardRequest given)
       request(std::move(given)),
       d_output(matrix(request.d_output)),
       d(call.parameters, layout, request.weights, call.type, fresh),
+      d_adapters(adapters, call.parameters, request.weights, fresh),
       weight_products(saved.attention_norm.output, scratch) {
   if (config.pre_layer_norm) {
     saved.outer_norm.sum = x;
@@ -19,7 +20,9 @@ BackwardResult Backward::run() {
   attention_gradient(feed_forward_gradient());
   weight_products.finish();
   sums.finish();
-  result.d_parameters = d.finish();
+  d_adapters.extract(d, converter);
+  result.d_parameters = d.finish(converter);
+  converter.run();
   result.d_x = request.input_wanted ? result.d_x.view(call.x.sizes()) : Tensor();
   return std::move(result);
 }
@@ -37,7 +40,7 @@ Tensor Backward::feed_forward_gradient() {
     d_sum.d_input = ops::dropout_add_gradient(d_output, call.type, output_dropout, d[kOutput].bias, scratch);
   }
   const Tensor& d_fed = d_sum.d_input;
-  const bool recompute = config.recomputes_activation() && d[kOutput].weight;
+  const bool recompute = config.recomputes_activation() && reads_input(kOutput);
   const auto [d_wide, recomputed] = activation_gradient(d_fed, recompute);
   add_weight_gradient(kOutput, d_fed, recompute ? recomputed : saved.activated.output);
   add_weight_gradient(kIntermediate, d_wide, saved.attention_norm.output);
@@ -47,7 +50,7 @@ Tensor Backward::feed_forward_gradient() {
 ops::ActivationGradient Backward::activation_gradient(const Tensor& d_fed, bool recompute) {
   const Tensor& kept = saved.activated.kept;
   const Activation activation = config.activation;
-  if (!activation_dropout.key) {
+  if (fuses_activation_gradient) {
     return ops::linear_activation_gradient(d_fed, weights.linear(kOutput).weight, kept, activation, keep, recompute,
                                            d[kIntermediate].bias, scratch);
   }
@@ -66,14 +69,13 @@ void Backward::attention_gradient(Tensor d_middle) {
   add_weight_gradient(kAttentionOutput, d_projected, saved.attended.output);
   const bool normed = config.has_input_norm();
   const bool below_qkv = request.input_wanted || (normed && (d[kOuterNorm].weight || d[kOuterNorm].bias));
-  const bool reads_input = bool(d[kQkv].weight);
-  if (!below_qkv && !reads_input && !d[kQkv].bias && !call.bias_is_learned) return;
+  if (!below_qkv && !reads_input(kQkv) && !d[kQkv].bias && !call.bias_is_learned) return;
 
   const auto [d_qkv, d_bias] =
       ops::attention_gradient(through(kAttentionOutput, d_projected, {}, scratch), saved.qkv, saved.attended, attention,
                               call.bias_is_learned, d[kQkv].bias, scratch);
   result.d_bias = d_bias;
-  if (reads_input) {
+  if (reads_input(kQkv)) {
     if (normed && config.normalize_invertible) {
       saved.outer_norm = ops::layer_norm(x, weights.norm(kOuterNorm), call.type, scratch);
     }
@@ -94,11 +96,13 @@ void Backward::input_gradient(const Tensor& d_qkv, const Tensor& d_residual) {
 }
 
 Tensor Backward::through(Step step, const Tensor& d_output, const Tensor& addend, const ops::Context& context) {
-  return ops::linear_input_gradient(d_output, weights.linear(step).weight, addend, context);
+  return ops::linear_input_gradient(d_output, weights.linear(step).weight, d_adapters.through(step, d_output, addend),
+                                    context);
 }
 
 void Backward::add_weight_gradient(Step step, const Tensor& d_output, const Tensor& input) {
   weight_products.add(d_output, input, d[step].weight);
+  d_adapters.add_products(step, d_output, input, saved.low[step], weight_products);
 }
 
 }  // namespace engine

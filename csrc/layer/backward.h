@@ -39,7 +39,8 @@ class Backward : Pass {
   ops::ActivationGradient activation_gradient(const Tensor& d_fed, bool recompute);
   void input_gradient(const Tensor& d_qkv, const Tensor& d_residual);
 
-  // For the linear op `step`, from the gradient of its output.
+  // For the linear op `step` and its adapters, from the gradient of its output.
+  bool reads_input(Step step) const { return d[step].weight || d_adapters.are_wanted(step); }
   Tensor through(Step step, const Tensor& d_output, const Tensor& addend, const ops::Context& context);
   void add_weight_gradient(Step step, const Tensor& d_output, const Tensor& input);
 
@@ -47,6 +48,7 @@ class Backward : Pass {
   Saved& saved = request.saved;
   const Tensor d_output;
   WeightGradients d;
+  AdapterGradients d_adapters;
   ops::WeightProducts weight_products;
   BackwardResult result;
 };

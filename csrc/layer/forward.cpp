@@ -33,27 +33,45 @@ void Forward::attend(bool for_backward) {
   const ops::Context& kept = for_backward ? fresh : scratch;
   if (config.has_input_norm()) saved.outer_norm = ops::layer_norm(x, weights.norm(kOuterNorm), call.type, kept);
   const Tensor input = config.has_input_norm() ? saved.outer_norm.output : rounded_input(scratch);
-  saved.qkv = ops::project_qkv(input, weights.linear(kQkv), attention, kept);
+  if (adapters.are_on(kQkv)) {
+    ops::rotate(saved.qkv = project(kQkv, input, kept), attention);
+  } else {
+    saved.qkv = ops::project_qkv(input, weights.linear(kQkv), attention, kept);
+  }
   saved.attended = ops::attention(saved.qkv, attention, kept);
 }
 
 void Forward::activate(bool for_backward) {
   const ops::Context& kept = for_backward && !config.recomputes_activation() ? fresh : scratch;
-  saved.activated =
-      ops::linear_activation(saved.attention_norm.output, weights.linear(kIntermediate), config.activation,
-                             for_backward ? keep : ops::Keep::nothing, activation_dropout.key ? scratch : kept, fresh);
-  saved.activated.output = ops::dropped(saved.activated.output, activation_dropout, kept);
+  const ops::Context& for_output = activation_dropout.key ? scratch : kept;
+  const Tensor& input = saved.attention_norm.output;
+  ops::Activated& activated = saved.activated;
+  if (adapters.are_on(kIntermediate)) {
+    activated = {for_output.take({input.size(0), config.intermediate_size}, call.type),
+                 project(kIntermediate, input, fresh)};
+    ops::activate(config.activation, ops::operands_in(activated.kept, config.activation), activated.output);
+  } else {
+    activated = ops::linear_activation(input, weights.linear(kIntermediate), config.activation,
+                                       for_backward ? keep : ops::Keep::nothing, for_output, fresh);
+  }
+  activated.output = ops::dropped(activated.output, activation_dropout, kept);
+}
+
+Tensor Forward::project(Step step, const Tensor& input, const ops::Context& context) {
+  if (!adapters.are_on(step)) return ops::linear(input, weights.linear(step), context);
+  saved.low[step] = adapters.lowered(step, input, fresh);
+  return adapters.added(step, saved.low[step], ops::linear(input, weights.linear(step), fresh), context);
 }
 
 ops::Normed Forward::join(Step step, const Tensor& input, const Dropout& dropout, const Tensor& residual,
                           const ops::Norm& norm, bool keep_sum) {
   const ops::Linear linear = weights.linear(step);
   // Where the sum is written anyway and nothing comes between, the GEMM adds the residual behind its arithmetic.
-  if (config.pre_layer_norm && !dropout.key && !linear.bias.defined()) {
+  if (config.pre_layer_norm && !dropout.key && !linear.bias.defined() && !adapters.are_on(step)) {
     const Tensor sum = ops::linear_add(input, linear.weight, residual, fresh);
     return norm.scale.defined() ? ops::layer_norm(sum, norm, call.type, fresh) : ops::Normed{sum};
   }
-  return ops::dropout_add_norm(ops::linear(input, linear, scratch), residual, norm, dropout, keep_sum, fresh);
+  return ops::dropout_add_norm(project(step, input, scratch), residual, norm, dropout, keep_sum, fresh);
 }
 
 }  // namespace engine

@@ -29,6 +29,19 @@ void check_parts(const Parameter& parameter, at::ArrayRef<Tensor> parts, at::Dev
   }
 }
 
+void check_adapter(const Adapter& adapter, const Tensor& a, const Tensor& b, const ParameterLayout& layout,
+                   at::Device device) {
+  const Parameter& weight = layout.at(2 * adapter.step);
+  TORCH_CHECK_VALUE(!adapter.block || (weight.blocks > 1 && *adapter.block < weight.blocks), "an adapter on a half of ",
+                    weight.name, " needs a gated activation");
+  const int64_t in = weight.shape[1], out = adapter.rows(layout);
+  TORCH_CHECK_VALUE(
+      a.dim() == 2 && b.dim() == 2 && a.size(0) > 0 && a.size(0) == b.size(1) && a.size(1) == in && b.size(0) == out,
+      "this adapter on ", weight.name, " must be [rank, ", in, "] and [", out, ", rank]; got ", a.sizes(), " and ",
+      b.sizes());
+  check_tensor(a, "an adapter", device), check_tensor(b, "an adapter", device);
+}
+
 }  // namespace
 
 ParameterLayout parameter_layout(const LayerConfig& config) {
@@ -54,9 +67,19 @@ size_t Parameters::first_of(size_t parameter) const {
   return std::accumulate(parts.begin(), parts.begin() + parameter, size_t(0));
 }
 
+int64_t Parameters::joined_rank(Step step) const {
+  int64_t rank = 0;
+  for (size_t i = 0; i < adapters.size(); ++i) {
+    if (adapters[i].step == step) rank += tensors[a_of(i)].sym_size(0).guard_int(__FILE__, __LINE__);
+  }
+  return round_up(rank, 8);
+}
+
 void Parameters::check(const ParameterLayout& layout, at::Device device) const {
-  TORCH_INTERNAL_ASSERT(tensors.size() == first_of(kParameters));
+  TORCH_INTERNAL_ASSERT(tensors.size() == first_of(kParameters) + 2 * adapters.size());
   for (size_t i = 0; i < kParameters; ++i) check_parts(layout[i], parts_of(i), device);
+  for (size_t i = 0; i < adapters.size(); ++i)
+    check_adapter(adapters[i], tensors[a_of(i)], tensors[b_of(i)], layout, device);
 }
 
 }  // namespace engine

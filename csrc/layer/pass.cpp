@@ -29,7 +29,9 @@ Pass::Pass(const Setting& setting)
       lease(resources.workspace.get(), call.x.device(), expected_bytes(config, call.type)),
       fresh{call.x.device(), config.test_gemm, nullptr, resources.blas.get(), &sums},
       scratch{fresh.device, fresh.time_gemms, &lease, fresh.blas, &sums},
-      weights(call.parameters, layout, config, call.type, scratch),
+      converter(scratch),
+      weights(call.parameters, layout, config, call.type, fresh.device, converter),
+      adapters(call, layout, converter, scratch),
       x(matrix(call.x)),
       attention{config.heads,
                 setting.batch,
@@ -40,7 +42,12 @@ Pass::Pass(const Setting& setting)
       attention_output_dropout(dropout_of(call, Site::attention_output, config.attention_output_dropout)),
       activation_dropout(dropout_of(call, Site::activation, config.activation_dropout)),
       output_dropout(dropout_of(call, Site::output, config.hidden_dropout_ratio)),
-      keep(config.recomputes_activation() || activation_dropout.key ? ops::Keep::pre_activation : ops::Keep::fastest) {}
+      fuses_activation_gradient(!activation_dropout.key && !adapters.are_on(kOutput)),
+      keep(fuses_activation_gradient && !config.recomputes_activation() && !adapters.are_on(kIntermediate)
+               ? ops::Keep::fastest
+               : ops::Keep::pre_activation) {
+  converter.run();
+}
 
 Tensor Pass::matrix(const Tensor& tensor) const {
   return tensor.dim() == 2 ? ops::dense(tensor) : ops::dense(tensor).view({-1, config.hidden_size});

@@ -6,6 +6,7 @@
 
 #include <c10/core/DeviceGuard.h>
 
+#include "layer/adapters.h"
 #include "layer/call.h"
 #include "layer/weights.h"
 #include "layer/workspace.h"
@@ -49,10 +50,13 @@ class Pass {
   Workspace::Lease lease;
   ops::PendingSums sums;
   const ops::Context fresh, scratch;  // for results that outlive their block, and for those that do not
+  ops::Converter converter;
   const Weights weights;
+  const Adapters adapters;
   const Tensor x;
   const ops::Attention attention;
   const Dropout attention_output_dropout, activation_dropout, output_dropout;
+  const bool fuses_activation_gradient;  // with the GEMM before it, where nothing comes between
   const ops::Keep keep;
 };
 

@@ -2,10 +2,23 @@
 
 namespace engine {
 
-std::array<Tensor*, 12> Saved::all() {
-  return {&outer_norm.sum,        &outer_norm.output,         &outer_norm.statistics, &qkv,
-          &attended.output,       &attended.log_sum_exp,      &attended.library_seed, &attention_norm.sum,
-          &attention_norm.output, &attention_norm.statistics, &activated.kept,        &activated.output};
+std::array<Tensor*, 16> Saved::all() {
+  return {&outer_norm.sum,
+          &outer_norm.output,
+          &outer_norm.statistics,
+          &qkv,
+          &attended.output,
+          &attended.log_sum_exp,
+          &attended.library_seed,
+          &attention_norm.sum,
+          &attention_norm.output,
+          &attention_norm.statistics,
+          &activated.kept,
+          &activated.output,
+          &low[kQkv],
+          &low[kAttentionOutput],
+          &low[kIntermediate],
+          &low[kOutput]};
 }
 
 std::vector<std::optional<Slot>> Saved::layout(const LayerConfig& config, const Call& call) {
@@ -14,6 +27,10 @@ std::vector<std::optional<Slot>> Saved::layout(const LayerConfig& config, const 
   const auto when = [](bool kept, const Slot& slot) { return kept ? std::optional(slot) : std::nullopt; };
   const Slot hidden = rows(config.hidden_size), sum{hidden.shape, call.x.scalar_type()};
   const Slot statistics{{Slot::kTokens, 2}, at::kFloat};
+  const auto low = [&](Step step) {
+    const int64_t rank = call.parameters.joined_rank(step);
+    return when(rank, rows(rank));
+  };
   const bool whole_norms = !config.normalize_invertible;
   return {when(whole_norms && !config.pre_layer_norm, sum),
           when(whole_norms && config.has_input_norm(), hidden),
@@ -26,7 +43,11 @@ std::vector<std::optional<Slot>> Saved::layout(const LayerConfig& config, const 
           hidden,
           statistics,
           rows(config.pre_activation_size()),
-          when(!config.recomputes_activation(), rows(config.intermediate_size))};
+          when(!config.recomputes_activation(), rows(config.intermediate_size)),
+          low(kQkv),
+          low(kAttentionOutput),
+          low(kIntermediate),
+          low(kOutput)};
 }
 
 OptionalTensors Saved::flatten() {

@@ -22,8 +22,9 @@ struct Saved {
   ops::Normed outer_norm;
   Tensor qkv;  // [tokens, 3 hidden]
   ops::Attended attended;
-  ops::Normed attention_norm;  // has no sum under normalize_invertible
-  ops::Activated activated;    // has no output where backward recomputes it
+  ops::Normed attention_norm;      // has no sum under normalize_invertible
+  ops::Activated activated;        // has no output where backward recomputes it
+  std::array<Tensor, kSteps> low;  // what the adapters of each linear op made of its input
 
   // A list of fixed length, for save_for_backward.
   OptionalTensors flatten();
@@ -33,7 +34,7 @@ struct Saved {
   static std::vector<std::optional<Slot>> layout(const LayerConfig& config, const Call& call);
 
  private:
-  std::array<Tensor*, 12> all();
+  std::array<Tensor*, 16> all();
 };
 
 }  // namespace engine

@@ -76,13 +76,11 @@ void WeightGradients::split(size_t parameter, const Tensor& whole, ops::Converte
   }
 }
 
-std::vector<Tensor> WeightGradients::finish() {
-  ops::Converter converter(context_);
+std::vector<Tensor> WeightGradients::finish(ops::Converter& converter) {
   for (size_t step = 0; step < kSteps; ++step) {
     split(2 * step, pairs_[step].weight.into, converter);
     split(2 * step + 1, pairs_[step].bias.into, converter);
   }
-  converter.run();
   return std::move(results_);
 }
 

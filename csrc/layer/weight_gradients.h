@@ -26,14 +26,17 @@ class WeightGradients {
   // What the ops write. It is whole even for a parameter that came in parts.
   const GradientPair& operator[](Step step) const { return pairs_[step]; }
 
-  // Once they have: one for each tensor, undefined where it was not wanted or went to its destination.
-  std::vector<Tensor> finish();
+  // For one of the call's tensors that is not in the table.
+  ops::Gradient place_for(size_t tensor, const char* name);
+
+  // One for each tensor, undefined where it was not wanted or went to its destination. `converter` splits those that
+  // came in parts.
+  std::vector<Tensor> finish(ops::Converter& converter);
 
  private:
   at::ScalarType type_for(const Tensor& parameter) const;
   Tensor take(at::IntArrayRef shape, at::ScalarType type);
   ops::Gradient destination_of(size_t tensor, const char* name) const;
-  ops::Gradient place_for(size_t tensor, const char* name);
   ops::Gradient whole(size_t parameter);
   void split(size_t parameter, const Tensor& whole, ops::Converter& converter);
 

@@ -3,6 +3,7 @@
 
 #include <c10/util/SmallVector.h>
 
+#include "kernels/hopper_gemm.h"
 #include "ops/hopper_gemm.h"
 
 namespace engine::ops {
@@ -18,7 +19,7 @@ class WeightProducts {
   // d_output^T x.
   void add(const Tensor& d_output, const Tensor& x, const Gradient& d_weight) {
     if (d_weight) pending_.push_back({d_output, x, d_weight});
-    if (!waits_) finish();
+    if (!waits_ || pending_.size() == kernels::WeightGradientGemms::kMost) finish();
   }
 
   void finish() {

@@ -1,21 +1,17 @@
 #include "layer/weights.h"
 
-#include "ops/convert.h"
-
 namespace engine {
 
 Weights::Weights(const Parameters& parameters, const ParameterLayout& layout, const LayerConfig& config,
-                 at::ScalarType type, const ops::Context& context)
+                 at::ScalarType type, at::Device device, ops::Converter& converter)
     : config_(config) {
-  parameters.check(layout, context.device);
-  ops::Converter converter(context);
+  parameters.check(layout, device);
   for (size_t i = 0; i < kParameters; ++i) {
     const at::ArrayRef<Tensor> parts = parameters.parts_of(i);
     if (parts.empty()) continue;
     const bool of_norm = layout[i].role == Parameter::Role::scale || layout[i].role == Parameter::Role::shift;
     tensors_[i] = converter.joined(parts, of_norm && parts[0].scalar_type() == at::kFloat ? at::kFloat : type);
   }
-  converter.run();
 }
 
 }  // namespace engine

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "layer/parameters.h"
+#include "ops/convert.h"
 #include "ops/linear.h"
 #include "ops/norm.h"
 
@@ -9,9 +10,9 @@ namespace engine {
 
 class Weights {
  public:
-  // Checks them, and in one launch joins their parts and converts them to `type`. A norm's may stay fp32.
+  // Checks them, and has `converter` join their parts and convert them to `type`. A norm's may stay fp32.
   Weights(const Parameters& parameters, const ParameterLayout& layout, const LayerConfig& config, at::ScalarType type,
-          const ops::Context& context);
+          at::Device device, ops::Converter& converter);
 
   ops::Linear linear(Step step) const { return {tensors_[2 * step], tensors_[2 * step + 1]}; }
   ops::Norm norm(Step step) const {

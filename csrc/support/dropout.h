@@ -9,7 +9,7 @@
 
 namespace engine::ops {
 
-enum class DropoutSite : uint32_t { attention, attention_output, output, embedding, activation };
+enum class DropoutSite : uint32_t { attention, attention_output, output, embedding, activation, first_adapter };
 
 // `key` is one int64 on `device`, or undefined for no dropout. The scale follows the rate really used.
 inline Dropout dropout_at(DropoutSite site, double rate, const Tensor& key, at::Device device) {

@@ -13,6 +13,7 @@ class Call(NamedTuple):
     parameters: list[Tensor]
     parts: list[int]
     dtype: torch.dtype
+    adapters: list[float] | None
     bias: Tensor | None
     cu_seqlens: Tensor | None
     positions: Tensor | None
@@ -25,6 +26,7 @@ class Call(NamedTuple):
 
 # The same, for `torch.library`.
 SCHEMA = (
-    "Tensor x, Tensor[] parameters, int[] parts, ScalarType dtype, Tensor? bias, Tensor? cu_seqlens, "
-    "Tensor? positions, Tensor? frequencies, Tensor? dropout_key, SymInt? max_seqlen, bool causal, bool bias_is_learned"
+    "Tensor x, Tensor[] parameters, int[] parts, ScalarType dtype, float[]? adapters, Tensor? bias, "
+    "Tensor? cu_seqlens, Tensor? positions, Tensor? frequencies, Tensor? dropout_key, "
+    "SymInt? max_seqlen, bool causal, bool bias_is_learned"
 )

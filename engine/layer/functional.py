@@ -1,5 +1,6 @@
 """The layer as a function of its weights, for our module and for models that keep their own parameters."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from engine.layer import compiled, eager, inputs
+from engine.layer.adapters import Adapter, described
 from engine.layer.call import Call
 from engine.layer.handle import LayerHandle
 from engine.layer.masks import score_bias
@@ -28,19 +30,22 @@ def call_of(
     max_seqlen: int | None = None,
     positions: Tensor | None = None,
     frequencies: Tensor | None = None,
+    adapters: Sequence[Adapter] = (),
     key: Tensor | None = None,
 ) -> Call:
     config = handle.config
     inputs.check_batch(config.hidden_size, x, attention_mask, causal, cu_seqlens, max_seqlen)
     tensors, parts = flattened(parameters)
+    matrices, numbers = described(adapters)
     x, dtype = inputs.typed_input(config, x, tensors[0])
     bias = None if attention_mask is None else score_bias(attention_mask, x, config.heads)
     positions = None if positions is None else inputs.token_positions(config, positions, x)
     frequencies = None if frequencies is None else inputs.rotary_frequencies(config, frequencies)
-    if key is None and training and handle.has_dropout:
+    if key is None and training and (handle.has_dropout or any(adapter.dropout > 0 for adapter in adapters)):
         key = draw_key(x.device, handle.dropout_seed)
     learned = bias is not None and bias.requires_grad and torch.is_grad_enabled()
-    return Call(x, tensors, parts, dtype, bias, cu_seqlens, positions, frequencies, key, max_seqlen, causal, learned)
+    batch = (bias, cu_seqlens, positions, frequencies, key, max_seqlen, causal, learned)
+    return Call(x, tensors + matrices, parts, dtype, numbers or None, *batch)
 
 
 def run_layer(

@@ -2,12 +2,13 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
+from engine.layer.adapters import Adapter
 from engine.layer.config import DTYPES, TransformerConfig, read_config
 from engine.layer.functional import explain_layer, run_layer
 from engine.layer.handle import LayerHandle
@@ -67,6 +68,7 @@ class TransformerLayer(nn.Module):
         max_seqlen: int | None = None,
         positions: Tensor | None = None,
         frequencies: Tensor | None = None,
+        adapters: Sequence[Adapter] = (),
     ) -> Tensor:
         """`x` is [batch, seq, hidden], or [tokens, hidden] with `cu_seqlens`. The result has its shape."""
         return run_layer(
@@ -80,6 +82,7 @@ class TransformerLayer(nn.Module):
             max_seqlen=max_seqlen,
             positions=positions,
             frequencies=frequencies,
+            adapters=adapters,
         )
 
     def explain(self, x: Tensor, attention_mask: Tensor | None = None, causal: bool = False, **arguments: Any) -> str:

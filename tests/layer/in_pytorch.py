@@ -62,6 +62,7 @@ def reference(
     max_seqlen=None,
     positions=None,
     frequencies=None,
+    adapters=(),
     key=None,
     attention_output_dropout=None,
     activation_dropout=0.0,
@@ -79,21 +80,33 @@ def reference(
     def drop(h, site, rate):
         return h if key is None or not rate else h * dropout_masks.hidden_factors(key, site, rate, *h.shape).to(h)
 
+    def linear(h, weight, bias, *targets):
+        """`targets` name all of the weight's rows, and then each of their blocks."""
+        output = F.linear(h.to(dtype), weight, bias)
+        for index, (target, a, b, scale, rate) in enumerate(adapters):
+            if target in targets:
+                low = F.linear(drop(h.to(dtype), dropout_masks.FIRST_ADAPTER + index, rate), a.to(dtype))
+                first = max(targets.index(target) - 1, 0) * len(b)
+                output = output + F.pad(F.linear(low, b.to(dtype)) * scale, (first, len(weight) - first - len(b)))
+        return output
+
     def attend(h):
-        qkv, pieces, rate = F.linear(h.to(dtype), qkv_w, qkv_b), [], config.attn_dropout_ratio
+        qkv = linear(h, qkv_w, qkv_b, "qkv", "query", "key", "value")
+        pieces, rate = [], config.attn_dropout_ratio
         for i, (start, end) in enumerate(itertools.pairwise(starts)):
             factors = None
             if key is not None and rate:
                 factors = dropout_masks.attention_factors(key, rate, start, end - start, config.heads)
             own_bias, places = None if bias is None else bias[i], None if positions is None else positions[start:end]
             pieces.append(_attend(config, qkv[start:end], own_bias, causal, factors, places, frequencies))
-        projected = F.linear(torch.cat(pieces) if pieces else qkv[:, : config.hidden_size], out_w, out_b)
+        attended = torch.cat(pieces) if pieces else qkv[:, : config.hidden_size]
+        projected = linear(attended, out_w, out_b, "attention_output")
         rate = config.hidden_dropout_ratio if attention_output_dropout is None else attention_output_dropout
         return drop(projected, dropout_masks.ATTENTION_OUTPUT, rate)
 
     def feed(h):
-        activated = ACTIVATIONS[config.activation](F.linear(h.to(dtype), inter_w, inter_b))
-        fed = F.linear(drop(activated, dropout_masks.ACTIVATION, activation_dropout), output_w, output_b)
+        activated = ACTIVATIONS[config.activation](linear(h, inter_w, inter_b, "intermediate", "gate", "up"))
+        fed = linear(drop(activated, dropout_masks.ACTIVATION, activation_dropout), output_w, output_b, "output")
         return drop(fed, dropout_masks.OUTPUT, config.hidden_dropout_ratio)
 
     def norm(h, scale, shift):

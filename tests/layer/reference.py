@@ -5,6 +5,7 @@ import itertools
 import torch
 
 import engine
+from engine.layer.adapters import Adapter
 from engine.ops.dropout import draw_key
 from tests.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, assert_as_accurate_as_torch
 from tests.layer.in_pytorch import reference
@@ -39,6 +40,16 @@ def random_input(layer, *leading):
     config, weight = layer._handle.config, layer.attn_qkvw
     dtype = torch.float32 if config.fp32_residual and config.pre_layer_norm else weight.dtype
     return torch.randn(*leading, config.hidden_size).to(weight.device, dtype).requires_grad_()
+
+
+def random_adapter(layer, target, rank=4, dropout=0.0):
+    """In fp32, and far from zero."""
+    config = layer.config
+    hidden, inner = config.hidden_size, config.intermediate_size
+    rows = {"qkv": 3 * hidden, "intermediate": len(layer.inter_w), "gate": inner, "up": inner}.get(target, hidden)
+    shapes = [(rank, inner if target == "output" else hidden), (rows, rank)]
+    a, b = (torch.randn(shape, device=layer.inter_w.device).mul_(shape[1] ** -0.5).requires_grad_() for shape in shapes)
+    return Adapter(target, a, b, 0.75, dropout)
 
 
 def results_of(layer, x, *args, run=None, seed=1, **kwargs):
@@ -83,9 +94,11 @@ def beside_reference(layer, x, attention_mask=None, run=None, **arguments):
     """For the output and every gradient: its name, that of `run` (the layer unless given), PyTorch's, and float64's."""
     handle = layer._handle
     named = {"x": x, **dict(zip(handle.names, layer._weights(), strict=True)), "attention_mask": attention_mask}
+    adapters = arguments.get("adapters", ())
+    named |= {f"{side}{i}": getattr(adapter, side) for i, adapter in enumerate(adapters) for side in "ab"}
     wanted = [name for name, tensor in named.items() if tensor is not None and tensor.requires_grad]
     d_output = torch.randn(x.shape).to(x)
-    key = next_key(x.device) if layer.training and handle.has_dropout else None
+    key = next_key(x.device) if layer.training and (handle.has_dropout or any(a.dropout for a in adapters)) else None
     rates = {name: getattr(handle, name) for name in ("attention_output_dropout", "activation_dropout")}
 
     def results(output, tensors):
@@ -98,7 +111,10 @@ def beside_reference(layer, x, attention_mask=None, run=None, **arguments):
         for name in wanted:
             copies[name].requires_grad_()
         weights, mask = [copies[name] for name in handle.names], copies["attention_mask"]
-        return results(reference(handle.config, weights, copies["x"], mask, key=key, **rates, **arguments), copies)
+        own = {"adapters": [a._replace(a=copies[f"a{i}"], b=copies[f"b{i}"]) for i, a in enumerate(adapters)]}
+        return results(
+            reference(handle.config, weights, copies["x"], mask, key=key, **rates, **arguments | own), copies
+        )
 
     ours = results((layer if run is None else run)(x, attention_mask, **arguments), named)
     return zip(["output", *wanted], ours, in_pytorch(torch.clone), in_pytorch(torch.Tensor.double), strict=True)

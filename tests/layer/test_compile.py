@@ -7,7 +7,15 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import engine
 from engine.layer import compiled
 from engine.layer.functional import call_of
-from tests.layer.reference import MODERN, assert_same_to_rounding, make_layer, offsets, random_input, results_of
+from tests.layer.reference import (
+    MODERN,
+    assert_same_to_rounding,
+    make_layer,
+    offsets,
+    random_adapter,
+    random_input,
+    results_of,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +37,7 @@ def op_arguments(device, dtype, case):
         ]
     if case == "modern":
         arguments["positions"] = torch.arange(3, 12, device=device)
+        arguments["adapters"] = [random_adapter(layer, "key", 3, 0.1), random_adapter(layer, "output")]
     if case == "learned bias":
         arguments["attention_mask"] = torch.randn(1, 2, 9, 9).to(x).requires_grad_()
     return layer._handle.text, call_of(layer._handle, parameters, x, training=True, **arguments)

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR
-from tests.layer.reference import beside_reference, make_layer, offsets, random_input
+from tests.layer.reference import beside_reference, make_layer, offsets, random_adapter, random_input
 
 FLAGS = (
     "pre_layer_norm",
@@ -45,6 +45,10 @@ def draw_batch(draw, layer, device):
     x, arguments = draw_tokens(draw, layer, device)
     if layer.config.rotary_theta and draw(st.booleans()):
         arguments["positions"] = torch.randint(8192, x.shape[:-1], device=device)
+    targets = ["qkv", "query", "key", "value", "attention_output", "intermediate", "output"]
+    targets += ["gate", "up"] if "glu" in layer.config.activation else []
+    drawn = st.tuples(st.sampled_from(targets), st.sampled_from([1, 8, 12]), st.sampled_from([0, 0, 0.1]))
+    arguments["adapters"] = [random_adapter(layer, *one) for one in draw(st.just([]) | st.lists(drawn, max_size=5))]
     return x, arguments
 
 
