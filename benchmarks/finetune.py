@@ -1,6 +1,6 @@
-"""Fine-tunes BertForSequenceClassification with and without `replace_layers`: one bare step, and Trainer.train().
+"""Fine-tunes a classifier of transformers', on random weights, with and without `replace_layers`.
 
-python -m benchmarks.finetune
+python -m benchmarks.finetune [--only ROW ...]
 """
 
 import argparse
@@ -12,14 +12,16 @@ import time
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import BertConfig, BertForSequenceClassification
 
 import engine
 from benchmarks.timing import Step, compare, default_device, hardware, print_header, print_row
 
 BATCH, SHORTEST, LONGEST = 32, 16, 128
+STEP_BATCHES, LONG = 12, 2048
+ROWS = ["step", "modernbert", "lora", "modernbert-lora", "long", "trainer"]
 WARM_UP_STEPS = 20  # transformers' attention makes a plan for each new length
 
 
@@ -32,14 +34,22 @@ def collate(examples: list[Tensor]) -> dict[str, Tensor]:
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids[:, 0] % 2}
 
 
-def both_models(device: torch.device, layers: int) -> dict[str, nn.Module]:
+def both_models(device: torch.device, family: str, layers: int | None, lora: bool = False) -> dict[str, nn.Module]:
+    """At base size."""
+    config = getattr(transformers, f"{family}Config")(**({"num_hidden_layers": layers} if layers else {}))
     with device:
-        unchanged = BertForSequenceClassification(BertConfig(num_hidden_layers=layers))
+        unchanged = getattr(transformers, f"{family}ForSequenceClassification")(config)
+    if lora:
+        import peft
+
+        targets = ["query", "value"] if family == "Bert" else "all-linear"
+        settings = peft.LoraConfig(r=16, lora_alpha=32, target_modules=targets, task_type="SEQ_CLS")
+        unchanged = peft.get_peft_model(unchanged, settings)
     return {"unchanged": unchanged, "swapped": engine.replace_layers(copy.deepcopy(unchanged))}
 
 
 def training_step(model: nn.Module, batches: list[dict[str, Tensor]], device: torch.device) -> Step:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-5, fused=True)
     upcoming = itertools.cycle(batches)
 
     def step() -> None:
@@ -50,6 +60,28 @@ def training_step(model: nn.Module, batches: list[dict[str, Tensor]], device: to
         optimizer.zero_grad()
 
     return step
+
+
+def step_ms(models: dict[str, nn.Module], device: torch.device) -> dict[str, float]:
+    batches = [{name: tensor.to(device) for name, tensor in collate(texts(BATCH)).items()} for _ in range(STEP_BATCHES)]
+    steps = {name: training_step(model, batches, device) for name, model in models.items()}
+    if device.type == "cuda":  # the libraries make a plan for each new shape
+        for step, _ in itertools.product(steps.values(), batches):
+            step()
+    return compare(steps, device, seconds=1)
+
+
+def long_ms(models: dict[str, nn.Module], device: torch.device, rounds: int) -> dict[str, float]:
+    batch = {name: tensor.to(device) for name, tensor in collate([torch.randint(1000, 30000, (LONG,))]).items()}
+
+    def both_ways(model: nn.Module) -> Step:
+        def step() -> None:
+            model(**batch).loss.backward()
+            model.zero_grad()
+
+        return step
+
+    return compare({name: both_ways(model) for name, model in models.items()}, device, rounds=rounds)
 
 
 def trainer_ms(model: nn.Module, data: list[Tensor], precision: str) -> float:
@@ -85,27 +117,32 @@ def report(name: str, ms: dict[str, float]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["step", "trainer"])
-    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--layers", type=int, help="in place of the base models' 12 and 22")
+    parser.add_argument("--rounds", type=int, default=3, help="timed turns of the long text")
     parser.add_argument("--steps", type=int, default=25, help="timed steps of each Trainer run")
     options, device = parser.parse_args(), default_device()
     torch.manual_seed(0)
-    models, data = both_models(device, options.layers), texts(BATCH * (WARM_UP_STEPS + options.steps + 1))
     on_gpu = device.type == "cuda"
-    print(f"{hardware(device)}; {BATCH} texts of {SHORTEST} to {LONGEST} tokens, padded to the longest\n")
+    print(f"{hardware(device)}, transformers {transformers.__version__}")
+    print(f"A step: {BATCH} texts of {SHORTEST} to {LONGEST} tokens, {'bf16 autocast' if on_gpu else 'fp32'}, AdamW\n")
     print_header(["", "Unchanged, ms", "Swapped, ms", "Speed-up"])
-    if options.only != "trainer":
-        batches = [collate(data[start : start + BATCH]) for start in range(0, len(data), BATCH)]
-        batches = [{name: tensor.to(device) for name, tensor in batch.items()} for batch in batches]
-        steps = {name: training_step(model, batches, device) for name, model in models.items()}
-        if on_gpu:  # the libraries make a plan for each new shape
-            for step, _ in itertools.product(steps.values(), batches):
-                step()
-        report(f"Step, {'bf16 autocast' if on_gpu else 'fp32'}, fused AdamW", compare(steps, device, seconds=1))
-    if options.only != "step":
+    for row, name, family, lora in [
+        ("step", "BERT, a step", "Bert", False),
+        ("modernbert", "ModernBERT, a step", "ModernBert", False),
+        ("lora", "BERT, LoRA of rank 16 on Q and V, a step", "Bert", True),
+        ("modernbert-lora", "ModernBERT, LoRA of rank 16 on all matrices, a step", "ModernBert", True),
+    ]:
+        if row in options.only:
+            report(name, step_ms(both_models(device, family, options.layers, lora), device))
+    if "long" in options.only:
+        ms = long_ms(both_models(device, "ModernBert", options.layers), device, options.rounds)
+        report(f"ModernBERT, 1 x {LONG} in fp32, forward + backward", ms)
+    if "trainer" in options.only:
+        models, data = both_models(device, "Bert", options.layers), texts(BATCH * (WARM_UP_STEPS + options.steps + 1))
         for precision in ["fp32", "fp16", "bf16"] if on_gpu else ["fp32"]:
             ms = {name: trainer_ms(model, data, precision) for name, model in models.items()}
-            report(f"`Trainer.train()`, {precision}", ms)
+            report(f"BERT, `Trainer.train()`, {precision}", ms)
 
 
 if __name__ == "__main__":

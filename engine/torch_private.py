@@ -30,5 +30,36 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def parameter_of(module: nn.Module, name: str) -> Tensor | None:
+    """Or the plain tensor that nn.DataParallel or FSDP has put in its place."""
+    own = module._parameters
+    return own[name] if name in own else vars(module).get(name)
+
+
 def own_modules(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
+def has_other_hooks(module: nn.Module) -> bool:
+    """Besides `forward_hooks`."""
+    return bool(module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks) or has_other_hooks(module)
+
+
+def has_global_hooks() -> bool:
+    """Those that torch calls for every module."""
+    every = nn.modules.module
+    forward = every._global_forward_hooks or every._global_forward_pre_hooks
+    return bool(forward or every._global_backward_hooks or every._global_backward_pre_hooks)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """In place, by its `compile` method."""
+    return module._compiled_call_impl is not None

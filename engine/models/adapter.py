@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engine.layer.adapters import Adapter
 from engine.models.config import EncoderConfig, Lora
 from engine.models.encoder import Encoder
 from engine.models.families import family_of
@@ -26,7 +27,6 @@ _PLACES = {
 }
 _TRAINED = ("head", "head_norm", "classifier", "pooler", "next_sentence")  # The decoder is as large as the embeddings.
 _TASK_TYPES = {"classify": "SEQ_CLS", "tag": "TOKEN_CLS", "none": "FEATURE_EXTRACTION"}
-Adapter: Any = None
 _PEFT_PREFIX = "base_model.model."
 
 

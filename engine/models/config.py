@@ -66,7 +66,7 @@ class EncoderConfig:
 
     @property
     def has_position_table(self) -> bool:
-        return True
+        return self.layer.rotary_theta is None
 
     @property
     def embedding_width(self) -> int:

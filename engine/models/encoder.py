@@ -19,6 +19,7 @@ from engine.models.relative import Rows
 from engine.ops.dropout import dropout
 from engine.ops.embedding import embedding_sum
 from engine.ops.loans import compute_dtype
+from engine.torch_private import own_modules
 
 VOCABULARY_MULTIPLE = 64  # the decoder's GEMMs are several times slower at an odd size
 SINUSOID_AMPLITUDE = 0.04
@@ -79,8 +80,11 @@ class Encoder(nn.Module):
 
     def _layer(self, index: int) -> TransformerLayer:
         rates, own = self.family.dropouts(self.config), self.family.layer_config(self.config, index)
-        layer = TransformerLayer(replace(self.config.layer, hidden_dropout_ratio=rates.output, **own))
-        layer._handle = replace(layer._handle, attention_output_dropout=rates.attention_output)
+        layer = TransformerLayer(
+            replace(self.config.layer, hidden_dropout_ratio=rates.output, **own),
+            attention_output_dropout=rates.attention_output,
+            activation_dropout=rates.activation,
+        )
         for name in self.family.absent:
             setattr(layer, name, None)
         return layer
@@ -152,11 +156,12 @@ class Encoder(nn.Module):
         if self.token_types is not None:
             tables.append(self.token_types)
             ids.append(torch.zeros_like(tokens.ids) if tokens.types is None else tokens.types)
+        dtype = torch.float32 if config.layer.fp32_residual else None
         if (scales := self.family.word_scales(config, tokens.ids, tokens.cu_seqlens)) is None:
-            x = embedding_sum(tables, ids)
+            x = embedding_sum(tables, ids, dtype)
         else:
-            x = embedding_sum(tables[:1], ids[:1]) * scales[:, None]
-            x = x + embedding_sum(tables[1:], ids[1:]) if tables[1:] else x
+            x = embedding_sum(tables[:1], ids[:1], dtype) * scales[:, None]
+            x = x + embedding_sum(tables[1:], ids[1:], dtype) if tables[1:] else x
         if norm := self._first_norm:
             x = norm(x)
         x = self._dropout(x, self.family.embedding_dropout(config))
@@ -166,7 +171,7 @@ class Encoder(nn.Module):
         if self.frequencies is not None:
             batch["frequencies"] = self.frequencies.float()
         for layer in self.layers:
-            lora = layer._modules.get("lora")
+            lora = own_modules(layer).get("lora")
             x = layer(x, **batch) if lora is None else layer(x, **batch, adapters=lora())
         return x
 

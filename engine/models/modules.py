@@ -18,12 +18,12 @@ class Norm(nn.Module):
 
     def __init__(self, layer: TransformerConfig, width: int) -> None:
         super().__init__()
-        self.is_rms, self.eps = False, layer.layer_norm_eps
+        self.is_rms, self.eps = layer.norm == "rms", layer.layer_norm_eps
         self.weight = nn.Parameter(torch.ones(width))
-        self.bias = nn.Parameter(torch.zeros(width))
+        self.bias = nn.Parameter(torch.zeros(width)) if layer.norm_bias and not self.is_rms else None
 
     def forward(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return layer_norm(x, self.weight, self.bias, self.eps)
+        return layer_norm(x, self.weight, self.bias, self.eps, rms=self.is_rms, dtype=dtype)
 
 
 class Dense(nn.Module):

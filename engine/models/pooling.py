@@ -14,7 +14,7 @@ def sequence_of_tokens(cu_seqlens: Tensor, tokens: int) -> Tensor:
 
 def rows_of(x: Tensor, places: Tensor) -> Tensor:
     """`x[places]`, whose own backward takes a dozen kernels to be deterministic."""
-    return embedding_sum([x], [places])
+    return embedding_sum([x], [places], x.dtype)
 
 
 def first_places(cu_seqlens: Tensor, tokens: int) -> Tensor:

@@ -44,7 +44,7 @@ TEXT_FAMILIES = [family for family in FAMILIES if family != "ViT"]
 
 
 def tiny(family="Bert", head="ForSequenceClassification", dropout=0.0, **fields):
-    if not hasattr(transformers, family + head) or family in ("ModernBert", "Esm", "NomicBert", "Gte", "EuroBert"):
+    if not hasattr(transformers, family + head):
         pytest.skip(f"transformers {transformers.__version__} has no {family}{head}")
     settings, rates = FAMILIES[family]
     vocabulary = {} if family == "ViT" else {"vocab_size": VOCABULARY}

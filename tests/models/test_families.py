@@ -46,14 +46,14 @@ def their_results(model, padded):
     return results[padded["attention_mask"].bool()] if results.dim() == 3 else results
 
 
-def export(model, source, carried, folder):
+def export(model, source, carried, folder, complete=True):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(hf_config.to_json(model.config, source.settings if source else {})))
     weights = as_hugging_face(model.state_dict(), model.config) | carried
     save_file({name: t.cpu().clone() for name, t in weights.items()}, folder / "model.safetensors", {"format": "pt"})
     head = HEADS[model.config.head].replace("Model", "")
     loaded, report = getattr(transformers, f"AutoModel{head}").from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values()), report
+    assert not (complete and any(report.values())), report
     return loaded
 
 
@@ -96,7 +96,7 @@ def test_a_pretrained_model_gets_a_classifier_that_transformers_loads(tmp_path, 
 
 
 def test_a_classifier_is_kept_only_for_the_same_kind_of_head_and_when_asked(tmp_path):
-    theirs = saved(tmp_path, "ModernBert" if "ModernBert" in TEXT_FAMILIES else "Bert")
+    theirs = saved(tmp_path, "ModernBert")
     source = Pretrained.find(tmp_path)
 
     def is_kept(head, labels, **arguments):

@@ -6,33 +6,16 @@ import torch
 import transformers
 
 import engine
+from tests.models.families import TEXT_FAMILIES as TEXT_FAMILIES
+from tests.models.families import tiny as tiny
 
-TEXT_FAMILIES = ["Bert", "Roberta", "XLMRoberta", "Electra", "DistilBert"]
 LENGTHS = (11, 4, 7)
 
 
-def tiny(family="Bert", head="ForSequenceClassification", dropout=0.0, **fields):
-    if family == "DistilBert":
-        sizes = {"dim": 32, "n_heads": 2, "n_layers": 2, "hidden_dim": 48}
-        rates = ["dropout", "attention_dropout", "qa_dropout", "seq_classif_dropout"]
-    else:
-        sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 48}
-        rates = ["hidden_dropout_prob", "attention_probs_dropout_prob"]
-    sizes |= {"image_size": 12, "patch_size": 4} if family == "ViT" else {"vocab_size": 50}
-    if family == "Electra":
-        sizes |= {"embedding_size": 16, "summary_last_dropout": dropout}
-    config = getattr(transformers, f"{family}Config")(**{**sizes, **dict.fromkeys(rates, dropout), **fields})
-    model = getattr(transformers, family + head)(config)
-    with torch.no_grad():
-        for parameter in model.parameters():  # zeros and ones hide faults
-            parameter.add_(0.15 * torch.randn_like(parameter))
-    return model
-
-
-def save_tiny_model(folder):
+def save_tiny_model(folder, family="Bert"):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
     transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(folder)
-    model = tiny(head="Model")
+    model = tiny(family, "Model")
     model.save_pretrained(folder)
     return model
 
@@ -72,6 +55,7 @@ def gradients(model):
     for name, parameter in model.named_parameters():
         owner, _, last = name.removesuffix(".bias").rpartition(".")
         is_qkv = last in ("query", "key", "value", "q_lin", "k_lin", "v_lin", "q_proj", "k_proj", "v_proj")
+        is_qkv |= last in ("q", "k", "v")
         if parameter.grad is not None:
             found.setdefault(f"{owner}.qkv.bias" if is_qkv else name, []).append(parameter.grad.flatten())
     return {name: torch.cat(parts) for name, parts in found.items()}
@@ -84,7 +68,7 @@ def errors(original, swapped, inputs):
         model.zero_grad()
         outputs = {name: value for name, value in model(**inputs).items() if isinstance(value, torch.Tensor)}
         mask = inputs.get("attention_mask")
-        if mask is not None and mask.dim() == 2:
+        if isinstance(mask, torch.Tensor) and mask.dim() == 2:
             outputs = {name: v[mask.bool()] if v.shape[:2] == mask.shape else v for name, v in outputs.items()}
         (outputs["loss"] if "loss" in outputs else sum(v.sin().sum() for v in outputs.values())).backward()
         results.append(outputs | gradients(model))
@@ -103,8 +87,8 @@ def assert_same(original, swapped, inputs, tolerance=1e-4):
 
 def skips_padding(model, inputs, call=None):
     """Whether the encoder's padded rows come out as zeros."""
-    stack = next(module for module in model.modules() if hasattr(module, "layer"))
+    stack = next(module for module in model.modules() if hasattr(module, "layer") or hasattr(module, "layers"))
     seen = []
-    with stack.register_forward_hook(lambda module, args, output: seen.append(output.last_hidden_state)):
+    with stack.register_forward_hook(lambda module, args, output: seen.append(output[0])):
         (call or model)(**inputs)
     return bool((seen[0] == 0).all(-1).any())

@@ -4,17 +4,24 @@ import pytest
 import torch
 import transformers
 
-from tests.swap.models import errors, with_swapped
+from engine.models.pretrained import Pretrained
+from tests.swap.models import errors, gradients, relative_error, with_swapped
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 TEXTS = ["The river runs through the old town, past the mill, and into the sea.", "It rained.", "Who wrote the book?"]
+PROTEINS = [
+    "MKTAYIAKQRQISFVKSHFSRQLEERLGLIEVQ<mask>PILSRVGDGTQDNLSGAEKAVQVKVKALPDAQFEVVHSLAKWKRQTLGQHDF" * 3,
+    "MSKGEELF",
+]
+MODERNBERT = "answerdotai/ModernBERT-base"  # Its first text is longer than its window.
 
 
 def inputs_for(name, head):
     if head == "ForImageClassification":
         return {"pixel_values": torch.randn(1, 3, 224, 224), "labels": torch.tensor([7])}
-    inputs = dict(transformers.AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, return_tensors="pt"))
+    texts = PROTEINS if "esm" in name else [" ".join(TEXTS * 4), TEXTS[1]] if name == MODERNBERT else TEXTS
+    inputs = dict(transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt"))
     if head == "ForMaskedLM":
         inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
     if head == "ForQuestionAnswering":
@@ -29,6 +36,9 @@ def inputs_for(name, head):
         ("FacebookAI/roberta-base", "ForMaskedLM"),
         ("distilbert/distilbert-base-uncased", "ForMaskedLM"),
         ("sentence-transformers/all-MiniLM-L6-v2", ""),
+        (MODERNBERT, "ForMaskedLM"),
+        ("sentence-transformers/all-mpnet-base-v2", ""),
+        ("facebook/esm2_t6_8M_UR50D", "ForMaskedLM"),
         ("google/vit-base-patch16-224", "ForImageClassification"),
         ("distilbert/distilbert-base-cased-distilled-squad", "ForQuestionAnswering"),
     ],
@@ -39,3 +49,31 @@ def test_loss_outputs_and_gradients_are_those_of_transformers(name, head):
     worst = max(found, key=found.get)
     print(f"{name}: {found[worst]:.1e} at {worst}")
     assert all(error <= 1e-4 for error in found.values())
+
+
+def test_modernbert_under_autocast_is_about_as_accurate_as_transformers():
+    original, swapped = with_swapped(transformers.AutoModelForMaskedLM.from_pretrained(MODERNBERT))
+    inputs = inputs_for(MODERNBERT, "ForMaskedLM")
+
+    def results(model, autocast):
+        model.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            outputs = model(**inputs)
+        outputs.loss.backward()
+        return outputs.logits.detach()[inputs["attention_mask"].bool()], torch.cat(list(gradients(model).values()))
+
+    exact = results(original, False)
+    theirs, ours = (list(map(relative_error, results(model, True), exact)) for model in (original, swapped))
+    print(f"errors of the logits and of the gradient: transformers' {theirs}, ours {ours}")
+    assert all(our_error <= 1.5 * their_error for our_error, their_error in zip(ours, theirs, strict=True))
+
+
+@pytest.mark.parametrize("name", [MODERNBERT, "sentence-transformers/all-mpnet-base-v2", "facebook/esm2_t6_8M_UR50D"])
+@torch.no_grad()
+def test_an_imported_model_gives_transformers_states(name):
+    ids = inputs_for(name, "")["input_ids"][:1]
+    error = relative_error(
+        Pretrained.find(name).load("none")(ids), transformers.AutoModel.from_pretrained(name)(ids)[0][0]
+    )
+    print(f"{name}, imported: {error:.1e}")
+    assert error <= 1e-4

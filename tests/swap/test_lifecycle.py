@@ -22,6 +22,8 @@ from tests.swap.models import (
     with_swapped,
 )
 
+BOTH_KINDS = pytest.mark.parametrize("family", ["Bert", "ModernBert"])  # with a stack inside, and its own stack
+
 
 def test_parameters_keep_their_identity_and_names_and_restore_undoes_all():
     model = tiny(head="ForMaskedLM")
@@ -38,25 +40,29 @@ def test_parameters_keep_their_identity_and_names_and_restore_undoes_all():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_is_swapped_and_independent(duplicate):
-    original, swapped = with_swapped(tiny(head="ForMaskedLM"))
+@BOTH_KINDS
+def test_a_copy_is_swapped_and_independent(family, duplicate):
+    original, swapped = with_swapped(tiny(family, "ForMaskedLM"))
     twin, inputs = duplicate(swapped), batch("ForMaskedLM")
-    engine.restore_layers(swapped).bert.encoder.layer[0].output.dense.weight.detach().zero_()
+    for parameter in engine.restore_layers(swapped).parameters():
+        parameter.detach().zero_()
     assert skips_padding(twin, inputs)
     assert_same(original, twin, inputs)
     assert outline(engine.restore_layers(twin)) == outline(original)
 
 
-def test_save_pretrained_writes_the_same_files(tmp_path):
-    for name, model in zip(["original", "swapped"], with_swapped(tiny()), strict=True):
+@pytest.mark.parametrize(("family", "head"), [("Bert", "ForMaskedLM"), ("ModernBert", "Model"), ("NomicBert", "Model")])
+def test_save_pretrained_writes_the_same_files(tmp_path, family, head):
+    for name, model in zip(["original", "swapped"], with_swapped(tiny(family, head)), strict=True):
         model.save_pretrained(tmp_path / name)
     for file in ("config.json", "model.safetensors"):
         assert (tmp_path / "swapped" / file).read_bytes() == (tmp_path / "original" / file).read_bytes()
 
 
 @pytest.mark.parametrize("how", ["reentrant", "non-reentrant", "option"])
-def test_gradient_checkpointing_gives_the_same_gradients_with_dropout(device, how):
-    plain = engine.replace_layers(tiny(dropout=0.2).to(device))
+@pytest.mark.parametrize("family", ["Bert", "ModernBert", "MegatronBert"])
+def test_gradient_checkpointing_gives_the_same_gradients_with_dropout(device, family, how):
+    plain = engine.replace_layers(tiny(family, dropout=0.2).to(device))
     checkpointed, inputs = copy.deepcopy(plain), batch(device=device)
     if how == "option":
         engine.replace_layers(checkpointed, gradient_checkpointing=True)
@@ -102,10 +108,11 @@ def test_a_hook_on_a_layer_sees_and_changes_padded_tensors():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_model_cast_after_the_swap(device, dtype):
-    models, inputs = with_swapped(tiny(head="Model").to(device)), batch("Model", device=device)
-    exact = models[0](**inputs).pooler_output
-    theirs, ours = (relative_error(model.to(dtype)(**inputs).pooler_output, exact) for model in models)
+@BOTH_KINDS
+def test_a_model_cast_after_the_swap(device, family, dtype):
+    models, inputs = with_swapped(tiny(family, "Model").to(device)), batch("Model", device=device)
+    exact = models[0](**inputs)[0][:, :4]
+    theirs, ours = (relative_error(model.to(dtype)(**inputs)[0][:, :4], exact) for model in models)
     assert ours < 2 * theirs
 
 
@@ -130,8 +137,9 @@ def test_a_replica_as_data_parallel_makes_it_runs_on_its_own_weights():
     assert relative_error(replica(swapped, other)(**inputs).logits, other(**inputs).logits) < 1e-5
 
 
-def test_compiles_as_one_graph(device):
-    original, swapped = with_swapped(tiny().to(device))
+@BOTH_KINDS
+def test_compiles_as_one_graph(device, family):
+    original, swapped = with_swapped(tiny(family).to(device))
     swapped.compile(fullgraph=True, backend="aot_eager")
     assert_same(original, swapped, batch(device=device))
 
@@ -200,11 +208,13 @@ def test_the_engine_trains_it_and_sets_its_options(device, precision):
     assert losses[4:] == pytest.approx(losses[:4], rel=1e-4 if precision == "fp32" else 3e-2)
 
 
-def test_sentence_transformer(tmp_path):
-    sentence_transformers = pytest.importorskip("sentence_transformers")
-    save_tiny_model(tmp_path)
+@BOTH_KINDS
+def test_sentence_transformer(tmp_path, family):
+    import sentence_transformers
+
+    save_tiny_model(tmp_path, family)
     model, texts = sentence_transformers.SentenceTransformer(str(tmp_path), device="cpu"), ["a b c a b", "c"]
     expected = model.encode(texts, convert_to_tensor=True)
     assert engine.replace_layers(model) is model
     assert relative_error(model.encode(texts, convert_to_tensor=True), expected) < 1e-5
-    assert skips_padding(model, {}, lambda: model.encode(texts))
+    assert not model(model.preprocess(texts))["token_embeddings"][1, -1].any()

@@ -1,6 +1,5 @@
 """What the fused layer cannot do faithfully is refused by name, and a refused swap changes nothing."""
 
-import peft
 import pytest
 import torch
 import torch.nn.utils.prune
@@ -8,7 +7,7 @@ import transformers
 from transformers.models.bert.modeling_bert import BertLayer
 
 import engine
-from tests.swap.models import assert_same, batch, outline, tiny
+from tests.swap.models import batch, outline, tiny
 
 
 def assert_refused(model, reason, error=ValueError, **arguments):
@@ -16,11 +15,6 @@ def assert_refused(model, reason, error=ValueError, **arguments):
     with pytest.raises(error, match=reason):
         engine.replace_layers(model, **arguments)
     assert outline(model) == before
-
-
-def with_lora(model):
-    config = peft.LoraConfig(target_modules=["query", "value"], layers_to_transform=[1], init_lora_weights=False)
-    return peft.get_peft_model(model, config)
 
 
 @pytest.mark.parametrize(
@@ -35,6 +29,29 @@ def with_lora(model):
 )
 def test_configs(fields, reason):
     assert_refused(tiny(head="Model", **fields), reason)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "reason"),
+    [
+        ("ModernBert", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "rope scaling .*linear"),
+        ("ModernBert", {"hidden_activation": "gelu_new"}, "NewGELUActivation as a gate"),
+        ("NomicBert", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope scaling .*dynamic"),
+        ("NomicBert", {"head_dim": 8}, "head_dim"),
+        ("Gte", {"partial_rotary_factor": 0.5}, "partial rotation"),
+        ("EuroBert", {"num_key_value_heads": 1}, "num_key_value_heads"),
+        ("MegatronBert", {"is_decoder": True}, "is_decoder"),
+    ],
+)
+def test_variants_of_the_other_families(family, fields, reason):
+    assert_refused(tiny(family, "Model", **fields), reason)
+
+
+def test_a_rotary_layer_apart_from_its_model():
+    model = tiny("ModernBert", "Model")
+    assert_refused(model.layers, "rotary layer outside")
+    with pytest.raises(ValueError, match="rotary layer from outside"):
+        engine.replace_layers(model).layers[0](torch.randn(1, 3, 32))
 
 
 def test_unknown_architectures():
@@ -62,22 +79,6 @@ def test_bad_arguments():
         engine.replace_layers("bert-base-uncased")
 
 
-def test_lora_before_the_swap():
-    model = with_lora(tiny())
-    assert_refused(model, "LoRA")
-    engine.replace_layers(model.merge_and_unload())
-
-
-def test_lora_after_the_swap_works_once_restored():
-    torch.manual_seed(1)
-    expected = with_lora(tiny())
-    torch.manual_seed(1)
-    model = with_lora(engine.replace_layers(tiny()))
-    with pytest.raises(ValueError, match=r"LoRA.*attention\.self\.query"):
-        model(**batch())
-    assert_same(expected, engine.restore_layers(model), batch())
-
-
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
@@ -100,7 +101,7 @@ def test_edits_inside_a_layer_before_and_after_the_swap(edit, reason):
         after(**batch())
 
 
-@pytest.mark.parametrize("family", ["Bert", "DistilBert", "ViT"])
+@pytest.mark.parametrize("family", ["Bert", "DistilBert", "ViT", "MegatronBert", "MPNet", "ModernBert", "Esm"])
 def test_output_attentions(family):
     model = engine.replace_layers(tiny(family, "Model", attn_implementation="eager"))
     inputs = {"pixel_values": torch.randn(1, 3, 12, 12)} if family == "ViT" else batch("Model")

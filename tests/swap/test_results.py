@@ -18,7 +18,8 @@ def test_every_text_model_and_head(device, family, head):
     original, swapped = with_swapped(tiny(family, head).to(device))
     inputs = batch(head, device=device)
     assert_same(original, swapped, inputs)
-    assert skips_padding(swapped, inputs) == (head != "ForQuestionAnswering")
+    needs_labels = family == "MegatronBert" and head in ("ForTokenClassification", "ForMaskedLM", "ForPreTraining")
+    assert skips_padding(swapped, inputs) == (head != "ForQuestionAnswering" and family != "MPNet" and not needs_labels)
 
 
 @pytest.mark.parametrize("qkv_bias", [True, False])
@@ -42,7 +43,9 @@ def test_vit_with_masked_patches():
     assert_same(*with_swapped(tiny("ViT", "Model")), inputs)
 
 
-@pytest.mark.parametrize("activation", ["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "relu", "relu2", "silu", "swish"])
+@pytest.mark.parametrize(
+    "activation", ["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "relu", "relu2", "leaky_relu", "silu"]
+)
 def test_activations(activation):
     assert_same(*with_swapped(tiny(hidden_act=activation, layer_norm_eps=1e-2)), batch())
 
@@ -175,9 +178,10 @@ def test_dropout_rates_and_modes_are_followed_after_the_swap():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("family", ["Bert", "ModernBert"])
 @pytest.mark.parametrize("head", ["ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"])
-def test_a_step_waits_for_the_gpu_at_most_once(head):
-    model, inputs = engine.replace_layers(tiny(head=head, dropout=0.1).cuda()), batch(head, device="cuda")
+def test_a_step_waits_for_the_gpu_at_most_once(family, head):
+    model, inputs = engine.replace_layers(tiny(family, head, dropout=0.1).cuda()), batch(head, device="cuda")
     model(**inputs).loss.backward()
     with torch.profiler.profile() as profile:
         model(**inputs).loss.backward()

@@ -36,8 +36,9 @@ def assert_same_weights(ours, theirs, tolerance=1e-4):
     assert max(relative_error(ours[name].cpu(), theirs[name].cpu()) for name in theirs) <= tolerance
 
 
-def test_trains_to_the_same_weights_with_the_same_decay_groups(make_trainer):
-    groups, models = [], with_swapped(tiny())
+@pytest.mark.parametrize("family", ["Bert", "ModernBert"])
+def test_trains_to_the_same_weights_with_the_same_decay_groups(make_trainer, family):
+    groups, models = [], with_swapped(tiny(family))
     for model in models:
         trainer = make_trainer(model, gradient_accumulation_steps=2)
         trainer.train()

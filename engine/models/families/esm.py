@@ -85,6 +85,3 @@ class Esm(Roberta):
         """The published ones were rounded to fp16, and the model has learned with those."""
         rotary = getattr(model, "rotary_emb", None) or getattr(model, "rotary_embeddings", None)
         return None if rotary is None else rotary.inv_freq.float()
-
-    def idle_mask(self, mask: Any, placeholder: Tensor) -> Any:
-        return mask  # Its embeddings read it.

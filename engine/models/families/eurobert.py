@@ -19,7 +19,6 @@ class EuroBert(GatedRotary):
         GatedRotary.layout,
         outer_norm="input_layernorm",
         pre_layer_norm=True,
-        rms_norm=True,
         attention_output_dropout=None,
         output_dropout=None,
     )

@@ -46,7 +46,7 @@ class Family:
     layer_class = "{}Layer"
     stack_class: str | None = "{}Encoder"
     has_text = True
-    drops_padding = True
+    score_bias: str | None = None  # the third argument of a layer, where that is added to the attention scores
     rotary = False
     # Its layers return tuples, its stack collects the hidden states by itself, and keywords do not reach either.
     old_interface = False
@@ -89,6 +89,11 @@ class Family:
     }
     # The keys to keep in `EncoderConfig.extras`, with their defaults.
     extras: Mapping[str, Any] = {"classifier_dropout": None}
+
+    @property
+    def model_loops(self) -> bool:
+        """The bare encoder loops over its layers by itself."""
+        return self.stack_class == "{}Model"
 
     def read(self, values: Values, fields: Values) -> dict[str, Any]:
         """The fields that `keys` does not give, from a config.json and the `fields` that it does give."""
@@ -157,8 +162,12 @@ class Family:
         """For the swap: those of the rotation, where a bare encoder of transformers' stores its own."""
         return None
 
-    def idle_mask(self, mask: Any, placeholder: Tensor) -> Any:
-        """For the swap: what a rotary model is given in place of `mask`, so that it builds none of its own."""
+    def running_layers(self, model: Any) -> list[Any]:
+        """For the swap: those that a bare encoder loops over."""
+        return list(model.layers)
+
+    def idle_mask(self, placeholder: Tensor) -> Any:
+        """For the swap: the mask to give a bare encoder that loops, so that it builds none of its own."""
         return placeholder
 
 

@@ -58,3 +58,6 @@ class GatedRotary(Family):
 
     def rotation(self, attention: Any) -> tuple[float | None, int | None]:
         return plain_theta(attention.config.rope_parameters, None), None
+
+    def running_layers(self, model: Any) -> list[Any]:
+        return list(model.layers)[: model.config.num_hidden_layers]

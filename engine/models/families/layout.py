@@ -18,7 +18,6 @@ class Layout:
     activation: str | None  # None where it is a function: the exact GELU
     gated: bool = False
     pre_layer_norm: bool = False
-    rms_norm: bool = False
 
     attention_dropout: str | None = None  # None where the attention module holds the rate as a number
     attention_output_dropout: str | None = None
@@ -37,6 +36,10 @@ class Layout:
         third = ("intermediate",) if len(self.intermediate) == 1 else ("gate", "up")
         paths = (*self.qkv, self.attention_output, *self.intermediate, self.output)
         return dict(zip((*first, "attention_output", *third, "output"), paths, strict=True))
+
+    @functools.cached_property
+    def targets(self) -> dict[str, str]:
+        return {path: target for target, path in self.linears.items()}
 
     @functools.cached_property
     def parameters(self) -> dict[str, tuple[tuple[str, str], ...]]:

@@ -139,7 +139,7 @@ class ModernBert(Family):
         theta = plain_theta(settings["rope_parameters"][_LOCAL if is_local else _GLOBAL], None)
         return theta, settings["local_attention"] // 2 if is_local else None
 
-    def idle_mask(self, mask: Any, placeholder: Tensor) -> Any:
+    def idle_mask(self, placeholder: Tensor) -> Any:
         return {_GLOBAL: None, _LOCAL: None}
 
 

@@ -13,7 +13,7 @@ from engine.models.relative import BUCKETS
 class Mpnet(Roberta):
     model_type, title, classes, prefix = "mpnet", "MPNet", "MPNet", "mpnet"
     old_interface = True
-    drops_padding = False  # A packed batch takes no bias.
+    score_bias = "position_bias"
     layout = replace(
         Roberta.layout,
         attention="attention.attn",

@@ -30,6 +30,16 @@ def _of_sentence_transformers(module: nn.Module, names: Sequence[str]) -> bool:
     return type(module).__module__.startswith("sentence_transformers.") and type(module).__name__ in names
 
 
+def of_peft(module: nn.Module) -> bool:
+    """Its wrappers pass a model's arguments and results on as they are."""
+    return type(module).__module__.startswith("peft.")
+
+
+def is_tuner(module: nn.Module) -> bool:
+    """The innermost of PEFT's wrappers, which calls the model's forward past its hooks."""
+    return type(module).__module__.startswith("peft.tuners.")
+
+
 def reads_no_padding(around: Sequence[nn.Module]) -> bool:
     """`around` are the modules that hold a base model, innermost first."""
     if not around:
@@ -49,14 +59,18 @@ def labels_each_row(head: nn.Module) -> bool:
     return role_of(type(head)) in _LABEL_EACH_ROW and not reads_no_padding([head])
 
 
-def _hook(module: nn.Module, function: Callable[..., Arguments], argument: str) -> RemovableHandle:
-    position = list(inspect.signature(type(module).forward).parameters).index(argument) - 1
+def position_of(argument: str, kind: Any) -> int:
+    """Among the positional arguments of a module's forward."""
+    return list(inspect.signature(kind.forward).parameters).index(argument) - 1
+
+
+def _hook(module: nn.Module, function: Callable[..., Arguments], position: int) -> RemovableHandle:
     return module.register_forward_pre_hook(functools.partial(function, position), with_kwargs=True)
 
 
 def hook_mask(model: nn.Module) -> RemovableHandle:
     """transformers waits for the GPU to spell out a 2-D mask for each query, but passes a 4-D one on as it is."""
-    return _hook(model, _lift_mask, "attention_mask")
+    return _hook(model, _lift_mask, position_of("attention_mask", type(model)))
 
 
 def _lift_mask(position: int, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -69,9 +83,9 @@ def _lift_mask(position: int, model: nn.Module, args: tuple[Any, ...], kwargs: d
     return args, {**kwargs, "attention_mask": lifted}
 
 
-def hook_labels(head: nn.Module) -> RemovableHandle:
-    """Without it, as when the head's forward is called directly, the encoder computes every row."""
-    return _hook(head, _pass_labels, "labels")
+def hook_labels(head: nn.Module, caller: nn.Module) -> RemovableHandle:
+    """`caller` is the head, or a wrapper that calls its forward directly. Without it the encoder computes every row."""
+    return _hook(caller, _pass_labels, position_of("labels", type(head)))
 
 
 def _pass_labels(position: int, head: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:

@@ -1,140 +1,161 @@
 """Reads a Hugging Face layer: its parameters, and what it would compute with them.
 
 The fused layer calls none of the modules inside it. So each call reads them anew, follows what it can (a new weight,
-another dropout rate), and refuses the rest (LoRA, a hook).
+another dropout rate, an adapter), and refuses the rest (a hook).
 """
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from engine.errors import UserError
-from engine.models.swap.architectures import ACTIVATIONS, Layout
+from engine.layer.adapters import Adapter
+from engine.models.families.family import Family
+from engine.models.families.layout import Layout
+from engine.models.swap import lora
+from engine.models.swap.architectures import ACTIVATIONS, GATES, Step
+from engine.models.swap.refusals import check_uncalled, class_name, refuse
+from engine.torch_private import own_modules, parameter_of
 
-Parts = dict[str, Any]  # modules by path
+Parts = dict[str, Any]  # modules by path; for a linear module with adapters, the one under them
 
-_TORCH_CLASSES = {kind.__name__: kind for kind in (nn.Linear, nn.LayerNorm, nn.Dropout)}
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_USUAL = {"linear": nn.Linear, "norm": nn.LayerNorm, "dropout": nn.Dropout}
 
 
 class Settings(NamedTuple):
+    """Fields of TransformerConfig."""
+
     hidden_size: int
     heads: int
     intermediate_size: int
     activation: str
     layer_norm_eps: float
+    norm: str = "layer"
+    norm_bias: bool = True
+    input_norm: bool = True
+    rotary_theta: float | None = None
+    window: int | None = None
 
 
 class Rates(NamedTuple):
     attention: float
     attention_output: float
     output: float
+    activation: float = 0.0
 
 
-def refuse(what: str) -> NoReturn:
-    raise UserError(
-        f"bert-engine's layers do not support {what}; engine.restore_layers(model) goes back to transformers'"
-    )
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
-
-
-def has_global_hooks() -> bool:
-    """Those that torch calls for every module."""
-    every = torch.nn.modules.module
-    forward = every._global_forward_hooks or every._global_forward_pre_hooks
-    return bool(forward or every._global_backward_hooks or every._global_backward_pre_hooks)
-
-
-def _has_users_hooks(module: nn.Module) -> bool:
-    """Those with which transformers records attentions stay for good once hidden states have been asked for."""
-    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        return True
-    return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in module._forward_hooks.values())
-
-
-def _describe(part: object) -> str:
-    kind = type(part)
-    name = f"{kind.__module__}.{kind.__name__}"
-    return f"LoRA or another adapter ({name}); merge it first," if name.startswith("peft.") else name
-
-
-def parts_of(layer: nn.Module, layout: Layout, home: str) -> Parts:
+def parts_of(layer: nn.Module, layout: Layout, steps: tuple[Step, ...], home: str) -> tuple[Parts, list[Adapter]]:
     """`home` is the Python module that defines the layer's class, and those of its containers."""
     parts: Parts = {"": layer}
-    for path, parent, name, torch_class in layout.steps:
-        part = parts[path] = parts[parent]._modules.get(name)
-        kind = type(part)
+    adapters: list[Adapter] = []
+    for path, parent, name, role in steps:
+        part = parts[path] = own_modules(parts[parent]).get(name)
         if part is None:
             refuse(f"a layer whose {path} is not a module")
-        if path == layout.activation:
-            if kind.__name__ not in ACTIVATIONS or not kind.__module__.startswith(("torch.", "transformers.")):
-                refuse(f"the activation {kind.__name__}")
-        elif kind is not _TORCH_CLASSES[torch_class] if torch_class else kind.__module__ != home:
-            refuse(f"{_describe(part)} at {path}")
-        if "forward" in part.__dict__ or (has_hooks(part) and _has_users_hooks(part)):
-            refuse(f"a hook or a patched forward inside a layer, at {path}")
-    return parts
+        check_uncalled(part, path)
+        kind = type(part)
+        if kind is _USUAL.get(role) or (role == "container" and kind.__module__ == home):
+            continue
+        if role == "linear" and lora.is_lora(kind):
+            parts[path] = lora.base_of(part, path)
+            adapters += lora.adapters_of(part, layout.targets[path], path)
+        elif role == "activation":
+            _check_activation(part, layout)
+        elif not _may_stand_in(kind, path, role, layout, home):
+            peft = "an adapter other than LoRA, " if kind.__module__.startswith("peft.") else ""
+            refuse(f"{peft}{class_name(part)} at {path}")
+    return parts, adapters
 
 
-def parameters_of(parts: Parts, layout: Layout) -> list[Tensor]:
-    """The sixteen of `run_layer`. A step is bound by the host, so this goes around nn.Module's slow attributes."""
-    found = []
-    for path, name in layout.parameters:
-        parameter = parts[path]._parameters.get(name)
-        found.append(_stand_in(parts[path], name) if parameter is None else parameter)
+def _check_activation(part: Any, layout: Layout) -> None:
+    kind, known = type(part), GATES if layout.gated else ACTIVATIONS
+    if kind.__name__ not in known or not kind.__module__.startswith(("torch.", "transformers.")):
+        refuse(f"the activation {kind.__name__}" + (" as a gate" if layout.gated else ""))
+    if kind is nn.LeakyReLU and part.negative_slope != 0.01:
+        refuse(f"a LeakyReLU of slope {part.negative_slope}")
+
+
+def _may_stand_in(kind: type, path: str, role: str, layout: Layout, home: str) -> bool:
+    if kind is nn.Identity:
+        return role == "dropout" or (path == layout.outer_norm and layout.pre_layer_norm)
+    return role == "norm" and kind.__module__ == home and kind.__name__.endswith("RMSNorm")
+
+
+def parameters_of(parts: Parts, layout: Layout) -> list[Any]:
+    """Those of `run_layer`."""
+    found: list[Any] = []
+    for pieces in layout.parameters.values():
+        if len(pieces) == 1:
+            found.append(parameter_of(parts[pieces[0][0]], pieces[0][1]))
+            continue
+        tensors = tuple([parameter_of(parts[path], name) for path, name in pieces])
+        if any(tensor is None for tensor in tensors):
+            found.append(_with_zeros(tensors))
+        else:
+            found.append(tensors)
     return found
 
 
-def _stand_in(module: Any, name: str) -> Tensor:
-    """The plain tensor that nn.DataParallel or FSDP has put in a parameter's place, or zeros for a missing bias."""
-    if module.weight is None:
-        refuse("a LayerNorm without a weight")
-    tensor = getattr(module, name)
-    return module.weight.new_zeros(module.weight.shape[0]) if tensor is None else tensor
+def _with_zeros(biases: tuple[Tensor | None, ...]) -> tuple[Tensor, ...] | None:
+    some = next((bias for bias in biases if bias is not None), None)
+    return None if some is None else tuple(some.new_zeros(some.shape) if bias is None else bias for bias in biases)
 
 
-def settings_of(parts: Parts, layout: Layout) -> Settings:
-    attention, intermediate, eps = parts[layout.attention], parts[layout.intermediate], parts[layout.outer_norm].eps
-    hidden, head_size = intermediate.in_features, getattr(attention, layout.head_size)
-    if attention.is_causal:
-        refuse("a decoder (is_decoder, cross-attention)")
-    if parts[layout.qkv[0]].out_features != hidden:
+def settings_of(parts: Parts, family: Family) -> Settings:
+    layout = family.layout
+    attention, output = parts[layout.attention], parts[layout.output]
+    hidden, head_size = output.out_features, getattr(attention, layout.head_size)
+    _check_attention(vars(attention), head_size, layout)
+    if parts[layout.qkv[0]].out_features * len(layout.qkv) != 3 * hidden:
         refuse("attention that is narrower or wider than hidden_size (pruned heads, or a head_dim of its own)")
-    if attention.scaling != head_size**-0.5:
-        refuse(f"an attention scaling of {attention.scaling}, which is not 1 / sqrt(head size)")
-    if parts[layout.attention_norm].eps != eps:
-        refuse("two norms with different eps in one layer")
-    activation = ACTIVATIONS[type(parts[layout.activation]).__name__]
-    return Settings(hidden, hidden // head_size, intermediate.out_features, activation, eps)
+    norm, outer = _norm_of(parts[layout.attention_norm]), parts[layout.outer_norm]
+    input_norm = type(outer) is not nn.Identity
+    if input_norm and _norm_of(outer) != norm:
+        refuse("two norms in one layer that differ in eps, in kind or in having a bias")
+    name = type(parts[layout.activation]).__name__ if layout.activation else "GELUActivation"
+    activation = (GATES if layout.gated else ACTIVATIONS)[name]
+    try:
+        rotation = family.rotation(attention)
+    except UserError as error:
+        refuse(str(error).removesuffix(" is not supported"))
+    return Settings(hidden, hidden // head_size, output.in_features, activation, *norm, input_norm, *rotation)
 
 
-def rates_of(parts: Parts, layout: Layout, even_in_eval: bool = False) -> Rates:
+def _check_attention(attributes: dict[str, Any], head_size: int, layout: Layout) -> None:
+    if attributes.get("is_causal") or attributes.get("is_decoder"):
+        refuse("a decoder (is_decoder, cross-attention)")
+    if attributes.get("num_key_value_groups", 1) != 1:
+        refuse("fewer K and V heads than Q heads (num_key_value_heads)")
+    usual = 1.0 if layout.scales_queries else head_size**-0.5
+    if attributes.get("scaling", usual) != usual:
+        refuse(f"an attention scaling of {attributes['scaling']}, which is not 1 / sqrt(head size)")
+
+
+def _norm_of(norm: Any) -> tuple[float, str, bool]:
+    if type(norm) is not nn.LayerNorm:
+        return norm.variance_epsilon, "rms", False
+    if parameter_of(norm, "weight") is None:
+        refuse("a LayerNorm without a weight")
+    return norm.eps, "layer", parameter_of(norm, "bias") is not None
+
+
+def rates_of(parts: Parts, family: Family, even_in_eval: bool = False) -> Rates:
     """Each dropout follows the mode of its own module, as in transformers, where Monte Carlo dropout relies on it."""
-    attention, output = parts[layout.attention], parts[layout.output_dropout]
-    first = parts[layout.attention_dropout].p if layout.attention_dropout else attention.attention_dropout
-    middle = parts[layout.attention_output_dropout] if layout.attention_output_dropout else None
+
+    def rate(path: str | None) -> float:
+        module = parts[path] if path else None
+        return module.p if type(module) is nn.Dropout and (even_in_eval or module.training) else 0.0
+
+    layout = family.layout
+    attention = parts[layout.attention]
+    if family.old_interface:
+        first = rate(layout.attention_dropout)
+    elif not (even_in_eval or attention.training):  # It reads only the rate of its dropout module.
+        first = 0.0
+    elif layout.attention_dropout:
+        first = getattr(parts[layout.attention_dropout], "p", 0.0)
+    else:
+        first = getattr(attention, layout.attention_rate)
     return Rates(
-        first if even_in_eval or attention.training else 0.0,
-        middle.p if middle is not None and (even_in_eval or middle.training) else 0.0,
-        output.p if even_in_eval or output.training else 0.0,
+        first, rate(layout.attention_output_dropout), rate(layout.output_dropout), rate(layout.activation_dropout)
     )
-
-
-def check_config(config: Any, output_attentions: bool | None = None) -> None:
-    if config.output_attentions if output_attentions is None else output_attentions:
-        refuse("output_attentions, since no kernel keeps the attention probabilities")
-    # The others have masks of their own, or find the sequences of a batch in its position_ids.
-    if config._attn_implementation not in (None, "sdpa", "eager"):
-        refuse(f"the masks of attn_implementation={config._attn_implementation!r} (use 'sdpa' or 'eager')")
-
-
-def check_types(parameters: list[Tensor]) -> None:
-    for parameter in parameters:
-        if parameter.dtype not in _DTYPES:
-            refuse(f"{parameter.dtype} weights")

@@ -7,11 +7,12 @@ from torch import nn
 
 from engine.errors import UserError
 from engine.models.swap import heads
-from engine.models.swap.architectures import SUPPORTED, role_of
+from engine.models.swap.architectures import SUPPORTED, family_of_class, role_of
 from engine.models.swap.heads import Reads
 from engine.models.swap.layer import SwappedLayer, fuse
-from engine.models.swap.parts import refuse
-from engine.models.swap.stack import SwappedStack
+from engine.models.swap.refusals import is_sharded, refuse
+from engine.models.swap.rotary import SwappedLoopingModel, SwappedRotaryModel
+from engine.models.swap.stack import Looping, SwappedStack
 from engine.models.swap.subclass import Swapped, class_before_swap
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -22,17 +23,24 @@ def replace_layers(model: Model, skip_padding: bool | Literal["auto"] = "auto", 
     """Runs the Hugging Face encoders in `model` on our layers, in place. A refused model is left as it was.
 
     With `skip_padding`, padded rows are not computed and come out as zeros; "auto" skips them where nothing is known to
-    read them. `options` are the layer's five flags and `gradient_checkpointing`.
+    read them. `options` are the layer's flags and `gradient_checkpointing`.
     """
     _check_is_module(model)
     if not isinstance(skip_padding, bool) and skip_padding != "auto":
         raise UserError(f"skip_padding must be True, False or 'auto'; got {skip_padding!r}")
     _check_architectures(model)
     fused = {layer: fuse(layer, options) for layer in model.modules() if _role(layer) == "layer"}
+    places: dict[nn.Module, list[Around]] = {}  # several heads may share an encoder
+    rotary = {module for module in model.modules() if _is_rotary_model(module)}
+    turning = {layer for layer, state in fused.items() if state.settings.rotary_theta is not None}
+    if turning.difference(*(module.modules() for module in rotary)):
+        refuse("a rotary layer outside transformers' own encoder class, which alone knows the positions")
 
     for layer, state in fused.items():
         SwappedLayer.adopt(layer, _fused=state)
-    places: dict[nn.Module, list[Around]] = {}  # several heads may share an encoder
+    for module in rotary:
+        if _role(module) == "Model":
+            SwappedRotaryModel.adopt(module)
     for stack, around in _stacks(model, []):
         places.setdefault(stack, []).append(around)
     for stack, arounds in places.items():
@@ -43,9 +51,11 @@ def replace_layers(model: Model, skip_padding: bool | Literal["auto"] = "auto", 
 def restore_layers(model: Model) -> Model:
     """Undoes `replace_layers`, in place."""
     _check_is_module(model)
-    for module in model.modules():
-        if isinstance(module, Swapped):
-            module.restore()
+    swapped = [module for module in model.modules() if isinstance(module, Swapped)]
+    if any(map(is_sharded, swapped)):
+        raise UserError("restore_layers cannot follow fully_shard; load the full state dict into a new model instead")
+    for module in swapped:
+        module.restore()
     return model
 
 
@@ -58,15 +68,22 @@ def _role(module: nn.Module) -> str | None:
     return role_of(class_before_swap(module))
 
 
+def _is_rotary_model(module: nn.Module) -> bool:
+    family = family_of_class(class_before_swap(module))
+    return family is not None and family.rotary and _role(module) == ("stack" if family.model_loops else "Model")
+
+
 def _check_architectures(model: nn.Module) -> None:
     for module in model.modules():
         ancestors = class_before_swap(module).__mro__
+        if is_sharded(module) and any(role_of(kind) in ("layer", "stack") for kind in ancestors):
+            raise UserError(f"replace_layers must come before fully_shard; {type(module).__name__} is sharded already")
         if any(role_of(kind) == "layer" for kind in ancestors[1:]):
             refuse(f"{type(module).__name__}, a subclass of transformers' layer")
-        if _role(module) == "layer" and "forward" in vars(module):
-            refuse("a layer with a patched forward, as from a device_map of several devices")
+        if (_role(module) == "layer" or _is_rotary_model(module)) and "forward" in vars(module):
+            refuse(f"{type(module).__name__} with a patched forward, as from a device_map of several devices")
         is_whole = module is model or any(kind.__name__ == "PreTrainedModel" for kind in ancestors)
-        if is_whole and not any(_role(inner) == "layer" for inner in module.modules()):
+        if is_whole and not any(_role(inner) == "layer" or is_sharded(inner) for inner in module.modules()):
             raise UserError(
                 f"replace_layers knows the layers of transformers' {SUPPORTED}; {type(module).__name__} has none"
                 + ("" if module is model else ". Pass the part of the model that has them")
@@ -81,16 +98,29 @@ def _stacks(module: nn.Module, around: Around) -> Iterator[tuple[nn.Module, Arou
 
 
 def _swap_stack(stack: nn.Module, arounds: list[Around], skip_padding: bool | str) -> None:
-    if isinstance(stack, SwappedStack):
+    family = family_of_class(class_before_swap(stack))
+    assert family is not None
+    if isinstance(stack, Looping):
         stack.restore()
-    # In another class than transformers' base model, nothing is known of how the stack is used.
-    in_base = [around for around in arounds if around and _role(around[0]) == "Model"]
-    hooks = [heads.hook_mask(base) for base in {around[0] for around in in_base}]
+    if family.model_loops:
+        outside, hooks = arounds, []
+    else:
+        # In another class than transformers' base model, nothing is known of how the stack is used.
+        in_base = [around for around in arounds if around and _role(around[0]) == "Model"]
+        outside = [around[1:] for around in in_base]
+        hooks = [heads.hook_mask(base) for base in {around[0] for around in in_base} if not family.rotary]
     if skip_padding == "auto":
-        known = in_base == arounds and all(heads.reads_no_padding(around[1:]) for around in arounds)
+        readers = ([module for module in around if not heads.of_peft(module)] for around in outside)
+        known = len(outside) == len(arounds) and all(map(heads.reads_no_padding, readers))
         reads = Reads.FIRST_ROW if known else Reads.EVERY_ROW
-        owners = {around[1] for around in in_base if len(around) > 1}
-        hooks += [heads.hook_labels(head) for head in owners if heads.labels_each_row(head)]
+        if not family.old_interface:
+            hooks += [heads.hook_labels(head, caller) for head, caller in _labelled_heads(outside)]
     else:
         reads = Reads.REAL_ROWS if skip_padding else Reads.EVERY_ROW
-    SwappedStack.adopt(stack, _reads=reads, _owners_hooks=hooks)
+    (SwappedLoopingModel if family.model_loops else SwappedStack).adopt(stack, _reads=reads, _owners_hooks=hooks)
+
+
+def _labelled_heads(outside: list[Around]) -> set[tuple[nn.Module, nn.Module]]:
+    """Each with a module whose calls bring its labels."""
+    labelled = [around for around in outside if around and heads.labels_each_row(around[0])]
+    return {(around[0], one) for around in labelled for one in around[:2] if one is around[0] or heads.is_tuner(one)}

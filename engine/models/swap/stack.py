@@ -1,57 +1,31 @@
 """A Hugging Face encoder that drops the padding once for all its layers."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from engine.layer.packing import packed_states, packing_of, padded_states, trust
+from engine.models.families.family import Family
+from engine.models.swap.architectures import family_of_class
 from engine.models.swap.heads import Reads
-from engine.models.swap.layer import Reading, SwappedLayer
-from engine.models.swap.parts import has_global_hooks, has_hooks
+from engine.models.swap.layer import SwappedLayer
+from engine.models.swap.plan import Plan, Reading, Rotation, can_wait
+from engine.models.swap.refusals import check_attentions
 from engine.models.swap.subclass import Swapped
 from engine.ops.dropout import draw_keys
+from engine.torch_private import has_global_hooks, has_hooks, is_compiled
+
+RowsRead = tuple[Reads, Tensor | None]  # from a head's hook: what it reads in this call, and its labels
 
 
-class SwappedStack(Swapped):
+class Looping(Swapped):
+    """A module that loops over the layers."""
+
     added = ("_reads", "_owners_hooks")
     _reads: Reads
     _owners_hooks: list[RemovableHandle]  # on the modules around it
-    layer: torch.nn.ModuleList
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        attention_mask: Tensor | None = None,
-        *args: Any,
-        rows_read: tuple[Reads, Tensor | None] | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        """`rows_read` comes from a head's hook: what it reads in this call, and its labels."""
-        x, mask, packing = hidden_states, attention_mask, None
-        reads, labels = rows_read or (self._reads, None)
-        recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        can_wait = not recording and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
-        keep = _keys_kept(mask, x, can_wait)
-        if keep is not None and can_wait and reads is not Reads.EVERY_ROW:
-            kept, scored = _on_host(keep, labels)
-            if kept.all():
-                mask = keep = None
-            elif not (scored > kept).any() and (reads is Reads.REAL_ROWS or kept[:, 0].all()):
-                packing = kwargs["packing"] = packing_of(kept, x.device)
-                trust(packing.cu_seqlens)
-
-        # A hook on a layer, as for output_hidden_states, must see padded tensors. Then each layer packs its own input.
-        if packing is not None and self.layer and not has_global_hooks() and all(map(_is_unwatched, self.layer)):
-            kwargs["readings"] = _read_ahead(cast(list[SwappedLayer], list(self.layer)), x.device, kwargs)
-            outputs = super().forward(packed_states(x, packing), None, *args, **kwargs)
-            outputs.last_hidden_state = padded_states(outputs.last_hidden_state, packing, x.dtype)
-        else:
-            outputs = super().forward(x, mask if keep is None else _additive(keep, x.dtype), *args, **kwargs)
-            outputs.last_hidden_state = outputs.last_hidden_state.to(x.dtype)
-        return outputs
 
     def restore(self) -> None:
         for hook in self._owners_hooks:
@@ -59,31 +33,84 @@ class SwappedStack(Swapped):
         super().restore()
 
 
-def _is_unwatched(layer: torch.nn.Module) -> bool:
-    return isinstance(layer, SwappedLayer) and not has_hooks(layer) and "forward" not in vars(layer)
+class SwappedStack(Looping):
+    layer: nn.ModuleList
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        *args: Any,
+        rows_read: RowsRead | None = None,
+        rotation: Rotation | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        family, layers = cast(Family, family_of_class(self.original)), list(self.layer)
+        x, mask, plan = hidden_states, attention_mask, Plan(hidden_states.dtype)
+        if family.old_interface:
+            check_attentions(None, kwargs.get("output_attentions"))
+        takes_plan = not family.old_interface or all_swapped(layers)
+        reads, labels = rows_read or (self._reads, None)
+        waits = can_wait(x.device)
+        if (keep := _keys_kept(mask, x, waits)) is not None:
+            may_pack = waits and takes_plan and reads is not Reads.EVERY_ROW and family.score_bias is None
+            is_padded = not may_pack or plan.pack(keep, reads, labels, rotation is not None)
+            is_unread = plan.packing is not None and all_swapped(layers)
+            mask = additive(keep, x.dtype) if is_padded and not is_unread else None
+        if rotation is not None:
+            plan.rotate(rotation, x.shape[:2], x.device)
+        chain(plan, layers, x.device, kwargs)
+        if not family.old_interface:
+            outputs = super().forward(x, mask, *args, plan=plan, **kwargs)
+        else:
+            plan.replaces_mask, plan.mask = True, mask
+            outputs = super().forward(x, plan if takes_plan else mask, *args, **kwargs)
+        return with_zero_padding(outputs, plan, keep, layers)
 
 
-def _read_ahead(
-    layers: list[SwappedLayer], device: torch.device, arguments: dict[str, Any]
-) -> dict[torch.nn.Module, Reading] | None:
-    """A step is bound by the host, where reading the layers one after another is much quicker than between launches."""
-    # A layer that runs twice needs two keys, and compiled ones share their code only if it does not tell them apart.
-    if len(set(layers)) < len(layers) or any(layer._compiled_call_impl for layer in layers):
-        return None
-    readings = [layer.read(arguments if layer is layers[0] else None) for layer in layers]
+def all_swapped(layers: Sequence[nn.Module]) -> bool:
+    return all(isinstance(layer, SwappedLayer) for layer in layers)
+
+
+def chain(plan: Plan, layers: Sequence[Any], device: torch.device, arguments: dict[str, Any]) -> None:
+    """Lets the layers hand their states on as they are, unless a hook or `output_hidden_states` must see them."""
+    if not layers or arguments.get("output_hidden_states") not in (None, False) or has_global_hooks():
+        return
+    # Compiled layers share their code only if it does not tell them apart.
+    if not all_swapped(layers) or any(has_hooks(one) or "forward" in vars(one) or is_compiled(one) for one in layers):
+        return
+    plan.last = layers[-1]
+    if torch.compiler.is_compiling() or len(set(layers)) < len(layers):  # A layer that runs twice needs two keys.
+        return
+    # A step is bound by the host, where reading the layers one after another is much quicker than between launches.
+    readings = [layer.read(arguments if layer is layers[0] else None, plan) for layer in layers]
     keys = iter(draw_keys(device, sum(found.training for found in readings)))
-    return {
-        layer: Reading(handle, parameters, training, next(keys) if training else None)
-        for layer, (handle, parameters, training, _) in zip(layers, readings, strict=True)
+    plan.readings = {
+        layer: Reading(*found[:4], next(keys)) if found.training else found
+        for layer, found in zip(layers, readings, strict=True)
     }
 
 
-def _additive(keep: Tensor, dtype: torch.dtype) -> Tensor:
+def with_zero_padding(outputs: Any, plan: Plan, keep: Tensor | None, layers: Sequence[Any]) -> Any:
+    """A pre-LN model's last norm has given its shift to the rows that were left out."""
+    if plan.packing is None or keep is None or not layers or not isinstance(layers[-1], SwappedLayer):
+        return outputs
+    config = layers[-1]._fused.handle.config
+    if not (config.pre_layer_norm and config.norm_bias):
+        return outputs
+    states = outputs[0] * keep[..., None]
+    if isinstance(outputs, tuple):
+        return states, *outputs[1:]
+    outputs.last_hidden_state = states
+    return outputs
+
+
+def additive(keep: Tensor, dtype: torch.dtype) -> Tensor:
     """As transformers' eager attention takes it. So does every other kind of layer that the stack may hold."""
     return torch.full_like(keep, torch.finfo(dtype).min, dtype=dtype).masked_fill_(keep, 0)[:, None, None]
 
 
-def _keys_kept(mask: Tensor | None, x: Tensor, can_wait: bool) -> Tensor | None:
+def _keys_kept(mask: Tensor | None, x: Tensor, waits: bool) -> Tensor | None:
     """Bools of [batch, seq], if `mask` does nothing but hide some keys from all queries."""
     batch, seq, _ = x.shape
     if not isinstance(mask, Tensor) or mask.shape not in ((batch, 1, 1, seq), (batch, 1, seq, seq)) or not x.numel():
@@ -92,16 +119,7 @@ def _keys_kept(mask: Tensor | None, x: Tensor, can_wait: bool) -> Tensor | None:
     if is_bool and mask.shape[2] == 1:
         return mask[:, 0, 0]
     # transformers has spelt it out for each query, as when SentenceTransformer calls a model's forward past its hooks.
-    if not can_wait or mask.requires_grad or not (is_bool or mask.is_floating_point()):
+    if not waits or mask.requires_grad or not (is_bool or mask.is_floating_point()):
         return None
     keep = mask[:, 0, 0] if is_bool else mask[:, 0, 0] == 0
-    return keep if (mask == (mask[:, :, :1] if is_bool else _additive(keep, mask.dtype))).all() else None
-
-
-def _on_host(keep: Tensor, labels: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that are kept, and those that a loss reads. This is the one wait of a forward."""
-    if labels is None:
-        kept = keep.cpu().numpy()
-        return kept, kept
-    kept, scored = torch.stack([keep, labels.to(keep.device).reshape(keep.shape) != -100]).cpu().numpy()
-    return kept, scored
+    return keep if (mask == (mask[:, :, :1] if is_bool else additive(keep, mask.dtype))).all() else None

@@ -19,6 +19,11 @@ class Swapped(nn.Module):
             module.__class__ = _subclass(cls, type(module))  # type: ignore[arg-type]
         vars(module).update(attributes)
 
+    @classmethod
+    def disguise(cls, original: Any) -> dict[str, Any]:
+        """More members for the subclass of `original`."""
+        return {}
+
     def restore(self) -> None:
         for name in self.added:
             delattr(self, name)
@@ -30,8 +35,9 @@ class Swapped(nn.Module):
 
 
 @functools.cache
-def _subclass(swapped: type, original: type) -> type:
-    return type(original.__name__, (swapped, original), {"original": original, "__module__": swapped.__module__})
+def _subclass(swapped: Any, original: Any) -> type:
+    members = {"original": original, "__module__": swapped.__module__, **swapped.disguise(original)}
+    return type(original.__name__, (swapped, original), members)
 
 
 def _blank(swapped: type, original: type) -> object:
