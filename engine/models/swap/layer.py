@@ -146,7 +146,7 @@ class SwappedLayer(Swapped):
     def explain(self, x: Tensor, attention_mask: Tensor | None = None, **arguments: Any) -> str:
         """As `TransformerLayer.explain`."""
         found = self.read(None)
-        return explain_layer(found.handle, found.parameters, x, attention_mask, adapters=found.adapters, **arguments)
+        return explain_layer(found.handle, found.parameters, x, attention_mask, **arguments)
 
     def set_options(self, **options: bool) -> None:
         """For the Engine."""

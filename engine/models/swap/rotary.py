@@ -26,7 +26,7 @@ class _Model(Swapped):
     @classmethod
     def disguise(cls, original: Any) -> dict[str, Any]:
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if len(args) > len(self.argument_names) or not kwargs.keys().isdisjoint(self.argument_names[: len(args)]):
+            if len(args) > len(self.argument_names) or any(name in kwargs for name in self.argument_names[: len(args)]):
                 return original.forward(self, *args, **kwargs)  # for its TypeError
             return self._forward(**dict(zip(self.argument_names, args, strict=False)), **kwargs)
 
