@@ -1,0 +1,24 @@
+# ModernBERT-base from nothing: bert-engine pretrain modernbert-base data.train=corpus/
+# It trains a vocabulary first. For ModernBERT's own, add data.tokenizer=answerdotai/ModernBERT-base.
+model:
+  family: modernbert
+  hidden_size: 768
+  heads: 12
+  num_hidden_layers: 22
+data:
+  vocab_type: bpe
+  vocab_size: 50368
+  seq_length: 1024
+  mask_ratio: 0.3
+  valid_mask_ratio: 0.15
+engine:
+  precision: auto
+  optimizer: {name: adamw, lr: 8e-4, betas: [0.9, 0.98], eps: 1e-6, weight_decay: 0.01}
+  schedule: {name: wsd, warmup_ratio: 0.05, decay_ratio: 0.2}
+  gradient_clipping: 1.0
+train:
+  steps: 100_000
+  batch_size: 32
+  valid_every: 1000
+  checkpoint_every: 1000
+output: runs/modernbert-base
