@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
@@ -20,11 +19,6 @@ def versions_of(tensors: Iterable[Tensor]) -> list[int]:
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
-
-
-def backward_fills_every_grad() -> bool:
-    """From inside a backward: false under `torch.autograd.grad` and `backward(inputs=...)`."""
-    return bool(torch.autograd._is_checkpoint_valid())
 
 
 def in_forward_mode() -> bool:

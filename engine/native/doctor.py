@@ -10,20 +10,13 @@ import torch
 
 from engine.errors import UserError
 from engine.native import toolchain
-from engine.native.build import find_built
-from engine.native.cache import cache_folder, check_cache
+from engine.native.build import cache_folder, check_cache, is_built
 from engine.native.target import HOPPER, OLDEST_ARCHITECTURE, Target
-from engine.native.trial import try_building
 
 
-def _nvcc(target: Target) -> str:
-    nvcc, warning = toolchain.find_nvcc(target.architectures), toolchain.slowness(target.architectures)
-    return f"{nvcc} (CUDA {toolchain.nvcc_version(nvcc)})" + (f"; SLOW: {warning}" if warning else "")
-
-
-def _trial(target: Target) -> str:
-    try_building(target)
-    return f"a small {'kernel' if target.architectures else 'library'} compiles and links"
+def _nvcc() -> str:
+    nvcc = toolchain.find_nvcc()
+    return f"{nvcc} (CUDA {toolchain.nvcc_version(nvcc)})"
 
 
 def _gpu(index: int) -> str:
@@ -45,10 +38,10 @@ def _no_gpu() -> str:
 
 
 def _extension(target: Target) -> str:
-    if library := find_built(target):
-        return f"built in {library.parent}"
+    if is_built(target):
+        return f"built in {cache_folder() / target.name}"
     check_cache()
-    return f"builds on first use, or with `bert-engine build`, in {cache_folder() / target.platform}"
+    return f"builds on first use, or with `bert-engine build`, in {cache_folder() / target.name}"
 
 
 def _checks(target: Target) -> Iterator[tuple[str, Callable[[], object]]]:
@@ -57,7 +50,7 @@ def _checks(target: Target) -> Iterator[tuple[str, Callable[[], object]]]:
         "torch",
         lambda: f"{torch.__version__}, " + (f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPU build"),
     )
-    yield "compiler", lambda: f"{shlex.join(toolchain.find_compiler())} {toolchain.compiler_version()}"
+    yield "compiler", lambda: shlex.join(toolchain.find_compiler())
     yield "Python.h", toolchain.find_python_headers
     yield "ninja", toolchain.find_ninja
     yield "CPU", lambda: f"{torch.get_num_threads()} threads, {target.vector_instructions} kernels"
@@ -67,21 +60,20 @@ def _checks(target: Target) -> Iterator[tuple[str, Callable[[], object]]]:
     for index in range(gpus):
         yield f"GPU {index}", lambda index=index: _gpu(index)  # type: ignore[misc]
     if target.architectures:
-        yield "nvcc", lambda: _nvcc(target)
+        yield "nvcc", _nvcc
     if HOPPER in target.architectures:
         yield "CUTLASS", toolchain.find_cutlass
-    yield "trial", lambda: _trial(target)
     yield "extension", lambda: _extension(target)
 
 
 def doctor() -> int:
     """Prints the findings, and returns the exit code."""
-    problems: set[str] = set()
+    problems = 0
     for name, check in _checks(Target.of_this_machine()):
         try:
             finding = str(check())
         except UserError as error:
-            finding = "not possible, for the problem above" if str(error) in problems else f"PROBLEM: {error}"
-            problems.add(str(error))
+            problems += 1
+            finding = f"PROBLEM: {error}"
         print(f"{name:<10} {finding}")
     return 1 if problems else 0

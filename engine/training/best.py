@@ -40,7 +40,7 @@ class Best:
             ) from None
 
     def consider(self, step: int, scores: Scores) -> None:
-        """Of equals the earliest stays."""
+        """Of equals, as on a small validation set that is soon all right, the one with the lower loss."""
         if self.found is None or self._merit(scores.metrics) > self._merit(self.found.metrics):
             self.found = BestStep(step, scores.metrics, list(scores.details))
             if self._holds_weights:
@@ -63,9 +63,9 @@ class Best:
             for file in set(self._folder.checkpoints.glob("best-*.safetensors")) - needed:
                 file.unlink()
 
-    def _merit(self, metrics: dict[str, float]) -> float:
-        value = metrics[self._metric]
-        return -math.inf if math.isnan(value) else -value if self._metric.endswith("loss") else value
+    def _merit(self, metrics: dict[str, float]) -> tuple[float, float]:
+        value = -metrics[self._metric] if self._metric.endswith("loss") else metrics[self._metric]
+        return -math.inf if math.isnan(value) else value, -metrics["valid_loss"]
 
     def _copy_weights(self) -> None:
         self._weights = {name: tensor.to("cpu", copy=True) for name, tensor in trained_state(self._module).items()}

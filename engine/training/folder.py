@@ -38,13 +38,23 @@ class RunFolder:
         names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.checkpoints.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def prune(self, latest: int, keep: int) -> None:
-        """Checkpoints after `latest` are damaged ones that the run went back from. They count for nothing."""
+    def prune(self, latest: int, keep: int, spared: int | None = None) -> None:
+        """The last checkpoint up to step `spared` stays too.
+
+        Checkpoints after `latest` are damaged ones that the run went back from. They count for nothing.
+        """
+        steps = [step for step in self.kept_steps() if step <= latest]
         with writing(self.checkpoints):
-            for step in [step for step in self.kept_steps() if step <= latest][:-keep]:
+            for step in set(steps[:-keep]) - set([step for step in steps if step <= (spared or 0)][-1:]):
                 remove_checkpoint(self.checkpoint(step))
             for left_by_a_kill in self.checkpoints.glob(".step-*.partial"):
                 shutil.rmtree(left_by_a_kill)
+
+    def remove_checkpoints_after(self, last: int) -> None:
+        with writing(self.checkpoints):
+            for step in self.kept_steps():
+                if step > last:
+                    remove_checkpoint(self.checkpoint(step))
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

@@ -17,6 +17,7 @@ from engine.training.journal import Journal
 from engine.training.logs import Logs
 from engine.training.notes import Progress
 from engine.training.planning import Plan
+from engine.training.resume import decay_start
 from engine.training.signals import Stopped, StopRequests
 from engine.training.steps import Stepper, Validator
 from engine.training.task import Scores, Task
@@ -39,6 +40,7 @@ class Loop:
         self._valid_every, self._save_every = map(
             self._in_steps, (config.train.valid_every, config.train.checkpoint_every)
         )
+        self._decay_start = decay_start(config.engine, config.total_steps)
         self._best: Best | None = None
         if task.metric and config.train.keep_best:
             best = self._best = Best(task.metric, trainer.module, folder, holds_weights=world.is_main)
@@ -99,7 +101,8 @@ class Loop:
                 if self._world.any(health.failure is not None):
                     journal.catch_up()
                     raise health.failure or Diverged("the loss has diverged")
-                validates, saves = self._is_due(self._valid_every), self._is_due(self._save_every)
+                validates = self._is_due(self._valid_every)
+                saves = self._is_due(self._save_every) or self._trainer.steps == self._decay_start
                 if validates:
                     self._validate()
                 if saves:
@@ -156,7 +159,7 @@ class Loop:
             self._best.save(step)
 
     def _prune(self, step: int) -> None:
-        self._folder.prune(step, self._config.train.keep_checkpoints)
+        self._folder.prune(step, self._config.train.keep_checkpoints, self._decay_start)
         if self._best:
             self._best.prune()
 

@@ -14,7 +14,7 @@ from engine.training.architecture import with_architecture
 from engine.training.config import RunConfig
 from engine.training.folder import RunFolder
 from engine.training.notes import Notes
-from engine.training.resume import Resumption, find_resumption
+from engine.training.resume import Resumption, before_decay, find_resumption
 from engine.training.task import Report, Task
 from engine.training.template import check_template, digest_files, digest_template
 
@@ -72,9 +72,12 @@ def _plan_the_rest(
     resumption.check_config(config)
     task = kind.reopen(config, folder, then.fingerprints, report)
     config = _settle_steps(task)
+    last, resumption = resumption, before_decay(resumption, config, folder, report)
     resumption.check_length(config, report)
+    if resumption is not last:
+        folder.remove_checkpoints_after(resumption.step)  # or the next start would take them for this run's
     finished = export.exported_step(folder.model) == resumption.step == config.total_steps
-    notes = replace(then, config=config.flat(), template=then.template or digest_template(folder.template))
+    notes = replace(resumption.notes, config=config.flat(), template=then.template or digest_template(folder.template))
     return Planned(Plan(config, notes, resumption.step, finished), task)
 
 

@@ -64,6 +64,23 @@ def with_total_steps(config: EngineConfig, steps: int) -> EngineConfig:
     return config.model_copy(update={"schedule": config.schedule.model_copy(update={"total_steps": steps})})
 
 
+def decay_start(config: EngineConfig, steps: int) -> int | None:
+    """The step whose checkpoint a wsd run keeps, so that it can be given more steps."""
+    return with_total_steps(config, steps).schedule.decay_start() if config.schedule.name == "wsd" else None
+
+
+def before_decay(found: Resumption, config: RunConfig, folder: RunFolder, report: Callable[[str], None]) -> Resumption:
+    """Where a run that was given more steps goes on: from before a wsd decay that has begun, and else from `found`."""
+    before = found.notes.config["train.steps"]
+    start = decay_start(config.engine, before)
+    if start is None or config.total_steps <= before or found.step <= start:
+        return found
+    earlier = _last_whole(folder, [step for step in folder.kept_steps() if step <= start], report)
+    if earlier:
+        report(f"With more steps, the run goes back from step {found.step} to step {earlier.step}, before its decay")
+    return earlier or found
+
+
 def find_resumption(folder: RunFolder, report: Callable[[str], None]) -> Resumption | None:
     """From the last checkpoint that is whole. None where the run has yet to save one."""
     steps = folder.kept_steps()

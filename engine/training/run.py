@@ -17,7 +17,7 @@ from engine.runtime.config import LAYER_OPTIONS
 from engine.runtime.engine import Engine, initialize
 from engine.runtime.world import World, join_world
 from engine.training import export, lora, origin
-from engine.training.config import RunConfig
+from engine.training.config import C, RunConfig
 from engine.training.config_files import dump_config
 from engine.training.display import Display
 from engine.training.folder import RunFolder, replacing
@@ -41,7 +41,7 @@ def run(kind: type[Task[Any]], config: RunConfig) -> Result:
     world = join_world(config.engine.device, timeout=config.engine.peer_timeout)
     config = on_this_device(config, world)
     folder, display, stop = RunFolder(config.output), Display(quiet=not world.is_main), StopRequests(world)
-    with ExitStack() as stack, _in_plain_words(config), _repeatable(config):
+    with ExitStack() as stack, _in_plain_words(config), repeatable(config):
         world.on_all(lambda: check_can_build(Target.of_this_machine()))  # before hours of tokenizing
         world.on_main(lambda: stack.enter_context(folder.claimed()))
         own = world.on_all(
@@ -102,7 +102,7 @@ def _carry_out(planned: Planned, folder: RunFolder, world: World, stop: StopRequ
     display.say(f"Finished. The model is in {folder.model}{adapter}")
 
 
-def on_this_device(config: RunConfig, world: World) -> RunConfig:
+def on_this_device(config: C, world: World) -> C:
     """Puts what `auto` and null mean here in their places."""
     engine, asked = config.engine, config.train.cuda_graph
     on_gpu = world.device.type == "cuda"
@@ -139,7 +139,7 @@ def _in_words(count: int) -> str:
 
 
 @contextmanager
-def _repeatable(config: RunConfig) -> Iterator[None]:
+def repeatable(config: RunConfig) -> Iterator[None]:
     """torch's attention kernels sum in a fixed order only when asked."""
     settings: Any = torch.utils.deterministic
     mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory

@@ -16,7 +16,7 @@ SETTINGS = {"engine.schedule": "{name: constant, warmup_ratio: 0}", "train.valid
 @pytest.fixture(autouse=True)
 def scores(monkeypatch):
     """By step. A callable among them is called for its value."""
-    by_step, validate = {1: 0.2, 2: 0.3, 3: 0.9, 4: 0.9, 5: float("nan")}, MaskedLM.validate
+    by_step, validate = {1: 0.2, 2: 0.9, 3: 0.9, 4: 0.8, 5: float("nan")}, MaskedLM.validate
     train, steps = MaskedLM.train, [0]
 
     def counting(task, step):
@@ -37,7 +37,7 @@ def same_weights(run, other):
     return all(tensor.equal(other.weights()[name]) for name, tensor in run.weights().items())
 
 
-def test_the_model_is_the_earliest_of_the_best_and_the_report_is_about_it(new_run, capsys):
+def test_the_model_is_the_best_with_the_lowest_loss_and_the_report_is_about_it(new_run, capsys):
     run = new_run(**SETTINGS).finish()
     report = capsys.readouterr().out.splitlines()[-3:-1]
     assert report[0].startswith("Keeping the best model, that of step 3") and report[1] == "Details of step 3"

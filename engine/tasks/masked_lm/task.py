@@ -66,10 +66,7 @@ class MaskedLM(Task[Config]):
         corpus = prepare_corpus(
             config.data, folder.path, default_tokenizer=tokenizer, report=report, show_progress=True
         )
-        if model is None:
-            model = Bert(origin.from_scratch(config, corpus.tokenizer))
-            if config.task.decoder_bias == "frequencies" and model.word_bias is not None:
-                model.word_bias.detach()[: corpus.tokenizer.vocab_size] = torch.from_numpy(corpus.log_frequencies())
+        model = model or from_nothing(config, corpus)
         if not hf_config.fits_transformers(model.config):
             report(
                 f"transformers has no BERT with model.activation {config.model.activation}, so {folder.model} will be "
@@ -155,6 +152,13 @@ class MaskedLM(Task[Config]):
 
     def closing_lines(self, model: Any) -> Iterable[str]:
         return describe_guesses(model, self._corpus.tokenizer, self._valid)
+
+
+def from_nothing(config: Config, corpus: Corpus) -> Bert:
+    model = Bert(origin.from_scratch(config, corpus.tokenizer))
+    if config.task.decoder_bias == "frequencies" and model.word_bias is not None:
+        model.word_bias.detach()[: corpus.tokenizer.vocab_size] = torch.from_numpy(corpus.log_frequencies())
+    return model
 
 
 def _with_heads(config: Config, described: EncoderConfig) -> EncoderConfig:
