@@ -1,141 +1,152 @@
-"""Learning curves of a 4-layer BERT: in bf16, in fp16, and without dropout beside transformers' BertForMaskedLM.
+"""How soon a recipe reaches a validation loss: ours, release 1's and a tuned PyTorch peer's, in one process.
 
     python -m benchmarks.learning data.train=TEXT data.valid=TEXT data.tokenizer=google-bert/bert-base-uncased
 
-Each run keeps its results under --output, and is not repeated.
+It draws the three curves, and then takes each change back out of `speedrun` for a run of as many seconds. Every run
+has the steps and the validation of `bert-engine pretrain`, and its seconds are those of metrics.jsonl.
 """
 
 import argparse
-import json
+import gc
+import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
 from matplotlib.figure import Figure
-from torch import Tensor
 
-from engine.data.batches import Batch, Batches, validation_batches
-from engine.data.corpus import prepare_corpus
-from engine.models import hf_config
-from engine.models.bert import Bert
-from engine.models.hf_weights import as_hugging_face
-from engine.pretrain.config import RunConfig
-from engine.pretrain.config_files import load_config
-from engine.pretrain.run import pretrain
+from benchmarks import learning_peer
+from benchmarks.timing import default_device, hardware, print_header, print_row
+from engine.data.corpus import Corpus, prepare_corpus
+from engine.runtime.engine import initialize
+from engine.runtime.world import join_world
+from engine.tasks import load_config
+from engine.tasks.masked_lm.config import Config
+from engine.tasks.masked_lm.task import MaskedLM, from_nothing
 from engine.training import origin
+from engine.training.architecture import with_architecture
 from engine.training.resume import with_total_steps
-from engine.training.steps import made_ahead, micro_batches
+from engine.training.run import on_this_device, repeatable
+from engine.training.signals import StopRequests
+from engine.training.steps import Stepper, Validator
 
-SMALL_BERT = [
-    *("model.hidden_size=256", "model.heads=4", "model.num_hidden_layers=4", "model.max_position_embeddings=128"),
-    *("data.seq_length=128", "train.batch_size=128", "train.micro_batch_size=128", "engine.optimizer.lr=1e-3"),
-    *("train.steps=2100", "train.log_every=100", "train.valid_every=100", "train.checkpoint_every=2100"),
-]
-NO_DROPOUT = ["engine.precision=bf16", "model.attn_dropout_ratio=0", "model.hidden_dropout_ratio=0"]
-RUNS = {
-    "bf16": ("bert-engine, bf16", ["engine.precision=bf16"]),
-    "fp16": ("bert-engine, fp16", ["engine.precision=fp16"]),
-    "no-dropout": ("bert-engine, bf16, no dropout", NO_DROPOUT),
-    "transformers": ("BertForMaskedLM, bf16 autocast, no dropout", NO_DROPOUT),
+_EIGHT_LAYERS = "model.hidden_size=512 model.heads=8 model.num_hidden_layers=8 model.max_position_embeddings=128"
+_ROWS = "data.seq_length=128 train.batch_size=256 train.micro_batch_size=256"
+_NO_DROPOUT = "model.attn_dropout_ratio=0 model.hidden_dropout_ratio=0"
+# A shipped config's name, and what to change in it.
+RECIPES = {
+    "speedrun": "speedrun",
+    "release-1": f"bert-base {_EIGHT_LAYERS} {_ROWS} {_NO_DROPOUT} engine.optimizer.lr=1e-3 train.steps=2700",
+    "modernbert-adamw": (
+        f"bert-base model.family=modernbert {_EIGHT_LAYERS} model.intermediate_size=1344 {_ROWS} data.mask_ratio=0.3 "
+        "data.valid_mask_ratio=0.15 engine.optimizer.lr=1.5e-3 engine.schedule.warmup_ratio=0.05 train.steps=2000"
+    ),
 }
+UNDONE = {
+    "AdamW for Muon": "engine.optimizer.name=adamw engine.optimizer.lr=1.5e-3",
+}
+_TIMED_STEPS = 24
 
 
-def as_transformers(ours: Bert) -> Any:
-    from transformers import BertConfig, BertForMaskedLM
-
-    theirs = BertForMaskedLM(BertConfig.from_dict(hf_config.to_json(ours.config, {})))
-    report = theirs.load_state_dict(as_hugging_face(ours.state_dict(), ours.config), strict=False)
-    assert not report.unexpected_keys and all(".decoder." in key for key in report.missing_keys), report
-    return theirs
+class Point(NamedTuple):
+    step: int
+    seconds: float
+    loss: float
 
 
-def summed_loss(model: Any, batch: Batch) -> Tensor:
-    """A mask keeps the pieces of a row apart. The head skips the tokens without a label, which saves only time."""
-    batch, rows = batch.to(model.device), (-1, batch.max_seqlen)
-    piece = (batch.position_ids == 0).cumsum(0).view(rows)
-    with torch.autocast(model.device.type, torch.bfloat16):
-        states = model.bert(
-            batch.input_ids.view(rows),
-            attention_mask=piece[:, None, :, None] == piece[:, None, None, :],
-            position_ids=batch.position_ids.view(rows),
-        ).last_hidden_state
-        logits = model.cls(states.flatten(0, 1)[batch.masked_positions])
-    return F.cross_entropy(logits.float(), batch.labels, reduction="sum")
+def configured(recipe: Sequence[str]) -> Config:
+    config = load_config(recipe[0], recipe[1:])
+    assert isinstance(config, Config)
+    return with_architecture(on_this_device(config, join_world(config.engine.device)), None)
 
 
-@torch.no_grad()
-def validation_loss(model: Any, valid: Batches, rows: int) -> float:
-    batches = [valid.batch(0, part) for part in micro_batches(valid.batch_size, rows, rank=0, size=1)]
-    return float(sum(summed_loss(model, batch) for batch in batches)) / sum(batch.masked_tokens for batch in batches)
-
-
-def pretrain_in_transformers(config: RunConfig) -> None:
-    """From the weights and on the batches that `pretrain` takes, with torch's AdamW."""
-    corpus = prepare_corpus(config.data, config.output)
-    valid = validation_batches(corpus.valid, corpus.tokenizer, config.data)
-    train = Batches(
-        corpus.train, corpus.tokenizer, config.data, batch_size=config.train.batch_size, seed=config.engine.seed
-    )
+def train(config: Config, corpus: Corpus, stops: Sequence[int], validates: bool = True) -> list[Point]:
+    """A run with no folder, and with a point after each of the steps in `stops`."""
+    gc.collect()  # the graphs of the run before
     with origin.seeded(config.engine.seed):
-        model = as_transformers(Bert(origin.from_scratch(config, corpus.tokenizer)))
-    model.to("cuda" if torch.cuda.is_available() else "cpu").train()
-    settings, schedule = config.engine.optimizer, with_total_steps(config.engine, config.total_steps)
-    groups = [
-        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": settings.weight_decay},
-        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0},
-    ]
-    optimizer = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=True)
-
-    records = []
-    requests = ((step, range(config.train.batch_size)) for step in range(config.total_steps))
-    with made_ahead(train.batch, requests, model.device) as batches:
-        for step, batch in enumerate(batches, start=1):
-            (summed_loss(model, batch) / batch.masked_tokens).backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), config.engine.gradient_clipping or torch.inf)
-            for group in optimizer.param_groups:
-                group["lr"] = schedule.rate(step - 1)
-            optimizer.step()
-            optimizer.zero_grad()
-            if step % config.train.valid_every == 0 or step == config.total_steps:
-                records.append({"step": step, "valid_loss": validation_loss(model, valid, config.train.batch_size)})
-                print(records[-1], flush=True)
-    config.output.mkdir(parents=True, exist_ok=True)
-    (config.output / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+        model = from_nothing(config, corpus)
+    trainer = initialize(model, with_total_steps(config.engine, config.total_steps))
+    trainer.owns_weights = True
+    task, curve, seconds = MaskedLM(config, corpus, model.config), [], 0.0
+    validator = Validator(model, trainer.world, trainer.evaluating, config.train.micro_batch_size)
+    with repeatable(config), Stepper(task, trainer, StopRequests(trainer.world)).steps() as steps:
+        started = time.perf_counter()
+        for number, step in zip(range(1, max(stops) + 1), steps, strict=False):
+            if number in stops:
+                step.end.wait()
+                seconds += time.perf_counter() - started
+                loss = task.validate(validator).metrics["valid_loss"] if validates else step.report.result().loss
+                curve.append(Point(number, seconds, loss))
+                started = time.perf_counter()
+    return curve
 
 
-def read_curve(folder: Path) -> dict[int, float]:
-    records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return {record["step"]: record["valid_loss"] for record in records if "valid_loss" in record}
+def lasting(config: Config, corpus: Corpus, seconds: float) -> Config:
+    """With as many steps as take about so long."""
+    first, last = train(config, corpus, [4, 4 + _TIMED_STEPS], validates=False)
+    return config.updated({"train.steps": round(seconds * _TIMED_STEPS / (last.seconds - first.seconds))})
 
 
-def report(output: Path, names: list[str]) -> None:
+def evenly(steps: int, points: int) -> list[int]:
+    return [steps * point // points for point in range(1, points + 1)]
+
+
+def show(name: str, end: Point) -> None:
+    print_row([name, f"{end.step:,}", f"{end.seconds:.1f}", f"{end.loss:.3f}"])
+
+
+def draw(curves: dict[str, list[Point]], target: float, path: Path) -> None:
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
-    for name in names:
-        label, curve = RUNS[name][0], read_curve(output / name)
-        axes.plot(list(curve), list(curve.values()), "--" if name == "transformers" else "-", label=label)
-        print(f"{label:45} validation loss {curve[max(curve)]:.3f}")
-    axes.set(xlabel="step", ylabel="validation loss (nats)")
+    for name, curve in curves.items():
+        axes.plot([point.seconds for point in curve], [point.loss for point in curve], ".-", label=name)
+    axes.axhline(target, color="gray", linestyle=":")
+    axes.set(xlabel="seconds in steps", ylabel="validation loss (nats)", xlim=0, title=hardware(default_device()))
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(output / "learning.png", dpi=110)
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("overrides", nargs="+", metavar="KEY=VALUE")
-    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("overrides", nargs="+", metavar="KEY=VALUE", help="for every run")
+    parser.add_argument("--runs", nargs="*", choices=[*RECIPES, "peer"], default=["speedrun", "release-1", "peer"])
+    parser.add_argument(
+        "--changes", nargs="*", metavar="'KEY=VALUE ...'", help="to speedrun; default: undo each of its"
+    )
+    parser.add_argument("--seconds", type=float, help="for each of our runs, in place of its steps")
+    parser.add_argument("--peer-steps", type=int, default=learning_peer.STEPS)
+    parser.add_argument("--points", type=int, default=10, help="validations in a curve")
+    parser.add_argument("--target", type=float, default=3.5, help="the loss that the chart marks")
     parser.add_argument("--output", type=Path, default=Path("runs/learning"))
     options = parser.parse_args()
+
+    def recipe(words: str, changes: str = "") -> Config:
+        return configured([*words.split(), *options.overrides, *changes.split()])
+
+    corpus, curves = prepare_corpus(recipe("speedrun").data, options.output), {}
+    print(hardware(default_device()))
+    print_header(["Recipe", "Steps", "Seconds", "Validation loss"])
     for name in options.runs:
-        places = [f"output={options.output / name}", f"data.cache={options.output / 'cache'}"]
-        config = load_config("bert-base", [*SMALL_BERT, *RUNS[name][1], *places, *options.overrides])
-        if name != "transformers":
-            pretrain(config)
-        elif not (config.output / "metrics.jsonl").exists():
-            pretrain_in_transformers(config)
-    report(options.output, options.runs)
+        if name == "peer":
+            curves[name] = [
+                Point(*point) for point in learning_peer.train(corpus, evenly(options.peer_steps, options.points))
+            ]
+        else:
+            config = recipe(RECIPES[name])
+            config = lasting(config, corpus, options.seconds) if options.seconds else config
+            curves[name] = train(config, corpus, evenly(config.total_steps, options.points))
+        show(name, curves[name][-1])
+    if curves:
+        draw(curves, options.target, options.output / "learning.png")
+
+    seconds = options.seconds or (curves["speedrun"][-1].seconds if "speedrun" in curves else None)
+    for name, changes in (
+        UNDONE.items() if options.changes is None else zip(options.changes, options.changes, strict=True)
+    ):
+        config = recipe("speedrun", changes)
+        config = lasting(config, corpus, seconds) if seconds else config
+        show(f"speedrun, {name}", train(config, corpus, [config.total_steps])[-1])
 
 
 if __name__ == "__main__":

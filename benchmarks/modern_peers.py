@@ -68,10 +68,10 @@ class TunedModernBert(nn.Module):
     """Compiled layer by layer, with a tied head on the masked tokens alone. The residual stream is fp32, as under
     autocast in transformers. `local` is the attention of the layers that have a window."""
 
-    def __init__(self, size: Size, length: int, local: Attend) -> None:
+    def __init__(self, size: Size, length: int, local: Attend, vocabulary: int = VOCABULARY) -> None:
         super().__init__()
-        self.word, self.dense = nn.Embedding(VOCABULARY, size.hidden), nn.Linear(size.hidden, size.hidden, False)
-        self.bias = nn.Parameter(torch.zeros(VOCABULARY))
+        self.word, self.dense = nn.Embedding(vocabulary, size.hidden), nn.Linear(size.hidden, size.hidden, False)
+        self.bias = nn.Parameter(torch.zeros(vocabulary))
         self.first, self.last, self.head_norm = (nn.LayerNorm(size.hidden, bias=False) for _ in range(3))
         self.layers = nn.ModuleList(TunedLayer(size) for _ in range(size.layers))
         for name, weight in self.named_parameters():
