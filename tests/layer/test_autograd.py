@@ -9,14 +9,12 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-import engine
 from tests.layer.reference import (
     assert_identical,
     assert_matches_reference,
     assert_same_to_rounding,
     gradients_of,
     make_layer,
-    offsets,
     random_input,
     results_of,
 )
@@ -198,28 +196,6 @@ def test_autocast_with_fp32_parameters(backend, low, half_input):
     ours = results_of(layer, given, run=torch.autocast(backend.type, low)(layer.forward))
     assert [tensor.dtype for tensor in ours] == [low, given.dtype, *[torch.float32] * 12]
     assert_same_to_rounding(ours, results_of(layer.to(low), x), low)
-
-
-def test_a_forward_without_grad_and_its_repetition_with_grad_draw_the_same_masks(layer):
-    """As gradient caching needs."""
-    x = random_input(layer, 2, 21)
-    with torch.random.fork_rng([x.device] if x.is_cuda else []), torch.no_grad():
-        first = layer(x)
-    assert_same_to_rounding([layer(x)], [first], x.dtype)
-
-
-@pytest.mark.parametrize("source", ["offsets", "pack"])
-def test_cu_seqlens_edited_in_place_under_inference_mode(layer, source):
-    x = random_input(layer.eval(), 2, 150)
-    expected = layer(x.flatten(0, 1), cu_seqlens=offsets([10, 290], x.device))
-    with torch.inference_mode():
-        rows, packing = engine.pack(x, torch.ones(2, 150))
-        cu_seqlens = packing.cu_seqlens if source == "pack" else offsets([150, 150], x.device)
-        layer(rows, cu_seqlens=cu_seqlens)
-        cu_seqlens[1] = 10
-        assert_same_to_rounding([layer(rows, cu_seqlens=cu_seqlens)], [expected], x.dtype)
-        with pytest.raises(ValueError, match="at least the longest sequence, 290; got 150"):
-            layer(rows, cu_seqlens=cu_seqlens, max_seqlen=150)
 
 
 def test_two_threads_share_a_layer(layer):

@@ -21,6 +21,7 @@ from engine.data.tokenizers import load_tokenizer
 from engine.tasks import load_config
 from engine.tasks.masked_lm.task import MaskedLM
 from engine.training.steps import Step
+from tests.pretrain.forks import Forks
 
 ROOT = Path(__file__).parents[2]
 WORDS = [consonant + vowel for consonant in "bdfgklmnpr" for vowel in "aeio"]
@@ -73,11 +74,13 @@ class Run:
         return capsys.readouterr().err
 
     def start(self, processes=None, **settings):
-        """In a process of its own, or under torchrun."""
+        """In a process of its own, or in a group of them."""
+        return Forks(self.arguments(**settings), self.log, processes)
+
+    def start_torchrun(self, processes, **settings):
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        launcher = [*torchrun, f"--nproc-per-node={processes}"] if processes else []
         return subprocess.Popen(
-            [sys.executable, *launcher, "-m", "engine", *self.arguments(**settings)],
+            [sys.executable, *torchrun, f"--nproc-per-node={processes}", "-m", "engine", *self.arguments(**settings)],
             cwd=ROOT,
             env=os.environ | {"OMP_NUM_THREADS": "1"},
             stdout=self.log.open("a"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import subprocess
 import sys
 
@@ -101,9 +102,9 @@ def test_the_two_phases_of_the_large_batch_recipe_follow_each_other(new_run, tmp
 
 
 @pytest.mark.slow
-def test_the_example_trains_on_the_quickstart_and_ends_in_transformers(tmp_path):
-    command = [sys.executable, "examples/pretrain.py", f"output={tmp_path}", "train.steps=10"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert "guessed" in result.stdout
-    assert re.search(r"%  an exception is.+ if the key is missing", result.stdout.splitlines()[-1])
+def test_the_example_trains_on_the_quickstart_and_ends_in_transformers(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["pretrain.py", f"output={tmp_path}", "train.steps=10"])
+    runpy.run_path(str(ROOT / "examples/pretrain.py"), run_name="__main__")
+    shown = capsys.readouterr().out
+    assert "guessed" in shown
+    assert re.search(r"%  an exception is.+ if the key is missing", shown.splitlines()[-1])

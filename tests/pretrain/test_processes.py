@@ -1,4 +1,4 @@
-"""Runs under torchrun, and runs that are killed. BERT_ENGINE_TEST_KILLS=20 makes the latter a longer trial."""
+"""Runs in several processes, and runs that are killed. BERT_ENGINE_TEST_KILLS=20 makes the latter a longer trial."""
 
 import itertools
 import os
@@ -8,7 +8,6 @@ import shutil
 import signal
 import time
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -16,7 +15,6 @@ from tests.pretrain.runs import NO_DROPOUT, assert_same_run, wait_until, write_t
 
 pytestmark = pytest.mark.slow
 LONG = {"train.steps": 10**6, "train.checkpoint_every": 10**6, "train.valid_every": 10**6}
-on_linux = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds torchrun's workers in /proc")
 
 
 @pytest.fixture
@@ -24,8 +22,8 @@ def start():
     """Starts a run, and ends it with the test at the latest."""
     started = []
 
-    def launch(run, *arguments, **settings):
-        started.append(run.start(*arguments, **settings))
+    def launch(run, *arguments, torchrun=False, **settings):
+        started.append((run.start_torchrun if torchrun else run.start)(*arguments, **settings))
         return started[-1]
 
     yield launch
@@ -34,16 +32,16 @@ def start():
         process.wait(timeout=60)
 
 
-def workers_of(process):
-    return [int(pid) for pid in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()]
-
-
 @pytest.mark.parametrize(
     ("processes", "recipe"),
-    [(2, {"train.batch_size": 7}), (3, {"train.batch_size": 2, "model.next_sentence": True})],
+    [
+        (2, {"train.batch_size": 7}),
+        (3, {"train.batch_size": 2, "model.next_sentence": True}),
+        (2, {"train.batch_size": 5, "model.family": "modernbert", "model.window": 3}),
+    ],
 )
 def test_several_processes_give_the_losses_of_one(new_run, start, processes, recipe):
-    """Neither batch divides evenly, and the second leaves one process without a row."""
+    """No batch divides evenly, and the second leaves one process without a row."""
     settings = {**NO_DROPOUT, **recipe, "train.steps": 20, "train.valid_every": 10, "train.checkpoint_every": 10}
     several = new_run("several", **settings)
     process = start(several, processes, **{"train.micro_batch_size": 3})
@@ -54,14 +52,13 @@ def test_several_processes_give_the_losses_of_one(new_run, start, processes, rec
     assert several.log.read_text().count("step 20/20  loss") == 1
 
 
-@on_linux
 def test_a_signal_to_one_process_saves_all_and_another_number_of_them_goes_on(new_run, start):
     settings = {**NO_DROPOUT, **LONG, "engine.schedule": "{name: constant, warmup_ratio: 0}"}
     run, alone = new_run(**settings), new_run("alone", **settings)
     process = start(run, 2)
     assert wait_until(lambda: run.records("loss"), process), run.log.read_text()
-    os.kill(workers_of(process)[1], signal.SIGTERM)
-    assert process.wait(timeout=60) != 0
+    process.processes[1].terminate()
+    assert process.wait(timeout=60) == 128 + signal.SIGTERM
     last = run.series("loss")[-1][0]
     assert run.checkpoints() == [last] and "Stopped by SIGTERM" in run.log.read_text()
 
@@ -71,7 +68,7 @@ def test_a_signal_to_one_process_saves_all_and_another_number_of_them_goes_on(ne
 
 def test_a_signal_to_torchrun_abandons_a_long_step(new_run, start):
     run = new_run(**LONG, **{"train.batch_size": 400_000, "train.micro_batch_size": 1})
-    process = start(run, 2)
+    process = start(run, 2, torchrun=True)
     assert wait_until((run.output / "metrics.jsonl").exists, process), run.log.read_text()
     time.sleep(1)
     process.terminate()
@@ -79,20 +76,31 @@ def test_a_signal_to_torchrun_abandons_a_long_step(new_run, start):
     assert "Stopped by SIGTERM" in run.log.read_text() and not run.records("loss")
 
 
-@on_linux
 def test_when_one_process_dies_the_rest_exit_and_the_lock_is_free(new_run, start):
     run = new_run(**LONG)
     process = start(run, 2)
     assert wait_until(lambda: run.records("loss"), process), run.log.read_text()
-    os.kill(workers_of(process)[1], signal.SIGKILL)
+    process.processes[1].kill()
     assert process.wait(timeout=25) != 0
     assert "engine/cli.py" not in run.log.read_text()  # no traceback of ours
     assert run.finish(**{"train.steps": 2}).checkpoints() == [2]
 
 
+def test_a_process_that_hangs_is_given_up_after_the_time_that_was_set(new_run, start):
+    run = new_run(**LONG, **{"engine.peer_timeout": 8})
+    group = start(run, 2)
+    first, second = group.processes
+    assert wait_until(lambda: run.records("loss"), group), run.log.read_text()
+    os.kill(second.pid, signal.SIGSTOP)
+    first.join(60)
+    second.kill()
+    assert first.exitcode == 1 and "peer_timeout (now 8 seconds)" in run.log.read_text()
+    assert "Traceback" not in run.log.read_text()
+
+
 def test_when_torchrun_is_killed_its_workers_save_and_exit(new_run, start):
     run = new_run(**LONG | {"train.steps": 5000})
-    process = start(run, 1)
+    process = start(run, 1, torchrun=True)
     assert wait_until(lambda: run.records("loss"), process), run.log.read_text()
     process.kill()
     wait_until(lambda: re.search("Stopped by SIGHUP|Finished", run.log.read_text()))
