@@ -1,0 +1,247 @@
+"""Fine-tuning and `predict` beside Trainer and sentence-transformers, with random weights at base size.
+
+python -m benchmarks.tasks --banking77 FOLDER [--rows bert modernbert ...]
+
+FOLDER holds Banking77's train.csv. Our figures are those of a run's own metrics.jsonl.
+"""
+
+import argparse
+import contextlib
+import csv
+import functools
+import gc
+import io
+import itertools
+import json
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+import engine
+from benchmarks import tasks_peers as peers
+from benchmarks.timing import default_device, hardware, print_header, print_row
+from engine.data.files import File
+from engine.tasks.finetuning.inference import Inference
+from engine.tasks.finetuning.opening import Opened
+from engine.tasks.predict import write_predictions
+
+PEER_STEPS = 45
+
+
+class Ours(NamedTuple):
+    steady: float  # examples a second: the median of the log's lines
+    whole: float  # over all steps, graph capture included
+    gib: float
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self.options, self.scratch, self.train = options, scratch, options.banking77 / "train.csv"
+        self.rows = peers.read_csv(self.train)
+        self._numbers = itertools.count()
+        self.model = functools.cache(self._save_model)
+
+    def _save_model(self, family: str) -> Path:
+        source, folder = getattr(self.options, family), self.scratch / family
+        with default_device():
+            model = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(source))
+        model.save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+        return folder
+
+    def new_path(self, suffix: str = "") -> Path:
+        return self.scratch / f"{next(self._numbers)}{suffix}"
+
+    def table(self, header: Sequence[str], rows: peers.Rows) -> Path:
+        with (path := self.new_path(".csv")).open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([header, *rows])
+        return path
+
+    def ours(self, task: str, family: str, file: Path, settings: Mapping[str, Any]) -> Ours:
+        usual = {"model.init_from": str(self.model(family)), "data.train": file, "output": self.new_path()}
+        with _alone():
+            output = engine.train(
+                task, usual | {"train.valid_every": 10**6, "train.keep_best": False} | settings
+            ).output
+        lines = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
+        records = [record for record in lines if "examples_per_second" in record]
+        spans = [end - start for start, end in itertools.pairwise([0, *(record["seconds"] for record in records)])]
+        rates = [record["examples_per_second"] for record in records]
+        shutil.rmtree(output)
+        examples = sum(rate * span for rate, span in zip(rates, spans, strict=True))
+        return Ours(statistics.median(rates), examples / sum(spans), records[-1]["memory_gib"])
+
+    def classes(self, name: str, family: str, rows: peers.Rows, steps: int, rank: int = 0) -> None:
+        lora = {"model.lora.rank": rank} if rank else {}
+        ours = self.ours("classify", family, self.table(["text", "label"], rows), {"train.steps": steps, **lora})
+        with _alone():
+            peer = peers.classify(self.model(family), rows, peers.Recipe(steps=PEER_STEPS), self.new_path(), rank)
+        _compare(name, 32 / peer.step_seconds, ours)
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """Quiet, and with nothing left in memory by the run before."""
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+    with contextlib.redirect_stdout(io.StringIO()):
+        yield
+
+
+def _compare(name: str, peer: float, ours: Ours) -> None:
+    note = f"{ours.whole / peer:.1f}x with graph capture; {ours.gib:.2f} GiB"
+    print_row([f"{name}, examples/s", f"{peer:,.0f}", f"{ours.steady:,.0f}", f"{ours.steady / peer:.1f}x", note])
+
+
+def bert(bench: Bench) -> None:
+    bench.classes("Banking77, BERT-base", "bert", bench.rows, 300)
+
+
+def modernbert(bench: Bench) -> None:
+    bench.classes("Banking77, ModernBERT-base", "modernbert", bench.rows, 300)
+
+
+def lora(bench: Bench) -> None:
+    bench.classes("Banking77, BERT-base, LoRA of rank 16", "bert", bench.rows, 300, rank=16)
+
+
+def long(bench: Bench) -> None:
+    draw, tokenizer = random.Random(0), transformers.AutoTokenizer.from_pretrained(bench.model("bert"))
+    words = sorted(word for word in tokenizer.get_vocab() if word.isascii() and word.isalpha())
+    rows = [(" ".join(draw.choices(words, k=draw.randint(62, 510))), draw.choice("ab")) for _ in range(1500)]
+    bench.classes("Texts of 64 to 512 tokens, BERT-base", "bert", rows, 90)
+
+
+def pairs(bench: Bench) -> None:
+    """Each question with the next, which has the same intent."""
+    rows = [(first, second) for (first, _), (second, _) in itertools.pairwise(bench.rows)]
+    settings = {"train.batch_size": 256, "train.steps": 100}
+    ours = bench.ours("embed", "bert", bench.table(["anchor", "positive"], rows), settings)
+    with _alone():
+        peer = peers.embed(bench.model("bert"), rows, peers.Recipe(batch_size=256, steps=18))
+    _compare("Pairs of questions, batch 256, BERT-base", 256 / peer, ours)
+
+
+def predict(bench: Bench) -> None:
+    """From the loaded model on. Ours reads a CSV and writes a .npy file, and the peer takes and gives memory."""
+    from sentence_transformers import SentenceTransformer
+
+    texts, model = [text for text, _ in bench.rows], str(bench.model("bert"))
+    file, opened = bench.table(["text"], [[text] for text in texts]), Opened.find(model)
+    inference = Inference(opened, opened.config(str(file), {}))
+    peer = SentenceTransformer(model, model_kwargs={"dtype": torch.bfloat16})
+    ours = min(_seconds(lambda: write_predictions(inference, [File(file)], bench.new_path(".npy"))) for _ in range(3))
+    large = min(_seconds(lambda: peer.encode(texts, batch_size=256)) for _ in range(2))
+    usual = _seconds(lambda: peer.encode(texts))
+    rates = [f"{len(texts) / seconds:,.0f}" for seconds in (usual, ours)]
+    print_row(["Embedding questions, texts/s", *rates, f"{usual / ours:.1f}x", f"{large / ours:.1f}x at batch 256"])
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def _command(*arguments: object) -> tuple[float, Any]:
+    """Its seconds, and what it used."""
+    start, line = time.perf_counter(), [sys.executable, "-m", *map(str, arguments)]
+    with tempfile.TemporaryFile() as log:
+        _, status, usage = os.wait4(subprocess.Popen(line, stdout=log, stderr=log).pid, 0)
+        log.seek(0)
+        if status:
+            raise RuntimeError(log.read().decode())
+    return time.perf_counter() - start, usage
+
+
+def command(bench: Bench) -> None:
+    model = bench.model("bert")
+    keys = [f"model.init_from={model}", f"data.train={bench.train}", "data.label_column=category"]
+    ours, _ = _command("engine", "finetune", "classify", *keys, f"output={bench.new_path()}")
+    peer, _ = _command(peers.__name__, model, bench.train, bench.new_path())
+    print_row(
+        ["Three epochs of Banking77, start to saved model, s", f"{peer:.1f}", f"{ours:.1f}", f"{peer / ours:.1f}x", ""]
+    )
+
+
+def cpu(bench: Bench) -> None:
+    """In CPU-seconds on one thread, which other programs on the machine disturb least."""
+    from engine.training.steps import Step
+
+    torch.set_num_threads(1)
+    steps, ends, learn = bench.options.cpu_steps, [], Step.learn
+
+    def timed(*arguments: Any, **options: Any) -> None:
+        learn(*arguments, **options)
+        ends.append(time.process_time())
+
+    valid = {"data.valid": bench.table(["text", "label"], bench.rows[:8]), "engine.device": "cpu"}
+    Step.learn = timed  # type: ignore[method-assign]
+    bench.ours("classify", "bert", bench.table(["text", "label"], bench.rows), {"train.steps": steps, **valid})
+    Step.learn = learn  # type: ignore[method-assign]
+    recipe = peers.Recipe(steps=steps)
+    peer = peers.classify(
+        bench.model("bert"), bench.rows, recipe, bench.new_path(), clock=time.process_time
+    ).step_seconds
+    ours = peers.median_step(ends)
+    print_row(
+        ["Banking77 on the CPU, examples/CPU-s", f"{32 / peer:.1f}", f"{32 / ours:.1f}", f"{peer / ours:.1f}x", ""]
+    )
+
+
+def scaling(bench: Bench) -> None:
+    """Whole commands, on a tenth of the rows and on all, with a model so small that the rest shows."""
+    source, model = bench.options.bert, bench.new_path()
+    sizes = {"hidden_size": 32, "num_attention_heads": 1, "intermediate_size": 32, "num_hidden_layers": 1}
+    transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(source, **sizes)).save_pretrained(model)
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(model)
+    used: dict[str, list[Any]] = {"finetune": [], "predict": []}
+    for copies in (1, 10):
+        file, run = bench.table(["text", "label"], bench.rows * copies), bench.new_path()
+        keys = [f"model.init_from={model}", f"data.train={file}", "train.epochs=1", f"output={run}"]
+        used["finetune"].append(_command("engine", "finetune", "classify", *keys)[1])
+        used["predict"].append(_command("engine", "predict", run, file, "--output", bench.new_path(".jsonl"))[1])
+    for name, (few, many) in used.items():
+        seconds = [usage.ru_utime + usage.ru_stime for usage in (few, many)]
+        note = f"{many.ru_maxrss / few.ru_maxrss:.2f}x the memory"
+        cells = [f"{one:.1f}" for one in seconds]
+        print_row([f"`{name}` on 10,003 and 100,030 rows, CPU-s", *cells, f"{seconds[1] / seconds[0]:.1f}x", note])
+
+
+ROWS = {row.__name__: row for row in (bert, modernbert, long, pairs, lora, predict, command, cpu, scaling)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--banking77", type=Path, required=True)
+    parser.add_argument("--bert", default="google-bert/bert-base-uncased", help="its config and tokenizer")
+    parser.add_argument("--modernbert", default="answerdotai/ModernBERT-base", help="its config and tokenizer")
+    parser.add_argument(
+        "--rows", nargs="+", choices=ROWS, default=list(ROWS)[:7] if torch.cuda.is_available() else ["cpu"]
+    )
+    parser.add_argument("--cpu-steps", type=int, default=12)
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    print(hardware(default_device()) + "\n")
+    print_header(["", "Peer", "Ours", "Ratio", ""])
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(options, Path(scratch))
+        for name in options.rows:
+            ROWS[name](bench)
+
+
+if __name__ == "__main__":
+    main()

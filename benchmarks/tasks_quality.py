@@ -1,0 +1,107 @@
+"""Banking77's accuracy and WNUT 17's F1 over several seeds, by the shipped configs and by Trainer on their recipes.
+
+python -m benchmarks.tasks_quality --banking77 FOLDER --wnut17 FOLDER
+
+Trainer learns from all of Banking77's training file, of which a run holds a sample out. Both keep their last model.
+"""
+
+import argparse
+import contextlib
+import io
+import itertools
+import multiprocessing
+import statistics
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+import engine
+from benchmarks import tasks_peers as peers
+from benchmarks.timing import default_device, hardware, print_header, print_row
+from engine.data.files import File
+from engine.tasks import load_config
+from engine.tasks.evaluate import evaluate
+from engine.tasks.tag.conll import read_conll
+from engine.tasks.tag.entities import Scheme, score_entities
+
+NAMES = {"classify": "Banking77, accuracy", "tag": "WNUT 17, F1"}
+
+
+def files_of(task: str, options: argparse.Namespace) -> tuple[Path, Path]:
+    if task == "classify":
+        return options.banking77 / "train.csv", options.banking77 / "test.csv"
+    return options.wnut17 / "wnut17train.conll", options.wnut17 / "emerging.test.annotated"
+
+
+def ours(task: str, seed: int, options: argparse.Namespace, output: Path) -> float:
+    train, test = files_of(task, options)
+    own = (
+        {"data.label_column": "category"}
+        if task == "classify"
+        else {"data.valid": train.with_name("emerging.dev.conll")}
+    )
+    usual = {"model.init_from": options.model, "data.train": train, "engine.seed": seed, "train.keep_best": False}
+    engine.train(task, usual | own | {"output": output})
+    return evaluate(str(output), str(test))["accuracy" if task == "classify" else "f1"]
+
+
+def theirs(task: str, seed: int, options: argparse.Namespace, output: Path) -> float:
+    config, (train, test) = load_config(task, {"data.train": "unused"}), files_of(task, options)
+    recipe = peers.Recipe(config.engine.optimizer.lr, int(config.train.epochs or 0), config.train.batch_size, seed)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    if task == "classify":
+        trainer = peers.classify(options.model, peers.read_csv(train), recipe, output).trainer
+        labels = list(trainer.model.config.id2label.values())
+        found = trainer.predict(peers.encode_texts(tokenizer, peers.read_csv(test), labels))
+        return float((found.predictions.argmax(1) == found.label_ids).mean())
+    learned, sentences = (
+        [([word.text for word in words], [str(word.tag) for word in words]) for words in read_conll(File(path))]
+        for path in (train, test)
+    )
+    trainer = peers.tag(options.model, learned, recipe, output).trainer
+    scheme = Scheme(list(trainer.model.config.id2label.values()))
+    examples, pairs = peers.encode_words(tokenizer, sentences, scheme.names), []
+    for (_, tags), example, ids in zip(
+        sentences, examples, trainer.predict(examples).predictions.argmax(2), strict=True
+    ):
+        guesses = np.full(len(tags), -1)
+        for word, guess in zip(example["words"], ids, strict=False):
+            if word is not None:
+                guesses[word] = guess
+        pairs.append(([scheme.tags[scheme.names.index(tag)] for tag in tags], scheme.read(guesses)))
+    return score_entities(pairs).metrics["f1"]
+
+
+def score(side: str, task: str, seed: int, options: argparse.Namespace) -> float:
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    quiet = io.StringIO()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
+        return 100 * (ours if side == "ours" else theirs)(task, seed, options, Path(scratch, "run"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--banking77", type=Path, required=True)
+    parser.add_argument("--wnut17", type=Path, required=True)
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=12, help="runs at a time; Trainer's mostly wait for the host")
+    options = parser.parse_args()
+    seeds, sides = range(options.seeds), ("theirs", "ours")
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        jobs = {key: pool.submit(score, *key, options) for key in itertools.product(sides, NAMES, seeds)}
+        print(hardware(default_device()) + "\n")
+        print_header(["", "`Trainer`", "Ours"])
+        for task, name in NAMES.items():
+            found = [[jobs[side, task, seed].result() for seed in seeds] for side in sides]
+            cells = [f"{statistics.mean(some):.2f} ({', '.join(f'{one:.1f}' for one in some)})" for some in found]
+            print_row([name, *cells])
+
+
+if __name__ == "__main__":
+    main()
