@@ -53,13 +53,7 @@ class Pretrained:
         return self.hub_name or str(self.folder)
 
     def weight_files(self) -> list[Path]:
-        for name in (WEIGHTS_FILE, _TORCH_FILE):
-            folder = _download(self.hub_name, [name.replace(".", "*.")]) if self.hub_name else self.folder
-            if (folder / name).is_file():
-                return [folder / name]
-            if (index := folder / f"{name}.index.json").is_file():
-                return [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
-        raise UserError(f"{self.name} has neither {WEIGHTS_FILE} nor {_TORCH_FILE}")
+        return find_weights(self.folder, self.hub_name)
 
     def read_weights(self) -> dict[str, Tensor]:
         weights: dict[str, Tensor] = {}
@@ -98,6 +92,16 @@ def find_folder(name: str | Path) -> Path:
     if path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
         raise UserError(f"{name} must be a model's folder, or its name on the Hugging Face hub")
     return _model_within(_download(str(name), _SMALL_FILES))
+
+
+def find_weights(folder: Path, hub_name: str | None) -> list[Path]:
+    for name in (WEIGHTS_FILE, _TORCH_FILE):
+        folder = _download(hub_name, [name.replace(".", "*.")]) if hub_name else folder
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
+    raise UserError(f"{hub_name or folder} has neither {WEIGHTS_FILE} nor {_TORCH_FILE}")
 
 
 def _model_within(folder: Path) -> Path:

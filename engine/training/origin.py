@@ -14,7 +14,7 @@ from engine.errors import UserError
 from engine.models.config import EncoderConfig
 from engine.models.hf_weights import notices
 from engine.models.keys import config_from_keys
-from engine.models.pretrained import Pretrained
+from engine.models.pretrained import Pretrained, find_folder, find_weights
 from engine.training.config import DROPOUT_KEYS, RunConfig
 
 
@@ -35,6 +35,15 @@ def weight_files(source: Pretrained) -> list[Path]:
     """Fetches them where they are on the hub."""
     with _about_init_from():
         return source.weight_files()
+
+
+def fetch(name: str) -> Path:
+    """The folder with all that a run needs. Unlike `find_source`, it does not need the extension built."""
+    with _about_init_from():
+        folder = find_folder(name)
+        if not Path(name).expanduser().is_dir():
+            find_weights(folder, name)
+        return folder
 
 
 def check_tokenizer(config: RunConfig, source: Pretrained, masked_lm: bool = True) -> Tokenizer:

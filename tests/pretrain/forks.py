@@ -18,8 +18,7 @@ def _command(arguments, log, variables):
     from engine.training.plot import Plot
 
     output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY)
-    for stream in (1, 2):
-        os.dup2(output, stream)
+    sys.stdout, sys.stderr = (os.fdopen(os.dup2(output, stream), "w", buffering=1) for stream in (1, 2))
     os.environ.update(variables)
     torch.set_num_threads(1)
     Plot.draw = lambda self: None

@@ -15,9 +15,7 @@ def prepare(config: RunConfig) -> None:
     if config.model.init_from:
         from engine.training import origin  # It imports torch, which tokenizing alone does not wait for.
 
-        source = origin.find_source(config.model.init_from)
-        origin.weight_files(source)
-        tokenizer = source.folder
+        tokenizer = origin.fetch(config.model.init_from)
     corpus = prepare_corpus(
         config.data, config.output, default_tokenizer=tokenizer, report=say, show_progress=True, show_sample=True
     )
