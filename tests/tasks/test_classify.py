@@ -74,7 +74,7 @@ def test_several_labels_are_learned(new_run, tmp_path, capsys):
     draw = random.Random(0)
     topics = [sorted(draw.sample(sorted(TOPICS), draw.randint(0, 2))) for _ in range(200)]
     rows = [
-        {"text": " ".join(["ra", *(draw.choice(TOPICS[one][:2]) for one in some)]), "labels": "|".join(some)}
+        {"text": " ".join(draw.choice(TOPICS[one][:2]) for one in some) or "ra", "labels": "|".join(some)}
         for some in topics
     ]
     run = new_run("classify", rows, suffix=".csv", **LEARNS).finish()

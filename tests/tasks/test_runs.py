@@ -1,13 +1,16 @@
 """What holds for every task: micro-batches, processes, resuming, adapters and CUDA graphs."""
 
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from engine.runtime.engine import Engine
 from engine.training.steps import Step
-from tests.pretrain.runs import assert_same_run, wait_until
+from tests.pretrain.runs import ROOT, assert_same_run, wait_until
 from tests.tasks.toys import evaluate, labelled, paired, predict, tagged, write
 
 TASKS = ["classify", "tag", "embed"]
@@ -51,18 +54,25 @@ def test_micro_batches_of_9_give_the_loss_and_gradient_of_64(in_batches_of_64, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["tag", "embed"])
-def test_two_processes_give_the_loss_and_gradient_of_one_and_count_each_example_once(in_batches_of_64, task):
-    """The last batch has one example, which leaves a process without any."""
+def test_two_processes_give_the_loss_and_gradient_of_one_and_count_each_example_once(in_batches_of_64, tmp_path):
+    """Batches of 77 end in one example, which leaves a process without any. One launch serves all the runs."""
+    cases = [(task, 77) for task in TASKS] + [("embed", 64)]
     several, alone = (
-        in_batches_of_64(task, name, most, **{"train.batch_size": 77}) for name, most in (("two", 9), ("one", 77))
+        [
+            in_batches_of_64(task, f"{name}-{task}-{size}", most or size, **{"train.batch_size": size})
+            for task, size in cases
+        ]
+        for name, most in (("two", 9), ("one", None))
     )
-    with several.start(2) as process:
-        alone.finish()
-        assert process.wait(timeout=300) == 0, several.log.read_text()
-    assert_same_steps(several, alone)
-    metric = {"tag": "valid_accuracy", "embed": "valid_mrr"}[task]
-    assert several.values(metric) == alone.values(metric)
+    script = tmp_path / "runs.py"
+    script.write_text(f"from engine.cli import main\nassert not any(map(main, {[run.arguments() for run in several]}))")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, *torchrun, script], env=environment, check=True, timeout=600)
+    for run, expected in zip(several, alone, strict=True):
+        assert_same_steps(run, expected.finish())
+        for metric in ("valid_accuracy", "valid_mrr"):
+            assert run.values(metric) == expected.values(metric)
 
 
 @pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.gpu)])
