@@ -155,8 +155,8 @@ class Encoder(nn.Module):
             ids.append(tokens.positions + config.first_position if config.first_position else tokens.positions)
         if self.token_types is not None:
             tables.append(self.token_types)
-            ids.append(torch.zeros_like(tokens.ids) if tokens.types is None else tokens.types)
-        dtype = torch.float32 if config.layer.fp32_residual else None
+            types = tokens.types if len(self.token_types) > 1 else None  # A tokenizer may mark a second text anyway.
+            ids.append(torch.zeros_like(tokens.ids) if types is None else types)
         if (scales := self.family.word_scales(config, tokens.ids, tokens.cu_seqlens)) is None:
             x = embedding_sum(tables, ids, dtype)
         else:

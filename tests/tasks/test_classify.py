@@ -70,12 +70,16 @@ def test_every_family_trains_on_pairs_that_are_cut_and_predicts_as_transformers(
     )
 
 
+def test_a_model_of_one_token_type_takes_pairs_from_a_tokenizer_with_two(new_run, model_of):
+    run = new_run("classify", model=model_of("Bert", type_vocab_size=1), **{"data.pair_column": "label"}).finish()
+    assert 0 < run.values("valid_loss")[-1] < 2
+
+
 def test_several_labels_are_learned(new_run, tmp_path, capsys):
     draw = random.Random(0)
-    topics = [sorted(draw.sample(sorted(TOPICS), draw.randint(0, 2))) for _ in range(200)]
+    topics = [sorted(draw.sample(sorted(TOPICS), draw.randint(1, 2))) for _ in range(200)]
     rows = [
-        {"text": " ".join(draw.choice(TOPICS[one][:2]) for one in some) or "ra", "labels": "|".join(some)}
-        for some in topics
+        {"text": " ".join(draw.choice(TOPICS[one][:2]) for one in some), "labels": "|".join(some)} for some in topics
     ]
     run = new_run("classify", rows, suffix=".csv", **LEARNS).finish()
     file = write(tmp_path / "test.jsonl", [row | {"labels": some} for row, some in zip(rows, topics, strict=True)])

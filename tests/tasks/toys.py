@@ -50,6 +50,7 @@ def save_model(folder, family="Bert", head="ForMaskedLM", labels=None, **fields)
         )
     fields |= {"id2label": dict(enumerate(labels))} if labels else {}
     fields |= {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
+    fields = {"type_vocab_size": 2} | fields if family == "Gte" else fields
     torch.manual_seed(0)
     model = tiny(family, head, **{"max_position_embeddings": LIMIT + 2 * ("Roberta" in family), **fields})
     model.save_pretrained(folder)
