@@ -157,6 +157,7 @@ class Encoder(nn.Module):
             tables.append(self.token_types)
             types = tokens.types if len(self.token_types) > 1 else None  # A tokenizer may mark a second text anyway.
             ids.append(torch.zeros_like(tokens.ids) if types is None else types)
+        dtype = torch.float32 if config.layer.fp32_residual else None
         if (scales := self.family.word_scales(config, tokens.ids, tokens.cu_seqlens)) is None:
             x = embedding_sum(tables, ids, dtype)
         else:
