@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
@@ -63,3 +64,9 @@ def has_global_hooks() -> bool:
 def is_compiled(module: nn.Module) -> bool:
     """In place, by its `compile` method."""
     return module._compiled_call_impl is not None
+
+
+def leave_graph_pool(device: int, pool: Any) -> None:
+    """Ends a capture's use of its memory pool. A RuntimeError says that torch has done so itself."""
+    torch._C._cuda_endAllocateToPool(device, pool)
+    torch._C._cuda_releasePool(device, pool)

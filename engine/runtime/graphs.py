@@ -11,6 +11,7 @@ from torch import Tensor
 
 from engine.native import extension
 from engine.runtime.inputs import is_data, mapped, moved, outline
+from engine.torch_private import leave_graph_pool
 
 _MOST_GRAPHS = 128
 _LARGEST_KEPT_POOL = 1 / 8  # of the device's memory
@@ -36,6 +37,7 @@ class Graphs:
         self._stream: Any = None
         self._pool: Any = None
         self._pool_bytes = 0
+        self._uncapturable: set[Hashable] = set()  # families
         self._has_warned = False
 
     def run(self, key: Hashable, work: Callable[..., Any], inputs: Sequence[Any], family: Hashable = None) -> Any:
@@ -57,6 +59,8 @@ class Graphs:
 
     def _run_unrecorded(self, key: Hashable, family: Hashable, work: Callable[..., Any], inputs: Any) -> Any:
         inputs = moved(inputs, self._device)
+        if family in self._uncapturable:
+            return work(*inputs)
         if len(self._recordings) >= _MOST_GRAPHS:
             self._warn_of_too_many()
             return work(*inputs)
@@ -85,10 +89,12 @@ class Graphs:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise RuntimeError(
-                "the function ran, but cannot be captured in a CUDA graph. It must not read a tensor's values on the "
-                f"host, as .item(), `if tensor` and indexing by a mask do; or else pass graph=False. ({error})"
-            ) from error
+            self._uncapturable.add(family)
+            warnings.warn(
+                "the function cannot be captured in a CUDA graph, so it runs without one. It must not read a tensor's "
+                f"values on the host, as .item(), `if tensor` and indexing by a mask do. ({error!s:.300})",
+                stacklevel=2,
+            )
         return result
 
     def _capture(self, work: Callable[..., Any], static: Any) -> _Recording:
@@ -103,13 +109,26 @@ class Graphs:
                 result = work(*static)
             except BaseException:
                 with suppress(RuntimeError):
-                    graph.capture_end()
+                    self._end_capture(graph)
                 raise
-            graph.capture_end()
+            self._end_capture(graph)
         self._pool_bytes += self._bytes("reserved_bytes.all.current") - before
         data: list[Any] = []
         outline(static, data)
         return _Recording(graph, data, result)
+
+    def _end_capture(self, graph: Any) -> None:
+        """Where that fails, torch's allocator and generator go on as if capturing, and no dropout would run again."""
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            with suppress(RuntimeError):
+                leave_graph_pool(torch.cuda.current_device(), self._pool)
+            harmless = torch.cuda.CUDAGraph()
+            harmless.capture_begin(capture_error_mode="relaxed")
+            torch.zeros(1, device=self._device)
+            harmless.capture_end()
+            raise
 
     @contextmanager
     def _on_own_stream(self) -> Iterator[None]:
