@@ -50,8 +50,11 @@ def has_other_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks) or has_other_hooks(module)
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether a call runs more than its class's forward: a hook, or a forward that was set on the instance."""
+    own = module.__dict__
+    hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+    return True if hooks else "forward" in own
 
 
 def has_global_hooks() -> bool:

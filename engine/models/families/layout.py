@@ -1,10 +1,9 @@
 """Where one of transformers' layers keeps its parts."""
 
-import dataclasses
-import functools
+from dataclasses import dataclass, field
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Layout:
     """Paths of modules, from the layer. None stands for a part that the layer lacks."""
 
@@ -29,21 +28,18 @@ class Layout:
     attention_rate: str = "attention_dropout"
     scales_queries: bool = False  # by itself, so that its `scaling` is 1
 
-    @functools.cached_property
-    def linears(self) -> dict[str, str]:
-        """The path of each, by its name as the target of an adapter."""
+    # These follow from the rest. The path of each linear module by its name as an adapter's target, and the inverse:
+    linears: dict[str, str] = field(default_factory=dict, init=False, compare=False)
+    targets: dict[str, str] = field(default_factory=dict, init=False, compare=False)
+    # For each parameter of `TransformerLayer`, in its order: the path and name of each of its pieces.
+    parameters: dict[str, tuple[tuple[str, str], ...]] = field(default_factory=dict, init=False, compare=False)
+
+    def __post_init__(self) -> None:
         first = ("qkv",) if len(self.qkv) == 1 else ("query", "key", "value")
         third = ("intermediate",) if len(self.intermediate) == 1 else ("gate", "up")
-        paths = (*self.qkv, self.attention_output, *self.intermediate, self.output)
-        return dict(zip((*first, "attention_output", *third, "output"), paths, strict=True))
-
-    @functools.cached_property
-    def targets(self) -> dict[str, str]:
-        return {path: target for target, path in self.linears.items()}
-
-    @functools.cached_property
-    def parameters(self) -> dict[str, tuple[tuple[str, str], ...]]:
-        """For each parameter of `TransformerLayer`, in its order: the path and name of each of its pieces."""
+        linears = (*self.qkv, self.attention_output, *self.intermediate, self.output)
+        self.linears.update(zip((*first, "attention_output", *third, "output"), linears, strict=True))
+        self.targets.update({path: target for target, path in self.linears.items()})
         modules = {
             "attn_qkv": self.qkv,
             "attn_o": (self.attention_output,),
@@ -52,8 +48,6 @@ class Layout:
             "output_": (self.output,),
             "norm_": (self.outer_norm,),
         }
-        return {
-            stem + name[0]: tuple((path, name) for path in paths)
-            for stem, paths in modules.items()
-            for name in ("weight", "bias")
-        }
+        for stem, paths in modules.items():
+            for name in ("weight", "bias"):
+                self.parameters[stem + name[0]] = tuple((path, name) for path in paths)

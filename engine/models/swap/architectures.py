@@ -47,8 +47,8 @@ def role_of(kind: type) -> str | None:
 @functools.cache
 def steps_of(layout: Layout) -> tuple[Step, ...]:
     """Each module inside a layer, after its parent."""
-    dropouts = (layout.attention_dropout, layout.attention_output_dropout)
-    dropouts += (layout.activation_dropout, layout.output_dropout)  # type: ignore[assignment]
+    outputs = (layout.attention_output_dropout, layout.output_dropout)
+    dropouts = (layout.attention_dropout, layout.activation_dropout, *outputs)
     kinds = dict.fromkeys(layout.linears.values(), "linear") | dict.fromkeys(filter(None, dropouts), "dropout")
     kinds |= dict.fromkeys((layout.attention_norm, layout.outer_norm), "norm")
     kinds |= {layout.activation: "activation"} if layout.activation else {}

@@ -98,9 +98,7 @@ class SwappedLayer(Swapped):
     def _run(self, x: Tensor, mask: Tensor | None, plan: Plan | None, kwargs: dict[str, Any]) -> Tensor:
         ahead = None if plan is None else plan.readings
         handle, parameters, adapters, training, key = self.read(kwargs, plan) if ahead is None else ahead[self]
-        arguments: dict[str, Any] = {"training": training, "key": key}
-        if adapters:
-            arguments["adapters"] = adapters
+        arguments: dict[str, Any] = {"training": training, "key": key, "adapters": adapters}
         config, dtype, packing = handle.config, x.dtype, None if plan is None else plan.packing
         if config.rotary_theta is not None:
             if plan is None or plan.rotation is None:
@@ -146,7 +144,7 @@ class SwappedLayer(Swapped):
     def explain(self, x: Tensor, attention_mask: Tensor | None = None, **arguments: Any) -> str:
         """As `TransformerLayer.explain`."""
         found = self.read(None)
-        return explain_layer(found.handle, found.parameters, x, attention_mask, **arguments)
+        return explain_layer(found.handle, found.parameters, x, attention_mask, adapters=found.adapters, **arguments)
 
     def set_options(self, **options: bool) -> None:
         """For the Engine."""

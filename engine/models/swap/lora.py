@@ -6,7 +6,7 @@ from torch import nn
 
 from engine.layer.adapters import Adapter
 from engine.models.swap.refusals import check_uncalled, class_name, refuse
-from engine.torch_private import own_modules, parameter_of
+from engine.torch_private import is_intercepted, own_modules, parameter_of
 
 
 def is_lora(kind: type) -> bool:
@@ -14,40 +14,39 @@ def is_lora(kind: type) -> bool:
 
 
 def base_of(wrapper: Any, path: str) -> nn.Module:
-    base = own_modules(wrapper)["base_layer"]
-    if type(base) is not nn.Linear:
-        refuse(f"{class_name(base)} under LoRA at {path}")
-    check_uncalled(base, path)
-    return base
+    return _plain(own_modules(wrapper)["base_layer"], path)
 
 
 def adapters_of(wrapper: Any, target: str, path: str) -> list[Adapter]:
-    if wrapper.disable_adapters:
-        if wrapper.merged_adapters:
+    if wrapper.merged_adapters:
+        if wrapper.disable_adapters:
             wrapper.unmerge()  # as its own forward does
         return []
-    if wrapper.merged_adapters:
+    if wrapper.disable_adapters:
         return []
     children, found = own_modules(wrapper), []
-    firsts, seconds, dropouts = (own_modules(children[name]) for name in ("lora_A", "lora_B", "lora_dropout"))
     for name in wrapper.active_adapters:
-        if name not in firsts:
+        if (first := own_modules(children["lora_A"]).get(name)) is None:
             continue
         if name in wrapper.lora_variant:
             variant = "DoRA (use_dora)" if wrapper.use_dora.get(name) else type(wrapper.lora_variant[name]).__name__
             refuse(f"the LoRA variant {variant} at {path}")
-        a, b, rate = _weight(firsts[name], path), _weight(seconds[name], path), _rate(dropouts[name], path)
+        second = _plain(own_modules(children["lora_B"])[name], path)
+        if parameter_of(second, "bias") is not None:
+            refuse(f"lora_bias at {path}")
+        a: Any = parameter_of(_plain(first, path), "weight")
+        b: Any = parameter_of(second, "weight")
+        rate = _rate(own_modules(children["lora_dropout"])[name], path)
         found.append(Adapter(target, a, b, wrapper.scaling[name], rate))
     return found
 
 
-def _weight(linear: Any, path: str) -> Any:
+def _plain(linear: nn.Module, path: str) -> nn.Module:
     if type(linear) is not nn.Linear:
-        refuse(f"{class_name(linear)} as a LoRA matrix at {path}")
-    check_uncalled(linear, path)
-    if parameter_of(linear, "bias") is not None:
-        refuse(f"lora_bias at {path}")
-    return parameter_of(linear, "weight")
+        refuse(f"{class_name(linear)} within LoRA at {path}")
+    if is_intercepted(linear):
+        check_uncalled(linear, path)
+    return linear
 
 
 def _rate(dropout: Any, path: str) -> float:

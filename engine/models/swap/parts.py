@@ -4,6 +4,7 @@ The fused layer calls none of the modules inside it. So each call reads them ane
 another dropout rate, an adapter), and refuses the rest (a hook).
 """
 
+from types import NoneType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -15,9 +16,9 @@ from engine.models.families.layout import Layout
 from engine.models.swap import lora
 from engine.models.swap.architectures import ACTIVATIONS, GATES, Step
 from engine.models.swap.refusals import check_uncalled, class_name, refuse
-from engine.torch_private import own_modules, parameter_of
+from engine.torch_private import is_intercepted, own_modules, parameter_of
 
-Parts = dict[str, Any]  # modules by path; for a linear module with adapters, the one under them
+Parts = dict[str | None, Any]  # modules by path; for a linear module with adapters, the one under them
 
 _USUAL = {"linear": nn.Linear, "norm": nn.LayerNorm, "dropout": nn.Dropout}
 
@@ -52,7 +53,8 @@ def parts_of(layer: nn.Module, layout: Layout, steps: tuple[Step, ...], home: st
         part = parts[path] = own_modules(parts[parent]).get(name)
         if part is None:
             refuse(f"a layer whose {path} is not a module")
-        check_uncalled(part, path)
+        if is_intercepted(part):
+            check_uncalled(part, path)
         kind = type(part)
         if kind is _USUAL.get(role) or (role == "container" and kind.__module__ == home):
             continue
@@ -89,10 +91,7 @@ def parameters_of(parts: Parts, layout: Layout) -> list[Any]:
             found.append(parameter_of(parts[pieces[0][0]], pieces[0][1]))
             continue
         tensors = tuple([parameter_of(parts[path], name) for path, name in pieces])
-        if any(tensor is None for tensor in tensors):
-            found.append(_with_zeros(tensors))
-        else:
-            found.append(tensors)
+        found.append(_with_zeros(tensors) if NoneType in map(type, tensors) else tensors)
     return found
 
 
@@ -141,15 +140,10 @@ def _norm_of(norm: Any) -> tuple[float, str, bool]:
 
 def rates_of(parts: Parts, family: Family, even_in_eval: bool = False) -> Rates:
     """Each dropout follows the mode of its own module, as in transformers, where Monte Carlo dropout relies on it."""
-
-    def rate(path: str | None) -> float:
-        module = parts[path] if path else None
-        return module.p if type(module) is nn.Dropout and (even_in_eval or module.training) else 0.0
-
     layout = family.layout
     attention = parts[layout.attention]
     if family.old_interface:
-        first = rate(layout.attention_dropout)
+        first = _rate(parts.get(layout.attention_dropout), even_in_eval)
     elif not (even_in_eval or attention.training):  # It reads only the rate of its dropout module.
         first = 0.0
     elif layout.attention_dropout:
@@ -157,5 +151,12 @@ def rates_of(parts: Parts, family: Family, even_in_eval: bool = False) -> Rates:
     else:
         first = getattr(attention, layout.attention_rate)
     return Rates(
-        first, rate(layout.attention_output_dropout), rate(layout.output_dropout), rate(layout.activation_dropout)
+        first,
+        _rate(parts.get(layout.attention_output_dropout), even_in_eval),
+        _rate(parts.get(layout.output_dropout), even_in_eval),
+        _rate(parts.get(layout.activation_dropout), even_in_eval),
     )
+
+
+def _rate(dropout: Any, even_in_eval: bool) -> float:
+    return dropout.p if type(dropout) is nn.Dropout and (even_in_eval or dropout.training) else 0.0

@@ -15,7 +15,7 @@ from engine.models.swap.plan import Plan, Reading, Rotation, can_wait
 from engine.models.swap.refusals import check_attentions
 from engine.models.swap.subclass import Swapped
 from engine.ops.dropout import draw_keys
-from engine.torch_private import has_global_hooks, has_hooks, is_compiled
+from engine.torch_private import has_global_hooks, is_compiled, is_intercepted
 
 RowsRead = tuple[Reads, Tensor | None]  # from a head's hook: what it reads in this call, and its labels
 
@@ -77,7 +77,7 @@ def chain(plan: Plan, layers: Sequence[Any], device: torch.device, arguments: di
     if not layers or arguments.get("output_hidden_states") not in (None, False) or has_global_hooks():
         return
     # Compiled layers share their code only if it does not tell them apart.
-    if not all_swapped(layers) or any(has_hooks(one) or "forward" in vars(one) or is_compiled(one) for one in layers):
+    if not all_swapped(layers) or any(is_intercepted(one) or is_compiled(one) for one in layers):
         return
     plan.last = layers[-1]
     if torch.compiler.is_compiling() or len(set(layers)) < len(layers):  # A layer that runs twice needs two keys.
