@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from engine.data.batches import Batches
 from engine.data.config import DataConfig
 from engine.data.corpus import prepare_corpus
 from engine.data.files import Layout, Text, find_source
@@ -53,12 +54,12 @@ def write_text(source: DataConfig, path: Path, megabytes: int) -> None:
 
 
 def time_tokenizer_alone(config: DataConfig) -> float:
-    """Its fastest call, on text that is already in memory; the ids are not even fetched."""
+    """CPU-seconds of its fastest call, on text that is already in memory; the ids are not even fetched."""
     backend, texts = load_tokenizer(str(config.tokenizer)).backend, list(documents(config))
-    start = time.perf_counter()
+    start = time.process_time()
     for first in range(0, len(texts), 1000):
         backend.encode_batch_fast(texts[first : first + 1000], add_special_tokens=False)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def time_preparing(config: DataConfig, output: Path) -> tuple[float, float, float, int]:
@@ -80,8 +81,7 @@ def enlarge_store(config: DataConfig, output: Path, tokens: int) -> None:
 
 def time_start_up(config: DataConfig, output: Path, step: int) -> tuple[float, int]:
     """Seconds from the config to the first batch, with the store out of the page cache, and the store's tokens."""
-    from engine.data.batches.steps import Batches  # Only here: torch would be most of the memory of tokenizing.
-
+    load_tokenizer(str(config.tokenizer))  # Importing transformers takes the same time for any store.
     for path in output.rglob("*.bin"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -92,15 +92,13 @@ def time_start_up(config: DataConfig, output: Path, step: int) -> tuple[float, i
 
 
 def report_batches(config: DataConfig, output: Path) -> None:
-    from engine.data.batches.steps import Batches
-
     corpus = prepare_corpus(config, output)
     for rows, length, words, pairs in ((32, 512, 0, 0), (128, 128, 0, 0), (128, 128, 1, 0), (128, 128, 1, 1)):
         recipe = config.model_copy(update={"seq_length": length, "whole_word_mask": bool(words)})
         batches = Batches(corpus.train, corpus.tokenizer, recipe, batch_size=rows, seed=0, next_sentence=bool(pairs))
-        start = time.perf_counter()
+        start = time.thread_time()
         real = sum(batches.batch(step).real_tokens for step in range(500))
-        speed, share = real / (time.perf_counter() - start), real / (500 * rows * length)
+        speed, share = real / (time.thread_time() - start), real / (500 * rows * length)
         name = f"{rows} x {length}{', whole words' * words}{', pairs' * pairs}"
         print(f"Batches of {name}: {speed / 1e6:.1f}M tokens a second, {share:.3%} real", flush=True)
 
@@ -110,11 +108,11 @@ def report_tokenizing(source: DataConfig, sizes: list[int], scratch: Path) -> No
         config = DataConfig(train=(str(scratch / "text.txt"),), tokenizer=source.tokenizer, documents="blank_lines")
         in_new_process(write_text, source, scratch / "text.txt", megabytes)
         seconds, busy, peak, tokens = in_new_process(time_preparing, config, scratch / "run")
-        cost = f"{seconds:.1f} s on {busy / seconds:.2f} busy cores, {peak:.0f} MiB"
+        cost = f"{seconds:.1f} s, {busy:.1f} CPU-seconds, {peak:.0f} MiB"
         print(f"Preparing {megabytes} MB, {tokens:,} tokens: {cost}", flush=True)
         if megabytes == sizes[0]:
             alone = in_new_process(time_tokenizer_alone, config)
-            print(f"The tokenizer alone: {alone:.1f} s; preparing has {alone / seconds:.0%} of its speed", flush=True)
+            print(f"The tokenizer alone: {alone:.1f} CPU-seconds", flush=True)
         shutil.rmtree(scratch / "run")
 
 
@@ -123,6 +121,8 @@ def report_start_up(source: DataConfig, store_tokens: int, scratch: Path) -> Non
     for large in (False, True):
         if large:
             in_new_process(enlarge_store, source, scratch / "run", store_tokens)
+            seconds, _ = in_new_process(time_start_up, source, scratch / "run", 0)
+            print(f"Start-up that checks the whole store: {seconds:.2f} s", flush=True)
         for step in (0, 100_000):
             seconds, tokens = in_new_process(time_start_up, source, scratch / "run", step)
             print(f"Start-up at step {step:,} on {tokens:,} tokens: {seconds:.2f} s", flush=True)

@@ -48,7 +48,7 @@ class Cache:
 
     def stores(self, name: str, tokenizer: Tokenizer, mend_cuts: bool) -> Stores:
         folder = self._folder / f"tokens-{name}"
-        with suppress(UnusableStore):
+        with suppress(UnusableStore, FileNotFoundError):  # Another process may be replacing it.
             return _open_stores(folder)
         with self._lock(folder):
             try:

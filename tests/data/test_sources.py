@@ -2,7 +2,6 @@
 
 import re
 
-import datasets
 import numpy as np
 import pytest
 import torch
@@ -20,6 +19,8 @@ SIZES = [("ba", 100), ("ko", 2)]  # The word of each source, and its documents.
 
 
 def splits():
+    import datasets
+
     return datasets.DatasetDict({name: datasets.Dataset.from_dict({"text": [f"for {name}"]}) for name in SPLITS})
 
 
@@ -42,6 +43,8 @@ def as_saved(folder):
 
 @pytest.mark.parametrize("form", [as_shards, as_folders, as_saved, lambda _: splits(), "by name"])
 def test_a_data_set_gives_its_train_split_and_validates_on_its_own(prepare, tmp_path, monkeypatch, form):
+    import datasets
+
     if form == "by name":
         load, local = datasets.load_dataset, {"someone/text": str(as_shards(tmp_path / "hub"))}
         monkeypatch.setattr(

@@ -1,22 +1,15 @@
 import csv
 import gzip
+import io
 import json
 import random
-import sys
 
-import datasets
-import pandas
-import pyarrow.feather
 import pytest
+from xopen import xopen
 
 from engine.data.files import File, Layout, Text, find_source, open_table
 from engine.errors import UserError
 from tests.data.samples import stored_texts
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 TEXTS = ["one café", 'two, "quoted"\nlines', "three"]
 WANTED = {"data.text_column": "text", "data.label_column": "label"}
@@ -27,6 +20,8 @@ def documents(path, **layout):
 
 
 def by_pandas(path, rows, sign, index):
+    import pandas
+
     pandas.DataFrame(rows).to_csv(path, sep=sign, index=index)
 
 
@@ -40,6 +35,8 @@ def by_csv(path, rows, sign, quote_all):
 
 
 def by_datasets(path, rows, sign, _):
+    import datasets
+
     datasets.Dataset.from_list(rows).to_csv(path, sep=sign)
 
 
@@ -100,6 +97,8 @@ def test_a_surplus_field_is_an_error_though_it_is_empty(tmp_path):
 
 
 def test_a_header_may_start_with_a_tab_and_a_lone_column_may_hold_one(tmp_path):
+    import pandas
+
     pandas.DataFrame({"text": TEXTS}).to_csv(tmp_path / "a.tsv", sep="\t")
     assert documents(tmp_path / "a.tsv") == TEXTS
     (tmp_path / "a.csv").write_text("text\na\tb\nc\n")
@@ -108,6 +107,8 @@ def test_a_header_may_start_with_a_tab_and_a_lone_column_may_hold_one(tmp_path):
 
 @pytest.fixture
 def data_set():
+    import datasets
+
     features = {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["no", "yes"])}
     return datasets.Dataset.from_dict({"text": TEXTS, "label": [0, 1, 0]}, features=datasets.Features(features))
 
@@ -116,13 +117,26 @@ def as_lines(data):
     return [json.dumps(row).encode() + b"\n" for row in data]
 
 
+def zstd_frame(content):
+    frame = io.BytesIO()
+    with xopen(frame, "wb", format="zst", threads=0) as file:
+        file.write(content)
+    return frame.getvalue()
+
+
+def write_feather(data, path):
+    import pyarrow.feather
+
+    pyarrow.feather.write_feather(data.data.table, path)
+
+
 SAVERS = {
-    "a.jsonl.zst": lambda data, path: path.write_bytes(b"".join(map(zstd.compress, as_lines(data)))),
+    "a.jsonl.zst": lambda data, path: path.write_bytes(b"".join(map(zstd_frame, as_lines(data)))),
     "named-wrongly.jsonl.zst": lambda data, path: path.write_bytes(gzip.compress(b"".join(as_lines(data)))),
     "a.json": lambda data, path: path.write_text(json.dumps(list(data), indent=2)),
     "a.parquet.gzip": lambda data, path: data.to_pandas().to_parquet(path, compression="gzip"),
     "a.parquet": lambda data, path: data.to_parquet(path),
-    "a.arrow": lambda data, path: pyarrow.feather.write_feather(data.data.table, path),
+    "a.arrow": write_feather,
     "saved": lambda data, path: data.save_to_disk(path, num_shards=2),
     "a.csv": lambda data, path: data.to_csv(path),
 }
@@ -142,12 +156,14 @@ def test_each_format_gives_its_documents_and_its_records(prepare, tmp_path, data
 
 
 def test_a_zstd_file_that_is_cut_short_is_named(tmp_path):
-    (tmp_path / "a.txt.zst").write_bytes(zstd.compress(b"one\n") + zstd.compress(b"two three four\n")[:-3])
+    (tmp_path / "a.txt.zst").write_bytes(zstd_frame(b"one\n") + zstd_frame(b"two three four\n")[:-3])
     with pytest.raises(UserError, match=r"a\.txt\.zst is damaged or cut short"):
         documents(tmp_path / "a.txt.zst")
 
 
 def test_tables_in_memory_are_read_in_their_order_and_known_by_their_content(prepare, data_set):
+    import pandas
+
     frame = pandas.DataFrame({"text": [*TEXTS, None], 7: [1, "mixed", 2.5, None]})
     assert stored_texts(prepare(frame)) == TEXTS
     before = prepare(data_set.select([2, 0]))
