@@ -20,7 +20,7 @@ import engine
 from benchmarks.timing import Step, compare, default_device, hardware, print_header, print_row
 
 BATCH, SHORTEST, LONGEST = 32, 16, 128
-STEP_BATCHES, LONG = 12, 2048
+STEP_BATCHES, LONG = 4, 2048
 ROWS = ["step", "modernbert", "lora", "modernbert-lora", "long", "trainer"]
 WARM_UP_STEPS = 20  # transformers' attention makes a plan for each new length
 

@@ -32,7 +32,7 @@ class Esm(Roberta):
         **Roberta.names,
         "embedding_norm": "embeddings.layer_norm",
         "norm": "encoder.emb_layer_norm_after",
-        "frequencies": "rotary_emb.inv_freq",
+        "frequencies": "rotary_embeddings.inv_freq",  # which later versions of transformers rename as they load
     }
     beside = ("pooler", "contact_head")
     decoder_has_bias = False
