@@ -30,6 +30,16 @@ def test_texts_and_pairs_are_framed_and_cut_as_by_transformers(model_of, family,
         assert framer.cut == sum(len(ids) > limit for ids in whole) > 0
 
 
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_huge_text_is_tokenized_only_as_far_as_it_is_kept(bert, side):
+    tokenizer = load_tokenizer(bert)
+    tokenizer.transformers.truncation_side = side
+    framer, text = Framer(tokenizer, 8), "ba" + " " * 900 + " ".join(WORDS * 500)
+    tokens = framer.encode_start([text])
+    assert len(tokens.values) < 2000
+    assert framer.frame(tokens)["ids"][0].tolist() == tokenizer.transformers.encode(text, truncation=True, max_length=8)
+
+
 def test_sizes_are_few_and_waste_little():
     assert all(0 <= round_up(tokens) - tokens < max(128, tokens / 8) for tokens in range(1, 70_000, 7))
     assert len({round_up(tokens) for tokens in range(4097, 16385)}) == 16

@@ -29,6 +29,8 @@ def read_cells(bert, tmp_path):
     ("suffix", "cells", "expected"),
     [
         (".csv", ["1", "1.0", " 1", "10", "2.0", "-1"], ["1", "1", "1", "10", "2", "-1"]),
+        (".csv", ["0E+00", "1.00E+00", "\uff11", "007"], ["0", "1", "1", "007"]),
+        (".csv", ["0", "1", "NA"] * 2, ["0", "1", "NA"] * 2),
         (".jsonl", [1, 1.0, " 1", 0], ["1", "1", "1", "0"]),
         (".csv", ["spam", "Spam", "spam ", "ham\u00a0", "e\u0301", "\u00e9"], ["spam"] * 3 + ["ham", "é", "é"]),
         (".csv", ["NA", "None", "null", "nan", "[removed]"], ["NA", "None", "null", "nan", "[removed]"]),
@@ -62,12 +64,23 @@ def test_integers_keep_their_order_and_another_spelling_is_told(read_cells):
         (".csv", ["0.5"] * 20 + ["n/a"], "line 22: the label 'n/a' is no number"),
         (".csv", ["0", "1"] * 10 + ["1.5"], "line 22: the label '1.5' is no whole number"),
         (".csv", ["1", "0,5", "2,25"], "line 3: '0,5' may be a number or several labels"),
+        (".csv", ["0", "1", "1", "#DIV/0!"], "line 5: the label '#DIV/0!' is no number"),
+        (".csv", ["0.5", "2", "3", "(1.5)", "(1.5)"], "line 5: the label '.1.5.' is no number"),
         (".csv", ["a", "A"], "has only the label"),
     ],
 )
 def test_a_label_that_cannot_be_read_is_named_with_its_line(read_cells, suffix, cells, message):
     with pytest.raises(UserError, match=f"data{suffix}.*{message}"):
         read_cells(cells, suffix)
+
+
+def test_a_row_of_totals_is_no_silent_class(bert, tmp_path):
+    problem = problem_of("classify", bert)
+    read(problem, tmp_path / "a.csv", "text,label\nba,0\nbe,0\nbi,2\nbo,2\n,4\n")
+    assert [line.partition("a.csv, ")[2] for line in problem.said] == [
+        "line 6: the text is empty (1 such in all)",
+        "line 6: no other row has the label '4'",
+    ]
 
 
 def test_the_kind_and_the_names_can_be_given(read_cells):
@@ -124,6 +137,7 @@ def test_a_data_set_keeps_its_own_class_names_in_their_order(bert, tmp_path):
             r"a\.jsonl, line 1: data\.text_column must name a column of text",
         ),
         ("a.csv", "text,label\n", r"a\.csv holds no examples"),
+        ("a.csv", "text,label\n,a\n,b\n", r"a\.csv, line 2: the text is empty, as in every row"),
         ("a.txt", "ba x\n", r"a\.txt is plain text"),
     ],
 )

@@ -167,3 +167,14 @@ def test_a_gpu_learns_in_bf16_and_scores_as_the_cpu(new_run, model_of, capsys, f
     )
     assert 0.75 < on_gpu == pytest.approx(on_cpu, abs=0.05)
     assert len(predict(run.output, file, "engine.device=cuda")) == len(ROWS[task])
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_adapters_learn_and_the_model_has_them_merged(new_run, capsys, task):
+    run = new_run(task, ROWS[task], **{"model.lora": "{rank: 4}", "train.epochs": 3, "train.keep_best": False})
+    run.finish(**{"data.valid": shutil.copy(run.settings["data.train"], run.output.with_suffix(".jsonl"))})
+    assert run.values("valid_loss")[-1] < run.values("valid_loss")[0]
+    assert evaluate(capsys, run.output, run.settings["data.train"])["loss"] == pytest.approx(
+        run.values("valid_loss")[-1], rel=1e-4
+    )
+    assert (run.output / "adapter/adapter_config.json").is_file()

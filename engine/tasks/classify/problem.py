@@ -62,6 +62,7 @@ class Classify(Problem[Config]):
 
     def _labelled_rows(self, parts: Sequence[Part], cells: Tally) -> Iterator[Row]:
         label = Column(self.config.data, "label_column", "label", "labels")
+        empty = Tally()
         for part in parts:
             found, wanted = open_columns(part, self.config.data, *self._texts, label)
             table = require_table(found, part)
@@ -70,7 +71,12 @@ class Classify(Problem[Config]):
             for record in table.records(wanted, strict=True):
                 texts = [as_text(value, record, key) for value, key in zip(record.values[:-1], wanted, strict=False)]
                 place = record.place
+                empty.code("some" if any(map(str.strip, texts)) else "", place)
                 yield *texts, cells.code(targets.spell_cell(record.values[-1], class_names, place), place)
+        if empty.keys() == {""}:
+            raise UserError(f"{empty[''].place}: the text is empty, as in every row; check data.text_column")
+        if "" in empty:
+            self.report(f"{empty[''].place}: the text is empty ({empty[''].count:,} such in all)")
 
     def _read_cells(self, cells: Tally, parts: Sequence[Part]) -> Ragged:
         task, labeller = self.config.task, self._labeller
@@ -159,7 +165,9 @@ class Classify(Problem[Config]):
         return cells_to_predict(part, self.config.data, *self._texts)
 
     def prepare(self, rows: Sequence[Row]) -> Examples:
-        return self.framer.frame(*(self.framer.encode([row[text] for row in rows]) for text in range(len(self._texts))))
+        return self.framer.frame(
+            *(self.framer.encode_start([row[text] for row in rows]) for text in range(len(self._texts)))
+        )
 
     def answers(self, rows: Sequence[Row], examples: Examples, outputs: Tensor) -> Iterable[Mapping[str, Any]]:
         if self.kind == "number":

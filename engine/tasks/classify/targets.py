@@ -44,16 +44,22 @@ def find_kind(cells: Tally, task: ClassifyConfig, report: Report) -> Kind:
         if joined := _joined_labels(filled, separator, task.labels or ()):
             report(f"{cells[joined].place}: {joined!r:.60} is read as several labels; task.kind=single keeps it whole")
             return "multi"
-    if task.labels or not numbers:
+    if task.labels or 2 * sum(map(filled.__getitem__, numbers)) <= sum(filled.values()):
         return "single"
     fractions = [cell for cell, number in numbers.items() if number != int(number)]
-    for strays, sort in ((others, "is no number"), (fractions, "is no whole number")):
-        if 0 < sum(map(filled.__getitem__, strays)) < _STRAY * sum(filled.values()):
-            raise UserError(
-                f"{cells[strays[0]].place}: the label {strays[0]!r:.60} {sort}, as nearly all others are; mend or "
-                "remove the row, or set task.kind to single (for classes) or number"
-            )
-    return "number" if fractions and not others else "single"
+    few = _STRAY * sum(filled.values())
+    strays = {cell: "is no number" for cell in others if fractions or filled[cell] < max(few, 2)}
+    if sum(map(filled.__getitem__, fractions)) < few:
+        strays |= dict.fromkeys(fractions, "is no whole number")
+    if strays:
+        cell, fault = next(iter(strays.items()))
+        raise UserError(
+            f"{cells[cell].place}: the label {cell!r:.60} {fault}, as most others are; mend or remove the row, or set "
+            "task.kind to single (for classes) or number"
+        )
+    for cell in others:
+        report(f"{cells[cell].place}: the label {cell!r:.60} is read as a class, beside those that are numbers")
+    return "number" if fractions else "single"
 
 
 def _is_list(cell: str) -> bool:

@@ -101,7 +101,7 @@ class Embed(Problem[Config]):
         roles = np.minimum(runs(0, counts), 1)
         sequences = self._sequences(texts, list(self._prompts.values()), roles)
         # Texts are the same if the model cannot tell them apart, prompts aside.
-        bare = sequences["ids"] if len(set(self._prompts.values())) == 1 else self.framer.encode(texts)
+        bare = sequences["ids"] if len(set(self._prompts.values())) == 1 else self.framer.encode_start(texts)
         identities = [numbers.setdefault(bare[row].tobytes(), len(numbers)) for row in range(len(bare))]
         sequences["texts"] = Ragged.cut(np.array(identities, np.int64))
         return Examples({name: column.grouped(counts) for name, column in sequences.items()})
@@ -110,7 +110,7 @@ class Embed(Problem[Config]):
         texts = [prompts[which] + text for which, text in zip(prompt_of.tolist(), texts, strict=True)]
         if self._recipe.encoder.get("do_lower_case"):
             texts, prompts = [text.lower() for text in texts], [prompt.lower() for prompt in prompts]
-        sequences = self.framer.frame(self.framer.encode(texts))
+        sequences = self.framer.frame(self.framer.encode_start(texts))
         if not self._recipe.pools_prompt:
             skipped = (self.framer.lead + self.framer.encode(prompts).lengths) * np.array(list(map(bool, prompts)))
             sequences["skipped"] = Ragged.cut(np.minimum(skipped[prompt_of], sequences["lengths"].values - 1))

@@ -9,12 +9,15 @@ from engine.data.tokenizers import Tokenizer
 from engine.errors import UserError
 from engine.tasks.finetuning.examples import Examples, Ragged, offsets_of, runs
 
+_CHARACTERS_A_TOKEN = 32
+
 
 class Framer:
     """`cut` counts the sequences that lost tokens."""
 
     def __init__(self, tokenizer: Tokenizer, limit: int) -> None:
         self.tokenizer, self.limit, self.cut = tokenizer, limit, 0
+        self._cuts_start = tokenizer.transformers.truncation_side == "left"
         self._frames = {texts: _find_frame(tokenizer, texts) for texts in (1, 2)}
 
     @property
@@ -33,6 +36,16 @@ class Framer:
         ids, ends = self.tokenizer.encode(list(texts))
         return Ragged.cut(ids.astype(np.int32), np.diff(ends, prepend=0))
 
+    def encode_start(self, texts: Sequence[str]) -> Ragged:
+        """Of a long text only as much as `frame` can keep, and a margin: tokens take many times a text's memory."""
+        size = _CHARACTERS_A_TOKEN * self.limit
+        return self.encode([text if len(text) <= size else self._enough_of(text, size) for text in texts])
+
+    def _enough_of(self, text: str, size: int) -> str:
+        part = text[-size:] if self._cuts_start else text[:size]
+        enough = size >= len(text) or len(self.tokenizer.ids(part)) > 2 * self.limit
+        return part if enough else self._enough_of(text, 4 * size)
+
     def frame(self, *texts: Ragged) -> Examples:
         """One example of one sequence for each row of one text, or of two."""
         whole = [text.lengths for text in texts]
@@ -42,12 +55,11 @@ class Framer:
         lengths = sum(kept) + np.int64(len(frame) - len(texts))
         offsets = offsets_of(lengths)
         ids, types = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.int8)
-        cuts_start = self.tokenizer.transformers.truncation_side == "left"
         at, upcoming = offsets[:-1], zip(texts, kept, strict=True)
         for token, token_type in frame:
             if token is None:
                 text, length = next(upcoming)
-                starts, places = text.offsets[1:] - length if cuts_start else text.offsets[:-1], runs(at, length)
+                starts, places = text.offsets[1:] - length if self._cuts_start else text.offsets[:-1], runs(at, length)
                 ids[places], types[places], at = text.values[runs(starts, length)], token_type, at + length
             else:
                 ids[at], types[at], at = token, token_type, at + 1

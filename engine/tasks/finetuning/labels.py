@@ -14,6 +14,7 @@ from engine.errors import UserError
 from engine.training.task import Report
 
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
+_LONE_SHOWN = 5
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
 
 
@@ -27,7 +28,7 @@ def spell(value: Any) -> str:
 
 
 def as_number(name: str) -> Decimal | None:
-    name = name.replace("\N{MINUS SIGN}", "-")
+    name = unicodedata.normalize("NFKC", name).replace("\N{MINUS SIGN}", "-")
     return Decimal(name) if _NUMBER.fullmatch(name) else None
 
 
@@ -35,6 +36,12 @@ def meaning(name: str) -> Hashable:
     """Equal for 1, 1.0 and 01, and for Spam and spam."""
     number = as_number(name)
     return name.casefold() if number is None else number
+
+
+def _plain(name: str) -> str:
+    """1 for the 1.0 or 1E+00 that a program has made of it. 007 stays."""
+    number = as_number(name)
+    return str(int(number)) if number is not None and number == int(number) and re.search(r"\.|[eE]\+", name) else name
 
 
 @dataclass
@@ -60,7 +67,12 @@ class Tally(dict[str, Sighting]):
         for usual, *others in groups.values():
             for other in others:
                 report(f"{self[other].place}: the label {other!r} is read as {usual!r}")
-        names = [re.sub(r"^([+-]?[0-9]+)\.0*$", r"\1", spellings[0]) for spellings in groups.values()]
+        lone = [name for name, *others in groups.values() if not others and self[name].count == 1]
+        for name in lone[:_LONE_SHOWN]:
+            report(f"{self[name].place}: no other row has the label {name!r:.60}")
+        if len(lone) > _LONE_SHOWN:
+            report(f"{len(lone) - _LONE_SHOWN:,} more labels have one row each")
+        names = [_plain(spellings[0]) for spellings in groups.values()]
         return sorted(names, key=lambda name: (as_number(name) is None, meaning(name)))
 
 
