@@ -54,7 +54,7 @@ class TransformerConfig:
     def __post_init__(self) -> None:
         values = vars(self)
         values["dtype"] = next((name for name, dtype in DTYPES.items() if dtype is values["dtype"]), self.dtype)
-        for field in dataclasses.fields(self):
+        for field in dataclasses.fields(TransformerConfig):  # a subclass checks its own
             if values[field.name] is not None or field.default is not None:
                 values[field.name] = _RULES[field.name].checked(field.name, values[field.name])
         values["intermediate_size"] = self.intermediate_size or 4 * self.hidden_size

@@ -85,9 +85,19 @@ class TransformerLayer(nn.Module):
             adapters=adapters,
         )
 
-    def explain(self, x: Tensor, attention_mask: Tensor | None = None, causal: bool = False, **arguments: Any) -> str:
+    def explain(
+        self,
+        x: Tensor,
+        attention_mask: Tensor | None = None,
+        causal: bool = False,
+        *,
+        cu_seqlens: Tensor | None = None,
+        max_seqlen: int | None = None,
+        **others: Any,
+    ) -> str:
         """Which kernels a call with these arguments takes, and why."""
-        return explain_layer(self._handle, self._weights(), x, attention_mask, causal=causal, **arguments)
+        batch = {"causal": causal, "cu_seqlens": cu_seqlens, "max_seqlen": max_seqlen}
+        return explain_layer(self._handle, self._weights(), x, attention_mask, **batch, **others)
 
     def parameter_blocks(self) -> list[tuple[Tensor | None, int]]:
         """For the Engine: each parameter, with the number of matrices that are stacked in its rows."""

@@ -27,12 +27,15 @@ def parameter_layout(config: TransformerConfig) -> tuple[Parameter, ...]:
 
 def flattened(weights: Weights) -> tuple[list[Tensor], list[int]]:
     """The tensors, and how many of them make up each parameter."""
-    if len(weights) == 16:
-        weights = [tuple(weights[:3]), tuple(weights[3:6]), *weights[6:]]  # type: ignore[list-item]
     tensors: list[Tensor] = []
     parts = []
     for weight in weights:
-        given = () if weight is None else weight if type(weight) is tuple else (weight,)
-        tensors += given
-        parts.append(len(given))
+        if weight is None:
+            parts.append(0)
+        elif isinstance(weight, tuple):
+            tensors += weight
+            parts.append(len(weight))
+        else:
+            tensors.append(weight)
+            parts.append(1)
     return tensors, parts

@@ -1,11 +1,19 @@
 import pytest
 import torch
 
+from tests.layer.reference import MODERN
+
 
 @pytest.fixture(params=["fp32", "bf16"])
 def dtype(request):
     """On a GPU the two take different kernels."""
     return request.param
+
+
+@pytest.fixture(params=["fp32", "bf16", "modern"])
+def fields(request):
+    """BERT's layer in both types, and one with every field that BERT lacks."""
+    return {**MODERN, "dtype": "bf16", "window": 65} if request.param == "modern" else {"dtype": request.param}
 
 
 @pytest.fixture

@@ -9,12 +9,15 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
+import engine
 from tests.layer.reference import (
+    MODERN,
     assert_identical,
     assert_matches_reference,
     assert_same_to_rounding,
     gradients_of,
     make_layer,
+    offsets,
     random_input,
     results_of,
 )
@@ -23,8 +26,8 @@ pytestmark = pytest.mark.usefixtures("repeatable")
 
 
 @pytest.fixture
-def layer(backend, dtype):
-    return make_layer(backend, dtype=dtype, dropout=0.1)
+def layer(backend, fields):
+    return make_layer(backend, **fields, dropout=0.1)
 
 
 def test_two_forwards_of_different_lengths_then_both_backwards(layer):
@@ -42,7 +45,11 @@ def test_one_layer_applied_twelve_times(layer):
     output, d_x, *d_weights = results_of(layer, x, run=torch.nn.Sequential(*[layer] * 12))
     expected = results_of(copies, x)
     assert_identical([output, d_x], expected[:2])
-    assert_same_to_rounding(d_weights, [sum(d.double() for d in expected[2 + i :: 12]) for i in range(12)], x.dtype)
+    assert_same_to_rounding(
+        d_weights,
+        [sum(d.double() for d in expected[2 + i :: len(d_weights)]) for i in range(len(d_weights))],
+        layer.inter_w.dtype,
+    )
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -93,13 +100,13 @@ def test_the_output_is_the_same_without_grad(layer, mode, training):
         torch.manual_seed(1)
         output = layer(x, keep.clone())
     assert not output.requires_grad
-    assert_same_to_rounding([output], results_of(layer, x, keep)[:1], x.dtype)
+    assert_same_to_rounding([output], results_of(layer, x, keep)[:1], layer.inter_w.dtype)
 
 
-@pytest.mark.parametrize("pre_layer_norm", [False, True])
+@pytest.mark.parametrize("kind", [{}, {"pre_layer_norm": True}, MODERN, {**MODERN, "input_norm": False}], ids=range(4))
 @pytest.mark.parametrize("flags", [False, True])
-def test_any_one_gradient_alone_and_any_one_left_out(backend, dtype, pre_layer_norm, flags):
-    options = {"gelu_checkpoint": flags, "normalize_invertible": flags, "pre_layer_norm": pre_layer_norm}
+def test_any_one_gradient_alone_and_any_one_left_out(backend, dtype, kind, flags):
+    options = {"gelu_checkpoint": flags, "normalize_invertible": flags, **kind}
     layer = make_layer(backend, dtype=dtype, dropout=0.1, **options)
     x = random_input(layer, 2, 9)
     tensors, expected = [x, *layer.parameters()], results_of(layer, x)[1:]
@@ -108,7 +115,7 @@ def test_any_one_gradient_alone_and_any_one_left_out(backend, dtype, pre_layer_n
             for tensor in tensors:
                 tensor.requires_grad_((tensor is chosen) == alone)
             wanted = [gradient for gradient, tensor in zip(expected, tensors, strict=True) if tensor.requires_grad]
-            assert_same_to_rounding(results_of(layer, x)[1:], wanted, x.dtype)
+            assert_same_to_rounding(results_of(layer, x)[1:], wanted, layer.inter_w.dtype)
 
 
 def test_gradients_that_nobody_wants_are_not_computed(monkeypatch):
@@ -198,9 +205,31 @@ def test_autocast_with_fp32_parameters(backend, low, half_input):
     assert_same_to_rounding(ours, results_of(layer.to(low), x), low)
 
 
+def test_a_forward_without_grad_and_its_repetition_with_grad_draw_the_same_masks(layer):
+    """As gradient caching needs."""
+    x = random_input(layer, 2, 21)
+    with torch.random.fork_rng([x.device] if x.is_cuda else []), torch.no_grad():
+        first = layer(x)
+    assert_same_to_rounding([layer(x)], [first], layer.inter_w.dtype)
+
+
+@pytest.mark.parametrize("source", ["offsets", "pack"])
+def test_cu_seqlens_edited_in_place_under_inference_mode(layer, source):
+    x = random_input(layer.eval(), 2, 150)
+    expected = layer(x.flatten(0, 1), cu_seqlens=offsets([10, 290], x.device))
+    with torch.inference_mode():
+        rows, packing = engine.pack(x, torch.ones(2, 150))
+        cu_seqlens = packing.cu_seqlens if source == "pack" else offsets([150, 150], x.device)
+        layer(rows, cu_seqlens=cu_seqlens)
+        cu_seqlens[1] = 10
+        assert_same_to_rounding([layer(rows, cu_seqlens=cu_seqlens)], [expected], layer.inter_w.dtype)
+        with pytest.raises(ValueError, match="at least the longest sequence, 290; got 150"):
+            layer(rows, cu_seqlens=cu_seqlens, max_seqlen=150)
+
+
 def test_two_threads_share_a_layer(layer):
     inputs = [random_input(layer.eval(), 2, length) for length in (40, 9, 70, 21)] * 5
     expected = [results_of(layer, x) for x in inputs]
     with ThreadPoolExecutor(2) as pool:
         for results, alone in zip(pool.map(lambda x: results_of(layer, x), inputs), expected, strict=True):
-            assert_same_to_rounding(results, alone, inputs[0].dtype)
+            assert_same_to_rounding(results, alone, layer.inter_w.dtype)

@@ -25,6 +25,11 @@ def test_it_is_keyword_only_and_immutable():
         engine.TransformerConfig(**SIZES).heads = 4
 
 
+def test_a_subclass_may_add_fields():
+    named = dataclasses.make_dataclass("Named", [("name", str, "")], bases=(engine.TransformerConfig,), frozen=True)
+    assert engine.create_layer(named(**SIZES, name="first")).config.name == "first"
+
+
 def test_values_of_numpy_torch_and_our_enum_are_taken_as_meant():
     given = {"hidden_size": np.int64(16), "dtype": torch.bfloat16, "activation": engine.Activation.ReLU}
     layer = engine.create_layer({**SIZES, **given})

@@ -44,6 +44,18 @@ def test_each_width_of_the_norm_kernels(device, hidden_size, input_norm, biases)
     assert_matches_reference(layer, random_input(layer, *((1, 9) if device.type == "cpu" else (20, 250))))
 
 
+@pytest.mark.parametrize(("hidden", "heads"), [(32, 4), (52, 2), (160, 2), (800, 1), (100, 5)])
+def test_any_head_size(backend, hidden, heads):
+    layer = make_layer(backend, hidden, heads, intermediate_size=75, dtype="bf16", norm="rms", **MODERN)
+    assert_matches_reference(layer, random_input(layer, 2, 16))
+
+
+def test_fp16_activations_near_300_do_not_overflow_rms_norm(backend):
+    layer = make_layer(backend, dtype="fp16", norm="rms")
+    layer.attn_ob.detach().copy_(300 * torch.randn(128).sign())
+    assert_matches_reference(layer, random_input(layer, 2, 20))
+
+
 def test_a_bias_may_be_taken_away_and_a_norm_may_not():
     layer = make_layer()
     layer.attn_ob = None
@@ -115,11 +127,3 @@ def test_dropout_where_modernbert_has_it(backend, dtype, activation):
     rates = {"attention_output_dropout": 0.3, "activation_dropout": 0.2}
     layer = make_layer(backend, dtype=dtype, rates=rates, **{**MODERN, "activation": activation})
     assert_matches_reference(layer, random_input(layer, 2, 21))
-
-
-@pytest.mark.parametrize("shape", [(0, 5), (2, 0)])
-def test_an_empty_batch_gives_zero_gradients(device, shape):
-    layer = make_layer(device, dtype="bf16", **MODERN)
-    output, _, *gradients = results_of(layer, random_input(layer, *shape))
-    assert output.shape == (*shape, 128)
-    assert not any(gradient.any() for gradient in gradients)

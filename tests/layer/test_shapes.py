@@ -16,8 +16,8 @@ from tests.layer.reference import (
 
 
 @pytest.mark.parametrize("length", [1, 21, 197, 513, 2049])
-def test_any_length(backend, dtype, length):
-    layer = make_layer(backend, 64, 1, dtype=dtype, hidden_dropout_ratio=0.1)
+def test_any_length(backend, fields, length):
+    layer = make_layer(backend, 64, 1, **fields, hidden_dropout_ratio=0.1)
     assert_matches_reference(layer, random_input(layer, 1 if length > 500 else max(3, 64 // length), length))
 
 
@@ -33,15 +33,15 @@ def test_any_width(backend, dtype, hidden, heads, intermediate, pre_layer_norm):
     assert_matches_reference(layer, random_input(layer, 2, 16))
 
 
-def test_batch_size_and_max_seq_length_are_no_limit(device, dtype):
-    layer = make_layer(device, dtype=dtype, batch_size=2, max_seq_length=8)
+def test_batch_size_and_max_seq_length_are_no_limit(device, fields):
+    layer = make_layer(device, **fields, batch_size=2, max_seq_length=8)
     for shape in ((2, 8), (7, 30), (1, 5)):
         assert_matches_reference(layer, random_input(layer, *shape))
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (3, 0), (0,)])
-def test_no_tokens_give_gradients_of_zero(backend, dtype, shape):
-    layer = make_layer(backend, dtype=dtype, dropout=0.1)
+def test_no_tokens_give_gradients_of_zero(backend, fields, shape):
+    layer = make_layer(backend, **fields, dropout=0.1)
     x = random_input(layer, *shape)
     arguments = {"cu_seqlens": offsets([0, 0], backend)} if len(shape) == 1 else {"attention_mask": x[..., 0].bool()}
     output, d_x, *d_weights = results_of(layer, x, **arguments)
@@ -56,8 +56,8 @@ def keep_mask(device, length=70):
 
 
 @pytest.mark.parametrize("mask_type", [torch.bool, torch.uint8, torch.int64, torch.float16, torch.float64])
-def test_a_key_mask_of_any_type_and_pattern(backend, dtype, mask_type):
-    layer = make_layer(backend, dtype=dtype)
+def test_a_key_mask_of_any_type_and_pattern(backend, fields, mask_type):
+    layer = make_layer(backend, **fields)
     assert_matches_reference(layer, random_input(layer, 4, 70), (3 * keep_mask(backend)).to(mask_type))
 
 
@@ -106,8 +106,8 @@ def test_an_expanded_bias_gets_its_gradient(device):
 
 
 @pytest.mark.parametrize("value", ["bool", "-10000", "minimum", "-inf"])
-def test_a_row_with_every_key_masked_is_finite_and_leaves_the_others_alone(backend, dtype, value):
-    layer = make_layer(backend, dtype=dtype)
+def test_a_row_with_every_key_masked_is_finite_and_leaves_the_others_alone(backend, fields, value):
+    layer = make_layer(backend, **fields)
     x, keep = random_input(layer, 4, 70), keep_mask(backend)[:, None, None]
 
     def results():
@@ -120,16 +120,18 @@ def test_a_row_with_every_key_masked_is_finite_and_leaves_the_others_alone(backe
     keep[0] = False
     after = results()
     assert all(tensor.isfinite().all() for tensor in after)
-    assert_same_to_rounding([tensor[1:] for tensor in after[:2]], [tensor[1:] for tensor in before[:2]], x.dtype)
+    assert_same_to_rounding(
+        [tensor[1:] for tensor in after[:2]], [tensor[1:] for tensor in before[:2]], layer.inter_w.dtype
+    )
 
 
-def test_causal_rows_that_see_only_padding_attend_to_nothing(backend, dtype):
-    layer = make_layer(backend, dtype=dtype)
+def test_causal_rows_that_see_only_padding_attend_to_nothing(backend, fields):
+    layer = make_layer(backend, **fields)
     assert_matches_reference(layer, random_input(layer, 4, 70), keep_mask(backend), causal=True)
 
 
-def test_empty_sequences_in_a_packed_batch(backend, dtype):
-    layer = make_layer(backend, dtype=dtype)
+def test_empty_sequences_in_a_packed_batch(backend, fields):
+    layer = make_layer(backend, **fields)
     assert_matches_reference(layer, random_input(layer, 40), cu_seqlens=offsets([0, 23, 0, 0, 17, 0], backend))
 
 
@@ -157,8 +159,8 @@ STRIDED = {
 
 
 @pytest.mark.parametrize("strided", STRIDED.values(), ids=STRIDED)
-def test_strides_of_input_gradient_and_weights_change_nothing(backend, dtype, repeatable, strided):
-    layer = make_layer(backend, dtype=dtype)
+def test_strides_of_input_gradient_and_weights_change_nothing(backend, fields, repeatable, strided):
+    layer = make_layer(backend, **fields)
     x, d_output = (random_input(layer, 3, 21) for _ in range(2))
     odd = [strided(tensor.detach()) for tensor in (d_output, x, *layer.parameters())]
 
@@ -181,7 +183,7 @@ def test_a_packed_batch_gives_the_rows_of_the_masked_one(backend, dtype):
         return engine.unpack(layer(packed, cu_seqlens=packing.cu_seqlens, max_seqlen=packing.max_seqlen), packing)
 
     masked = results_of(layer, x, run=lambda x: layer(x, keep) * keep[..., None])
-    assert_same_to_rounding(results_of(layer, x, run=through_packing), masked, x.dtype)
+    assert_same_to_rounding(results_of(layer, x, run=through_packing), masked, layer.inter_w.dtype)
 
 
 @pytest.mark.gpu
