@@ -5,6 +5,7 @@
 #include "kernels/dropout_key.h"
 
 #ifdef WITH_CUDA
+#include <ATen/Context.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #endif
 
@@ -17,7 +18,7 @@ std::vector<Tensor> draw_keys(at::Device device, [[maybe_unused]] int64_t lowest
   const c10::DeviceGuard on_device(device);
   const Tensor all = Context{device}.take({count}, at::kLong);
 #ifdef WITH_CUDA
-  at::Generator generator = at::cuda::detail::getDefaultCUDAGenerator(device.index());
+  at::Generator generator = at::globalContext().defaultGenerator(device);
   const std::lock_guard lock(generator.mutex());
   const at::PhiloxCudaState state = generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(4 * count);
   int64_t* into = pointer<int64_t>(all);

@@ -83,6 +83,7 @@ def _translate(config: DeepSpeedTransformerConfig) -> TransformerConfig:
     def given(name: str, otherwise: Any) -> Any:
         return otherwise if getattr(config, name) == _UNSET else getattr(config, name)
 
+    options: dict[str, Any] = {name: _flag(config, name) for name in OPTIONS}
     return TransformerConfig(
         hidden_size=config.hidden_size,
         heads=config.heads,
@@ -94,7 +95,7 @@ def _translate(config: DeepSpeedTransformerConfig) -> TransformerConfig:
         activation="gelu_tanh",
         dtype="fp16" if _flag(config, "fp16") else "fp32",
         pre_layer_norm=_flag(config, "pre_layer_norm"),
-        **{name: _flag(config, name) for name in OPTIONS},
+        **options,
     )
 
 

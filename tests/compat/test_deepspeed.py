@@ -144,6 +144,20 @@ def test_hugging_faces_arguments_are_refused_only_if_they_ask_for_something(name
         layer(x, **{name: name == "output_attentions" or x})
 
 
+def test_grads_gets_each_gradient_of_that_call_by_deepspeeds_name(device):
+    layer, x, grads = make().to(device), torch.randn(2, 4, 64, device=device), []
+    layer(x, grads=grads).sin().sum().backward()
+    names = ["V_W", "V_B", "O_W", "O_B", "N2_W", "N2_B", "int_W", "int_B", "out_W", "out_B", "norm_W", "norm_B"]
+    expected = {
+        name: p.grad[128 * name.startswith("V") :].clone() for name, p in zip(names, layer.parameters(), strict=True)
+    }
+    layer(x).sum().backward()
+    with torch.no_grad():
+        layer(x, grads=grads)
+    assert len(grads) == 12
+    torch.testing.assert_close({name: gradient for gradient, name in grads}, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
 def test_copies(duplicate):
     layer, x = make(seed=3, hidden_dropout_ratio=0.5), torch.randn(1, 4, 64)

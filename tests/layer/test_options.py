@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from benchmarks.options import MEMORY_FLAGS, kept_bytes
-from engine.layer.config import OPTIONS
 from tests.layer.reference import (
+    MODERN,
     assert_identical,
     assert_same_to_rounding,
     gradients_of,
@@ -27,18 +27,21 @@ def with_options(layer, *names):
     return layer
 
 
-@pytest.mark.parametrize("pre_layer_norm", [False, True])
-def test_every_combination_gives_the_same_gradients_with_dropout(backend, dtype, pre_layer_norm):
-    layer = make_layer(backend, dtype=dtype, dropout=0.1, pre_layer_norm=pre_layer_norm)
-    x, names = random_input(layer, 2, 21), [*OPTIONS, "gradient_checkpointing"]
+@pytest.mark.parametrize("fields", [{}, {"pre_layer_norm": True}, MODERN], ids=["post-LN", "pre-LN", "modern"])
+def test_every_combination_gives_the_same_gradients_with_dropout(backend, dtype, fields):
+    layer = make_layer(backend, dtype=dtype, dropout=0.1, **fields)
+    x, names = (
+        random_input(layer, 2, 21),
+        ["gelu_checkpoint", "normalize_invertible", "test_gemm", "gradient_checkpointing"],
+    )
     expected = results_of(layer, x)
     for flags in itertools.product([False, True], repeat=len(names)):
         layer.set_options(**dict(zip(names, flags, strict=True)))
-        assert_same_to_rounding(results_of(layer, x), expected, x.dtype)
+        assert_same_to_rounding(results_of(layer, x), expected, layer.inter_w.dtype)
 
 
 @pytest.mark.parametrize("layout", ["dense", "padded", "packed"])
-@pytest.mark.parametrize("option", ["attn_dropout_checkpoint", "gradient_checkpointing", None])
+@pytest.mark.parametrize("option", ["gradient_checkpointing", None])
 def test_bit_for_bit_with_dropout(backend, dtype, layout, option):
     """Without an option, this is two runs from one seed."""
     layer = make_layer(backend, dtype=dtype, dropout=0.1)
@@ -50,6 +53,12 @@ def test_bit_for_bit_with_dropout(backend, dtype, layout, option):
     other = with_options(layer, *filter(None, [option]))
     assert_identical(results_of(other, x, **arguments), results_of(layer, x, **arguments))
     assert not torch.equal(results_of(layer, x, **arguments, seed=2)[0], results_of(layer, x, **arguments)[0])
+
+
+def test_deepspeeds_two_flags_without_effect_have_none(device):
+    layer = make_layer(device, dropout=0.1)
+    x, other = random_input(layer, 2, 21), with_options(layer, "attn_dropout_checkpoint", "stochastic_mode")
+    assert_identical(results_of(other, x), results_of(layer, x))
 
 
 @pytest.mark.parametrize("pre_layer_norm", [False, True])
@@ -70,7 +79,7 @@ def test_bytes_kept_for_each_token_and_hidden_unit(backend, pre_layer_norm, opti
 
 
 def test_memory_does_not_grow_with_the_square_of_the_length(backend):
-    layer = make_layer(backend, 64, 1, dtype="bf16", dropout=0.1, attn_dropout_checkpoint=True)
+    layer = make_layer(backend, 64, 1, dtype="bf16", dropout=0.1)
     short, long = (kept_bytes(layer, random_input(layer, 2048 // length, length)) for length in (256, 2048))
     assert long <= 1.01 * short
 
