@@ -13,6 +13,7 @@ from engine.data.files.sources import unseen
 from engine.data.fingerprints import digest, hash_files
 from engine.data.inputs import Inputs
 from engine.data.tokenizers import Tokenizer
+from engine.data.tokenizers.special import USUAL_NAMES
 from engine.errors import UserError
 
 _FORMATS = dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON Lines")
@@ -44,9 +45,11 @@ def load_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
     from transformers import PreTrainedTokenizerFast
 
     try:
-        rules = json.loads((folder / "tokenizer.json").read_bytes())
-        wrapped = PreTrainedTokenizerFast.from_pretrained(folder, split_special_tokens=True)
-    except (OSError, ValueError) as error:
+        rules, settings = (json.loads((folder / f"tokenizer{end}.json").read_bytes()) for end in ("", "_config"))
+        roles = {key: settings[key] for role in USUAL_NAMES if (key := f"{role}_token") in settings}
+        file = str(folder / "tokenizer.json")
+        wrapped = PreTrainedTokenizerFast(tokenizer_file=file, split_special_tokens=True, **roles)
+    except Exception as error:  # The tokenizers library raises nothing narrower.
         raise UserError(f"cannot read the tokenizer of the run, in {folder}: {error}") from None
     tokenizer = Tokenizer(wrapped, str(folder))
     added = [(token["id"], token["content"]) for token in rules["added_tokens"]]

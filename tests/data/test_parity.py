@@ -74,8 +74,9 @@ def test_published_tokenizers_with_edited_settings(agreed, tmp_path, monkeypatch
 
 
 def test_the_settings_file_overrules_tokenizer_json(agreed, tmp_path):
-    load_tokenizer(vocab_txt(tmp_path / "bare", ["the", "cat"])).save(tmp_path / "source")
-    assert agreed(edit(tmp_path / "source", do_lower_case=False), ["The Cat"]) == [["[UNK]", "[UNK]"]]
+    folder = vocab_txt(tmp_path / "source", ["the", "cat"])
+    load_tokenizer(folder).save(folder)
+    assert agreed(edit(folder, do_lower_case=False), ["The Cat"]) == [["[UNK]", "[UNK]"]]
 
 
 def test_a_typed_special_token_is_that_token_unless_it_shapes_a_batch(agreed, tmp_path, any_tokenizer):
@@ -138,6 +139,24 @@ def test_a_hub_model_with_only_a_vocabulary_and_its_settings_loads(tmp_path, mon
 @pytest.mark.parametrize("words", [["ป่า", "ป้า"], ["мой", "мои"], ["Мой", "мой"], ["में", "म"]])
 def test_a_bare_vocabulary_keeps_the_marks_and_capitals_that_it_has(agreed, tmp_path, words):
     assert agreed(vocab_txt(tmp_path / "source", words) / "vocab.txt", [" ".join(words)]) == [words]
+
+
+@pytest.mark.parametrize("model_type", ["modernbert", "roberta"])
+def test_a_vocabulary_is_read_beside_a_model_whose_own_class_cannot(agreed, tmp_path, model_type):
+    write(tmp_path / "source" / "config.json", [json.dumps({"model_type": model_type})])
+    assert agreed(vocab_txt(tmp_path / "source", ["cat"]), ["Cat"], model_type=model_type) == [["cat"]]
+    assert load_tokenizer(edit(tmp_path / "source", **MECAB)).backend is None
+
+
+def test_remote_code_is_not_run_and_a_tokenizer_json_stands_in(agreed, tmp_path, tokenizer_files):
+    write(tmp_path / "source" / "own.py", ["raise SystemExit"])
+    folder = vocab_txt(
+        tmp_path / "source", ["ba"], tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", None]}
+    )
+    with pytest.raises(UserError, match="custom code"):
+        load_tokenizer(folder)
+    shutil.copy(tokenizer_files["wordpiece"], folder)
+    assert agreed(folder, ["ba"]) == [["ba"]]
 
 
 def test_a_model_without_a_tokenizer_is_refused_and_not_given_an_empty_one(tmp_path):

@@ -14,6 +14,7 @@ from engine.errors import UserError
 
 _CLASS_OF_FILE = {"tokenizer.json": "TokenizersBackend", "vocab.txt": "BertTokenizer", "vocab.json": "RobertaTokenizer"}
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
+_TEXT_FILES = (*_CLASS_OF_FILE, *_SETTINGS)
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -36,47 +37,63 @@ def read_tokenizer(source: str) -> Any:
         raise UserError(f"cannot read the tokenizer {source}: {' '.join(str(error).split()):.700}") from None
 
 
+def read_as_it_is(source: str | Path) -> Any:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    if tokenizer.vocab_size <= len(tokenizer.all_special_tokens) + 1:  # A model's class, which found none of its files.
+        raise ValueError("it has no vocabulary")
+    return tokenizer
+
+
 def _from_hub(name: str) -> Any:
-    from transformers import AutoTokenizer, utils
+    from transformers.utils import cached_file
 
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError):
-        files = (*_CLASS_OF_FILE, *_SETTINGS)
-        found = {file: utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in files}
-        return _from_files({file: Path(path) for file, path in found.items() if path})
+        return read_as_it_is(name)
+    except (OSError, ValueError) as error:
+        options = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        found = {file: path for file in _TEXT_FILES if (path := cached_file(name, file, **options))}
+        if not found:
+            raise UserError(f"it is no file or folder, and Hugging Face did not give it: {error}") from None
+        return _from_files({file: Path(path) for file, path in found.items()})
 
 
 def _from_files(files: dict[str, Path]) -> Any:
     """Through a folder that has them under their usual names and in UTF-8, which is all that transformers reads."""
-    import transformers
-
     staged = TemporaryDirectory()
     folder = Path(staged.name)
     for name, path in files.items():
-        if name in (*_CLASS_OF_FILE, *_SETTINGS) and path.is_file():
+        if name in _TEXT_FILES and path.is_file():
             with File(path).text() as text:
                 (folder / name).write_text(text.read(), encoding="utf-8")
         elif path.is_file():
             (folder / name).symlink_to(path.absolute())
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = read_as_it_is(folder)
     except ValueError as error:
-        main = next((name for name in _CLASS_OF_FILE if (folder / name).exists()), None)
-        settings = transformers.models.auto.tokenization_auto.get_tokenizer_config(folder)
-        if "auto_map" in settings or (main is None and "tokenizer_class" in settings):
-            raise
-        if main is None:
-            raise UserError(
-                f"it has no {', '.join(_CLASS_OF_FILE)}, nor other files that transformers reads"
-            ) from error
-        guesses = _guess_settings(folder / main, settings)
-        tokenizer = getattr(transformers, _CLASS_OF_FILE[main]).from_pretrained(folder, **guesses)
+        tokenizer = _without_auto(folder, error)
     weakref.finalize(tokenizer, staged.cleanup)  # Some copy their files when they are saved.
     return tokenizer
 
 
-def _guess_settings(main: Path, settings: dict[str, Any]) -> dict[str, Any]:
+def _without_auto(folder: Path, refusal: ValueError) -> Any:
+    import transformers
+
+    settings = transformers.models.auto.tokenization_auto.get_tokenizer_config(folder)
+    present = [name for name in _CLASS_OF_FILE if (folder / name).exists()]
+    if not present or ("auto_map" in settings and "tokenizer.json" not in present):
+        raise UserError(f"it has no tokenizer.json, nor other files that transformers reads: {refusal}")
+    main = present[0]
+    named = getattr(transformers, settings.get("tokenizer_class") or "", None)
+    if named and named is not transformers.TokenizersBackend:  # It was passed over for that of the model.
+        return named.from_pretrained(folder)
+    tokenizer = getattr(transformers, _CLASS_OF_FILE[main]).from_pretrained(folder, **_guesses(folder / main, settings))
+    tokenizer.init_kwargs.pop("auto_map", None)
+    return tokenizer
+
+
+def _guesses(main: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """No capital and no mark that a vocabulary has is taken out of the text."""
     guesses = {
         key: value["content"] for key, value in settings.items() if key.endswith("_token") and type(value) is dict

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from engine.data.tokenizers.reading import read_tokenizer
+from engine.data.tokenizers.reading import read_as_it_is, read_tokenizer
 from engine.data.tokenizers.special import USUAL_NAMES, SpecialIds, settle_roles
-from engine.errors import UserError
 
 __all__ = ["SpecialIds", "Tokenizer", "load_tokenizer"]
 
@@ -29,8 +28,6 @@ class Tokenizer:
     def __init__(self, transformers: Any, name: str, masked_lm: bool = True) -> None:
         self.transformers, self.name = transformers, name
         vocabulary: dict[str, int] = transformers.get_vocab()
-        if not vocabulary.keys() - transformers.all_special_tokens - {"▁"}:
-            raise UserError(f"the tokenizer {name} has no tokenizer.json, vocab.txt or other file with a vocabulary")
         self.special = settle_roles(transformers, vocabulary, name, masked_lm)
         self.vocab_size = max(vocabulary.values()) + 1
         self.mask_token = self.token(self.special.mask)
@@ -115,8 +112,8 @@ class Tokenizer:
 
     def _is_in(self, folder: Path) -> bool:
         try:
-            return load_tokenizer(folder, masked_lm=False).fingerprint == self.fingerprint
-        except UserError:
+            return Tokenizer(read_as_it_is(folder), self.name, masked_lm=False).fingerprint == self.fingerprint
+        except ValueError:
             return False
 
     def _pin(self, folder: Path) -> None:

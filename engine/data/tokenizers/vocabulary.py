@@ -113,7 +113,8 @@ def _all(texts: Sequence[Text]) -> Iterator[str]:
 
 
 def _count_characters(chunks: Iterable[str]) -> Counter[str]:
-    counts, block, size = np.zeros(0x110000, dtype=np.int64), [], 0
+    counts, size = np.zeros(0x110000, dtype=np.int64), 0
+    block: list[str] = []
 
     def count() -> None:
         found = np.bincount(np.frombuffer("".join(block).encode("utf-32-le"), dtype="<u4"))
