@@ -1,13 +1,17 @@
 """What is said of a machine that lacks something."""
 
+import shutil
+
 import pytest
 import torch
 
 from engine.errors import UserError
-from engine.native import extension, toolchain
+from engine.native import extension, recipe, toolchain
 from engine.native.build import build
 from engine.native.doctor import doctor
 from engine.native.target import Target
+from engine.native.trial import try_building
+from tests.native.tools import program, use_nvcc
 
 
 @pytest.fixture
@@ -54,6 +58,49 @@ def test_an_nvcc_of_another_cuda_is_named(h100_without_nvcc, monkeypatch):
     monkeypatch.setattr(toolchain, "nvcc_version", lambda _: "11.8")
     with pytest.raises(UserError, match=r"is CUDA 11\.8"):
         toolchain.find_nvcc()
+
+
+@pytest.mark.parametrize(
+    ("version", "architecture", "message"), [("12.4", 90, "need 12.6 or later"), ("12.6", 120, "has no sm_120")]
+)
+def test_an_nvcc_that_would_fail_is_refused(monkeypatch, tmp_path, version, architecture, message):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    use_nvcc(monkeypatch, tmp_path, version, codes="sm_80 sm_90")
+    with pytest.raises(UserError, match=f"{message}.* install the CUDA 12.9 toolkit"):
+        toolchain.find_nvcc([architecture])
+
+
+@pytest.mark.parametrize(("version", "slow"), [("12.6", True), ("12.8", True), ("12.9", False)])
+def test_an_nvcc_that_makes_slow_hopper_code_is_named(h100_without_nvcc, monkeypatch, tmp_path, capsys, version, slow):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr("engine.native.doctor.try_building", lambda _: None)
+    use_nvcc(monkeypatch, tmp_path, version)
+    doctor()
+    assert (f"SLOW: nvcc {version} serializes" in capsys.readouterr().out) == slow
+    assert toolchain.slowness([80]) is None
+
+
+def test_a_compiler_that_cannot_build_is_a_problem_whatever_its_version(monkeypatch, tmp_path, capsys):
+    script = '[ "$1" = --version ] && exec c++ --version; echo "error: a bad header"; exit 1'
+    monkeypatch.setenv("CXX", str(program(tmp_path / "compiler", script)))
+    assert doctor() == 1
+    assert "error: a bad header" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_a_kernel_compiles_beside_a_c_library_that_declares_rsqrt(monkeypatch, tmp_path):
+    """As glibc 2.43 does."""
+    (tmp_path / "bits").mkdir()
+    (tmp_path / "bits" / "mathcalls.h").write_text(
+        "#include_next <bits/mathcalls.h>\n"
+        "#if __GLIBC_USE_IEC_60559_FUNCS_EXT_C23\nextern double rsqrt(double) noexcept(true);\n#endif\n"
+    )
+    script = f'exec c++ -isystem {tmp_path} -D__GLIBC_USE_IEC_60559_FUNCS_EXT_C23=1 "$@"'
+    monkeypatch.setenv("CXX", str(program(tmp_path / "g++", script)))
+    monkeypatch.setattr(torch.version, "cuda", toolchain.nvcc_version(shutil.which("nvcc")))
+    monkeypatch.setattr(recipe, "_link_flags", lambda _: ["-shared"])  # This torch may have no CUDA libraries.
+    monkeypatch.setattr("engine.native.trial._HOST", b"")
+    try_building(Target((80,)))
 
 
 def test_architectures_by_name(h100_without_nvcc):
