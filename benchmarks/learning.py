@@ -68,7 +68,7 @@ def train(config: Config, corpus: Corpus, stops: Sequence[int], validates: bool 
     trainer = initialize(model, with_total_steps(config.engine, config.total_steps))
     trainer.owns_weights = True
     task, curve, seconds = MaskedLM(config, corpus, model.config), [], 0.0
-    validator = Validator(model, trainer.world, trainer.evaluating, config.train.micro_batch_size)
+    validator = Validator(model, trainer.world, trainer.evaluating, task.config.train.micro_batch_size)
     with repeatable(config), Stepper(task, trainer, StopRequests(trainer.world)).steps() as steps:
         started = time.perf_counter()
         for number, step in zip(range(1, max(stops) + 1), steps, strict=False):

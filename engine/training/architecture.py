@@ -1,35 +1,16 @@
 """Settles the keys under `model`, from their family's defaults or from the model of `model.init_from`."""
 
-import math
 from typing import Any
-
-import torch
 
 from engine.errors import UserError
 from engine.models.config import EncoderConfig
 from engine.models.keys import DEFAULTS, config_from_keys, keys_of, takes_next_sentence
 from engine.training.config import DROPOUT_KEYS, ROTARY_KEYS, C
 
-_TOKENS_ON_A_CPU, _MOST_TOKENS = 2048, 32768  # More are no faster.
-_BYTES_A_VALUE = 40  # what a layer keeps for backward in half precision, for each value of its input
-_SHARE_OF_MEMORY = 0.5
-
 
 def with_architecture(config: C, source: EncoderConfig | None, usual_length: int | None = None) -> C:
     """`config` with every size spelled out. `usual_length` is the source's, where it has one, for `data.seq_length`."""
-    config = _of_source(config, source, usual_length) if source else _of_family(config)
-    if config.model.family == "modernbert" and "micro_batch_size" not in config.train.model_fields_set:
-        return config.updated({"train.micro_batch_size": max(1, _tokens_that_fit(config) // config.data.seq_length)})
-    return config
-
-
-def _tokens_that_fit(config: C) -> int:
-    """A power of two. BERT's 32 rows at a time would take a ModernBERT 30 GB on a CPU, and far more at its longest."""
-    if not config.engine.device.startswith("cuda"):
-        return _TOKENS_ON_A_CPU
-    model, memory = config.model, torch.cuda.get_device_properties(config.engine.device).total_memory
-    fitting = _SHARE_OF_MEMORY * memory / (_BYTES_A_VALUE * model.hidden_size * model.num_hidden_layers)
-    return min(_MOST_TOKENS, 2 ** int(math.log2(fitting)))
+    return _of_source(config, source, usual_length) if source else _of_family(config)
 
 
 def _given(config: C) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from engine.training.config import RunConfig, set_key
 from engine.yaml_mapping import parse, read_mapping
 
 _ALTERNATIVES = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+_ALTERNATIVES |= {"engine.schedule.warmup_ratio": "engine.schedule.warmup_steps"}
 
 
 def read_values(config: str | Path | Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,7 +27,7 @@ def read_values(config: str | Path | Mapping[str, Any], changes: Mapping[str, An
         values = {"output": Path("runs", path.stem), **read_mapping(path)}
     for key, value in changes.items():
         set_key(values, key, value)
-        # The command line's epochs replace the file's steps, and the other way round.
+        # An override replaces the file's other way to say the same.
         if value is not None and key in _ALTERNATIVES and _ALTERNATIVES[key] not in changes:
             set_key(values, _ALTERNATIVES[key], None)
     if values.get("data") is None:

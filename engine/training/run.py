@@ -53,7 +53,8 @@ def run(kind: type[Task[Any]], config: RunConfig) -> Result:
             display.say(f"The run is finished, at step {plan.first_step}. Its model is in {folder.model}")
         else:
             planned = world.on_all(lambda: _with_model(own or _follow(kind, plan, folder), folder), patient=True)
-            _carry_out(planned, folder, world, stop, display)
+            with _in_plain_words(plan.config):  # which has the micro-batch that the task chose
+                _carry_out(planned, folder, world, stop, display)
         return world.on_main(lambda: Result(folder.path, folder.model, last_metrics(folder.metrics)))
 
 

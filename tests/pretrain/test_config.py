@@ -127,6 +127,8 @@ def test_overrides_replace_single_values(load):
     assert (config.data.train, config.data.valid, config.output) == (("a", "b"), ("*.txt",), Path("a=b #1"))
     assert (config.engine.gradient_clipping, config.train.steps, config.train.epochs) == (None, None, 1.5)
     assert load(MINIMAL + "train: {epochs: 2}", "train.steps=7").train.epochs is None
+    warmed = load(MINIMAL + "engine: {schedule: {warmup_steps: 9}}", "engine.schedule.warmup_ratio=0.5")
+    assert warmed.engine.schedule.warmup_steps is None
     for override, message in [("steps", "looks like train.steps=200"), ("train.steps.x=1", "train.steps has a value")]:
         with pytest.raises(UserError, match=message):
             load(CLEAN, override)

@@ -120,6 +120,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(new_run, s
     write_text(tmp_path / "long.txt", 20_000, seed=4)
     settings = {"data.train": tmp_path / "long.txt", "engine.device": device.type, "train.micro_batch_size": 3}
     settings |= {"train.steps": 40 * kills + 40, "train.checkpoint_every": 5, "train.valid_every": 7}
+    settings |= {"engine.optimizer.name": "muon", "engine.schedule": "{name: wsd, decay_ratio: 0.8}"}
     run, draw = new_run(**settings), random.Random(0)
 
     def tokenizing(_):

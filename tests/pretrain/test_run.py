@@ -2,6 +2,7 @@
 
 import math
 import re
+import shutil
 
 import pytest
 import torch
@@ -45,9 +46,10 @@ def test_a_terminal_gets_a_progress_bar(new_run, capsys, monkeypatch):
     assert re.search(r"6/6.*━.*loss .* tokens/s .* left", capsys.readouterr().out)
 
 
-def test_tensorboard_gets_the_same_numbers(new_run):
+def test_tensorboard_gets_the_same_numbers_though_some_steps_are_taken_again(stopped):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    run = new_run().finish()
+    shutil.rmtree(stopped.output / "checkpoints/step-00000003")
+    run = stopped.finish()
     board = events.EventAccumulator(str(run.output / "tensorboard")).Reload()
     for key in ("loss", "valid_loss"):
         assert [(event.step, pytest.approx(event.value)) for event in board.Scalars(key)] == run.series(key)

@@ -37,6 +37,22 @@ def test_the_config_may_be_a_mapping_which_stays_as_it_was_and_any_thread_may_ca
     assert config == yaml.safe_load(run.config.read_text())
 
 
+def test_tables_in_memory_give_the_run_of_their_files(new_run, corpus):
+    import datasets
+    import pandas
+
+    texts = {name: {"text": (corpus / f"{name}.txt").read_text().split("\n\n")} for name in ("train", "valid")}
+    splits = {
+        "train": datasets.Dataset.from_dict(texts["train"]),
+        "validation": datasets.Dataset.from_dict(texts["valid"]),
+    }
+    frames, both, files = new_run("frames"), new_run("both"), new_run("files").finish()
+    train(frames, **{f"data.{name}": pandas.DataFrame(columns) for name, columns in texts.items()})
+    train(both, **{"data.train": datasets.DatasetDict(splits), "data.valid": None})
+    assert_same_run(frames, files)
+    assert_same_run(both, files)
+
+
 def test_a_mistake_is_an_exception(new_run):
     with pytest.raises(ValueError, match=r"did you mean train\.steps"):
         train(new_run(), **{"train.setps": 1})

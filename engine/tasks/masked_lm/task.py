@@ -22,6 +22,7 @@ from engine.models.pretrained import CONFIG_FILE, WEIGHTS_FILE, Pretrained
 from engine.tasks.masked_lm import scoring
 from engine.tasks.masked_lm.config import Config
 from engine.tasks.masked_lm.fill_mask import describe_guesses
+from engine.tasks.masked_lm.sizing import with_micro_batch
 from engine.training import export, origin
 from engine.training.folder import RunFolder
 from engine.training.steps import Step, Validator
@@ -32,7 +33,7 @@ _BATCH_SIZES = 4
 
 class MaskedLM(Task[Config]):
     def __init__(self, config: Config, corpus: Corpus, described: EncoderConfig) -> None:
-        super().__init__(config, corpus.fingerprints)
+        super().__init__(with_micro_batch(config), corpus.fingerprints)
         self._corpus, self._described = corpus, described
         self.chance_loss = math.log(corpus.tokenizer.vocab_size)
         # Two means cannot share one weight, so a step must then know its counts before it starts.
