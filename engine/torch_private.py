@@ -22,6 +22,11 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def backward_fills_every_grad() -> bool:
+    """From inside a backward: false under `torch.autograd.grad` and `backward(inputs=...)`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

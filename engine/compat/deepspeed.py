@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import json
 import math
 import os
@@ -15,12 +16,14 @@ from torch import Tensor, nn
 
 from engine.errors import UserError
 from engine.layer.config import OPTIONS, TransformerConfig
+from engine.layer.functional import run_layer
 from engine.layer.module import TransformerLayer
 
 __all__ = ["DeepSpeedTransformerConfig", "DeepSpeedTransformerLayer"]
 
 _UNSET = -1
 _INITIAL = ("query", "key", "value", "attention output", "attention norm", "intermediate", "output", "norm")
+_REPORTED = ("V_W", "V_B", "O_W", "O_B", "N2_W", "N2_B", "int_W", "int_B", "out_W", "out_B", "norm_W", "norm_B")
 
 
 @dataclasses.dataclass(eq=False)
@@ -113,6 +116,21 @@ def _asks_for_something(value: object) -> bool:
     return value is not None and value is not False
 
 
+def _reporting_to(grads: list[list[Any]], weights: list[Tensor]) -> list[Tensor]:
+    """The hooks are on views, so that they end with the call."""
+    if not isinstance(grads, list):
+        raise TypeError(f"grads must be a list or None; got {type(grads).__name__}")
+
+    def report(name: str, gradient: Tensor) -> None:
+        grads.append([(gradient.chunk(3)[2] if name.startswith("V_") else gradient).clone(), name])
+
+    views = [weight.view_as(weight) for weight in weights]
+    for name, view in zip(_REPORTED, views, strict=True):
+        if view.requires_grad and torch.is_grad_enabled():
+            view.register_hook(functools.partial(report, name))
+    return views
+
+
 class DeepSpeedTransformerLayer(TransformerLayer):
     def __init__(
         self,
@@ -167,9 +185,12 @@ class DeepSpeedTransformerLayer(TransformerLayer):
         encoder_attention_mask: Tensor | None = None,
         past_key_value: object = None,
         output_attentions: bool = False,
-        grads: object = None,
+        grads: list[list[Any]] | None = None,
     ) -> Tensor | tuple[Tensor]:
-        """`attention_mask` is additive, [batch, 1, 1, seq]. The arguments after it must ask for nothing."""
+        """`attention_mask` is additive, [batch, 1, 1, seq]. Hugging Face's arguments must ask for nothing.
+
+        This call's backward appends a `[gradient, name]` to `grads` for each parameter.
+        """
         unsupported = {
             "head_mask": head_mask,
             "layer_head_mask": layer_head_mask,
@@ -177,10 +198,10 @@ class DeepSpeedTransformerLayer(TransformerLayer):
             "encoder_attention_mask": encoder_attention_mask,
             "past_key_value": past_key_value,
             "output_attentions": output_attentions,
-            "grads": grads,
         }
         for name, value in unsupported.items():
             if _asks_for_something(value):
                 raise ValueError(f"DeepSpeedTransformerLayer does not support {name}; leave it out")
-        output = super().forward(hidden_states, attention_mask)
+        weights = self._weights() if grads is None else _reporting_to(grads, self._weights())
+        output = run_layer(self._handle, weights, hidden_states, attention_mask, training=self.training)
         return (output,) if self.config.return_tuple else output

@@ -13,12 +13,13 @@ Facts = TypeVar("Facts")
 
 
 class CheckedOnce(Generic[Facts]):
-    def __init__(self, examine: Callable[[Tensor], Facts]) -> None:
-        self._examine = examine
+    def __init__(self, examine: Callable[[Tensor], Facts], *, steers_results: bool) -> None:
+        """A tensor made under `inference_mode` shows no edit, so facts that steer results are never kept for one."""
+        self._examine, self._steers_results = examine, steers_results
         self._known = WeakIdKeyDictionary()
 
     def remember(self, tensor: Tensor, facts: Facts) -> None:
-        self._known[tensor] = (_version(tensor), facts)
+        self._known[tensor] = (version_of(tensor), facts)
 
     def facts(self, tensor: Tensor) -> Facts | None:
         """None while a CUDA graph is captured: waiting is impossible then, and each replay may bring other values."""
@@ -26,11 +27,8 @@ class CheckedOnce(Generic[Facts]):
             return self._examine(tensor)
         if torch.cuda.is_current_stream_capturing():
             return None
-        version, facts = self._known.get(tensor, (None, None))
-        if version != _version(tensor):
-            self.remember(tensor, facts := self._examine(tensor))
+        version, known = version_of(tensor), self._known.get(tensor)
+        if known is not None and known[0] == version and (version is not None or not self._steers_results):
+            return known[1]
+        self.remember(tensor, facts := self._examine(tensor))
         return facts
-
-
-def _version(tensor: Tensor) -> int:
-    return version_of(tensor) or 0

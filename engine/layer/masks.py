@@ -5,7 +5,7 @@ from torch import Tensor
 
 from engine.layer.checked import CheckedOnce
 
-_lowest = CheckedOnce(lambda mask: mask.min().item() if mask.numel() else 0)
+_lowest = CheckedOnce(lambda mask: mask.min().item() if mask.numel() else 0, steers_results=False)
 
 
 def _keys_to_keep(mask: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def _measure(cu_seqlens: Tensor) -> _Extent:
     return _Extent(offsets[-1], max(lengths, default=0))
 
 
-_extents = CheckedOnce(_measure)
+_extents = CheckedOnce(_measure, steers_results=True)
 _trusted = WeakIdKeyDictionary()
 
 
@@ -78,7 +78,9 @@ def packing_of(kept: np.ndarray, device: torch.device) -> Packing:
     """For bools of [batch, seq]. On the host this takes less time than the launches that it would on a GPU."""
     lengths = kept.sum(1)
     offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
-    cu_seqlens, positions = (torch.from_numpy(a).to(device, non_blocking=True) for a in (offsets, np.flatnonzero(kept)))
+    with torch.inference_mode(False):  # so that an edit shows, and the offsets need no check without one
+        cu_seqlens = torch.from_numpy(offsets).to(device, non_blocking=True)
+    positions = torch.from_numpy(np.flatnonzero(kept)).to(device, non_blocking=True)
     longest = int(lengths.max(initial=0))
     _extents.remember(cu_seqlens, _Extent(int(offsets[-1]), longest))
     return Packing(cu_seqlens, longest, positions, (kept.shape[0], kept.shape[1]))

@@ -10,13 +10,20 @@ import torch
 
 from engine.errors import UserError
 from engine.native import toolchain
-from engine.native.build import cache_folder, check_cache, is_built
+from engine.native.build import find_built
+from engine.native.cache import cache_folder, check_cache
 from engine.native.target import HOPPER, OLDEST_ARCHITECTURE, Target
+from engine.native.trial import try_building
 
 
-def _nvcc() -> str:
-    nvcc = toolchain.find_nvcc()
-    return f"{nvcc} (CUDA {toolchain.nvcc_version(nvcc)})"
+def _nvcc(target: Target) -> str:
+    nvcc, warning = toolchain.find_nvcc(target.architectures), toolchain.slowness(target.architectures)
+    return f"{nvcc} (CUDA {toolchain.nvcc_version(nvcc)})" + (f"; SLOW: {warning}" if warning else "")
+
+
+def _trial(target: Target) -> str:
+    try_building(target)
+    return f"a small {'kernel' if target.architectures else 'library'} compiles and links"
 
 
 def _gpu(index: int) -> str:
@@ -38,10 +45,10 @@ def _no_gpu() -> str:
 
 
 def _extension(target: Target) -> str:
-    if is_built(target):
-        return f"built in {cache_folder() / target.name}"
+    if library := find_built(target):
+        return f"built in {library.parent}"
     check_cache()
-    return f"builds on first use, or with `bert-engine build`, in {cache_folder() / target.name}"
+    return f"builds on first use, or with `bert-engine build`, in {cache_folder() / target.platform}"
 
 
 def _checks(target: Target) -> Iterator[tuple[str, Callable[[], object]]]:
@@ -50,7 +57,7 @@ def _checks(target: Target) -> Iterator[tuple[str, Callable[[], object]]]:
         "torch",
         lambda: f"{torch.__version__}, " + (f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPU build"),
     )
-    yield "compiler", lambda: shlex.join(toolchain.find_compiler())
+    yield "compiler", lambda: f"{shlex.join(toolchain.find_compiler())} {toolchain.compiler_version()}"
     yield "Python.h", toolchain.find_python_headers
     yield "ninja", toolchain.find_ninja
     yield "CPU", lambda: f"{torch.get_num_threads()} threads, {target.vector_instructions} kernels"
@@ -60,20 +67,21 @@ def _checks(target: Target) -> Iterator[tuple[str, Callable[[], object]]]:
     for index in range(gpus):
         yield f"GPU {index}", lambda index=index: _gpu(index)  # type: ignore[misc]
     if target.architectures:
-        yield "nvcc", _nvcc
+        yield "nvcc", lambda: _nvcc(target)
     if HOPPER in target.architectures:
         yield "CUTLASS", toolchain.find_cutlass
+    yield "trial", lambda: _trial(target)
     yield "extension", lambda: _extension(target)
 
 
 def doctor() -> int:
     """Prints the findings, and returns the exit code."""
-    problems = 0
+    problems: set[str] = set()
     for name, check in _checks(Target.of_this_machine()):
         try:
             finding = str(check())
         except UserError as error:
-            problems += 1
-            finding = f"PROBLEM: {error}"
+            finding = "not possible, for the problem above" if str(error) in problems else f"PROBLEM: {error}"
+            problems.add(str(error))
         print(f"{name:<10} {finding}")
     return 1 if problems else 0

@@ -11,6 +11,7 @@ import torch
 from engine.native import toolchain
 from engine.native.target import HOPPER, Target
 
+LIBC_HEADERS = "cuda/libc"
 _VECTOR_FLAGS = {
     "AVX2": ["-mavx2", "-mfma", "-mf16c"],
     "AVX512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma", "-mf16c"],
@@ -42,7 +43,7 @@ def _cuda_folders(target: Target, kind: str) -> list[Path]:
     """NVIDIA's wheels first, since torch has loaded their libraries; then the toolkit that nvcc belongs to."""
     if not target.architectures:
         return []
-    home = toolchain.find_nvcc().resolve().parents[1]
+    home = toolchain.find_nvcc(target.architectures).resolve().parents[1]
     of_toolkit = [folder for folder in (home / kind, home / f"{kind}64") if folder.is_dir() and home != Path("/usr")]
     return list(dict.fromkeys([*toolchain.cuda_package_folders(kind), *of_toolkit]))
 
@@ -64,7 +65,8 @@ def _host_rules(target: Target) -> dict[str, list[str]]:
 def _cuda_rules(target: Target) -> dict[str, list[str]]:
     if not target.architectures:
         return {}
-    nvcc = [*_launcher(), str(toolchain.find_nvcc()), "-ccbin", toolchain.find_compiler()[-1], "-std=c++17", "-O3"]
+    nvcc = [*_launcher(), str(toolchain.find_nvcc(target.architectures)), "-ccbin", toolchain.find_compiler()[-1]]
+    nvcc += ["-std=c++17", "-O3", f"-Isrc/{LIBC_HEADERS}"]
     nvcc += ["--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Isrc", *_defines(target)]
     rules = {"cuda": [*nvcc, *(f"-gencode=arch=compute_{n},code=sm_{n}" for n in target.architectures)]}
     if HOPPER in target.architectures:

@@ -48,14 +48,16 @@ class Target:
         return cls(tuple(sorted(architectures)))
 
     @property
-    def name(self) -> str:
+    def platform(self) -> str:
+        """All but the architectures and the tools."""
         parts = [
             f"torch{torch.__version__}",
             sysconfig.get_config_var("SOABI") or platform.machine(),
+            "".join(platform.libc_ver()),
             self.vector_instructions.lower().replace(" ", ""),
         ]
-        if self.architectures:
-            parts += [f"cuda{torch.version.cuda}", *(f"sm{number}" for number in self.architectures)]
+        if torch.version.cuda:
+            parts.append(f"cuda{torch.version.cuda}")
         if self.extra_flags:
             parts.append(hashlib.sha256(repr(self.extra_flags).encode()).hexdigest()[:8])
-        return "-".join(parts)
+        return "-".join(filter(None, parts))

@@ -8,13 +8,17 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from engine.errors import UserError
+from engine.native.target import HOPPER
 
 CUTLASS_REQUIREMENT = "nvidia-cutlass==4.2.0.0"
+OLDEST_NVCC = "12.6"
+FAST_NVCC = "12.9"  # Earlier ones wait for each wgmma before they issue the next.
 
 
 def _package_folders(name: str) -> list[Path]:
@@ -80,31 +84,78 @@ def cuda_package_folders(kind: str) -> list[Path]:
     return [folder for folder in folders if folder.is_dir()]
 
 
-def nvcc_version(nvcc: Path) -> str | None:
+def _printed(*command: str | Path) -> str:
     try:
-        printed = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=True).stdout
+        english = {**os.environ, "LC_ALL": "C"}
+        return subprocess.run(command, capture_output=True, text=True, check=True, env=english).stdout
     except (OSError, subprocess.CalledProcessError):
-        return None
-    match = re.search(r"release (\d+\.\d+)", printed)
+        return ""
+
+
+def compiler_version() -> str:
+    """Without the name that it was called by, since c++ and g++ are one compiler."""
+    compiler = find_compiler()
+    if not (printed := _printed(*compiler, "--version")):
+        raise UserError(f"the compiler {shlex.join(compiler)} does not run; mend it, or set CXX to another")
+    return printed.partition("\n")[0].partition(" ")[2]
+
+
+def nvcc_version(nvcc: Path) -> str | None:
+    match = re.search(r"release (\d+\.\d+)", _printed(nvcc, "--version"))
     return match[1] if match else None
 
 
-def find_nvcc() -> Path:
-    """An nvcc of torch's major CUDA version."""
+def _numbers(version: str | None) -> tuple[int, ...]:
+    return tuple(map(int, str(version).split(".")))
+
+
+def _unfitness(nvcc: Path, version: str, architectures: Sequence[int]) -> str | None:
+    if _numbers(version)[0] != cuda_major():
+        return f"is CUDA {version}"
+    if _numbers(version) < _numbers(OLDEST_NVCC):
+        return f"is CUDA {version}, and the kernels need {OLDEST_NVCC} or later"
+    known = _printed(nvcc, "--list-gpu-code").split()
+    lacking = [name for number in architectures if (name := f"sm_{number}") not in known]
+    return f"is CUDA {version}, which has no {lacking[0]}" if lacking else None
+
+
+def _is_slow(nvcc: Path, architectures: Sequence[int]) -> bool:
+    return HOPPER in architectures and _numbers(nvcc_version(nvcc)) < _numbers(FAST_NVCC)
+
+
+def slowness(architectures: Sequence[int]) -> str | None:
+    if not architectures or not _is_slow(nvcc := find_nvcc(architectures), architectures):
+        return None
+    return (
+        f"nvcc {nvcc_version(nvcc)} serializes the matrix instructions of the Hopper kernels, which makes them slow; "
+        f"set CUDA_HOME to a CUDA {FAST_NVCC} toolkit, or install a torch built for CUDA 13"
+    )
+
+
+def find_nvcc(architectures: Sequence[int] = ()) -> Path:
+    """An nvcc of torch's major CUDA version that compiles for these GPUs; if there is a choice, to fast code."""
     homes = [Path(home) / "bin" for home in (os.environ.get("CUDA_HOME"), "/usr/local/cuda") if home]
     on_path = [Path(path).parent for path in [shutil.which("nvcc")] if path]
-    unusable = []
-    for folder in [*cuda_package_folders("bin"), *homes, *on_path]:
-        if version := nvcc_version(folder / "nvcc"):
-            if version.startswith(f"{cuda_major()}."):
-                return folder / "nvcc"
-            unusable.append(f" ({folder / 'nvcc'} is CUDA {version})")
+    slow, unusable = [], []
+    for nvcc in (folder / "nvcc" for folder in [*cuda_package_folders("bin"), *homes, *on_path]):
+        if not (version := nvcc_version(nvcc)):
+            continue
+        if reason := _unfitness(nvcc, version, architectures):
+            unusable.append(f" ({nvcc} {reason})")
+        elif _is_slow(nvcc, architectures):
+            slow.append(nvcc)
+        else:
+            return nvcc
+    if slow:
+        return slow[0]
     if cuda_major() < 13:  # the nvcc wheels of CUDA 12 hold only ptxas
-        remedy = f"install the CUDA {torch.version.cuda} toolkit and set CUDA_HOME, or a torch built for CUDA 13"
+        remedy = f"install the CUDA {FAST_NVCC} toolkit and set CUDA_HOME, or a torch built for CUDA 13"
     else:
         toolkit = f"cuda-toolkit[nvcc,nvvm,crt,cccl]=={torch.version.cuda}.*"
         remedy = f"install it with: {_pip_install(toolkit, CUTLASS_REQUIREMENT)}"
-    raise UserError(f"the GPU kernels need nvcc {cuda_major()}, and none was found{''.join(unusable[:1])}; {remedy}")
+    raise UserError(
+        f"the GPU kernels need nvcc {cuda_major()}, and none that fits was found{''.join(unusable[:1])}; {remedy}"
+    )
 
 
 def find_cutlass() -> Path:

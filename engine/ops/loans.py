@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from engine.torch_private import has_gradient_hooks
+from engine.torch_private import backward_fills_every_grad, has_gradient_hooks
 
 
 class Loan(NamedTuple):
@@ -51,9 +51,9 @@ def compute_weights(parameters: Sequence[Tensor], dtype: torch.dtype) -> Sequenc
 def gradient_destinations(parameters: Sequence[Tensor]) -> list[Tensor | None]:
     """Where a backward op adds each parameter's gradient. For one that has a place, it gives autograd None.
 
-    A hook on a parameter must see the gradient, so that one goes through autograd.
+    A gradient that a hook must see, or that `torch.autograd.grad` must return, goes through autograd.
     """
-    if not _loans:
+    if not _loans or not backward_fills_every_grad():
         return [None] * len(parameters)
     places = [_loans.get(id(parameter), _NO_LOAN).gradient for parameter in parameters]
     return [
