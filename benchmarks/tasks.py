@@ -72,7 +72,7 @@ class Bench:
         usual = {"model.init_from": str(self.model(family)), "data.train": file, "output": self.new_path()}
         with _alone():
             output = engine.train(
-                task, usual | {"train.valid_every": 10**6, "train.keep_best": False} | settings
+                task, {**usual, "train.valid_every": 10**6, "train.keep_best": False, **settings}
             ).output
         lines = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
         records = [record for record in lines if "examples_per_second" in record]

@@ -110,6 +110,13 @@ def test_training_and_the_export_follow_the_sources_own_files(new_run, bert, tmp
         np.testing.assert_allclose(np.load(output), after.encode(documents, prompt_name=name), atol=1e-5)
 
 
+def test_a_source_with_a_dense_module_takes_adapters(new_run, bert, tmp_path, capsys):
+    source, valid = with_recipe(bert, tmp_path / "source", {}, dense=True), write(tmp_path / "valid.csv", paired(20, 1))
+    run = new_run("embed", model=source, **{"model.lora.rank": 2, "data.valid": valid}).finish()
+    before, after = run.values("valid_loss")
+    assert before != after == pytest.approx(evaluate(capsys, run.output, valid)["loss"], abs=1e-5)
+
+
 def test_given_prompts_are_trained_with_and_exported(new_run, tmp_path):
     run = new_run("embed", **{"task.query_prompt": "'query: '"}).finish()
     (ours,) = predict(run.model, write(tmp_path / "a.csv", [{"text": "ba"}]), "task.prompt_name=query")

@@ -8,7 +8,9 @@ import sys
 import pytest
 import torch
 
+import engine
 from engine.runtime.engine import Engine
+from engine.tasks import load_config
 from engine.training.steps import Step
 from tests.pretrain.runs import ROOT, assert_same_run, wait_until
 from tests.tasks.toys import evaluate, labelled, paired, predict, tagged, write
@@ -141,6 +143,30 @@ def test_a_run_goes_on_with_its_examples_in_another_form_and_with_no_others(new_
     for rows in (ROWS["classify"][1:], renamed):
         assert "have changed" in run.refusal(capsys, **{"data.train": write(tmp_path / "other.csv", rows)})
     run.finish(**{"data.train": write(tmp_path / "same.csv", ROWS["classify"])})
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_table_in_memory_trains_as_its_file_does(new_run, task):
+    import datasets
+    import pandas
+
+    table = pandas.DataFrame(ROWS[task])
+    if task == "classify":
+        table["label"] = table["label"].astype("category")
+    if task == "tag":
+        tags = datasets.List(datasets.ClassLabel(names=["O", "B-art", "I-art", "B-sport", "I-sport"]))
+        features = datasets.Features(tokens=datasets.List(datasets.Value("string")), ner_tags=tags)
+        table = datasets.Dataset.from_list([features.encode_example(row) for row in ROWS[task]], features)
+    run, from_file = (new_run(task, ROWS[task], name) for name in "ab")
+    engine.train(task, run.settings | {"data.train": table})
+    assert_same_run(run, from_file.finish())
+
+
+def test_a_config_of_ones_own_has_the_defaults_of_fine_tuning():
+    own = {"task": {"name": "tag"}, "data": {"train": "a"}}
+    config = load_config(own)
+    assert (config.train.epochs, config.train.valid_every, config.engine.optimizer.lr) == (3, "epoch", 5e-5)
+    assert load_config(own | {"train": {"steps": 7}}).train.epochs is None
 
 
 @pytest.mark.gpu

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engine.data.files import Part, name_some
-from engine.data.tokenizers import Tokenizer
 from engine.errors import UserError
 from engine.models.config import EncoderConfig
 from engine.tasks.classify import metrics, targets
@@ -19,8 +18,8 @@ from engine.tasks.finetuning.cells import Column, as_text, cells_to_predict, in_
 from engine.tasks.finetuning.examples import Examples, Ragged
 from engine.tasks.finetuning.labels import Labeller, Labels, Tally
 from engine.tasks.finetuning.packing import IGNORED, Packed, Section, Shape
-from engine.tasks.finetuning.problem import Problem, Row, Start, join_examples, name_parts, rounded
-from engine.training.task import Report, Scores
+from engine.tasks.finetuning.problem import Problem, Row, join_examples, name_parts, rounded
+from engine.training.task import Scores
 
 _PROBLEM_TYPES: dict[Kind, str] = {
     "single": "single_label_classification",
@@ -35,16 +34,15 @@ class Classify(Problem[Config]):
 
     head = "classify"
 
-    def __init__(
-        self, config: Config, tokenizer: Tokenizer, start: Start, report: Report, trains: bool = False
-    ) -> None:
-        super().__init__(config, tokenizer, start, report, trains)
-        self._labeller = Labeller(config.task.labels, Labels(start.labels, start.name), trains, report)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        config, start = self.config, self.start
+        self._labeller = Labeller(config.task.labels, Labels(start.labels, start.name), self.learns, self.report)
         self._class_names: Sequence[str] | None = None
         self._texts = [Column(config.data, key) for key in ("text_column", "pair_column") if getattr(config.data, key)]
         several = start.problem_type == _PROBLEM_TYPES["multi"] or config.task.kind == "multi"
         self.kind: Kind = "multi" if several else "number" if len(start.labels) == 1 else "single"
-        if not trains and start.problem_type == _PROBLEM_TYPES["number"] and len(start.labels) > 1:
+        if not self.learns and start.problem_type == _PROBLEM_TYPES["number"] and len(start.labels) > 1:
             raise UserError(f"{start.name} gives {len(start.labels)} numbers for a text; classify takes models of one")
 
     @property

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from engine.data.files import Part, Table
-from engine.data.tokenizers import Tokenizer
 from engine.errors import UserError
 from engine.models.config import EncoderConfig
 from engine.tasks.embed.config import Config
@@ -21,10 +20,10 @@ from engine.tasks.embed.retrieval import score_retrieval
 from engine.tasks.finetuning import cells
 from engine.tasks.finetuning.examples import Examples, Ragged, runs
 from engine.tasks.finetuning.packing import Packed, Section, Shape
-from engine.tasks.finetuning.problem import Problem, Row, Start, join_examples, rounded
+from engine.tasks.finetuning.problem import Problem, Row, join_examples, rounded
 from engine.tasks.finetuning.sampling import Order
 from engine.training import export
-from engine.training.task import Report, Scores
+from engine.training.task import Scores
 
 _ANCHOR_COLUMNS = ("anchor", "query", "question", "text")
 _POSITIVE_COLUMNS = ("positive", "document", "passage", "answer", "pair")
@@ -39,11 +38,9 @@ class Embed(Problem[Config]):
     gives_arrays = True
     width: int  # of an embedding, once a model is complete
 
-    def __init__(
-        self, config: Config, tokenizer: Tokenizer, start: Start, report: Report, trains: bool = False
-    ) -> None:
-        super().__init__(config, tokenizer, start, report, trains)
-        task, self._recipe = config.task, Recipe.read(start.folder)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        task, self._recipe = self.config.task, Recipe.read(self.start.folder)
         self.contrastive_loss = ContrastiveLoss(task.scale, sorted(set(task.matryoshka), reverse=True))
         given = {"query": task.query_prompt, "document": task.document_prompt}
         self._given_prompts = {name: prompt for name, prompt in given.items() if prompt is not None}

@@ -24,7 +24,7 @@ class Data(NamedTuple):
 
     def fingerprints(self, problem: Problem[Any]) -> Fingerprints:
         """Of the examples and not of the files, which may be saved again in another form."""
-        return Fingerprints(digest(self.train.digest(), self.valid.digest()), problem.framer.tokenizer.fingerprint)
+        return Fingerprints(digest(self.train.digest(), self.valid.digest()), problem.tokenizer.fingerprint)
 
 
 def read_data(problem: Problem[Any], inputs: Inputs) -> Data:

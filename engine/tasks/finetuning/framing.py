@@ -52,7 +52,7 @@ class Framer:
         kept = _lengths_that_fit(whole, self.room(len(texts)))
         self.cut += int(np.count_nonzero(sum(kept) < sum(whole)))
         frame = self._frames[len(texts)]
-        lengths = sum(kept) + np.int64(len(frame) - len(texts))
+        lengths = np.sum(kept, 0) + len(frame) - len(texts)
         offsets = offsets_of(lengths)
         ids, types = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.int8)
         at, upcoming = offsets[:-1], zip(texts, kept, strict=True)

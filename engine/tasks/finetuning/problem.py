@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple
 
@@ -30,16 +31,20 @@ class Start(NamedTuple):
     problem_type: str | None = None
 
 
+@dataclass(eq=False)
 class Problem(ABC, Generic[C]):
-    """With `trains`, the first data that it reads settles its labels. Otherwise they are those of `start`."""
+    config: C
+    tokenizer: Tokenizer
+    start: Start
+    report: Report
+    learns: bool = False  # the next data that it reads settles its labels, which until then are those of `start`
 
     head: ClassVar[HeadKind]
     gives_arrays: ClassVar[bool] = False  # its answers may go into a .npy file
-    keeps_head = False
 
-    def __init__(self, config: C, tokenizer: Tokenizer, start: Start, report: Report, trains: bool = False) -> None:
-        self.config, self.start, self.report, self.learns = config, start, report, trains
-        self.framer = Framer(tokenizer, config.data.seq_length)
+    def __post_init__(self) -> None:
+        self.framer = Framer(self.tokenizer, self.config.data.seq_length)
+        self.keeps_head = False
 
     @classmethod
     def default_seq_length(cls, folder: Path) -> int | None:
@@ -87,11 +92,11 @@ class Problem(ABC, Generic[C]):
     # Training and scoring
 
     def pack_for_loss(self, examples: Examples, shape: Shape) -> Packed:
-        return pack(examples, shape, self.loss_sections(examples, shape), self.framer.tokenizer.special.pad)
+        return pack(examples, shape, self.loss_sections(examples, shape), self.tokenizer.special.pad)
 
     def pack_for_outputs(self, examples: Examples) -> Packed:
         shape = exact_shape(examples)
-        return pack(examples, shape, self.output_sections(examples, shape), self.framer.tokenizer.special.pad)
+        return pack(examples, shape, self.output_sections(examples, shape), self.tokenizer.special.pad)
 
     @abstractmethod
     def loss_sections(self, examples: Examples, shape: Shape) -> Mapping[str, Section]:

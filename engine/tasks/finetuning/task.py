@@ -56,7 +56,7 @@ class FineTuning(Task[C]):
         cls, config: C, source: Pretrained | None, folder: RunFolder, report: Report
     ) -> tuple["FineTuning[C]", nn.Module]:
         inputs, tokenizer = find_inputs(config.data, [config.output]), _tokenizer(config, source)
-        problem = cls.problem_class(config, tokenizer, cls.start_from(source), report, trains=True)
+        problem = cls.problem_class(config, tokenizer, cls.start_from(source), report, learns=True)
         data = read_data(problem, inputs)
         carried: Mapping[str, Tensor] = {}
         if source:
@@ -80,7 +80,7 @@ class FineTuning(Task[C]):
         template, inputs = Pretrained.find(folder.template), find_inputs(config.data, [config.output])
         cache, tokenizer = Cache(config, inputs, fingerprints), load_tokenizer(folder.template, masked_lm=False)
         cached = cache.load()
-        problem = cls.problem_class(config, tokenizer, cls.start_from(template), report, trains=cached is None)
+        problem = cls.problem_class(config, tokenizer, cls.start_from(template), report, learns=cached is None)
         described = origin.continued(config, template.config)
         task = cls(config, problem, cached or read_data(problem, inputs), described)
         if task.fingerprints.text != fingerprints.text or problem.with_head(described).labels != described.labels:
@@ -107,7 +107,7 @@ class FineTuning(Task[C]):
         (template / CONFIG_FILE).write_text(json.dumps(settings, indent=2) + "\n")
         # Tags are found in windows, however long the text. Otherwise transformers should cut a text where we do.
         length = self._described.max_length if self._described.head == "tag" else self.config.data.seq_length
-        self.problem.framer.tokenizer.save(template, length)
+        self.problem.tokenizer.save(template, length)
 
     def new_model(self) -> nn.Module:
         return self.problem.complete(build_model(self._described), self._described.layer.hidden_size)

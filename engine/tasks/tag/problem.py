@@ -9,19 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engine.data.files import Part, name_some
-from engine.data.tokenizers import Tokenizer
 from engine.errors import UserError
 from engine.models.config import EncoderConfig
 from engine.tasks.finetuning.cells import in_chunks
 from engine.tasks.finetuning.examples import Examples, Ragged
 from engine.tasks.finetuning.labels import Labeller, Labels, Tally, as_number
 from engine.tasks.finetuning.packing import IGNORED, Packed, Section, Shape
-from engine.tasks.finetuning.problem import Problem, Row, Start, join_examples, name_parts, rounded
+from engine.tasks.finetuning.problem import Problem, Row, join_examples, name_parts, rounded
 from engine.tasks.tag import words as wording
 from engine.tasks.tag.config import Config
 from engine.tasks.tag.entities import OUTSIDE, Scheme, find_entities, parse_tag, score_entities
 from engine.tasks.tag.sentences import Sentences
-from engine.training.task import Report, Scores
+from engine.training.task import Scores
 
 _LONE_WORDS = 20  # So many sentences of one word each, and no other, are a file's layout and not its content.
 
@@ -32,11 +31,10 @@ class Tagging(Problem[Config]):
     head = "tag"
     metric = "f1"
 
-    def __init__(
-        self, config: Config, tokenizer: Tokenizer, start: Start, report: Report, trains: bool = False
-    ) -> None:
-        super().__init__(config, tokenizer, start, report, trains)
-        self._labeller = Labeller(config.task.labels, Labels(start.labels, start.name), trains, report)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        config, start = self.config, self.start
+        self._labeller = Labeller(config.task.labels, Labels(start.labels, start.name), self.learns, self.report)
         self._sentences = Sentences(config.data, self._labeller)
         self._scheme = Scheme(self._labeller.labels.names)
 

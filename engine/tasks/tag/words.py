@@ -74,7 +74,7 @@ def in_windows(framer: Framer, words: Ragged, sentences: np.ndarray) -> Examples
     words = Ragged.cut(words.values[runs(words.offsets[:-1], lengths)], lengths)
     by_sentence = Ragged.cut(lengths, sentences)
     windows = [[count] for count in sentences.tolist()]
-    for sentence in np.flatnonzero(words.grouped(sentences).lengths > room):
+    for sentence in np.flatnonzero(words.grouped(sentences).lengths > room).tolist():
         windows[sentence] = _split(by_sentence[sentence], room)
     split = Ragged.of(windows, np.int64)
     texts = words.grouped(split.values)
