@@ -31,11 +31,14 @@ std::optional<at::ScalarType> BertTransformerLayer::rounds_gradient_to(const Cal
 std::string BertTransformerLayer::explain(const Call& call) const {
   call.checked_batch(config_);
   const at::Device device = call.x.device();
+  const std::string feed_forward =
+      call.parameters.joined_rank(kIntermediate)
+          ? "GEMMs and one pass, since an adapter comes before the activation"
+          : ops::explain_linear_activation(device, call.type, config_.hidden_size, config_.pre_activation_size(),
+                                           config_.activation);
   return c10::str("compute: ", ops::name_of(call.type), " on ", device,
                   call.x.scalar_type() == call.type ? "" : ", with an fp32 residual",
-                  "\nattention: ", call.choose_attention(config_).description, "\nfeed-forward: ",
-                  ops::explain_linear_activation(device, call.type, config_.hidden_size, config_.pre_activation_size(),
-                                                 config_.activation));
+                  "\nattention: ", call.choose_attention(config_).description, "\nfeed-forward: ", feed_forward);
 }
 
 }  // namespace engine

@@ -53,6 +53,13 @@ def test_batches_large_enough_for_the_hopper_gemm(batch):
     assert_matches_reference(layer, random_input(layer, batch, 120), adapters=adapters)
 
 
+def test_explain_says_that_an_adapter_keeps_the_activation_out_of_the_gemm(device):
+    layer = make_layer(device, dtype="bf16")
+    assert "since an adapter" in layer.explain(
+        random_input(layer, 1, 4), adapters=[random_adapter(layer, "intermediate")]
+    )
+
+
 def test_eval_has_no_adapter_dropout(device):
     layer = make_layer(device).eval()
     x, adapter = random_input(layer, 2, 9), random_adapter(layer, "value", dropout=0.5)
