@@ -1,5 +1,7 @@
 """CUDA graphs, and a step that never waits for the GPU."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -164,3 +166,20 @@ def test_a_function_may_keep_its_loss():
     for step in range(3):
         loss = trainer.train_step(loss_of, *batch(step), graph=True).result().loss
     assert kept[-1].item() == loss
+
+
+def test_a_function_that_cannot_be_captured_runs_without_a_graph_and_harms_no_other():
+    def reads_its_input(x, labels):
+        return trainer.module(x, labels) + 0 * x[0, 0].item()
+
+    results = []
+    for graph in (False, True):
+        trainer = toy_trainer("cuda", dropout=0.3)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for step, loss_of in enumerate([reads_its_input, trainer.module, lambda *x: reads_its_input(*x)] * 2):
+                trainer.train_step(loss_of, *batch(step), graph=graph)
+        assert sum("cannot be captured" in str(warning.message) for warning in caught) == 2 * graph
+        results.append(weights(trainer))
+    torch.cuda.empty_cache()
+    assert_identical(*results)
