@@ -27,6 +27,14 @@ struct PlainGemm : HopperGemm {
   void on_cuda(const Gpu& gpu) const;
 };
 
+// output = a weight^T + residual. Both of those are contiguous, and the tile is kShortTile.
+struct GemmResidual : HopperGemm {
+  const float* residual;
+  float* output;
+
+  void on_cuda(const Gpu& gpu) const;
+};
+
 // d_weight = d_output^T x, for several linear ops on the same tokens. No two share a destination.
 struct WeightGradientGemms {
   static constexpr int kMost = 4;

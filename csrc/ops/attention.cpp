@@ -55,7 +55,7 @@ void launch_with_scratch(Kernel kernel, const Context& context) {
 
 // From here on, the long backward's two extra passes cost less than the short one's relays.
 bool is_long(const kernels::AttentionProblem& problem) {
-  return problem.band.is_full() && problem.sequences.max_length > (problem.head_size > 64 ? 256 : 512);
+  return problem.band.is_full() && problem.sequences.max_length > (problem.head_size > 64 ? 256 : 1024);
 }
 
 Tensor hopper_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended, const Attention& attention,

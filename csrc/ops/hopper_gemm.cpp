@@ -14,6 +14,8 @@ using kernels::HopperGemm;
 
 // Up to this depth, writing the output is a large part of a GEMM, and ours hides that better than cuBLASLt's.
 constexpr int kShallow = 1024;
+// An fp32 residual is four times those bytes.
+constexpr int kDeepestResidual = 4 * kShallow;
 // Up to here a batch waits for the host. On the GPU, one launch for all is level with four of cuBLASLt's.
 constexpr int kMostGroupedTokens = 4096;
 
@@ -75,9 +77,13 @@ bool multiply(const Gemm& gemm) {
   if (gemm.form == Gemm::Form::weight_gradient) return false;
   auto plan = plan_for(gemm.a, gemm.b, gemm.output.size(1), {gemm.bias, gemm.addend, gemm.output});
   if (!plan) return false;
+  const bool forward = gemm.form == Gemm::Form::forward, adds = gemm.addend.defined();
+  if (gemm.output.scalar_type() != gemm.a.scalar_type()) {
+    if (!forward || !adds || plan->leaves_gpu_idle() || plan->gemm.depth > kDeepestResidual) return false;
+    return plan->run(kernels::GemmResidual{plan->gemm, pointer<float>(gemm.addend), pointer<float>(gemm.output)});
+  }
   // A batch of one wave waits for the host, where a pass without any call of cuBLASLt is quicker.
   const double waves = plan->waves(HopperGemm::kShortTile);
-  const bool forward = gemm.form == Gemm::Form::forward, adds = gemm.addend.defined();
   const bool small = plan->gemm.depth <= 4 * kShallow && waves <= 1;
   if (waves < 1. / 3 || (!small && (adds || plan->gemm.depth > kShallow)) || (adds && forward)) return false;
   if (plan->waves(HopperGemm::kLowTile) <= 1) {

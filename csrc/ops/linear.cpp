@@ -8,7 +8,7 @@ namespace {
 using Form = Gemm::Form;
 
 void run(const Gemm& gemm, const Context& context) {
-  if (gemm.output.scalar_type() != gemm.a.scalar_type() || !hopper::multiply(gemm)) multiply(gemm, context);
+  if (!hopper::multiply(gemm)) multiply(gemm, context);
 }
 
 Tensor product_plus(Form form, const Tensor& a, const Tensor& weight, const Tensor& addend, const Context& context) {

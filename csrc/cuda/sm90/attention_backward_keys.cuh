@@ -83,14 +83,7 @@ class KeyOwner {
   // `key` is the warp's first. Of `all` the tiles of queries that pass by, those of `own` see the group's keys.
   __device__ __forceinline__ void take_keys(const Item& item, int key, Range own, Range all) {
     // K and V move to registers where there is room, which lets the next ones load meanwhile.
-    const auto held = [&](Tile(&tiles)[strips]) -> decltype(auto) {
-      if constexpr (strips == 1) {
-        return load_operand(tiles[0], warp_);
-      } else {
-        return tiles;
-      }
-    };
-    auto &&k = held(shared_.k[group_]), &&v = held(shared_.v[group_]);
+    auto &&k = held<strips == 1>(shared_.k[group_], warp_), &&v = held<strips == 1>(shared_.v[group_], warp_);
     if constexpr (strips == 1) shared_.keys.release(keys_);
     const KeyBias bias(problem_, item, key);
     Strips<strips> d_k, d_v;
@@ -116,7 +109,7 @@ class KeyOwner {
 
     stand_by(own.begin - all.begin);
     shared_.queries.wait_full(queries_);
-    if constexpr (strips == 1) k.pin(), v.pin();
+    if constexpr (strips == 1) k.strip[0].pin(), v.strip[0].pin();
     begin_products();
     start_scores(queries_);
     find_probabilities(own.begin);

@@ -161,12 +161,13 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles<strips>& t
     // A tile that ends by here needs no mask.
     const int unmasked =
         problem.bias.values.data || problem.band.has_window() ? 0 : min(query + problem.band.right, item.length);
+    auto&& q = held<strips == 2>(tiles.q[queries.slot()][group], warp);  // two teams leave no registers for it
     Accumulator scores;
     Strips<strips> output;
     Softmax softmax;
     QueryRowsMask mask;
     const auto start_scores = [&](int key) {
-      row_dots<T>(scores, tiles.q[queries.slot()][group], tiles.k[keys.slot()]);
+      row_dots<T>(scores, q, tiles.k[keys.slot()]);
       commit_products();
       if constexpr (drops) mask.draw(problem.dropout, seed, item, query, key);
     };

@@ -98,7 +98,8 @@ __device__ __forceinline__ void load(const Parameters& p, Shared<strips>& shared
 
 // Adds `from` to `into`, or overwrites it, and returns once `from` has been read.
 __device__ __forceinline__ void start_sending(Sums& into, const Sums& from, bool adds) {
-  asm volatile("fence.proxy.async;" ::: "memory");
+  publish_shared();
+  asm volatile("fence.proxy.async.global;" ::: "memory");
   if (adds) {
     asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(&into),
                  "r"(shared_address(&from)), "n"(sizeof(Sums))
@@ -110,9 +111,7 @@ __device__ __forceinline__ void start_sending(Sums& into, const Sums& from, bool
   }
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
-__device__ __forceinline__ void finish_sending() {
-  asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
-}
+__device__ __forceinline__ void finish_sending() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 template <int strips>
 __device__ __forceinline__ void send(const Parameters& p, Shared<strips>& shared, int owner) {

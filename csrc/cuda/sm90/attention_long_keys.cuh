@@ -57,6 +57,8 @@ class KeyOwner {
       bias.add_to(scores);
       exponentiate(scores, problem_.scale, log_sum_exp);
       const ByQuery::Own row_dot = statistics.row_dot.own();
+      // This returns at once, but it keeps ptxas from moving the exponentials behind the wait for dP.
+      scores.pin(), shared_.queries.wait_full(queries_);
       wait_products(d_weights);
       differentiate_softmax<drops>(scores, d_weights, row_dot, mask);
 

@@ -164,12 +164,8 @@ __device__ __forceinline__ void add_product(Strips<2>& into, const Operand& left
 }
 
 // into = left right^T
-template <class T>
-__device__ __forceinline__ void row_dots(Accumulator& into, const Operand& left, const Tile (&right)[1]) {
-  detail::multiply<T, detail::gmma::Major::K>(into, left, right[0], false);
-}
-template <class T, int strips>
-__device__ __forceinline__ void row_dots(Accumulator& into, const Tile (&left)[strips], const Tile (&right)[strips]) {
+template <class T, class Left, int strips>
+__device__ __forceinline__ void row_dots(Accumulator& into, const Left& left, const Tile (&right)[strips]) {
   UNROLLED(s, strips) detail::multiply<T, detail::gmma::Major::K>(into, left[s], right[s], s > 0);
 }
 
@@ -189,10 +185,27 @@ __device__ __forceinline__ void load_block(uint32_t* into, Tile& tile, int warp,
                : "memory");
 }
 
-__device__ __forceinline__ Operand load_operand(Tile& tile, int warp) {
-  Operand result;
-  UNROLLED(k, 4) load_block(result.at + 4 * k, tile, warp, k);
-  return result;
+// The whole width of a head, as the left side of `row_dots`.
+template <int strips>
+struct Operands {
+  Operand strip[strips];
+
+  __device__ const Operand& operator[](int s) const { return strip[s]; }
+};
+
+// The tiles as a left side. In registers they spare the products half their reading of shared memory.
+template <bool in_registers, int strips>
+__device__ __forceinline__ decltype(auto) held(Tile (&tiles)[strips], int warp) {
+  if constexpr (in_registers) {
+    Operands<strips> result;
+    UNROLLED(s, strips) {
+      UNROLLED(k, 4) load_block(result.strip[s].at + 4 * k, tiles[s], warp, k);
+      result.strip[s].pin();
+    }
+    return result;
+  } else {
+    return tiles;
+  }
 }
 
 // Two of a head's chunks of 8 columns, which are the upper and the lower rows of a warp's part of a transpose.

@@ -112,6 +112,12 @@ class Piece {
     cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3], lane_row(pack));
   }
 
+  // Where the piece holds fp32 values: this thread's elements 2 i and 2 i + 1.
+  __device__ __forceinline__ float2& fp32_pair(int i) {
+    const int lane = threadIdx.x % 32, row = lane / 4;
+    return reinterpret_cast<float2*>(chunks_)[(row + i % 2 * 8) * 16 + ((i / 2 * 4 + lane % 4) ^ 2 * row)];
+  }
+
   // One lane makes these two.
   __device__ __forceinline__ void store(const CUtensorMap& map, Corner corner) {
     cute::SM90_TMA_STORE_2D::copy(&map, chunks_, corner.column, corner.row);
