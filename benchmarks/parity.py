@@ -20,11 +20,11 @@ from engine.data.corpus import prepare_corpus
 from engine.models import hf_config
 from engine.models.bert import Bert
 from engine.models.hf_weights import as_hugging_face
-from engine.pretrain.config import RunConfig
-from engine.pretrain.config_files import load_config
-from engine.pretrain.run import pretrain
+from engine.tasks import load_config, task_named
 from engine.training import origin
+from engine.training.config import RunConfig
 from engine.training.resume import with_total_steps
+from engine.training.run import run
 from engine.training.steps import made_ahead, micro_batches
 
 SMALL_BERT = [
@@ -97,7 +97,7 @@ def pretrain_in_transformers(config: RunConfig) -> None:
                 group["lr"] = schedule.rate(step - 1)
             optimizer.step()
             optimizer.zero_grad()
-            if step % config.train.valid_every == 0 or step == config.total_steps:
+            if step % int(config.train.valid_every) == 0 or step == config.total_steps:
                 records.append({"step": step, "valid_loss": validation_loss(model, valid, config.train.batch_size)})
                 print(records[-1], flush=True)
     config.output.mkdir(parents=True, exist_ok=True)
@@ -132,7 +132,7 @@ def main() -> None:
         places = [f"output={options.output / name}", f"data.cache={options.output / 'cache'}"]
         config = load_config("bert-base", [*SMALL_BERT, *RUNS[name][1], *places, *options.overrides])
         if name != "transformers":
-            pretrain(config)
+            run(task_named(config.task.name), config)
         elif not (config.output / "metrics.jsonl").exists():
             pretrain_in_transformers(config)
     report(options.output, options.runs)

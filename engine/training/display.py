@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import Any
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -65,8 +65,8 @@ class Display:
 
     def __init__(self, quiet: bool = False) -> None:
         self._quiet, self._total = quiet or sys.stdout is None, 0
-        self._out: Any = _Forgiving(sys.stdout)
-        self._console = Console(file=self._out)
+        self._out = _Forgiving(sys.stdout)
+        self._console = Console(file=cast(IO[str], self._out))
         self._bar: _TerminalBar | _NotebookBar | None = None
 
     def say(self, text: str) -> None:

@@ -143,7 +143,9 @@ class Loop:
         if step == self._saved_step or health.is_ruined or (health.is_wild and not even_if_wild):
             return
         self._on_folder(lambda: self._before_checkpoint(step))
-        progress = Progress(self._journal.seconds, health.first_loss, self._validated_step, best and best.found)
+        progress = Progress(
+            self._journal.seconds, health.first_loss, self._validated_step, best.found if best else None
+        )
         notes = replace(self._plan.notes, progress=progress)
         self._trainer.save_checkpoint(self._folder.checkpoint(step), notes.as_json(), frozen=False)
         self._saved_step = step

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from engine.training.task import Task
 
 R = TypeVar("R")
+B = TypeVar("B", bound="MicroBatch")
 _BATCHES_AHEAD = 8
 
 
@@ -35,7 +36,7 @@ class MicroBatch(Protocol):
     def real_tokens(self) -> int: ...
     def to(self, device: torch.device) -> "MicroBatch": ...
     def clone(self) -> "MicroBatch": ...
-    def pin_memory(self) -> "MicroBatch": ...
+    def pin_memory(self: B) -> B: ...
     def copy_(self, other: Any) -> Any: ...
 
 
@@ -59,8 +60,8 @@ def micro_batches(rows: int, most: int, rank: int, size: int) -> list[range]:
 
 @contextmanager
 def made_ahead(
-    make: Callable[..., MicroBatch], requests: Iterable[tuple[Any, ...]], device: torch.device
-) -> Iterator[Iterator[MicroBatch]]:
+    make: Callable[..., B], requests: Iterable[tuple[Any, ...]], device: torch.device
+) -> Iterator[Iterator[B]]:
     """`make(*request)` for each request, from a thread. Copying one to the device does not wait."""
     with map_ahead(lambda request: make(*request), requests, threads=1, depth=_BATCHES_AHEAD) as ready:
         # The consumer's thread pins: a CUDA call from another would break the capture of a graph, and would go to

@@ -9,6 +9,7 @@ import time
 _CONTEXT = multiprocessing.get_context("forkserver")
 _IMPORTED = ["engine.training.run", "engine.tasks.masked_lm.task", "transformers.models.auto.tokenization_auto"]
 _IMPORTED += ["transformers.models.bert.tokenization_bert", "tensorboard.summary.writer.record_writer"]
+_IMPORTED += ["torch._dynamo"]  # DDP's
 
 
 def _command(arguments, log, variables):

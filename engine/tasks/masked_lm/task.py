@@ -59,7 +59,8 @@ class MaskedLM(Task[Config]):
     def begin(
         cls, config: Config, source: Pretrained | None, folder: RunFolder, report: Report
     ) -> tuple["MaskedLM", nn.Module]:
-        model, carried = None, {}
+        model = None
+        carried: dict[str, Tensor] = {}
         if source:
             described = origin.continued(config, source.config, origin.check_tokenizer(config, source))
             model, carried = origin.take_weights(source, _with_heads(config, described), report)
