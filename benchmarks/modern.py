@@ -24,7 +24,7 @@ from benchmarks.modern_peers import VOCABULARY, Size
 from benchmarks.timing import Step, compare, hardware
 from engine.models.build import build_model
 from engine.models.keys import config_from_keys
-from engine.native.build import cache_folder
+from engine.native.cache import cache_folder
 
 GPU = torch.device("cuda")
 BASE, LARGE = Size(768, 1152, 22, 12), Size(1024, 2624, 28, 16)
