@@ -87,7 +87,8 @@ def peft_files(
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The contents of adapter_config.json and adapter_model.safetensors. `state` needs only what was trained."""
     assert config.lora is not None
-    names, paths, tensors = names_of(config), family_of(config).layout.linears, {}
+    names, paths = names_of(config), family_of(config).layout.linears
+    tensors: dict[str, Tensor] = {}
     for index, target, a, b in _pairs(state, config):
         module = f"{layer_path(config, index)}.{paths[target]}"
         tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}

@@ -78,6 +78,12 @@ def _read(values: Values) -> EncoderConfig:
     fields |= {"pre_layer_norm": family.layout.pre_layer_norm, **family.read(values, fields)}
     layer = TransformerConfig(**{key: fields.pop(key) for key in _LAYER_FIELDS & fields.keys()})
     extras = {key: values[key] for key in family.extras if key in values}
+    flags = {"tie_word_embeddings": fields["tied"]} | {
+        k: v for k, v in extras.items() if type(family.extras[k]) is bool
+    }
+    for key, flag in flags.items():
+        if isinstance(flag, str):  # "false" would count as true
+            raise UserError(f"{key} must be true or false, without quotes; got {flag!r}")
     for key in ("classifier_dropout", "seq_classif_dropout"):
         rate(key, extras.get(key) or 0)
     config = EncoderConfig(layer=layer, family=family.model_type, extras=extras, **fields)

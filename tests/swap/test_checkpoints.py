@@ -15,6 +15,7 @@ PROTEINS = [
     "MSKGEELF",
 ]
 MODERNBERT = "answerdotai/ModernBERT-base"  # Its first text is longer than its window.
+MODERNBERT_MASK = 50284
 
 
 def inputs_for(name, head):
@@ -54,6 +55,8 @@ def test_loss_outputs_and_gradients_are_those_of_transformers(name, head):
 def test_modernbert_under_autocast_is_about_as_accurate_as_transformers():
     original, swapped = with_swapped(transformers.AutoModelForMaskedLM.from_pretrained(MODERNBERT))
     inputs = inputs_for(MODERNBERT, "ForMaskedLM")
+    masked = (torch.rand(inputs["labels"].shape) < 0.3) & inputs["attention_mask"].bool()
+    inputs["labels"][~masked], inputs["input_ids"][masked] = -100, MODERNBERT_MASK
 
     def results(model, autocast):
         model.zero_grad()

@@ -85,6 +85,20 @@ def test_the_adapters_dropout_acts_on_the_adapter_alone_and_in_training_alone(de
     assert not varies()
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_engine_trains_the_adapters_as_it_does_pefts_own(device, precision):
+    inputs, losses = batch(), []
+    for model in with_swapped(with_lora(tiny("ModernBert"), target_modules="all-linear", task_type="SEQ_CLS")):
+        trainer = engine.initialize(model, {"device": device.type, "precision": precision, "optimizer": {"lr": 1e-3}})
+        for _ in range(3):
+            loss = trainer(**inputs).loss
+            trainer.backward(loss)
+            trainer.step()
+            losses.append(loss.item())
+    assert losses[2] < 0.9 * losses[0]
+    assert losses[3:] == pytest.approx(losses[:3], rel=1e-4 if precision == "fp32" else 5e-2)
+
+
 def test_fp32_adapters_on_a_bf16_model(device):
     model, inputs = tiny(head="Model").to(device, torch.bfloat16), batch("Model", device=device)
     original, swapped = with_swapped(with_lora(model))

@@ -71,6 +71,11 @@ def test_modernbert_with_whichever_attention_it_was_loaded(implementation):
     assert_same(original, swapped, {**batch(), "attention_mask": None})
 
 
+def test_question_answering_reads_padded_rows_far_from_any_real_one(device):
+    model = tiny("ModernBert", "ForQuestionAnswering").to(device)
+    assert_same(*with_swapped(model), batch("ForQuestionAnswering", lengths=(20, 4, 7), device=device))
+
+
 def test_sequences_flattened_for_flash_attention_stay_apart():
     original, swapped = with_swapped(tiny("ModernBert", "Model"))
     swapped.config._attn_implementation = "flash_attention_2"

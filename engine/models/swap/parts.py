@@ -4,6 +4,7 @@ The fused layer calls none of the modules inside it. So each call reads them ane
 another dropout rate, an adapter), and refuses the rest (a hook).
 """
 
+from collections.abc import Mapping
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -120,7 +121,7 @@ def settings_of(parts: Parts, family: Family) -> Settings:
     return Settings(hidden, hidden // head_size, output.in_features, activation, *norm, input_norm, *rotation)
 
 
-def _check_attention(attributes: dict[str, Any], head_size: int, layout: Layout) -> None:
+def _check_attention(attributes: Mapping[str, Any], head_size: int, layout: Layout) -> None:
     if attributes.get("is_causal") or attributes.get("is_decoder"):
         refuse("a decoder (is_decoder, cross-attention)")
     if attributes.get("num_key_value_groups", 1) != 1:

@@ -11,7 +11,7 @@ from engine.models.families.family import Family
 from engine.models.swap.architectures import family_of_class
 from engine.models.swap.heads import Reads
 from engine.models.swap.layer import SwappedLayer
-from engine.models.swap.plan import Plan, Reading, Rotation, can_wait
+from engine.models.swap.plan import Plan, Rotation, can_wait
 from engine.models.swap.refusals import check_attentions
 from engine.models.swap.subclass import Swapped
 from engine.ops.dropout import draw_keys
@@ -86,7 +86,7 @@ def chain(plan: Plan, layers: Sequence[Any], device: torch.device, arguments: di
     readings = [layer.read(arguments if layer is layers[0] else None, plan) for layer in layers]
     keys = iter(draw_keys(device, sum(found.training for found in readings)))
     plan.readings = {
-        layer: Reading(*found[:4], next(keys)) if found.training else found
+        layer: found._replace(key=next(keys)) if found.training else found
         for layer, found in zip(layers, readings, strict=True)
     }
 
