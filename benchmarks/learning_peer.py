@@ -117,8 +117,8 @@ def _step(model: nn.Module, text: Rows, rate: Tensor) -> Callable[[], None]:
 
 
 def _validation_loss(model: nn.Module, valid: Rows) -> float:
-    """With gradients on, so that the layers are not compiled again."""
-    with torch.random.fork_rng():
+    """Eagerly, which spares compiling for other shapes."""
+    with torch.random.fork_rng(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         torch.manual_seed(1)
         parts = [part for part in torch.arange(0, len(valid.tokens) - LENGTH, _TEXT).split(ROWS) if len(part) == ROWS]
         return sum(_loss(model, valid.masked(part, 0.15)).item() for part in parts) / len(parts)

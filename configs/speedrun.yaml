@@ -3,18 +3,25 @@ task:
   decoder_bias: frequencies
 model:
   family: modernbert
-  hidden_size: 512
-  heads: 8
-  intermediate_size: 768
-  num_hidden_layers: 6
+  hidden_size: 384
+  heads: 6
+  intermediate_size: 1024
+  num_hidden_layers: 4
+  window: 8
   max_position_embeddings: 128
 data:
   seq_length: 128
   mask_ratio: 0.3
   valid_mask_ratio: 0.15
 engine:
-  optimizer: {name: muon, lr: 4e-3, betas: [0.9, 0.98], eps: 1e-6, weight_decay: 0.01}
-  schedule: {name: linear, warmup_ratio: 0.05}
+  optimizer:
+    name: muon
+    lr: 4e-3
+    betas: [0.9, 0.98]
+    eps: 1e-8
+    weight_decay: 0.1
+    groups: [{match: words, lr: 1.2e-2}]
+  schedule: {name: wsd, warmup_ratio: 0.05, decay_ratio: 0.6}
 train:
   steps: 2000
   batch_size: 128

@@ -4,14 +4,14 @@ import re
 
 import pytest
 
-from tests.pretrain.runs import assert_same_run, before_step, stop
+from tests.pretrain.runs import assert_same_run, stop
 
 WSD = {"engine.optimizer.name": "muon", "engine.schedule": "{name: wsd, warmup_steps: 2, decay_ratio: 0.5}"}
 WSD |= {"train.steps": 10, "train.keep_checkpoints": 1, "train.valid_every": 4}
 
 
 def test_a_muon_and_wsd_run_goes_on_exactly_after_a_stop_in_its_decay(new_run, monkeypatch, device):
-    settings = WSD | {"engine.device": device.type, "data.final_mask_ratio": 0.4}
+    settings = WSD | {"engine.device": device.type}
     run = stop(new_run(**settings), monkeypatch, micro_batch=8)
     assert run.checkpoints() == [5, 7]
     assert_same_run(run.finish(), new_run("unbroken", **settings).finish())
@@ -32,12 +32,3 @@ def test_a_decoder_bias_from_frequencies_starts_at_their_loss(new_run, capsys):
     run = new_run(**settings).finish(**{"train.steps": 1, "model.initializer_range": 1e-4})
     by_frequency = float(re.search(r"frequency alone .* ([\d.]+)", capsys.readouterr().out)[1])
     assert run.values("valid_loss") == [pytest.approx(by_frequency, abs=0.01)]
-
-
-def test_the_batch_grows_and_the_mask_ratio_falls(new_run, monkeypatch):
-    seen = []
-    before_step(monkeypatch, lambda step: seen.append((step.rows, step.batches[0].masked_tokens / step.rows)))
-    settings = {"task.batch_growth_steps": 3, "data.mask_ratio": 0.6, "data.final_mask_ratio": 0.1}
-    new_run(**settings, **{"model.next_sentence": True, "train.epochs": 0.3}).finish()
-    rows, masked = zip(*seen, strict=True)
-    assert rows == (2, 4, 6, 8, 8, 8) and masked[0] > 2 * masked[-1]

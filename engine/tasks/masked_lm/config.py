@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from engine.training.config import RunConfig, TaskConfig
 
@@ -10,7 +10,6 @@ from engine.training.config import RunConfig, TaskConfig
 class MaskedLMConfig(TaskConfig):
     name: Literal["masked_lm"] = "masked_lm"
     decoder_bias: Literal["zeros", "frequencies"] = "zeros"
-    batch_growth_steps: int = Field(default=0, ge=0)
 
 
 class Config(RunConfig):

@@ -28,8 +28,6 @@ from engine.training.folder import RunFolder
 from engine.training.steps import Step, Validator
 from engine.training.task import Report, Scores, Task, WeightFiles
 
-_BATCH_SIZES = 4
-
 
 class MaskedLM(Task[Config]):
     def __init__(self, config: Config, corpus: Corpus, described: EncoderConfig) -> None:
@@ -39,20 +37,13 @@ class MaskedLM(Task[Config]):
         # Two means cannot share one weight, so a step must then know its counts before it starts.
         self.looks_ahead = pairs = config.model.next_sentence
         self._valid = validation_batches(corpus.valid, corpus.tokenizer, config.data, next_sentence=pairs)
-        self._train = self._training_batches(config.train.steps)
-        if config.train.epochs:
-            self._train = self._training_batches(self.steps_for(config.train.epochs))
-
-    def _training_batches(self, total_steps: int | None) -> Batches:
-        config, corpus = self.config, self._corpus
-        return Batches(
+        self._train = Batches(
             corpus.train,
             corpus.tokenizer,
             config.data,
             batch_size=config.train.batch_size,
             seed=config.engine.seed,
-            next_sentence=config.model.next_sentence,
-            total_steps=total_steps,
+            next_sentence=pairs,
         )
 
     @classmethod
@@ -105,11 +96,6 @@ class MaskedLM(Task[Config]):
     def steps_for(self, epochs: float) -> int:
         return math.ceil(epochs * self._train.rows_per_epoch / self.config.train.batch_size)
 
-    def rows(self, step: int) -> int:
-        """A batch that grows does so in a few jumps, since each size has its own CUDA graph."""
-        full, growth = self.config.train.batch_size, self.config.task.batch_growth_steps
-        return full if step >= growth else math.ceil(full * (1 + (_BATCH_SIZES - 1) * step // growth) / _BATCH_SIZES)
-
     def batch(self, step: int, rows: range) -> Batch:
         return self._train.batch(step, rows)
 
@@ -117,7 +103,7 @@ class MaskedLM(Task[Config]):
         if self.looks_ahead:
             self._train_with_pairs(step)
             return
-        expected = step.rows * self.config.data.seq_length * self._train.mask_ratio(step.number)
+        expected = step.rows * self.config.data.seq_length * self.config.data.mask_ratio
         for batch in step:
             step.learn(self.loss, batch, share=batch.masked_tokens / expected)
 
