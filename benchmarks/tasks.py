@@ -1,8 +1,9 @@
 """Fine-tuning and `predict` beside Trainer and sentence-transformers, with random weights at base size.
 
-python -m benchmarks.tasks --banking77 FOLDER [--rows bert modernbert ...]
+python -m benchmarks.tasks --banking77 FOLDER [--rows command modernbert ...]
 
-FOLDER holds Banking77's train.csv. Our figures are those of a run's own metrics.jsonl.
+FOLDER holds Banking77's train.csv. Our figures are those of a run's own metrics.jsonl. A peer's short run
+repeats a few batches, so that the plans which its attention makes for each new length are not timed.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,13 +38,21 @@ from engine.tasks.finetuning.inference import Inference
 from engine.tasks.finetuning.opening import Opened
 from engine.tasks.predict import write_predictions
 
-PEER_STEPS = 45
-
 
 class Ours(NamedTuple):
     steady: float  # examples a second: the median of the log's lines
     whole: float  # over all steps, graph capture included
+    seconds: float
     gib: float
+
+    @classmethod
+    def read(cls, output: Path) -> "Ours":
+        lines = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
+        records = [record for record in lines if "examples_per_second" in record]
+        spans = [end - start for start, end in itertools.pairwise([0, *(record["seconds"] for record in records)])]
+        rates = [record["examples_per_second"] for record in records]
+        examples = sum(rate * span for rate, span in zip(rates, spans, strict=True))
+        return cls(statistics.median(rates), examples / sum(spans), sum(spans), records[-1]["memory_gib"])
 
 
 class Bench:
@@ -71,22 +81,16 @@ class Bench:
     def ours(self, task: str, family: str, file: Path, settings: Mapping[str, Any]) -> Ours:
         usual = {"model.init_from": str(self.model(family)), "data.train": file, "output": self.new_path()}
         with _alone():
-            output = engine.train(
-                task, {**usual, "train.valid_every": 10**6, "train.keep_best": False, **settings}
-            ).output
-        lines = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
-        records = [record for record in lines if "examples_per_second" in record]
-        spans = [end - start for start, end in itertools.pairwise([0, *(record["seconds"] for record in records)])]
-        rates = [record["examples_per_second"] for record in records]
-        shutil.rmtree(output)
-        examples = sum(rate * span for rate, span in zip(rates, spans, strict=True))
-        return Ours(statistics.median(rates), examples / sum(spans), records[-1]["memory_gib"])
+            result = engine.train(task, {**usual, "train.valid_every": 10**6, "train.keep_best": False, **settings})
+        found = Ours.read(result.output)
+        shutil.rmtree(result.output)
+        return found
 
     def classes(self, name: str, family: str, rows: peers.Rows, steps: int, rank: int = 0) -> None:
         lora = {"model.lora.rank": rank} if rank else {}
         ours = self.ours("classify", family, self.table(["text", "label"], rows), {"train.steps": steps, **lora})
         with _alone():
-            peer = peers.classify(self.model(family), rows, peers.Recipe(steps=PEER_STEPS), self.new_path(), rank)
+            peer = peers.classify(self.model(family), rows, peers.Recipe(steps=24, repeats=True), self.new_path(), rank)
         _compare(name, 32 / peer.step_seconds, ours)
 
 
@@ -105,32 +109,28 @@ def _compare(name: str, peer: float, ours: Ours) -> None:
     print_row([f"{name}, examples/s", f"{peer:,.0f}", f"{ours.steady:,.0f}", f"{ours.steady / peer:.1f}x", note])
 
 
-def bert(bench: Bench) -> None:
-    bench.classes("Banking77, BERT-base", "bert", bench.rows, 300)
-
-
 def modernbert(bench: Bench) -> None:
-    bench.classes("Banking77, ModernBERT-base", "modernbert", bench.rows, 300)
+    bench.classes("Banking77, ModernBERT-base", "modernbert", bench.rows, 150)
 
 
 def lora(bench: Bench) -> None:
-    bench.classes("Banking77, BERT-base, LoRA of rank 16", "bert", bench.rows, 300, rank=16)
+    bench.classes("Banking77, BERT-base, LoRA of rank 16", "bert", bench.rows, 150, rank=16)
 
 
 def long(bench: Bench) -> None:
     draw, tokenizer = random.Random(0), transformers.AutoTokenizer.from_pretrained(bench.model("bert"))
     words = sorted(word for word in tokenizer.get_vocab() if word.isascii() and word.isalpha())
     rows = [(" ".join(draw.choices(words, k=draw.randint(62, 510))), draw.choice("ab")) for _ in range(1500)]
-    bench.classes("Texts of 64 to 512 tokens, BERT-base", "bert", rows, 90)
+    bench.classes("Texts of 64 to 512 tokens, BERT-base", "bert", rows, 70)
 
 
 def pairs(bench: Bench) -> None:
     """Each question with the next, which has the same intent."""
     rows = [(first, second) for (first, _), (second, _) in itertools.pairwise(bench.rows)]
-    settings = {"train.batch_size": 256, "train.steps": 100}
+    settings = {"train.batch_size": 256, "train.steps": 70}
     ours = bench.ours("embed", "bert", bench.table(["anchor", "positive"], rows), settings)
     with _alone():
-        peer = peers.embed(bench.model("bert"), rows, peers.Recipe(batch_size=256, steps=18))
+        peer = peers.embed(bench.model("bert"), rows, peers.Recipe(batch_size=256, steps=12))
     _compare("Pairs of questions, batch 256, BERT-base", 256 / peer, ours)
 
 
@@ -143,8 +143,9 @@ def predict(bench: Bench) -> None:
     inference = Inference(opened, opened.config(str(file), {}))
     peer = SentenceTransformer(model, model_kwargs={"dtype": torch.bfloat16})
     ours = min(_seconds(lambda: write_predictions(inference, [File(file)], bench.new_path(".npy"))) for _ in range(3))
-    large = min(_seconds(lambda: peer.encode(texts, batch_size=256)) for _ in range(2))
-    usual = _seconds(lambda: peer.encode(texts))
+    large, usual = (
+        min(_seconds(functools.partial(peer.encode, texts, batch_size=size)) for _ in range(2)) for size in (256, 32)
+    )
     rates = [f"{len(texts) / seconds:,.0f}" for seconds in (usual, ours)]
     print_row(["Embedding questions, texts/s", *rates, f"{usual / ours:.1f}x", f"{large / ours:.1f}x at batch 256"])
 
@@ -155,25 +156,30 @@ def _seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _command(*arguments: object) -> tuple[float, Any]:
-    """Its seconds, and what it used."""
+class Ran(NamedTuple):
+    seconds: float
+    usage: Any
+
+
+def _command(*arguments: object) -> Ran:
     start, line = time.perf_counter(), [sys.executable, "-m", *map(str, arguments)]
     with tempfile.TemporaryFile() as log:
         _, status, usage = os.wait4(subprocess.Popen(line, stdout=log, stderr=log).pid, 0)
         log.seek(0)
         if status:
             raise RuntimeError(log.read().decode())
-    return time.perf_counter() - start, usage
+    return Ran(time.perf_counter() - start, usage)
 
 
 def command(bench: Bench) -> None:
-    model = bench.model("bert")
+    """Two whole commands, which also give the speed of their steps."""
+    model, run, saved = bench.model("bert"), bench.new_path(), bench.new_path()
     keys = [f"model.init_from={model}", f"data.train={bench.train}", "data.label_column=category"]
-    ours, _ = _command("engine", "finetune", "classify", *keys, f"output={bench.new_path()}")
-    peer, _ = _command(peers.__name__, model, bench.train, bench.new_path())
-    print_row(
-        ["Three epochs of Banking77, start to saved model, s", f"{peer:.1f}", f"{ours:.1f}", f"{peer / ours:.1f}x", ""]
-    )
+    ours, steps = _command("engine", "finetune", "classify", *keys, f"output={run}").seconds, Ours.read(run)
+    peer = _command(peers.__name__, model, bench.train, saved).seconds
+    _compare("Banking77, BERT-base", 32 / float((saved / peers.STEP_FILE).read_text()), steps)
+    cells = [f"{peer:.1f}", f"{ours:.1f}", f"{peer / ours:.1f}x", f"{steps.seconds:.1f} s of ours in steps"]
+    print_row(["Its three epochs, from the start to the saved model, s", *cells])
 
 
 def cpu(bench: Bench) -> None:
@@ -211,8 +217,8 @@ def scaling(bench: Bench) -> None:
     for copies in (1, 10):
         file, run = bench.table(["text", "label"], bench.rows * copies), bench.new_path()
         keys = [f"model.init_from={model}", f"data.train={file}", "train.epochs=1", f"output={run}"]
-        used["finetune"].append(_command("engine", "finetune", "classify", *keys)[1])
-        used["predict"].append(_command("engine", "predict", run, file, "--output", bench.new_path(".jsonl"))[1])
+        used["finetune"].append(_command("engine", "finetune", "classify", *keys).usage)
+        used["predict"].append(_command("engine", "predict", run, file, "--output", bench.new_path(".jsonl")).usage)
     for name, (few, many) in used.items():
         seconds = [usage.ru_utime + usage.ru_stime for usage in (few, many)]
         note = f"{many.ru_maxrss / few.ru_maxrss:.2f}x the memory"
@@ -220,17 +226,17 @@ def scaling(bench: Bench) -> None:
         print_row([f"`{name}` on 10,003 and 100,030 rows, CPU-s", *cells, f"{seconds[1] / seconds[0]:.1f}x", note])
 
 
-ROWS = {row.__name__: row for row in (bert, modernbert, long, pairs, lora, predict, command, cpu, scaling)}
+GPU_ROWS = (modernbert, long, pairs, lora, predict, command)
+ROWS = {row.__name__: row for row in (*GPU_ROWS, cpu, scaling)}
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--banking77", type=Path, required=True)
     parser.add_argument("--bert", default="google-bert/bert-base-uncased", help="its config and tokenizer")
     parser.add_argument("--modernbert", default="answerdotai/ModernBERT-base", help="its config and tokenizer")
-    parser.add_argument(
-        "--rows", nargs="+", choices=ROWS, default=list(ROWS)[:7] if torch.cuda.is_available() else ["cpu"]
-    )
+    usual = [row.__name__ for row in GPU_ROWS] if torch.cuda.is_available() else ["cpu"]
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=usual)
     parser.add_argument("--cpu-steps", type=int, default=12)
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
@@ -238,10 +244,15 @@ def main() -> None:
     print(hardware(default_device()) + "\n")
     print_header(["", "Peer", "Ours", "Ratio", ""])
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(options, Path(scratch))
+        bench, failures = Bench(options, Path(scratch)), 0
         for name in options.rows:
-            ROWS[name](bench)
+            try:
+                ROWS[name](bench)
+            except Exception:  # The other rows are still worth having.
+                traceback.print_exc()
+                failures += 1
+    return failures
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+STEP_FILE = "step_seconds.txt"  # beside the model that the command saves
+
 Rows = Sequence[Sequence[str]]
 Sentences = Sequence[tuple[Sequence[str], Sequence[str]]]
 
@@ -28,6 +30,7 @@ class Recipe(NamedTuple):
     batch_size: int = 32
     seed: int = 0
     steps: int = -1  # in place of the epochs
+    repeats: bool = False  # the batches of the first third of the steps, three times
 
 
 class Trained(NamedTuple):
@@ -54,6 +57,8 @@ def _train(model: Any, data: list[Any], collator: Any, recipe: Recipe, output: P
             ends.append(clock())  # Trainer waits for the GPU in each step.
 
     steps = recipe.steps if recipe.steps > 0 else recipe.epochs * -(-len(data) // recipe.batch_size)
+    if recipe.repeats:
+        data = random.Random(recipe.seed).sample(data, steps // 3 * recipe.batch_size) * 3
     arguments = transformers.TrainingArguments(
         str(output),
         per_device_train_batch_size=recipe.batch_size,
@@ -64,6 +69,7 @@ def _train(model: Any, data: list[Any], collator: Any, recipe: Recipe, output: P
         weight_decay=0.01,
         bf16=torch.cuda.is_available(),
         seed=recipe.seed,
+        train_sampling_strategy="sequential" if recipe.repeats else "random",
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
@@ -148,7 +154,9 @@ def embed(model: Path, pairs: Rows, recipe: Recipe) -> float:
 
 def main() -> None:
     model, train, output = map(Path, sys.argv[1:])
-    classify(model, read_csv(train), Recipe(), output).trainer.save_model()
+    trained = classify(model, read_csv(train), Recipe(), output)
+    trained.trainer.save_model()
+    (output / STEP_FILE).write_text(str(trained.step_seconds))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 python -m benchmarks.tasks_quality --banking77 FOLDER --wnut17 FOLDER
 
-Trainer learns from all of Banking77's training file, of which a run holds a sample out. Both keep their last model.
+Both learn from the whole training file and keep their last model, so what a run validates on has no effect.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import io
 import itertools
 import multiprocessing
 import statistics
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -39,11 +40,7 @@ def files_of(task: str, options: argparse.Namespace) -> tuple[Path, Path]:
 
 def ours(task: str, seed: int, options: argparse.Namespace, output: Path) -> float:
     train, test = files_of(task, options)
-    own = (
-        {"data.label_column": "category"}
-        if task == "classify"
-        else {"data.valid": train.with_name("emerging.dev.conll")}
-    )
+    own = {"data.valid": test} | ({"data.label_column": "category"} if task == "classify" else {})
     usual = {"model.init_from": options.model, "data.train": train, "engine.seed": seed, "train.keep_best": False}
     engine.train(task, usual | own | {"output": output})
     return evaluate(str(output), str(test))["accuracy" if task == "classify" else "f1"]
@@ -81,7 +78,9 @@ def score(side: str, task: str, seed: int, options: argparse.Namespace) -> float
     transformers.logging.set_verbosity_error()
     quiet = io.StringIO()
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
-        return 100 * (ours if side == "ours" else theirs)(task, seed, options, Path(scratch, "run"))
+        found = 100 * (ours if side == "ours" else theirs)(task, seed, options, Path(scratch, "run"))
+    print(f"{NAMES[task]}, {side}, seed {seed}: {found:.2f}", file=sys.stderr, flush=True)
+    return found
 
 
 def main() -> None:
