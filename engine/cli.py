@@ -74,7 +74,7 @@ def _prepare(options: argparse.Namespace) -> None:
 
     config = load_config(options.config, options.overrides)
 
-    from engine.tasks.masked_lm.preparation import prepare
+    from engine.tasks.prepare import prepare
 
     prepare(config)
 
@@ -149,7 +149,7 @@ def _parser() -> argparse.ArgumentParser:
     for with_config in (
         command("pretrain", _train, "train a model on text, or go on from the last checkpoint"),
         command("finetune", _train, "train a model for classes, tags or embeddings, or go on likewise"),
-        command("prepare", _prepare, "only tokenize a run's text, and fetch the model that it starts from"),
+        command("prepare", _prepare, "only fetch what a run needs, and tokenize its pretraining text"),
     ):
         with_config.add_argument("config", metavar="CONFIG", help=f"a YAML file, or one of {names}")
         with_config.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in train.steps=200")

@@ -1,0 +1,31 @@
+"""After `prepare`, a fine-tuning run needs no network."""
+
+import shutil
+
+import pytest
+
+from engine.cli import main
+from tests.tasks.toys import Run, labelled, paired, save_model, tagged, write
+
+
+@pytest.mark.parametrize(("task", "rows"), [("classify", labelled), ("tag", tagged), ("embed", paired)])
+def test_prepare_fetches_the_model_of_a_fine_tuning_run(monkeypatch, tmp_path, task, rows):
+    hub, cache, online = save_model(tmp_path / "hub", "Bert"), tmp_path / "fetched", [True]
+
+    def download(name, allow_patterns, **_):
+        cache.mkdir(exist_ok=True)
+        for file in (file for pattern in allow_patterns for file in hub.glob(pattern) if online):
+            shutil.copy(file, cache)
+        return str(cache)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    run = Run(task, "someone/model", write(tmp_path / "train.jsonl", rows(90)), tmp_path / "run", {})
+    assert main(["prepare", *run.arguments()[1:]]) == 0
+    online.clear()
+    assert main(run.arguments()) == 0 and (run.output / "model/model.safetensors").is_file()
+
+
+def test_prepare_names_a_missing_file(tmp_path, capsys):
+    model = save_model(tmp_path / "model", "Bert")
+    assert main(["prepare", "classify", f"model.init_from={model}", f"data.train={tmp_path}/none.csv"]) == 1
+    assert "none.csv" in capsys.readouterr().err
