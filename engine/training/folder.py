@@ -78,10 +78,10 @@ class RunFolder:
                     if not existed and not any(self.path.iterdir()):
                         self.path.rmdir()
 
-    def follow(self, report: Callable[[str], None]) -> None:
-        """Finds a claimed folder again after someone has moved it."""
+    def follow(self, report: Callable[[str], None]) -> bool:
+        """Finds a claimed folder again after someone has moved it. Returns whether they had."""
         if self._open_mark is None or self._holds_mark(self.path):
-            return
+            return False
         moved = Path(f"/proc/self/fd/{self._open_mark}").resolve().parent
         if not self._holds_mark(moved):
             raise UserError(
@@ -90,6 +90,7 @@ class RunFolder:
             )
         report(f"{self.path} was moved to {moved}; the run goes on there")
         self._locate(moved)
+        return True
 
     def _holds_mark(self, folder: Path) -> bool:
         with suppress(OSError):

@@ -7,15 +7,17 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from engine.errors import UserError
 from engine.runtime.engine import Engine
 from engine.runtime.reports import Diverged
+from engine.runtime.world import PeerTimeout
 from engine.training.best import Best
 from engine.training.display import Display
 from engine.training.folder import RunFolder
 from engine.training.health import Health
 from engine.training.journal import Journal
 from engine.training.logs import Logs
-from engine.training.notes import Progress
+from engine.training.notes import Notes, Progress
 from engine.training.planning import Plan
 from engine.training.resume import decay_start
 from engine.training.signals import Stopped, StopRequests
@@ -146,13 +148,23 @@ class Loop:
         progress = Progress(
             self._journal.seconds, health.first_loss, self._validated_step, best.found if best else None
         )
-        notes = replace(self._plan.notes, progress=progress)
-        self._trainer.save_checkpoint(self._folder.checkpoint(step), notes.as_json(), frozen=False)
+        self._write_checkpoint(step, replace(self._plan.notes, progress=progress))
         self._saved_step = step
         if not health.is_wild:
             self._on_folder(lambda: self._prune(step))
         if self._world.any(time.monotonic() - self._plotted_at > _SECONDS_BETWEEN_PLOTS):
             self._plot()
+
+    def _write_checkpoint(self, step: int, notes: Notes) -> None:
+        """Once more if the folder was moved meanwhile."""
+        try:
+            self._trainer.save_checkpoint(self._folder.checkpoint(step), notes.as_json(), frozen=False)
+        except UserError as error:
+            if isinstance(error, PeerTimeout) or not self._world.on_main(
+                lambda: self._folder.follow(self._display.say)
+            ):
+                raise
+            self._write_checkpoint(step, notes)
 
     def _before_checkpoint(self, step: int) -> None:
         if self._logs:

@@ -13,6 +13,7 @@ import tracemalloc
 import pytest
 
 from engine.cli import main
+from engine.runtime import checkpoint
 from engine.training import metrics, plot
 from engine.training.board import Board
 from engine.training.folder import RunFolder
@@ -108,6 +109,20 @@ def test_a_run_follows_its_folder(new_run, monkeypatch, capsys):
     run.finish()
     assert capsys.readouterr().out.count("was moved") == 1 and not run.output.exists()
     assert_same_run(moved, unbroken)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the folder through /proc")
+def test_a_checkpoint_that_was_being_written_follows_the_folder(new_run, monkeypatch):
+    run, moved, write = new_run(), new_run("moved"), checkpoint.save_file
+
+    def move_first(*arguments):
+        if not moved.output.exists():
+            run.output.rename(moved.output)
+        write(*arguments)
+
+    monkeypatch.setattr(checkpoint, "save_file", move_first)
+    run.finish()
+    assert moved.checkpoints() == [2, 4, 6] and moved.weights() and not run.output.exists()
 
 
 def test_a_folder_that_is_deleted_ends_the_run_with_one_message(new_run, monkeypatch, capsys):
