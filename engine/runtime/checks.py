@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from engine.layer.module import TransformerLayer
+
 
 def check_kind(module: object) -> None:
     if not isinstance(module, nn.Module) or isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -115,5 +117,13 @@ class EvalModeWarning:
 
 def _would_drop_out(module: nn.Module) -> bool:
     """A frozen part is in eval mode on purpose."""
-    drops = any(isinstance(part, nn.Dropout) and part.p > 0 and not part.training for part in module.modules())
+    drops = any(_dropout_rate(part) > 0 and not part.training for part in module.modules())
     return drops and any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _dropout_rate(module: nn.Module) -> float:
+    if isinstance(module, TransformerLayer):
+        return max(module.config.attn_dropout_ratio, module.config.hidden_dropout_ratio)
+    if isinstance(module, nn.MultiheadAttention):
+        return module.dropout
+    return module.p if isinstance(module, nn.Dropout | nn.Dropout1d | nn.Dropout2d | nn.Dropout3d) else 0

@@ -55,7 +55,7 @@ def set_layer_options(module: nn.Module, options: dict[str, bool]) -> None:
     if unused:
         warnings.warn(
             f"{', '.join(unused)}: no effect, since {type(module).__name__} has none of bert-engine's layers. "
-            "For a Hugging Face model, call engine.replace_layers first",
+            "For a Hugging Face model, call bert_engine.replace_layers first",
             stacklevel=4,
         )
 

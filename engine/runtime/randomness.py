@@ -21,7 +21,7 @@ class Randomness:
         if device.type == "cuda":
             torch.cuda.init()
             self._generators.insert(0, torch.cuda.default_generators[device.index])
-        self._rehearsed: dict[bytes, Position] = {}  # by the state that a generator of the caller's had before
+        self._rehearsed: dict[bytes, Position] = {}  # by a digest of each generator's state before it
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -39,7 +39,7 @@ class Randomness:
     @contextmanager
     def seeded(self, position: Position) -> Iterator[None]:
         """Inside, random numbers are a function of `position` alone. The caller's own streams then go on unmoved."""
-        seed = int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=8).digest(), "little")
+        seed = int.from_bytes(_digest(repr(position).encode()), "little")
         with self.turn():
             states = [generator.get_state() for generator in self._generators]
             try:
@@ -59,7 +59,7 @@ class Randomness:
         if not rehearsal and not self._rehearsed:
             return position
         with self.turn():
-            states = [generator.get_state().numpy().tobytes() for generator in self._generators]
+            states = [_digest(generator.get_state().numpy().tobytes()) for generator in self._generators]
             earlier = next((self._rehearsed[state] for state in states if state in self._rehearsed), None)
             if rehearsal:
                 self._rehearsed |= dict.fromkeys(states, earlier or position)
@@ -70,3 +70,7 @@ class Randomness:
 
     def forget_rehearsals(self) -> None:
         self._rehearsed.clear()
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=8).digest()

@@ -3,6 +3,7 @@
 import copy
 import random
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -179,6 +180,14 @@ def test_a_part_in_eval_mode_is_named_unless_it_is_frozen(frozen):
     trainer = toy_trainer()
     trainer.module.first = nn.Sequential(trainer.module.first, nn.Dropout()).eval().requires_grad_(not frozen)
     assert [message.split()[0] for message in warnings_of(trainer)] == ([] if frozen else ["first"])
+
+
+@pytest.mark.parametrize("rate", [0, 0.1])
+def test_a_layer_of_ours_in_eval_mode_is_named_if_it_has_dropout(rate):
+    model = Layered()
+    model.layer = create_layer(replace(model.layer.config, attn_dropout_ratio=rate)).eval()
+    messages = warnings_of(initialize(model, {"device": "cpu"}))
+    assert [message.split()[0] for message in messages] == (["layer"] if rate else [])
 
 
 def test_evaluating_without_no_grad_gives_no_warning():
