@@ -1,5 +1,5 @@
 # The first phase of the large-batch BERT-large recipe, at length 128. bert-large-phase2 goes on from its output.
-# torchrun --nproc-per-node 8 -m engine pretrain bert-large-phase1 data.train=corpus/
+# torchrun --nproc-per-node 8 -m bert_engine pretrain bert-large-phase1 data.train=corpus/
 model:
   hidden_size: 1024
   heads: 16

@@ -1,5 +1,5 @@
 # The second phase of the large-batch BERT-large recipe, at length 512, on the token store of bert-large-phase1.
-# torchrun --nproc-per-node 8 -m engine pretrain bert-large-phase2 data.train=corpus/
+# torchrun --nproc-per-node 8 -m bert_engine pretrain bert-large-phase2 data.train=corpus/
 model:
   init_from: runs/bert-large-phase1
   next_sentence: true

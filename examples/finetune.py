@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments
 
-import engine
+import bert_engine
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
@@ -21,7 +21,7 @@ options = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(options.model)
 model = AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=2)
-engine.replace_layers(model)  # the only line that differs from a plain transformers script
+bert_engine.replace_layers(model)  # the only line that differs from a plain transformers script
 
 # The sentences of Python's reference manual, every second one shuffled.
 random.seed(0)

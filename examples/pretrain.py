@@ -7,12 +7,12 @@ import sys
 
 from transformers import pipeline
 
-import engine
+import bert_engine
 
 overrides = {"output": "runs/example", "train.steps": 600} | dict(item.split("=", 1) for item in sys.argv[1:])
 
 # The same as `bert-engine pretrain quickstart ...`. Started again, it goes on from its last checkpoint.
-result = engine.train("quickstart", overrides)
+result = bert_engine.train("quickstart", overrides)
 
 fill_mask = pipeline("fill-mask", model=str(result.model))
 for guess in fill_mask(f"An exception is {fill_mask.tokenizer.mask_token} if the key is missing."):
