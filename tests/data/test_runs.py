@@ -28,9 +28,8 @@ def test_a_mixture_with_a_falling_mask_ratio_resumes_exactly(new_run, tmp_path, 
 
 
 def test_tables_in_memory_train_as_their_file_does(new_run, tmp_path):
-    import datasets
-    import pandas
-
+    datasets = pytest.importorskip("datasets")
+    pandas = pytest.importorskip("pandas")
     texts = (tmp_path / "train.txt").read_text().split("\n\n")
     expected = new_run("file").finish()
     data_set = datasets.Dataset.from_dict({"text": texts})

@@ -19,8 +19,7 @@ SIZES = [("ba", 100), ("ko", 2)]  # The word of each source, and its documents.
 
 
 def splits():
-    import datasets
-
+    datasets = pytest.importorskip("datasets")
     return datasets.DatasetDict({name: datasets.Dataset.from_dict({"text": [f"for {name}"]}) for name in SPLITS})
 
 
@@ -43,8 +42,7 @@ def as_saved(folder):
 
 @pytest.mark.parametrize("form", [as_shards, as_folders, as_saved, lambda _: splits(), "by name"])
 def test_a_data_set_gives_its_train_split_and_validates_on_its_own(prepare, tmp_path, monkeypatch, form):
-    import datasets
-
+    datasets = pytest.importorskip("datasets")
     if form == "by name":
         load, local = datasets.load_dataset, {"someone/text": str(as_shards(tmp_path / "hub"))}
         monkeypatch.setattr(

@@ -20,8 +20,7 @@ def documents(path, **layout):
 
 
 def by_pandas(path, rows, sign, index):
-    import pandas
-
+    pandas = pytest.importorskip("pandas")
     pandas.DataFrame(rows).to_csv(path, sep=sign, index=index)
 
 
@@ -35,8 +34,7 @@ def by_csv(path, rows, sign, quote_all):
 
 
 def by_datasets(path, rows, sign, _):
-    import datasets
-
+    datasets = pytest.importorskip("datasets")
     datasets.Dataset.from_list(rows).to_csv(path, sep=sign)
 
 
@@ -97,8 +95,7 @@ def test_a_surplus_field_is_an_error_though_it_is_empty(tmp_path):
 
 
 def test_a_header_may_start_with_a_tab_and_a_lone_column_may_hold_one(tmp_path):
-    import pandas
-
+    pandas = pytest.importorskip("pandas")
     pandas.DataFrame({"text": TEXTS}).to_csv(tmp_path / "a.tsv", sep="\t")
     assert documents(tmp_path / "a.tsv") == TEXTS
     (tmp_path / "a.csv").write_text("text\na\tb\nc\n")
@@ -107,8 +104,7 @@ def test_a_header_may_start_with_a_tab_and_a_lone_column_may_hold_one(tmp_path):
 
 @pytest.fixture
 def data_set():
-    import datasets
-
+    datasets = pytest.importorskip("datasets")
     features = {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["no", "yes"])}
     return datasets.Dataset.from_dict({"text": TEXTS, "label": [0, 1, 0]}, features=datasets.Features(features))
 
@@ -162,8 +158,7 @@ def test_a_zstd_file_that_is_cut_short_is_named(tmp_path):
 
 
 def test_tables_in_memory_are_read_in_their_order_and_known_by_their_content(prepare, data_set):
-    import pandas
-
+    pandas = pytest.importorskip("pandas")
     frame = pandas.DataFrame({"text": [*TEXTS, None], 7: [1, "mixed", 2.5, None]})
     assert stored_texts(prepare(frame)) == TEXTS
     before = prepare(data_set.select([2, 0]))
