@@ -103,6 +103,7 @@ MECAB |= {"mecab_kwargs": {"mecab_dic": "unidic_lite"}}
 
 
 def test_a_word_splitter_is_used(agreed, tmp_path):
+    pytest.importorskip("fugashi")
     folder = vocab_txt(tmp_path / "source", ["東京", "に", "住む", "##に", "##住む", "[", "]", "SEP"], **MECAB)
     source = AutoTokenizer.from_pretrained(folder)
     assert agreed(folder, ["東京に住む", *mixed(10, seed=0)], source)[0] == ["東京", "に", "住む"]
@@ -122,7 +123,8 @@ def test_a_protein_has_one_token_a_letter(agreed, tmp_path, monkeypatch, model_t
     assert agreed(folder, ["MKTAY" * 40], AutoTokenizer.from_pretrained(folder), model_type) == [[*"MKTAY" * 40]]
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
-    assert AutoTokenizer.from_pretrained(tmp_path / "exported", trust_remote_code=True).tokenize("MK") == ["M", "K"]
+    AutoTokenizer.from_pretrained(tmp_path / "exported", trust_remote_code=True).save_pretrained(tmp_path / "again")
+    assert AutoTokenizer.from_pretrained(tmp_path / "again", trust_remote_code=True).tokenize("MK") == ["M", "K"]
 
 
 @pytest.mark.parametrize("named", [{}, {"tokenizer_class": "BertTokenizer"}])

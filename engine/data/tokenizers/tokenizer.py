@@ -126,7 +126,9 @@ class Tokenizer:
             settings["tokenizer_class"] = _PLAIN_CLASS
         else:  # Beside a ModernBERT, only an auto_map makes it heed the class. It needs no trust for one of its own.
             settings["auto_map"] = {"AutoTokenizer": [f"tokenization.{name}", None]}
-            (folder / "tokenization.py").write_text(f"from transformers import {name}\n")
+            # A subclass: trust marks a class as custom code, and transformers can then no longer save one of its own.
+            code = f"import transformers\n\n\nclass {name}(transformers.{name}):\n    pass\n"
+            (folder / "tokenization.py").write_text(code)
         path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
     @cached_property
