@@ -45,7 +45,6 @@ class DataConfig(Settings, arbitrary_types_allowed=True):
     vocab_type: VocabType = "uncased"
     seq_length: int = Field(default=512, ge=4, le=2**20)
     mask_ratio: float = Field(default=0.15, gt=0, le=1)
-    final_mask_ratio: float | None = Field(default=None, gt=0, le=1)
     valid_mask_ratio: float | None = Field(default=None, gt=0, le=1)
     whole_word_mask: bool = False
     cache: Folder | None = None

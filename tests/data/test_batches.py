@@ -207,15 +207,14 @@ def test_pairs_are_cut_at_sentences_and_half_go_on_in_another_document(make, any
     assert np.mean(after_stop) > 0.9
 
 
-def test_the_mask_ratio_falls_with_the_step_and_validation_has_its_own(make):
+def test_validation_has_its_own_mask_ratio(make):
     corpus, _ = make()
-    config = DataConfig(train="unused", seq_length=64, mask_ratio=0.4, final_mask_ratio=0.1, valid_mask_ratio=0.25)
-    batches = Batches(corpus.train, corpus.tokenizer, config, batch_size=64, seed=0, total_steps=100)
-    made = [*map(batches.batch, (0, 50, 100, 200)), validation_batches(corpus.train, corpus.tokenizer, config).batch(0)]
+    config = DataConfig(train="unused", seq_length=64, mask_ratio=0.4, valid_mask_ratio=0.25)
+    batches = Batches(corpus.train, corpus.tokenizer, config, batch_size=64, seed=0)
+    made = [batches.batch(0), validation_batches(corpus.train, corpus.tokenizer, config).batch(0)]
     ordinary = [sum(len(piece.original) - 2 for piece in pieces(batch)) for batch in made]
     ratios = [batch.masked_tokens / count for batch, count in zip(made, ordinary, strict=True)]
-    assert ratios == pytest.approx([0.4, 0.25, 0.1, 0.1, 0.25], abs=0.01)
-    assert len({batch.shape for batch in made[:4]}) == 1
+    assert ratios == pytest.approx([0.4, 0.25], abs=0.01)
 
 
 def test_validation_is_one_fixed_bounded_pass(make, monkeypatch):

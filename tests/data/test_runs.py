@@ -17,9 +17,9 @@ def new_run(tmp_path, monkeypatch):
     return lambda name, **settings: Run(corpus, tmp_path / name, settings)
 
 
-def test_a_mixture_with_a_falling_mask_ratio_resumes_exactly(new_run, tmp_path, capsys):
+def test_a_mixture_resumes_exactly(new_run, tmp_path, capsys):
     sources = f"[{tmp_path / 'train.txt'}, {write(tmp_path / 'other.txt', ['ba be bi bo .', 'do di de .'])}]"
-    settings = {"data.train": sources, "data.weights": "[1, 2]", "data.mask_ratio": 0.4, "data.final_mask_ratio": 0.1}
+    settings = {"data.train": sources, "data.weights": "[1, 2]"}
     whole, broken = new_run("whole", **settings).finish(), new_run("broken", **settings).finish()
     for folder in ("model", "cache", "checkpoints/step-00000006"):
         shutil.rmtree(broken.output / folder)

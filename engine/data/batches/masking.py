@@ -14,19 +14,19 @@ _HIDDEN, _REPLACED = 0.8, 0.1  # The rest stay as they are.
 
 
 class Masker:
-    """Masks a share of each row's ordinary tokens, rounded up or down at random, so that the cap on a row is tight."""
+    """Masks `ratio` of each row's ordinary tokens, rounded up or down at random, so that the cap on a row is tight."""
 
-    def __init__(self, tokenizer: Tokenizer, seq_length: int, max_ratio: float, words: Boundaries | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, seq_length: int, ratio: float, words: Boundaries | None) -> None:
         self._ordinary = ~tokenizer.is_special
         self._replacements = np.flatnonzero(self._ordinary)
-        self._mask_id, self._words = tokenizer.special.mask, words
+        self._mask_id, self._ratio, self._words = tokenizer.special.mask, ratio, words
         self._columns = np.arange(seq_length)
-        self.max_masked = math.ceil(max_ratio * (seq_length - FRAME))
+        self.max_masked = math.ceil(ratio * (seq_length - FRAME))
 
-    def mask(self, ids: np.ndarray, keys: np.ndarray, ratio: float) -> tuple[np.ndarray, np.ndarray]:
+    def mask(self, ids: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Changes `ids`, of [rows, seq_length], in place. Returns the flat positions and what stood there."""
         allowed = self._ordinary[ids]
-        share = ratio * np.count_nonzero(allowed, axis=1)
+        share = self._ratio * np.count_nonzero(allowed, axis=1)
         quota = np.minimum(share + uniform(draw(keys, len(self._columns))), self.max_masked).astype(np.int64)
         lots = draw(keys[:, None], self._columns)
         if self._words is None:

@@ -30,26 +30,19 @@ class Batches:
         batch_size: int,
         seed: int,
         next_sentence: bool = False,
-        total_steps: int | None = None,
     ) -> None:
-        """`total_steps` is the step at which the mask ratio has become `config.final_mask_ratio`."""
-        self._ratios, self._total_steps = (config.mask_ratio, config.final_mask_ratio or config.mask_ratio), total_steps
         self.batch_size, self.seq_length = batch_size, config.seq_length
         order_key, self._mask_key, self._pair_key = draw(seed_key(seed), np.arange(3))[:, None]
         boundaries = Boundaries(tokenizer) if config.whole_word_mask or next_sentence else None
         self._cutter = RowCutter(store, tokenizer.special, config.seq_length, order_key, config.weights)
         self._pairs = PairMaker(store, tokenizer.special, boundaries) if boundaries and next_sentence else None
         words = boundaries if config.whole_word_mask else None
-        self._masker = Masker(tokenizer, config.seq_length, max(self._ratios), words)
+        self._masker = Masker(tokenizer, config.seq_length, config.mask_ratio, words)
         self.rows_per_epoch = self._cutter.rows_per_epoch
 
     def shape(self, rows: int) -> Shape:
         masked = -(-rows * self._masker.max_masked // _GEMM_ALIGNMENT) * _GEMM_ALIGNMENT
         return Shape(rows * self.seq_length, rows * self._cutter.max_pieces, masked, self._pairs is not None)
-
-    def mask_ratio(self, step: int) -> float:
-        first, last = self._ratios
-        return first + (last - first) * min(step / self._total_steps, 1) if self._total_steps else first
 
     def batch(self, step: int, rows: range | None = None) -> Batch:
         """Some rows of a step's batch, by default all. Steps count from 0."""
@@ -59,7 +52,7 @@ class Batches:
         numbers = step * self.batch_size + np.arange(rows.start, rows.stop, rows.step)
         cut = self._cutter.cut(numbers)
         pairs = self._pairs.make(cut, draw(self._pair_key, numbers)) if self._pairs else None
-        positions, labels = self._masker.mask(cut.ids, draw(self._mask_key, numbers), self.mask_ratio(step))
+        positions, labels = self._masker.mask(cut.ids, draw(self._mask_key, numbers))
         starts = self._cutter.piece_starts(cut)
 
         shape = self.shape(len(rows))
@@ -89,7 +82,7 @@ def validation_batches(
     """Batches whose step 0 is the validation set: the whole store, or a fixed sample of a large one."""
     rows = min(rows_per_epoch(store, config.seq_length), MAX_VALIDATION_TOKENS // config.seq_length)
     ratio = config.valid_mask_ratio or config.mask_ratio
-    config = config.model_copy(update={"mask_ratio": ratio, "final_mask_ratio": None, "weights": None})
+    config = config.model_copy(update={"mask_ratio": ratio, "weights": None})
     return Batches(store, tokenizer, config, batch_size=rows, seed=_VALIDATION_SEED, next_sentence=next_sentence)
 
 

@@ -19,7 +19,7 @@ def _as_names(value: Any) -> list[str]:
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
 
-_PRETRAINING_KEYS = {"data": ("weights", "whole_word_mask", "final_mask_ratio"), "model": ("next_sentence",)}
+_PRETRAINING_KEYS = {"data": ("weights", "whole_word_mask"), "model": ("next_sentence",)}
 _DEFAULTS = {"engine": {"optimizer": {"lr": 5e-5}}, "train": {"batch_size": 32, "valid_every": "epoch"}}
 
 
