@@ -33,11 +33,14 @@ def library_path(target: Target, sources: Sources) -> Path:
 
 
 def find_library(target: Target, sources: Sources) -> Path | None:
-    """One that serves `target`, if need be with more architectures. A machine without tools takes any tools' build."""
+    """One that serves `target`, if need be with more architectures than it asks for.
+
+    A machine without tools takes any tools' build.
+    """
     found = (cache_folder() / target.platform).glob(f"*/{_file_name(sources)}")
     for library in sorted(found, key=lambda path: (len(path.parent.name), path)):
         theirs = tuple(map(int, re.findall(r"sm(\d+)-", library.parent.name)))
-        if set(target.architectures) <= set(theirs) and bool(theirs) == bool(target.architectures):
+        if set(target.architectures) <= set(theirs):
             try:
                 if library.parent == _folder(replace(target, architectures=theirs)):
                     return library

@@ -1,5 +1,6 @@
 """Writes the ninja file that compiles and links the extension."""
 
+import platform
 import shlex
 import shutil
 import sys
@@ -44,7 +45,12 @@ def _cuda_folders(target: Target, kind: str) -> list[Path]:
     if not target.architectures:
         return []
     home = toolchain.find_nvcc(target.architectures).resolve().parents[1]
-    of_toolkit = [folder for folder in (home / kind, home / f"{kind}64") if folder.is_dir() and home != Path("/usr")]
+    layouts = [
+        home / kind,
+        home / f"{kind}64",
+        home / "targets" / f"{platform.machine()}-linux" / kind,
+    ]  # the last: conda
+    of_toolkit = [folder for folder in layouts if folder.is_dir() and home != Path("/usr")]
     return list(dict.fromkeys([*toolchain.cuda_package_folders(kind), *of_toolkit]))
 
 

@@ -131,7 +131,7 @@ def test_a_build_for_several_architectures_serves_each(answer, tmp_path, monkeyp
     library.touch()
     if not has_nvcc:
         (tmp_path / "bin" / "nvcc").unlink()
-    assert [building.build(Target(some)) for some in [(80,), (90,), (80, 90)]] == [library] * 3
-    assert not any(building.find_built(Target(other)) for other in [(), (89,), (90, 120)])
+    assert [building.build(Target(some)) for some in [(), (80,), (90,), (80, 90)]] == [library] * 4
+    assert not any(building.find_built(Target(other)) for other in [(89,), (90, 120)])
     use_nvcc(monkeypatch, tmp_path, "13.1")
     assert not building.find_built(Target((90,)))

@@ -1,5 +1,6 @@
 """What is said of a machine that lacks something."""
 
+import platform
 import shutil
 
 import pytest
@@ -101,6 +102,12 @@ def test_a_kernel_compiles_beside_a_c_library_that_declares_rsqrt(monkeypatch, t
     monkeypatch.setattr(recipe, "_link_flags", lambda _: ["-shared"])  # This torch may have no CUDA libraries.
     monkeypatch.setattr("engine.native.trial._HOST", b"")
     try_building(Target((80,)))
+
+
+def test_the_headers_of_a_toolkit_from_conda_are_found(h100_without_nvcc, monkeypatch, tmp_path):
+    use_nvcc(monkeypatch, tmp_path, "13.0")
+    (headers := tmp_path / f"targets/{platform.machine()}-linux/include").mkdir(parents=True)
+    assert f"-isystem {headers} " in recipe.ninja_file(Target((80,)), [], "library")
 
 
 def test_architectures_by_name(h100_without_nvcc):
