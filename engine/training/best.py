@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -68,7 +69,9 @@ class Best:
         return -math.inf if math.isnan(value) else value, -metrics["valid_loss"]
 
     def _copy_weights(self) -> None:
-        self._weights = {name: tensor.to("cpu", copy=True) for name, tensor in trained_state(self._module).items()}
+        """Over those of the last best, so that the host holds them once."""
+        for name, tensor in trained_state(self._module).items():
+            self._weights.setdefault(name, torch.empty_like(tensor, device="cpu")).copy_(tensor)
 
     def _file(self, step: int) -> Path:
         return self._folder.checkpoints / f"best-{step:08d}.safetensors"
