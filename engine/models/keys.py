@@ -60,6 +60,11 @@ def _modernbert(keys: Mapping[str, Any], vocab_size: int, special_ids: Mapping[s
         raise UserError("model.pre_layer_norm must be true in a ModernBERT")
     if keys.get("next_sentence"):
         raise UserError("model.next_sentence needs model.family bert, since ModernBERT has no such head")
+    if keys["hidden_size"] % (2 * keys["heads"]):
+        raise UserError(
+            f"model.hidden_size must be a multiple of 2 x model.heads = {2 * keys['heads']} in a ModernBERT, whose "
+            f"rotary positions turn pairs of columns; got {keys['hidden_size']}"
+        )
     first, last = special_ids.get("cls"), special_ids.get("sep")
     values = {theirs: keys[ours] for ours, (theirs, _) in FAMILIES["modernbert"].keys.items() if ours in keys}
     values |= {

@@ -77,6 +77,7 @@ def test_continue_starts_at_transformers_loss_and_keeps_what_the_source_has(new_
     [
         ({"model.window": 8}, "model.window needs model.family modernbert"),
         (MODERN | {"model.activation": "relu"}, "model.activation must be geglu"),
+        (MODERN | {"model.hidden_size": 30, "model.heads": 2}, "multiple of 2 x model.heads = 4"),
         (MODERN | {"model.next_sentence": True}, "model.next_sentence needs model.family bert"),
     ],
 )

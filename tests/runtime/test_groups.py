@@ -67,6 +67,12 @@ def test_a_group_has_its_rate_when_the_optimizers_is_zero_and_finds_any_name_of_
     assert rates(model, lr=0, groups=[{"match": "1.weight", "lr": 0.5}]) == {"0.weight": 0.5, "1.bias": 0}
 
 
+def test_a_group_that_earlier_ones_leave_nothing_gets_a_warning():
+    with pytest.warns(UserWarning, match="'bias' has no effect"):
+        found = rates(nn.Linear(4, 4), groups=[{"match": "*", "lr": 0.5}, {"match": "bias", "lr": 0}])
+    assert found == {"weight": 0.5, "bias": 0.5}
+
+
 def test_muon_takes_an_embedding_only_from_a_group_that_can_mean_nothing_else():
     def moves_as_adam(match):
         model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4))

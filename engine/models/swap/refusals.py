@@ -10,7 +10,7 @@ from engine.torch_private import forward_hooks, has_other_hooks
 
 def refuse(what: str) -> NoReturn:
     raise UserError(
-        f"bert-engine's layers do not support {what}; engine.restore_layers(model) goes back to transformers'"
+        f"bert-engine's layers do not support {what}; bert_engine.restore_layers(model) goes back to transformers'"
     )
 
 

@@ -1,5 +1,6 @@
 """Gives each parameter its rule, rate and weight decay, from the config's groups and `layer_decay`."""
 
+import warnings
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
@@ -42,6 +43,7 @@ def _fits(group: GroupConfig, role: Role) -> bool:
 
 
 def _check_effect(module: nn.Module, config: OptimizerConfig, roles: Mapping[int, Role], matrices: set[int]) -> None:
+    taken: set[int] = set()
     for group in config.groups:
         matched = {key for key, role in roles.items() if _fits(group, role)}
         if not matched:
@@ -51,6 +53,13 @@ def _check_effect(module: nn.Module, config: OptimizerConfig, roles: Mapping[int
             )
         if group.name == "muon" and not matched & matrices:
             raise UserError(f"optimizer.groups: muon updates matrices, and {group.match!r} matches none")
+        if matched <= taken:
+            warnings.warn(
+                f"optimizer.groups: {group.match!r} has no effect, since a parameter takes the first group that fits, "
+                "and earlier ones fit all of its parameters. Move it up",
+                stacklevel=2,
+            )
+        taken |= matched
     if config.layer_decay != 1 and all(role.depth is None for role in roles.values()):
         raise UserError(
             f"optimizer.layer_decay needs layers in an nn.ModuleList or nn.Sequential; {type(module).__name__} has "
