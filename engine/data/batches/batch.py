@@ -16,6 +16,7 @@ class Shape(NamedTuple):
     pieces: int
     masked: int
     next_sentence: bool
+    hidden_pieces: int = 0  # empty ones that attention is not shown
 
     def sections(self) -> dict[str, slice]:
         """Each tensor's part of one int64 buffer, on a 16-byte boundary."""
@@ -60,7 +61,7 @@ class Batch:
     @cached_property
     def cu_seqlens(self) -> torch.Tensor:
         """[pieces + 1], int32. The empty pieces come last."""
-        return self._section("cu_seqlens").view(torch.int32)[: self.shape.pieces + 1]
+        return self._section("cu_seqlens").view(torch.int32)[: self.shape.pieces - self.shape.hidden_pieces + 1]
 
     @cached_property
     def masked_positions(self) -> torch.Tensor:
@@ -81,6 +82,12 @@ class Batch:
     def next_sentence_labels(self) -> torch.Tensor | None:
         """[pieces]: 0 where B follows A and 1 where it is random, padded with IGNORED."""
         return self._section("next_sentence_labels") if self.shape.next_sentence else None
+
+    def with_few_empty_pieces(self) -> "Batch":
+        """At most as many as there are others, so that a run has few shapes."""
+        filled = int(self.cu_seqlens.diff().count_nonzero())
+        spare = self.shape.pieces - (1 << (filled - 1).bit_length())
+        return replace(self, shape=self.shape._replace(hidden_pieces=max(spare, 0)))
 
     def to(self, device: torch.device | str) -> "Batch":
         """From pinned memory to a GPU, this does not wait."""

@@ -19,6 +19,7 @@ from engine.models.bert import Bert
 from engine.models.config import EncoderConfig
 from engine.models.hf_weights import as_hugging_face
 from engine.models.pretrained import CONFIG_FILE, WEIGHTS_FILE, Pretrained
+from engine.native import extension
 from engine.tasks.masked_lm import scoring
 from engine.tasks.masked_lm.config import Config
 from engine.tasks.masked_lm.fill_mask import describe_guesses
@@ -97,7 +98,11 @@ class MaskedLM(Task[Config]):
         return math.ceil(epochs * self._train.rows_per_epoch / self.config.train.batch_size)
 
     def batch(self, step: int, rows: range) -> Batch:
-        return self._train.batch(step, rows)
+        batch = self._train.batch(step, rows)
+        device = self.config.engine.device
+        # torch's attention backward takes the memory of 128 tokens for each piece, also for an empty one.
+        in_library = device.startswith("cuda") and not extension().uses_hopper(torch.device(device))
+        return batch.with_few_empty_pieces() if in_library else batch
 
     def train(self, step: Step) -> None:
         if self.looks_ahead:
