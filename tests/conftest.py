@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from engine.layer import fp8
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
@@ -27,3 +29,10 @@ def backend(request, monkeypatch):
     if request.param == "cuda-portable":
         monkeypatch.setenv("BERT_ENGINE_HOPPER", "0")
     return torch.device(request.param.split("-")[0])
+
+
+@pytest.fixture
+def small_fp8(monkeypatch):
+    """FP8 for a call of any size, with its notices not yet given."""
+    monkeypatch.setattr(fp8, "LEAST_WORK", 0)
+    fp8._notice.cache_clear()

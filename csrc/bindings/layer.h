@@ -43,7 +43,8 @@ inline std::vector<Adapter> adapters_of(const std::vector<double>& numbers) {
 inline Call call_of(Tensor x, std::vector<Tensor> tensors, const std::array<int, kParameters>& parts,
                     at::ScalarType type, const std::optional<std::vector<double>>& adapters, const Optional& bias,
                     const Optional& cu_seqlens, const Optional& positions, const Optional& frequencies,
-                    const Optional& dropout_key, std::optional<int64_t> max_seqlen, bool causal, bool bias_is_learned) {
+                    const Optional& dropout_key, std::optional<int64_t> max_seqlen, bool causal, bool bias_is_learned,
+                    bool fp8) {
   const Tensor none;
   return {std::move(x),
           {std::move(tensors), parts, adapters ? adapters_of(*adapters) : std::vector<Adapter>()},
@@ -55,7 +56,8 @@ inline Call call_of(Tensor x, std::vector<Tensor> tensors, const std::array<int,
           dropout_key.value_or(none),
           max_seqlen.value_or(0),
           causal,
-          bias_is_learned};
+          bias_is_learned,
+          fp8};
 }
 
 }  // namespace layer_binding
@@ -69,6 +71,8 @@ inline void bind_layer(pybind11::module_& module) {
   py::class_<Call>(module, "Call", py::module_local()).def(py::init(&layer_binding::call_of));
   py::class_<Slot>(module, "Slot", py::module_local())
       .def_readonly_static("TOKENS", &Slot::kTokens)
+      .def_readonly_static("PADDED_TOKENS", &Slot::kPaddedTokens)
+      .def_readonly_static("TOKEN_MULTIPLE", &kernels::kFp8TokenMultiple)
       .def_readonly("shape", &Slot::shape)
       .def_readonly("dtype", &Slot::type)
       .def_readonly("on_host", &Slot::on_host);
@@ -121,6 +125,8 @@ inline void bind_layer(pybind11::module_& module) {
       .def(pybind11::init<int64_t, double, Tensor, std::optional<Tensor>, std::optional<int64_t>, double>())
       .def("forward", &ops::StandaloneAttention::forward, WithoutGil())
       .def("backward", &ops::StandaloneAttention::backward, WithoutGil());
+  module.def("uses_hopper", &ops::uses_hopper);
+  module.attr("FP8_MULTIPLE") = kernels::kFp8Multiple;
   module.def("draw_keys", &ops::draw_keys);
   module.def("packed_rows", &ops::packed_rows, WithoutGil());
   module.def("padded_rows", &ops::padded_rows, WithoutGil());

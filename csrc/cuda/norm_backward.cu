@@ -116,6 +116,7 @@ __global__ void __launch_bounds__(P::kThreads, kBlocks<P>) norm_backward(const N
       }
       place.template store<T>(args.d_input, row, p, d[p]);
     }
+    place.template store<Fp8Format::e5m2>(args.fp8, row, d);
   }
   UNROLLED(s, kSums)
     if (s < args.sums) write_partial(place, sums[s], args.partials + (blockIdx.x * args.sums + s) * args.columns);

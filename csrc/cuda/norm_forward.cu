@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(P::kThreads, kBlocks<P>) norm_forward(const No
       const auto sum = place.template store<Sum>(args.sum, row, p, x[p]);
       UNROLLED(i, P::kWidth) totals[p] += x[p][i] = sum[i];  // the statistics are those of what backward will read
     }
-    if (!args.output) continue;
+    if (!args.statistics) continue;
     const float mean = args.centered ? place.row_mean(totals) : 0.f;
     UNROLLED(p, P::kPieces)
       UNROLLED(i, P::kWidth) {
@@ -55,6 +55,7 @@ __global__ void __launch_bounds__(P::kThreads, kBlocks<P>) norm_forward(const No
       UNROLLED(i, P::kWidth) x[p][i] = fmaf(x[p][i] * inverse_deviation, scale[i], shift[i]);
       place.template store<T>(args.output, row, p, x[p]);
     }
+    place.template store<Fp8Format::e4m3>(args.fp8, row, x);
   }
 }
 

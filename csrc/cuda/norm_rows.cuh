@@ -5,8 +5,7 @@
 // widened this one, so that loads are in flight throughout.
 #pragma once
 
-#include "cuda/common.cuh"
-#include "cuda/unrolled.cuh"
+#include "cuda/fp8.cuh"
 #include "kernels/norm.h"
 
 namespace engine::kernels::norm {
@@ -105,6 +104,21 @@ struct Place {
       *reinterpret_cast<Piece<U, kWidth>*>(to) = piece;
     }
     return piece;
+  }
+
+  template <Fp8Format format>
+  __device__ void store(const Fp8Matrix& matrix, int row, const Floats (&values)[kPieces]) const {
+    if constexpr (kNarrow && sizeof(T) == 2) {
+      if (!matrix.bytes) return;
+      Extent extent;
+      UNROLLED(p, kPieces)
+        if (holds(p, 0)) extent.add(values[p]);
+      const Fp8Row own = extent.of_warp().row(format, columns);
+      if (lane() == 0) matrix.rows[row] = own;
+      const float inverse_scale = __fdividef(1, own.scale);
+      UNROLLED(p, kPieces)
+        if (holds(p, 0)) store_fp8<format>(matrix.bytes + int64_t(row) * columns + column(p), values[p], inverse_scale);
+    }
   }
 
   // Each lane draws one of the warp's 32 words, and fetches a piece's bits from the lane that drew them.

@@ -1,20 +1,33 @@
 // Hopper's GEMMs, for the half types. Every row of every matrix starts on 16 bytes, so `columns` and `depth` are
-// multiples of 8. They exist under WITH_SM90 only.
+// multiples of 8, and of 16 in FP8. They exist under WITH_SM90 only.
 #pragma once
 
 #include "kernels/activation.h"
+#include "kernels/fp8.h"
 #include "kernels/rotary.h"
 
 namespace engine::kernels {
+
+// With these, `a` is e4m3 forward and e5m2 backward, and the weight is e4m3 and [columns, depth] both ways.
+// Only a PlainGemm and a GemmActivateBackward then take kTallTile.
+struct Fp8Factors {
+  const Fp8Row* rows = nullptr;  // of `a`
+  const Fp8Range* weight = nullptr;
+  Transpose aside;  // work for the warps that have none, which has nothing to do with the product
+};
 
 struct HopperGemm {
   static constexpr int kTileColumns = 128, kLowTile = 64, kShortTile = 128, kTallTile = 192;
 
   Type type;
   int rows, columns, depth;
-  int tile_rows;       // kShortTile or kTallTile; for a PlainGemm, also kLowTile
+  int tile_rows;       // kShortTile or kTallTile; for a PlainGemm in a half type, also kLowTile
   const void* a;       // [rows, depth]
   const void* weight;  // [columns, depth] forward, [depth, columns] backward
+  Fp8Factors fp8;
+
+  bool is_fp8() const { return fp8.rows; }
+  int words() const { return is_fp8() ? depth / 2 : depth; }  // of 16 bits, as the copy engine sees a row
 };
 
 // output = a weight^T + bias forward, and a weight + addend backward.
@@ -59,6 +72,7 @@ struct GemmActivate : HopperGemm {
   Matrix output;
   Matrix kept;  // optional: takes the pre-activation, or the curve's slope there
   bool keep_slope;
+  const Fp8Row* output_rows;  // in FP8, where the output is e4m3
 
   void on_cuda(const Gpu& gpu) const;
 };
@@ -92,6 +106,8 @@ struct GemmActivateBackward : HopperGemm {
   Matrix input, up;
   Matrix d_input, d_up, output;
   float* partials;  // a row for each `tile_rows` of the rows
+  // In FP8, which needs a slope or a gate, the gradients are e5m2 and the output is e4m3.
+  const Fp8Row *gradient_rows, *output_rows;
 
   void on_cuda(const Gpu& gpu) const;
 };

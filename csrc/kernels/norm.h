@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/dropout.h"
+#include "kernels/fp8.h"
 
 namespace engine::kernels {
 
@@ -20,8 +21,9 @@ struct NormForward {
   float epsilon;
   bool centered;              // false leaves the mean in, as RMSNorm does
   void* sum;                  // the norm's input; may be null
-  void* output;               // null for no norm
+  void* output;               // null for no norm, or where its FP8 form is enough
   RowStatistics* statistics;  // null for no norm
+  Fp8Matrix fp8;              // the output in e4m3; only for narrow rows of a half type, on Hopper
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;
@@ -45,7 +47,8 @@ struct NormBackward {
   void* d_input;    // may be null
   float* partials;  // [parts, sums, columns]
   int64_t parts;
-  int sums;  // how many of them are wanted: none, the scale's, or all
+  int sums;       // how many of them are wanted: none, the scale's, or all
+  Fp8Matrix fp8;  // d_input in e5m2; only for narrow rows of a half type, on Hopper
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;

@@ -12,24 +12,28 @@ using ops::variable_list;
 // if that very gradient arrives, unchanged; since it is held here, autograd adds no other to it in place.
 class Relay {
  public:
-  explicit Relay(at::ScalarType type) : type(type) {}
+  Relay(at::ScalarType type, ops::Forms forms) : type(type), forms(forms) {}
 
-  void put(const Tensor& gradient, const Tensor& rounded) {
+  void put(const Tensor& gradient, const ops::Operand& rounded) {
     const std::lock_guard lock(mutex_);
     gradient_ = gradient, rounded_ = rounded, version_ = ops::version_of(gradient);
   }
 
-  Tensor take(const Tensor& arrived) {
+  ops::Operand take(const Tensor& arrived) {
     const std::lock_guard lock(mutex_);
-    const Tensor gradient = std::move(gradient_), rounded = std::move(rounded_);
-    return arrived.is_same(gradient) && version_ >= 0 && version_ == ops::version_of(arrived) ? rounded : Tensor();
+    const Tensor gradient = std::move(gradient_);
+    const ops::Operand rounded = std::move(rounded_);
+    return arrived.is_same(gradient) && version_ >= 0 && version_ == ops::version_of(arrived) ? rounded
+                                                                                              : ops::Operand();
   }
 
   const at::ScalarType type;
+  const ops::Forms forms;
 
  private:
   std::mutex mutex_;
-  Tensor gradient_, rounded_;
+  Tensor gradient_;
+  ops::Operand rounded_;
   int64_t version_ = -1;
 };
 
@@ -45,7 +49,7 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
                         Pending& pending) {
     auto [output, own] = pending.layer->forward(pending.call, true);
     if (const auto type = pending.layer->rounds_gradient_to(pending.call))
-      pending.relay = std::make_unique<Relay>(*type);
+      pending.relay = std::make_unique<Relay>(*type, pending.call.forms_of_gradient(kOutput));
     const LayerConfig& config = pending.layer->config();
     variable_list saved;
     pending.call.each_tensor([&](Tensor& tensor) { saved.push_back(std::move(tensor)); });
@@ -73,7 +77,7 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
     }
     Relay* below = request.input_wanted ? relay_below(call) : nullptr;
     if (pending.relay) request.d_output_rounded = pending.relay->take(d_output[0]);
-    request.rounded_wanted = below;
+    if (below) request.rounded_wanted = below->forms;
     BackwardResult result = pending.layer->backward(call, std::move(request));
     if (below) below->put(result.d_x, result.d_x_rounded);
 

@@ -8,7 +8,8 @@ Backward::Backward(const Pass::Setting& setting, BackwardRequest given)
       d_output(matrix(request.d_output)),
       d(call.parameters, layout, request.weights, call.type, fresh),
       d_adapters(adapters, call.parameters, request.weights, fresh),
-      weight_products(saved.attention_norm.output, scratch) {
+      weight_products(saved.attended.output, scratch) {
+  if (call.fp8) fp8.emplace(saved.fp8, call.type, scratch);
   if (config.pre_layer_norm) {
     saved.outer_norm.sum = x;
   } else if (config.normalize_invertible) {
@@ -18,6 +19,7 @@ Backward::Backward(const Pass::Setting& setting, BackwardRequest given)
 
 BackwardResult Backward::run() {
   attention_gradient(feed_forward_gradient());
+  if (fp8) fp8->finish();
   weight_products.finish();
   sums.finish();
   d_adapters.extract(d, converter);
@@ -30,79 +32,101 @@ BackwardResult Backward::run() {
 Tensor Backward::feed_forward_gradient() {
   std::optional<Scope> block;
   if (!weight_products.waits()) block.emplace(lease);
-  ops::SumGradients d_sum;
+  const ops::Forms forms = call.forms_of_gradient(kOutput);
+  ops::Operand d_fed = std::move(request.d_output_rounded);
+  Tensor d_residual;
   if (!config.pre_layer_norm) {
-    d_sum = ops::dropout_add_norm_gradient(d_output, {}, saved.outer_norm, weights.norm(kOuterNorm), output_dropout,
-                                           {d[kOuterNorm].weight, d[kOuterNorm].bias, d[kOutput].bias}, scratch);
-  } else if (request.d_output_rounded.defined()) {
-    d_sum.d_input = request.d_output_rounded;
-  } else {
-    d_sum.d_input = ops::dropout_add_gradient(d_output, call.type, output_dropout, d[kOutput].bias, scratch);
+    const ops::SumGradients d_sum = ops::dropout_add_norm_gradient(
+        d_output, {}, saved.outer_norm, weights.norm(kOuterNorm), output_dropout,
+        {d[kOuterNorm].weight, d[kOuterNorm].bias, d[kOutput].bias, true, forms}, scratch);
+    d_fed = d_sum.operand(), d_residual = d_sum.d_residual;
+  } else if (!d_fed.values.defined() && !d_fed.fp8) {
+    d_fed = ops::dropout_add_gradient(d_output, call.type, output_dropout, d[kOutput].bias, forms, scratch);
   }
-  const Tensor& d_fed = d_sum.d_input;
+  d_fed = received(kOutput, d_fed);
   const bool recompute = config.recomputes_activation() && reads_input(kOutput);
-  const auto [d_wide, recomputed] = activation_gradient(d_fed, recompute);
-  add_weight_gradient(kOutput, d_fed, recompute ? recomputed : saved.activated.output);
-  add_weight_gradient(kIntermediate, d_wide, saved.attention_norm.output);
-  return through(kIntermediate, d_wide, d_sum.d_residual, fresh);
+  auto [d_wide, recomputed] = activation_gradient(d_fed, recompute);
+  d_wide = received(kIntermediate, d_wide);
+  add_weight_gradient(kOutput, d_fed, recompute ? recomputed : ops::Operand{saved.activated.output});
+  add_weight_gradient(kIntermediate, d_wide, {saved.attention_norm.output});
+  const Tensor d_middle = through(kIntermediate, d_wide, d_residual, fresh);
+  if (fp8) fp8->finish();
+  return d_middle;
 }
 
-ops::ActivationGradient Backward::activation_gradient(const Tensor& d_fed, bool recompute) {
+std::pair<ops::Operand, ops::Operand> Backward::activation_gradient(const ops::Operand& d_fed, bool recompute) {
   const Tensor& kept = saved.activated.kept;
   const Activation activation = config.activation;
+  const ops::Gradient& d_bias = d[kIntermediate].bias;
+  if (fuses_activation_gradient && fp8) {
+    const auto [d_wide, recomputed] = fp8->activation_gradient(d_fed.fp8, activation, kept, recompute, d_bias);
+    return {{{}, d_wide}, {{}, recomputed}};
+  }
   if (fuses_activation_gradient) {
-    return ops::linear_activation_gradient(d_fed, weights.linear(kOutput).weight, kept, activation, keep, recompute,
-                                           d[kIntermediate].bias, scratch);
+    const auto [d_wide, recomputed] = ops::linear_activation_gradient(
+        d_fed.values, weights.linear(kOutput).weight, kept, activation, keep, recompute, d_bias, scratch);
+    return {{d_wide}, {recomputed}};
   }
   const Tensor d_activated = ops::dropped(through(kOutput, d_fed, {}, scratch), activation_dropout, scratch);
   const Tensor d_wide = scratch.take(kept.sizes(), call.type), recomputed = recompute ? d_activated : Tensor();
   ops::activate_backward(activation, d_activated, ops::operands_in(kept, activation), false,
-                         {ops::operands_in(d_wide, activation), recomputed, d[kIntermediate].bias}, scratch);
-  return {d_wide, recompute ? ops::dropped(recomputed, activation_dropout, scratch) : Tensor()};
+                         {ops::operands_in(d_wide, activation), recomputed, d_bias}, scratch);
+  return {{d_wide}, {recompute ? ops::dropped(recomputed, activation_dropout, scratch) : Tensor()}};
 }
 
 void Backward::attention_gradient(Tensor d_middle) {
-  const auto [d_residual, d_projected] = ops::dropout_add_norm_gradient(
-      d_middle, config.pre_layer_norm ? d_output : Tensor(), saved.attention_norm, weights.norm(kAttentionNorm),
-      attention_output_dropout, {d[kAttentionNorm].weight, d[kAttentionNorm].bias, d[kAttentionOutput].bias}, scratch);
+  const ops::SumGradients d_sum =
+      ops::dropout_add_norm_gradient(d_middle, config.pre_layer_norm ? d_output : Tensor(), saved.attention_norm,
+                                     weights.norm(kAttentionNorm), attention_output_dropout,
+                                     {d[kAttentionNorm].weight, d[kAttentionNorm].bias, d[kAttentionOutput].bias, true,
+                                      call.forms_of_gradient(kAttentionOutput)},
+                                     scratch);
   d_middle.reset();
-  add_weight_gradient(kAttentionOutput, d_projected, saved.attended.output);
+  const ops::Operand d_projected = received(kAttentionOutput, d_sum.operand());
+  add_weight_gradient(kAttentionOutput, d_projected, {saved.attended.output});
   const bool normed = config.has_input_norm();
   const bool below_qkv = request.input_wanted || (normed && (d[kOuterNorm].weight || d[kOuterNorm].bias));
   if (!below_qkv && !reads_input(kQkv) && !d[kQkv].bias && !call.bias_is_learned) return;
 
-  const auto [d_qkv, d_bias] =
+  const auto [d_attention, d_bias] =
       ops::attention_gradient(through(kAttentionOutput, d_projected, {}, scratch), saved.qkv, saved.attended, attention,
                               call.bias_is_learned, d[kQkv].bias, scratch);
   result.d_bias = d_bias;
-  if (reads_input(kQkv)) {
+  const ops::Operand d_qkv = received(kQkv, {d_attention});
+  if (reads_input(kQkv) && !saved.fp8.of[kQkv].input.defined()) {
     if (normed && config.normalize_invertible) {
       saved.outer_norm = ops::layer_norm(x, weights.norm(kOuterNorm), call.type, scratch);
     }
-    add_weight_gradient(kQkv, d_qkv, normed ? saved.outer_norm.output : rounded_input(scratch));
+    add_weight_gradient(kQkv, d_qkv, {normed ? saved.outer_norm.output : rounded_input(scratch)});
   }
-  if (below_qkv) input_gradient(d_qkv, d_residual);
+  if (below_qkv) input_gradient(d_qkv, d_sum.d_residual);
 }
 
-void Backward::input_gradient(const Tensor& d_qkv, const Tensor& d_residual) {
+void Backward::input_gradient(const ops::Operand& d_qkv, const Tensor& d_residual) {
   if (!config.has_input_norm()) {
     result.d_x = through(kQkv, d_qkv, d_residual, fresh);
     return;
   }
+  const std::optional<ops::Forms> forms = request.rounded_wanted;
   const ops::SumGradients d_sum = ops::dropout_add_norm_gradient(
       through(kQkv, d_qkv, {}, scratch), d_residual, saved.outer_norm, weights.norm(kOuterNorm), {},
-      {d[kOuterNorm].weight, d[kOuterNorm].bias, {}, request.rounded_wanted}, fresh);
-  result.d_x = d_sum.d_residual, result.d_x_rounded = d_sum.d_input;
+      {d[kOuterNorm].weight, d[kOuterNorm].bias, {}, forms.has_value(), forms.value_or(ops::Forms::values)}, fresh);
+  result.d_x = d_sum.d_residual, result.d_x_rounded = d_sum.operand();
 }
 
-Tensor Backward::through(Step step, const Tensor& d_output, const Tensor& addend, const ops::Context& context) {
-  return ops::linear_input_gradient(d_output, weights.linear(step).weight, d_adapters.through(step, d_output, addend),
-                                    context);
+ops::Operand Backward::received(Step step, const ops::Operand& d_output) {
+  return fp8 ? fp8->received(step, d_output, d[step].weight) : d_output;
 }
 
-void Backward::add_weight_gradient(Step step, const Tensor& d_output, const Tensor& input) {
-  weight_products.add(d_output, input, d[step].weight);
-  d_adapters.add_products(step, d_output, input, saved.low[step], weight_products);
+Tensor Backward::through(Step step, const ops::Operand& d_output, const Tensor& addend, const ops::Context& context) {
+  const Tensor others = d_adapters.through(step, d_output.values, addend);
+  return fp8 ? fp8->through(step, d_output.fp8, others, context)
+             : ops::linear_input_gradient(d_output.values, weights.linear(step).weight, others, context);
+}
+
+void Backward::add_weight_gradient(Step step, const ops::Operand& d_output, const ops::Operand& input) {
+  fp8 ? fp8->supply(step, input) : weight_products.add(d_output.values, input.values, d[step].weight);
+  d_adapters.add_products(step, d_output.values, input.values, saved.low[step], weight_products);
 }
 
 }  // namespace engine

@@ -42,6 +42,8 @@ bool is_exactly(const c10::SymInt& size, int64_t value) { return size.maybe_as_i
 
 ops::Batch Call::checked_batch(const LayerConfig& config) const {
   check_input(x, type, config, cu_seqlens.defined());
+  TORCH_INTERNAL_ASSERT(!fp8 || (type != at::kFloat && x.numel() && (x.is_cpu() || ops::uses_hopper(x.device())) &&
+                                 (config.hidden_size | config.intermediate_size) % kernels::kFp8Multiple == 0));
   check_vector(positions, "positions", x.numel() / config.hidden_size, at::kInt, x.device());
   check_vector(frequencies, "frequencies", config.hidden_size / config.heads / 2, at::kFloat, x.device());
   const Band band = Band::of(causal, config.window);

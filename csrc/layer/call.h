@@ -3,6 +3,7 @@
 
 #include "layer/parameters.h"
 #include "ops/attention.h"
+#include "ops/fp8.h"
 
 namespace engine {
 
@@ -19,11 +20,17 @@ struct Call {
   int64_t max_seqlen;
   bool causal;
   bool bias_is_learned;
+  bool fp8;  // whether the products take FP8 operands
 
   template <class Visit>
   void each_tensor(const Visit& visit) {
     for (Tensor* tensor : {&x, &bias, &cu_seqlens, &positions, &frequencies, &dropout_key}) visit(*tensor);
     for (Tensor& tensor : parameters.tensors) visit(tensor);
+  }
+
+  // What the linear op `step` and its adapters read of the gradient of its output.
+  ops::Forms forms_of_gradient(Step step) const {
+    return !fp8 ? ops::Forms::values : parameters.joined_rank(step) ? ops::Forms::both : ops::Forms::fp8;
   }
 
   // Raises unless everything but the parameters, which Weights checks, fits `config`.

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "layer/fp8.h"
 #include "layer/pass.h"
-#include "layer/saved.h"
 
 namespace engine {
 
@@ -18,16 +18,20 @@ class Forward : Pass {
 
  private:
   void attend(bool for_backward);
-  void activate(bool for_backward);
+  ops::Operand activate(bool for_backward);
+
+  // The norm `step`, for the linear op `reader`.
+  ops::Norm norm_before(Step step, Step reader) const;
 
   // The linear op `step`, with its adapters.
-  Tensor project(Step step, const Tensor& input, const ops::Context& context);
+  Tensor project(Step step, const ops::Operand& input, const ops::Context& context);
 
   // The end of a block: the linear op `step`, dropout, the residual sum and `norm`, if there is one.
-  ops::Normed join(Step step, const Tensor& input, const Dropout& dropout, const Tensor& residual,
+  ops::Normed join(Step step, const ops::Operand& input, const Dropout& dropout, const Tensor& residual,
                    const ops::Norm& norm, bool keep_sum);
 
   Saved saved;
+  std::optional<Fp8Forward> fp8;
 };
 
 }  // namespace engine

@@ -25,6 +25,8 @@ enum Step {
   kSteps
 };
 
+constexpr Step kLinearSteps[] = {kQkv, kAttentionOutput, kIntermediate, kOutput};
+
 struct Parameter {
   enum class Role { weight, bias, scale, shift };
 

@@ -1,5 +1,6 @@
 #include "layer/pass.h"
 
+#include "ops/fp8_linear.h"
 #include "support/dropout.h"
 
 namespace engine {
@@ -16,6 +17,10 @@ int64_t expected_bytes(const LayerConfig& config, at::ScalarType type) {
   const int64_t recomputed = config.recomputes_activation() ? config.intermediate_size : 0;
   const int64_t feed_forward = 2 * config.hidden_size + config.pre_activation_size() + recomputed;
   return config.expected_tokens * c10::elementSize(type) * std::max(feed_forward, 6 * config.hidden_size);
+}
+
+bool fuses_in_fp8(const LayerConfig& config) {
+  return is_gated(config.activation) || (!config.gelu_checkpoint && ops::bounds_closely(config.activation));
 }
 
 }  // namespace
@@ -42,7 +47,8 @@ Pass::Pass(const Setting& setting)
       attention_output_dropout(dropout_of(call, Site::attention_output, config.attention_output_dropout)),
       activation_dropout(dropout_of(call, Site::activation, config.activation_dropout)),
       output_dropout(dropout_of(call, Site::output, config.hidden_dropout_ratio)),
-      fuses_activation_gradient(!activation_dropout.key && !adapters.are_on(kOutput)),
+      fuses_activation_gradient(!activation_dropout.key && !adapters.are_on(kOutput) &&
+                                (!call.fp8 || (!adapters.are_on(kIntermediate) && fuses_in_fp8(config)))),
       keep(fuses_activation_gradient && !config.recomputes_activation() && !adapters.are_on(kIntermediate)
                ? ops::Keep::fastest
                : ops::Keep::pre_activation) {

@@ -2,23 +2,29 @@
 
 namespace engine {
 
-std::array<Tensor*, 16> Saved::all() {
-  return {&outer_norm.sum,
-          &outer_norm.output,
-          &outer_norm.statistics,
-          &qkv,
-          &attended.output,
-          &attended.log_sum_exp,
-          &attended.library_seed,
-          &attention_norm.sum,
-          &attention_norm.output,
-          &attention_norm.statistics,
-          &activated.kept,
-          &activated.output,
-          &low[kQkv],
-          &low[kAttentionOutput],
-          &low[kIntermediate],
-          &low[kOutput]};
+bool Fp8Saved::has_input(const LayerConfig& config, const Call& call, Step step) {
+  if (!call.fp8 || call.parameters.joined_rank(step)) return false;
+  return !(step == kOutput ? config.recomputes_activation() : config.normalize_invertible);
+}
+
+c10::SmallVector<Tensor*, 32> Saved::all() {
+  c10::SmallVector<Tensor*, 32> tensors{&outer_norm.sum,
+                                        &outer_norm.output,
+                                        &outer_norm.statistics,
+                                        &qkv,
+                                        &attended.output,
+                                        &attended.log_sum_exp,
+                                        &attended.library_seed,
+                                        &attention_norm.sum,
+                                        &attention_norm.output,
+                                        &attention_norm.statistics,
+                                        &activated.kept,
+                                        &activated.output,
+                                        &fp8.ranges};
+  for (const Step step : kLinearSteps) {
+    tensors.append({&low[step], &fp8.of[step].rows, &fp8.of[step].input, &fp8.of[step].weight});
+  }
+  return tensors;
 }
 
 std::vector<std::optional<Slot>> Saved::layout(const LayerConfig& config, const Call& call) {
@@ -27,27 +33,31 @@ std::vector<std::optional<Slot>> Saved::layout(const LayerConfig& config, const 
   const auto when = [](bool kept, const Slot& slot) { return kept ? std::optional(slot) : std::nullopt; };
   const Slot hidden = rows(config.hidden_size), sum{hidden.shape, call.x.scalar_type()};
   const Slot statistics{{Slot::kTokens, 2}, at::kFloat};
-  const auto low = [&](Step step) {
-    const int64_t rank = call.parameters.joined_rank(step);
-    return when(rank, rows(rank));
-  };
+  const auto in_fp8 = [&](Step step) { return Fp8Saved::has_input(config, call, step); };
   const bool whole_norms = !config.normalize_invertible;
-  return {when(whole_norms && !config.pre_layer_norm, sum),
-          when(whole_norms && config.has_input_norm(), hidden),
-          when(config.has_outer_norm(), statistics),
-          rows(3 * config.hidden_size),
-          hidden,
-          Slot{{config.heads, Slot::kTokens}, at::kFloat},
-          when(ops::in_library(path), {{2}, at::kLong, path == ops::AttentionPath::efficient}),
-          when(whole_norms, sum),
-          hidden,
-          statistics,
-          rows(config.pre_activation_size()),
-          when(!config.recomputes_activation(), rows(config.intermediate_size)),
-          low(kQkv),
-          low(kAttentionOutput),
-          low(kIntermediate),
-          low(kOutput)};
+  std::vector<std::optional<Slot>> slots{
+      when(whole_norms && !config.pre_layer_norm, sum),
+      when(whole_norms && config.has_input_norm() && !in_fp8(kQkv), hidden),
+      when(config.has_outer_norm(), statistics),
+      rows(3 * config.hidden_size),
+      hidden,
+      Slot{{config.heads, Slot::kTokens}, at::kFloat},
+      when(ops::in_library(path), {{2}, at::kLong, path == ops::AttentionPath::efficient}),
+      when(whole_norms, sum),
+      when(!in_fp8(kIntermediate), hidden),
+      statistics,
+      rows(config.pre_activation_size()),
+      when(!config.recomputes_activation() && !in_fp8(kOutput), rows(config.intermediate_size)),
+      when(call.fp8, {{ops::kFp8Weights, 4}, at::kFloat})};
+  const ParameterLayout parameters = parameter_layout(config);
+  for (const Step step : kLinearSteps) {
+    const int64_t rank = call.parameters.joined_rank(step);
+    const int64_t out = parameters[2 * step].shape[0], in = parameters[2 * step].shape[1];
+    slots.insert(slots.end(),
+                 {when(rank, rows(rank)), when(call.fp8, statistics),
+                  when(in_fp8(step), {{in, Slot::kPaddedTokens}, at::kByte}), when(call.fp8, {{in, out}, at::kByte})});
+  }
+  return slots;
 }
 
 OptionalTensors Saved::flatten() {

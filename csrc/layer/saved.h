@@ -9,11 +9,27 @@ namespace engine {
 
 // The shape and type of one saved tensor.
 struct Slot {
-  static constexpr int64_t kTokens = -1;
+  static constexpr int64_t kTokens = -1, kPaddedTokens = -2;
 
   std::vector<int64_t> shape;
   at::ScalarType type;
   bool on_host = false;
+};
+
+// Matrices are transposed, as backward's products take them.
+struct Fp8Saved {
+  struct OfStep {
+    Tensor rows;    // of the linear op's input
+    Tensor input;   // [in, padded tokens]
+    Tensor weight;  // [in, out]
+  };
+
+  std::array<OfStep, kSteps> of;
+  Tensor ranges;
+
+  // Whether `input` is kept, in place of its values. An adapter needs those, and a memory flag keeps as little as it
+  // can.
+  static bool has_input(const LayerConfig& config, const Call& call, Step step);
 };
 
 struct Saved {
@@ -25,6 +41,7 @@ struct Saved {
   ops::Normed attention_norm;      // has no sum under normalize_invertible
   ops::Activated activated;        // has no output where backward recomputes it
   std::array<Tensor, kSteps> low;  // what the adapters of each linear op made of its input
+  Fp8Saved fp8;
 
   // A list of fixed length, for save_for_backward.
   OptionalTensors flatten();
@@ -34,7 +51,7 @@ struct Saved {
   static std::vector<std::optional<Slot>> layout(const LayerConfig& config, const Call& call);
 
  private:
-  std::array<Tensor*, 16> all();
+  c10::SmallVector<Tensor*, 32> all();
 };
 
 }  // namespace engine

@@ -32,13 +32,15 @@ std::string BertTransformerLayer::explain(const Call& call) const {
   call.checked_batch(config_);
   const at::Device device = call.x.device();
   const std::string feed_forward =
-      call.parameters.joined_rank(kIntermediate)
+      call.fp8 ? "in FP8"
+      : call.parameters.joined_rank(kIntermediate)
           ? "GEMMs and one pass, since an adapter comes before the activation"
           : ops::explain_linear_activation(device, call.type, config_.hidden_size, config_.pre_activation_size(),
                                            config_.activation);
   return c10::str("compute: ", ops::name_of(call.type), " on ", device,
                   call.x.scalar_type() == call.type ? "" : ", with an fp32 residual",
-                  "\nattention: ", call.choose_attention(config_).description, "\nfeed-forward: ", feed_forward);
+                  call.fp8 ? ", with FP8 products" : "", "\nattention: ", call.choose_attention(config_).description,
+                  "\nfeed-forward: ", feed_forward);
 }
 
 }  // namespace engine

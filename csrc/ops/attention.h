@@ -52,8 +52,9 @@ struct Attention {
   Tensor frequencies;       // [head_size / 2], fp32, in place of those of `rotary_theta`; may be undefined
 
   int head_size_of(const Tensor& qkv) const { return qkv.size(1) / 3 / heads; }
-  kernels::Rotary rotary_of(const Tensor& qkv) const {
-    return {float(rotary_theta), head_size_of(qkv), pointer<int32_t>(batch.positions), pointer<float>(frequencies)};
+  kernels::Rotary rotary_of(const Tensor& qkv) const { return rotary_for(qkv.size(1) / 3); }
+  kernels::Rotary rotary_for(int64_t hidden) const {
+    return {float(rotary_theta), int(hidden / heads), pointer<int32_t>(batch.positions), pointer<float>(frequencies)};
   }
 };
 

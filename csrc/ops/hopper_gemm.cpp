@@ -1,20 +1,15 @@
 #include "ops/hopper_gemm.h"
 
 #include <algorithm>
-#include <cmath>
 #include <optional>
 
-#include "kernels/hopper_gemm.h"
 #include "ops/column_sums.h"
+#include "ops/hopper_plan.h"
 
 namespace engine::ops::hopper {
 namespace {
 
-using kernels::HopperGemm;
-
-// Up to this depth, writing the output is a large part of a GEMM, and ours hides that better than cuBLASLt's.
-constexpr int kShallow = 1024;
-// An fp32 residual is four times those bytes.
+// An fp32 residual is four times the bytes of an output.
 constexpr int kDeepestResidual = 4 * kShallow;
 // Up to here a batch waits for the host. On the GPU, one launch for all is level with four of cuBLASLt's.
 constexpr int kMostGroupedTokens = 4096;
@@ -23,34 +18,6 @@ bool suits_copy_engine(const Tensor& tensor) {
   return !tensor.defined() || (tensor.dim() == 1 ? is_aligned(tensor.data_ptr()) : has_aligned_rows(tensor));
 }
 
-// A product that the kernels can take, and how it fills the GPU.
-struct Plan {
-  HopperGemm gemm;
-  Gpu gpu;
-
-  double waves(int tile_rows) const {
-    const int64_t pairs = ceil_div(gemm.rows, tile_rows) * ceil_div(gemm.columns, 2 * HopperGemm::kTileColumns);
-    return double(pairs) / (gpu.multiprocessors / 2);
-  }
-
-  // cuBLASLt can spread a deep product of few tiles over the whole GPU.
-  bool leaves_gpu_idle() const { return gemm.depth > kShallow && waves(HopperGemm::kShortTile) < 0.7; }
-
-  // A tall tile is a tenth faster for its size, but its last wave and its last epilogue last longer.
-  void choose_tile() {
-    const auto time = [&](int tile_rows) { return (std::ceil(waves(tile_rows)) + 0.3) * tile_rows; };
-    if (time(HopperGemm::kTallTile) < 1.1 * time(HopperGemm::kShortTile)) gemm.tile_rows = HopperGemm::kTallTile;
-  }
-
-  template <class Kernel>
-  bool run([[maybe_unused]] const Kernel& kernel) const {
-#ifdef WITH_SM90
-    kernel.on_cuda(gpu);
-#endif
-    return true;
-  }
-};
-
 std::optional<Plan> plan_for(const Tensor& a, const Tensor& weight, int64_t columns,
                              std::initializer_list<Tensor> others) {
   const int64_t rows = a.size(0), depth = a.size(1);
@@ -58,11 +25,7 @@ std::optional<Plan> plan_for(const Tensor& a, const Tensor& weight, int64_t colu
   if (least == 0 || most > 1 << 30 || obstacle(a.device(), a.scalar_type(), depth, columns)) return std::nullopt;
   if (!is_aligned(a.data_ptr()) || !is_aligned(weight.data_ptr())) return std::nullopt;
   if (!std::all_of(others.begin(), others.end(), suits_copy_engine)) return std::nullopt;
-  Plan plan{{type_of(a), int(rows), int(columns), int(depth), HopperGemm::kShortTile, pointer(a), pointer(weight)}, {}};
-#ifdef WITH_SM90
-  plan.gpu = gpu_of(a.device());
-#endif
-  return plan;
+  return Plan(type_of(a), a, weight, columns);
 }
 
 }  // namespace
@@ -117,7 +80,7 @@ bool weight_gradients(at::ArrayRef<WeightProduct> products) {
 }
 
 bool linear_rotation(const Tensor& x, const Linear& weights, const Tensor& qkv, const kernels::Rotate& rotation) {
-  if (!rotation.rotary.suits_hopper() || qkv.size(1) / 3 * 2 % HopperGemm::kTileColumns) return false;
+  if (!can_rotate(rotation.rotary, qkv.size(1))) return false;
   auto plan = plan_for(x, weights.weight, qkv.size(1), {weights.bias, qkv});
   if (!plan || plan->leaves_gpu_idle()) return false;
   plan->choose_tile();

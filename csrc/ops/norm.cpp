@@ -39,6 +39,11 @@ int64_t backward_parts(const Tensor& sum) {
   return std::clamp<int64_t>(ceil_div(sum.size(0), 8), 1, most);
 }
 
+// Where the kernel cannot write FP8, the product that reads the values rounds them.
+Forms forms_for(const Tensor& matrix, Forms wanted) {
+  return matrix.is_cuda() && kernels::has_narrow_rows(matrix.size(1)) ? wanted : Forms::values;
+}
+
 Normed forward(const Tensor& input, const Tensor& residual, at::ScalarType type, const Norm& norm,
                const Dropout& dropout, bool keep_sum, const Context& context) {
   const Tensor& like_sum = residual.defined() ? residual : input;
@@ -47,14 +52,16 @@ Normed forward(const Tensor& input, const Tensor& residual, at::ScalarType type,
   Normed result;
   if (keep_sum) result.sum = context.take({rows, columns}, like_sum.scalar_type());
   if (norm.scale.defined()) {
-    result.output = context.take({rows, columns}, type);
+    const Forms forms = forms_for(like_sum, norm.forms);
+    if (forms != Forms::fp8) result.output = context.take({rows, columns}, type);
+    if (forms != Forms::values) result.fp8 = Fp8::empty(rows, columns, Fp8Format::e4m3, context);
     result.statistics = context.take({rows, 2}, at::kFloat);
   }
   if (rows == 0) return result;
   launch(kernels::NormForward{type_of(type), type_of(like_sum), rows, columns, pointer(input), pointer(residual),
                               dropout, values(norm.scale), values(norm.shift), float(norm.epsilon), norm.centered,
                               pointer(result.sum), pointer(result.output),
-                              pointer<kernels::RowStatistics>(result.statistics)},
+                              pointer<kernels::RowStatistics>(result.statistics), result.fp8.matrix()},
          context.device);
   return result;
 }
@@ -67,7 +74,10 @@ SumGradients backward(const Tensor& d_output, const Tensor& d_bypass, at::Scalar
   const at::ScalarType sum_type = like_sum.scalar_type();
   const int64_t rows = like_sum.size(0), columns = like_sum.size(1), parts = backward_parts(like_sum);
   const bool has_norm = norm.scale.defined(), inverted = has_norm && !normed.sum.defined();
-  const bool has_input = gradients.input && (dropout.key || type != sum_type);
+  const Forms forms = forms_for(like_sum, gradients.forms);
+  const bool wants_input = gradients.input && forms != Forms::fp8;
+  const bool has_input = wants_input && (dropout.key || type != sum_type);
+  const Fp8 fp8 = forms == Forms::values ? Fp8() : Fp8::empty(rows, columns, Fp8Format::e5m2, context);
   const Tensor source = inverted ? normed.output.to(sum_type) : normed.sum;
   const Tensor d_sum = has_norm ? context.take({rows, columns}, sum_type) : Tensor();
   const Tensor d_input = has_input ? context.take({rows, columns}, type) : Tensor();
@@ -78,11 +88,11 @@ SumGradients backward(const Tensor& d_output, const Tensor& d_bypass, at::Scalar
   launch(kernels::NormBackward{type_of(type), type_of(sum_type), rows, columns, pointer(d_output), pointer(source),
                                inverted, pointer<kernels::RowStatistics>(normed.statistics), values(norm.scale),
                                values(norm.shift), norm.centered, pointer(d_bypass), dropout, pointer(d_sum),
-                               pointer(d_input), pointer<float>(partials), parts, count},
+                               pointer(d_input), pointer<float>(partials), parts, count, fp8.matrix()},
          context.device);
   if (count) finish_sums(partials, {sums, size_t(count)}, context);
   const Tensor& d_residual = has_norm ? d_sum : d_bypass;
-  return {d_residual, has_input || !gradients.input ? d_input : d_residual};
+  return {d_residual, has_input || !wants_input ? d_input : d_residual, fp8};
 }
 
 }  // namespace
@@ -108,10 +118,10 @@ SumGradients dropout_add_norm_gradient(const Tensor& d_output, const Tensor& d_b
   return backward(d_output, d_bypass, d_output.scalar_type(), normed, norm, dropout, gradients, context);
 }
 
-Tensor dropout_add_gradient(const Tensor& d_sum, at::ScalarType type, const Dropout& dropout, const Gradient& d_bias,
-                            const Context& context) {
-  if (!dropout.key && !d_bias && d_sum.scalar_type() == type) return d_sum;
-  return backward({}, d_sum, type, {}, {}, dropout, {{}, {}, d_bias}, context).d_input;
+Operand dropout_add_gradient(const Tensor& d_sum, at::ScalarType type, const Dropout& dropout, const Gradient& d_bias,
+                             Forms forms, const Context& context) {
+  if (!dropout.key && !d_bias && d_sum.scalar_type() == type) return {d_sum};
+  return backward({}, d_sum, type, {}, {}, dropout, {{}, {}, d_bias, true, forms}, context).operand();
 }
 
 }  // namespace engine::ops

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/dropout.h"
-#include "support/context.h"
+#include "ops/fp8.h"
 
 namespace engine::ops {
 
@@ -12,13 +12,17 @@ struct Norm {
   Tensor scale;  // [columns], of the compute type or fp32
   Tensor shift;  // likewise, or undefined
   double epsilon = 0;
-  bool centered = true;  // false for RMSNorm
+  bool centered = true;         // false for RMSNorm
+  Forms forms = Forms::values;  // of the output
 };
 
 struct Normed {
   Tensor sum;         // the norm's input
   Tensor output;      // undefined without a norm
   Tensor statistics;  // [rows, 2], fp32: the mean and the inverse deviation; undefined without a norm
+  Fp8 fp8;            // the output in e4m3, where that was asked for and the kernel can write it
+
+  Operand operand() const { return {output, fp8}; }
 };
 
 // `residual` may be undefined. The sum is written only if `keep_sum`.
@@ -35,11 +39,15 @@ struct NormGradients {
   Gradient scale, shift;
   Gradient bias;      // of the linear op that made the input
   bool input = true;  // whether d_input is wanted
+  Forms forms = Forms::values;
 };
 
 struct SumGradients {
   Tensor d_residual;  // of the sum's type
   Tensor d_input;     // d_residual itself where neither dropout nor the type sets them apart
+  Fp8 fp8;            // d_input in e5m2, where that was asked for and the kernel can write it
+
+  Operand operand() const { return {d_input, fp8}; }
 };
 
 // Where `normed.sum` is undefined, it is recovered from `normed.output`. `d_bypass`, if defined, is the gradient that
@@ -49,7 +57,7 @@ SumGradients dropout_add_norm_gradient(const Tensor& d_output, const Tensor& d_b
                                        const Context& context);
 
 // Without a norm: the gradient of the input, in `type`. It makes no pass where there is nothing to do.
-Tensor dropout_add_gradient(const Tensor& d_sum, at::ScalarType type, const Dropout& dropout, const Gradient& d_bias,
-                            const Context& context);
+Operand dropout_add_gradient(const Tensor& d_sum, at::ScalarType type, const Dropout& dropout, const Gradient& d_bias,
+                             Forms forms, const Context& context);
 
 }  // namespace engine::ops

@@ -90,4 +90,14 @@ void launch(const Kernel& kernel, [[maybe_unused]] at::Device device) {
   kernel.on_cpu();
 }
 
+// For a kernel that a GPU has only where `uses_hopper`.
+template <class Kernel>
+void launch_on_hopper_or_cpu(const Kernel& kernel, [[maybe_unused]] at::Device device) {
+#ifdef WITH_SM90
+  if (device.is_cuda()) return kernel.on_cuda(gpu_of(device));
+#endif
+  TORCH_INTERNAL_ASSERT(device.is_cpu());
+  kernel.on_cpu();
+}
+
 }  // namespace engine::ops

@@ -20,6 +20,8 @@ struct Gemm {
   const Tensor& output;  // of a's type, or fp32 beside a half type
   Tensor bias;           // a row of the output's type, or undefined
   Tensor addend;         // like the output, or the output itself, or undefined; never together with a bias
+  // Makes a weight's gradient one of FP8, on a GPU: `a` is e5m2 and `b` e4m3, both with a column for each token.
+  const float* fp8_scale = nullptr;
 
   void on_cpu() const;
   void on_cuda(const Context& context) const;

@@ -25,8 +25,11 @@ cudaDataType_t data_type(Type type) {
 }
 
 // cuBLASLt is column-major, so it sees each matrix transposed, and computes output^T = op(b)^T op(a)^T.
+void describe(cublasLtMatrixLayoutOpaque_t& layout, cudaDataType_t type, int64_t rows, int64_t columns) {
+  check(cublasLtMatrixLayoutInit(&layout, type, columns, rows, columns), "describing a matrix");
+}
 void describe(cublasLtMatrixLayoutOpaque_t& layout, Type type, int64_t rows, int64_t columns) {
-  check(cublasLtMatrixLayoutInit(&layout, data_type(type), columns, rows, columns), "describing a matrix");
+  describe(layout, data_type(type), rows, columns);
 }
 
 template <class Value>
@@ -55,18 +58,20 @@ Problem Problem::of(const ops::Gemm& gemm) {
   for (const at::Tensor* tensor : {&gemm.a, &gemm.b, &gemm.output, &gemm.bias, &gemm.addend}) {
     addresses |= reinterpret_cast<uintptr_t>(ops::pointer(*tensor));
   }
-  const Type type = ops::type_of(gemm.a);
+  const bool fp8 = gemm.fp8_scale;
+  const Type type = fp8 ? Type::bf16 : ops::type_of(gemm.a);
   const at::Tensor& weight = gemm.form == Form::weight_gradient ? gemm.output : gemm.b;
   return {gemm.form,
           type,
           ops::type_of(gemm.output),
-          gemm.a.size(0),
+          gemm.a.size(fp8 ? 1 : 0),
           weight.size(1),
           weight.size(0),
           uint32_t(addresses & -addresses),
           gemm.bias.defined(),
           gemm.addend.defined(),
-          type == Type::fp32 && torch_allows_tf32()};
+          type == Type::fp32 && torch_allows_tf32(),
+          fp8};
 }
 
 Matmul::Matmul(const Problem& problem) : problem_(problem) {
@@ -74,12 +79,17 @@ Matmul::Matmul(const Problem& problem) : problem_(problem) {
   const auto compute = fp64 ? CUBLAS_COMPUTE_64F : problem.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
   check(cublasLtMatmulDescInit(&operation_, compute, fp64 ? CUDA_R_64F : CUDA_R_32F), "describing a product");
   if (problem.bias) set(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-  if (problem.form == Form::forward) set(operation_, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
-  if (problem.form == Form::weight_gradient) set(operation_, CUBLASLT_MATMUL_DESC_TRANSB, CUBLAS_OP_T);
+  if (problem.form == Form::forward || problem.fp8) set(operation_, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
 
   const auto [tokens, in, out] = std::tie(problem.tokens, problem.in, problem.out);
+  if (problem.fp8) {
+    describe(a_, CUDA_R_8F_E5M2, out, tokens), describe(b_, CUDA_R_8F_E4M3, in, tokens);
+    describe(output_, problem.output_type, out, in);
+    return;
+  }
   describe(a_, problem.input_type, tokens, problem.form == Form::forward ? in : out);
   if (problem.form == Form::weight_gradient) {
+    set(operation_, CUBLASLT_MATMUL_DESC_TRANSB, CUBLAS_OP_T);
     describe(b_, problem.input_type, tokens, in);
     describe(output_, problem.output_type, out, in);
   } else {
@@ -117,6 +127,7 @@ cublasStatus_t Matmul::run(const Algorithm& algorithm, const ops::Gemm& gemm, co
     return problem_.input_type == Type::fp64 ? static_cast<const void*>(kDoubles + value) : kFloats + value;
   };
   if (problem_.bias) set(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias.data_ptr());
+  if (problem_.fp8) set(operation_, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.fp8_scale);
   // Taken for each call, since torch's allocator knows about streams and graph capture. Few algorithms need any.
   const size_t bytes = algorithm.workspaceSize;
   const at::DataPtr workspace = bytes ? c10::cuda::CUDACachingAllocator::get()->allocate(bytes) : at::DataPtr();

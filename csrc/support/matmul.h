@@ -17,6 +17,7 @@ struct Problem {
   int64_t tokens, in, out;  // the sizes of the linear op
   uint32_t alignment;       // of every pointer, in bytes, up to 16
   bool bias, addend, tf32;
+  bool fp8;  // `input_type` then means nothing
 
   static Problem of(const ops::Gemm& gemm);
 
@@ -24,7 +25,7 @@ struct Problem {
   bool full_precision() const { return input_type == Type::fp64 || (input_type == Type::fp32 && !tf32); }
 
   auto fields() const {
-    return std::tie(tokens, in, out, form, input_type, output_type, alignment, bias, addend, tf32);
+    return std::tie(tokens, in, out, form, input_type, output_type, alignment, bias, addend, tf32, fp8);
   }
 };
 

@@ -22,11 +22,12 @@ class Call(NamedTuple):
     max_seqlen: int | None
     causal: bool
     bias_is_learned: bool
+    fp8: bool
 
 
 # The same, for `torch.library`.
 SCHEMA = (
     "Tensor x, Tensor[] parameters, int[] parts, ScalarType dtype, float[]? adapters, Tensor? bias, "
     "Tensor? cu_seqlens, Tensor? positions, Tensor? frequencies, Tensor? dropout_key, "
-    "SymInt? max_seqlen, bool causal, bool bias_is_learned"
+    "SymInt? max_seqlen, bool causal, bool bias_is_learned, bool fp8"
 )

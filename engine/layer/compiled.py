@@ -38,7 +38,8 @@ def _(config: str, grad: bool, *arguments: Any) -> list[Tensor]:
     x, tokens = call.x, math.prod(call.x.shape[:-1])
     results = [x.new_empty(x.shape)]
     for slot in filter(None, native.saved_layout(shared_layer(config), native.Call(*call)) if grad else ()):
-        shape = [tokens if size == slot.TOKENS else size for size in slot.shape]
+        padded = (tokens + slot.TOKEN_MULTIPLE - 1) // slot.TOKEN_MULTIPLE * slot.TOKEN_MULTIPLE
+        shape = [{slot.TOKENS: tokens, slot.PADDED_TOKENS: padded}.get(size, size) for size in slot.shape]
         results.append(x.new_empty(shape, dtype=slot.dtype, device="cpu" if slot.on_host else x.device))
     return results
 

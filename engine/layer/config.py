@@ -42,6 +42,7 @@ class TransformerConfig:
     rotary_theta: Annotated[float | None, POSITIVE] = None
     window: Annotated[int | None, DISTANCE] = None
     fp32_residual: Annotated[bool, FLAG] = False
+    fp8: Annotated[bool, FLAG] = False
     dtype: Annotated[str, Choice(DTYPES.keys)] = "fp32"
     batch_size: Annotated[int | None, SIZE] = None
     max_seq_length: Annotated[int | None, SIZE] = None
@@ -98,7 +99,7 @@ def _from_mapping(values: Mapping[str, Any]) -> TransformerConfig:
     if foreign := [key for key in values if key in _DEEPSPEED_ONLY]:
         raise UserError(
             f"{foreign[0]} is a key of DeepSpeed's config, whose defaults are another model (pre-LN, tanh GELU); "
-            "pass an engine.compat.deepspeed.DeepSpeedTransformerConfig to keep its meanings"
+            "pass a bert_engine.compat.deepspeed.DeepSpeedTransformerConfig to keep its meanings"
         )
     for key in values:
         if key not in known:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from engine.layer import compiled, eager, inputs
+from engine.layer import compiled, eager, fp8, inputs
 from engine.layer.adapters import Adapter, described
 from engine.layer.call import Call
 from engine.layer.handle import LayerHandle
@@ -45,7 +45,9 @@ def call_of(
         key = draw_key(x.device, handle.dropout_seed)
     learned = bias is not None and bias.requires_grad and torch.is_grad_enabled()
     batch = (bias, cu_seqlens, positions, frequencies, key, max_seqlen, causal, learned)
-    return Call(x, tensors + matrices, parts, dtype, numbers or None, *batch)
+    return Call(
+        x, tensors + matrices, parts, dtype, numbers or None, *batch, config.fp8 and fp8.suits(config, x, dtype)
+    )
 
 
 def run_layer(

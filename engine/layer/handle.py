@@ -39,12 +39,14 @@ class LayerHandle:
         weakref.finalize(self, extension().destroy_layer, self.id).atexit = False
 
     def with_options(self, **options: bool) -> "LayerHandle":
-        """A handle like this one, but for the given flags: those of `OPTIONS`, and `gradient_checkpointing`."""
+        """A handle like this one, but for the given flags: those of `OPTIONS`, `fp8` and `gradient_checkpointing`."""
         checkpointing = options.pop("gradient_checkpointing", self.gradient_checkpointing)
         if not isinstance(checkpointing, bool):
             raise UserError(f"gradient_checkpointing must be True or False; got {checkpointing!r}")
-        if unknown := sorted(set(options) - set(OPTIONS)):
-            raise TypeError(f"unknown option {unknown[0]}; there are {', '.join(OPTIONS)} and gradient_checkpointing")
+        if unknown := sorted(set(options) - {*OPTIONS, "fp8"}):
+            raise TypeError(
+                f"unknown option {unknown[0]}; there are {', '.join(OPTIONS)}, fp8 and gradient_checkpointing"
+            )
         config = dataclasses.replace(self.config, **options)  # type: ignore[arg-type]
         if config == self.config and checkpointing == self.gradient_checkpointing:
             return self

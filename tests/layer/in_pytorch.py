@@ -5,7 +5,7 @@ import itertools
 import torch
 import torch.nn.functional as F
 
-from tests.layer import dropout_masks
+from tests.layer import dropout_masks, fp8_products
 
 ACTIVATIONS = {
     "gelu": F.gelu,
@@ -82,7 +82,7 @@ def reference(
 
     def linear(h, weight, bias, *targets):
         """`targets` name all of the weight's rows, and then each of their blocks."""
-        output = F.linear(h.to(dtype), weight, bias)
+        output = (fp8_products.linear if config.fp8 else F.linear)(h.to(dtype), weight, bias)
         for index, (target, a, b, scale, rate) in enumerate(adapters):
             if target in targets:
                 low = F.linear(drop(h.to(dtype), dropout_masks.FIRST_ADAPTER + index, rate), a.to(dtype))

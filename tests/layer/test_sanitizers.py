@@ -15,6 +15,7 @@ pytestmark = [
 
 LAYERS = """
 import torch
+from engine.layer import fp8
 from engine.layer.packing import packed_states, packing_of, padded_states
 from tests.layer.reference import MODERN, make_layer, offsets, random_input
 
@@ -25,6 +26,10 @@ for hidden, dtype, pre in [(128, "bf16", False), (64, "fp16", True), (38, "fp32"
     layer(random_input(layer, 2, 67), torch.rand(2, 67, device="cuda") > 0.3).sum().backward()
 for hidden, window in [(128, None), (128, 64), (48, 5)]:
     layer = make_layer("cuda", hidden, dtype="bf16", **{**MODERN, "intermediate_size": 200, "window": window})
+    layer(random_input(layer, sum(lengths)), cu_seqlens=offsets(lengths, "cuda")).sum().backward()
+fp8.LEAST_WORK = 0
+for fields in ({}, MODERN):
+    layer = make_layer("cuda", 128, dtype="bf16", fp8=True, intermediate_size=208, **fields)
     layer(random_input(layer, sum(lengths)), cu_seqlens=offsets(lengths, "cuda")).sum().backward()
 layer = make_layer("cuda", 264, heads=3, dtype="bf16", dropout=0.1)
 x = random_input(layer, 13, 129).float()
@@ -37,14 +42,15 @@ print("finished")
 """
 
 
-# No cuBLAS here: racecheck takes minutes over its kernels, and crashes in them if it is told to skip them. The layer has
-# just enough tokens for every product to be ours.
+# No cuBLAS here: racecheck takes minutes over its kernels, and crashes in them if it is told to skip them. The layer
+# has just enough tokens for every product to be ours.
 KERNELS = """
 import itertools
 import torch
+from engine.layer import fp8
 from engine.native import extension
 from engine.ops.norm import layer_norm
-from tests.layer.reference import make_layer, offsets, random_input
+from tests.layer.reference import MODERN, make_layer, offsets, random_input
 
 native, key, lengths = extension(), torch.tensor([7], device="cuda"), [3, 0, 530, 70, 129]
 cases = [(2, 64, torch.bfloat16), (1, 32, torch.float16), (1, 128, torch.float16), (1, 20, torch.float32)]
@@ -56,6 +62,10 @@ for (heads, head_size, dtype), options in itertools.product(cases, [(None, 0), (
 layer = make_layer("cuda", 64, 1, dtype="bf16", rotary_theta=1e4, window=64, activation="geglu", intermediate_size=72)
 with torch.no_grad():
     layer(random_input(layer, 44, 64))
+fp8.LEAST_WORK = 0
+for fields in ({}, MODERN):
+    layer = make_layer("cuda", 64, 1, dtype="bf16", fp8=True, intermediate_size=208, **fields).requires_grad_(False)
+    layer(random_input(layer, 2, 70)).sum().backward()
 for columns in (128, 1100):
     x, weight = (torch.randn(rows, columns, device="cuda", requires_grad=True) for rows in (21, 2))
     layer_norm(x, *weight, 1e-5).sum().backward()

@@ -3,6 +3,7 @@
 //
 // Its user brings the epilogue: a class with `Stage`, `Arguments` and `Shared`, made once for each warp.
 // `start(tile, sums)` runs before a tile's products, and sets the sums if `kStartsSums`; `finish(tile, sums)` after.
+// In FP8 it also has `work_aside`, which the three idle warps start on and the others help to finish.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -90,7 +91,7 @@ struct Block {
   }
 
   template <class Schedule>
-  __device__ __forceinline__ void consume(const Schedule& schedule, const Epilogue& epilogue, int group) {
+  __device__ __forceinline__ void consume(const Schedule& schedule, Epilogue&& epilogue, int group) {
     const int clusters = count_clusters(), lane = threadIdx.x % 32;
     const auto release = [&](Cursor used) { Barrier::arrive(&empty[used.stage()], lane, lane < kCluster); };
     Cursor cursor{uint32_t(group * schedule.steps)};
@@ -134,12 +135,18 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
   __syncwarp();
   cute::cluster_sync();
   cudaGridDependencySynchronize();  // all of the above may overlap the end of the kernel before
+  constexpr bool kAside = Epilogue::Stage::kFp8;
   if (warp >= kWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<24>();
-    if (warp == kWarps && cute::elect_one_sync()) block.produce(operands, schedule);
+    cutlass::arch::warpgroup_reg_dealloc<kAside ? 40 : 24>();
+    if (warp == kWarps) {
+      if (cute::elect_one_sync()) block.produce(operands, schedule);
+    } else if constexpr (kAside) {
+      Epilogue::work_aside(arguments, block.of_epilogue);
+    }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<240>();
+    cutlass::arch::warpgroup_reg_alloc<kAside ? 232 : 240>();
     block.consume(schedule, Epilogue{arguments, block.of_epilogue, warp}, warp / kGroupWarps);
+    if constexpr (kAside) Epilogue::work_aside(arguments, block.of_epilogue);
   }
 }
 
@@ -153,22 +160,6 @@ void launch(const Operands& operands, const Schedule& schedule, const typename E
   constexpr auto kernel = hopper_gemm<Epilogue, Operands, Schedule>;
   reserve_shared_memory<kernel>(config.dynamicSmemBytes, gpu);
   check(cudaLaunchKernelEx(&config, kernel, operands, schedule, arguments), "hopper_gemm");
-}
-
-template <class Epilogue>
-void launch(const HopperGemm& gemm, const typename Epilogue::Arguments& arguments, const Gpu& gpu) {
-  if (gemm.tile_rows != Epilogue::kSlabs * kSlabRows) throw std::logic_error("this GEMM is not built for such a tile");
-  launch<Epilogue>(Operands::of(gemm, Epilogue::Stage::kMajor),
-                   Schedule::of(gemm.rows, gemm.columns, gemm.depth, gemm.tile_rows), arguments, gpu);
-}
-
-// Calls `function(type, slabs)`.
-template <class Function>
-void dispatch_tile(const HopperGemm& gemm, Function&& function) {
-  dispatch_half(gemm.type, [&](auto tag) {
-    gemm.tile_rows == HopperGemm::kTallTile ? function(tag, std::integral_constant<int, 3>{})
-                                            : function(tag, std::integral_constant<int, 2>{});
-  });
 }
 
 }  // namespace engine::sm90::gemm

@@ -1,5 +1,5 @@
 // The epilogue that takes a gradient back through an activation, and sums its columns for the bias.
-#include "cuda/sm90/gemm_epilogue.cuh"
+#include "cuda/sm90/gemm_fp8.cuh"
 
 namespace engine::sm90::gemm {
 
@@ -40,19 +40,29 @@ struct BackwardArguments {
 // What forward kept.
 enum class From { slope, input, gate_and_up };
 
-template <class T, int slabs, From from>
+template <class T, class A, int slabs, From from>
 struct Backward {
   static constexpr bool kGated = from == From::gate_and_up;
   static constexpr int kSlabs = slabs, kOperands = kGated ? 2 : 1;
   static constexpr bool kStartsSums = false;
-  using Stage = gemm::Stage<T, slabs, Major::MN>;
+  using Stage = gemm::Stage<A, slabs, Major::MN>;
   using Arguments = BackwardArguments;
+  static constexpr bool kFp8 = Stage::kFp8;
 
-  // Each slab has a slot, which takes an operand's piece, and then its gradient in the same place. A slot is filled
-  // twice a tile, so the number of the strip is the phase of its barrier.
+  struct HalfResults {
+    Piece<T> output;
+  };
+  struct Fp8Results {
+    BytePiece<Fp8Format::e4m3> output;
+    BytePiece<Fp8Format::e5m2> gradients[kOperands];
+  };
+
+  // Each slab has a slot, which takes an operand's piece, and then in a half type its gradient in the same place. A
+  // slot is filled twice a tile, so the number of the strip is the phase of its barrier.
   static_assert(kStrips == 2);
   struct Shared {
-    Piece<T> slots[kWarps][slabs][kOperands], output[kWarps];
+    Piece<T> slots[kWarps][slabs][kOperands];
+    std::conditional_t<kFp8, Fp8Results, HalfResults> results[kWarps];
     float2 sums[kGroups][kGroupWarps][32];
     uint64_t arrived[kWarps][slabs];
 
@@ -64,9 +74,13 @@ struct Backward {
   const Arguments& arguments;
   Shared& shared;
   int warp;
+  RowScales gradient_scales, output_scales;
 
   // The operands come while the products run: the first strip into the slots, the second as far as the L2 cache.
-  __device__ __forceinline__ void start(Corner tile, Accumulators<slabs>&) const {
+  __device__ __forceinline__ void start(Corner tile, Accumulators<slabs>&) {
+    const kernels::GemmActivateBackward& gemm = arguments.gemm;
+    if constexpr (kFp8) gradient_scales.load(gemm.gradient_rows, gemm.rows, tile);
+    if constexpr (kFp8 && kGated) output_scales.load(gemm.output_rows, gemm.rows, tile);
     await_stores<0>();
     if (cute::elect_one_sync()) {
       UNROLLED(piece, slabs) {
@@ -105,10 +119,22 @@ struct Backward {
     }
   }
 
+  __device__ __forceinline__ auto& gradients_of(int piece) const {
+    if constexpr (kFp8) {
+      return shared.results[warp].gradients;
+    } else {
+      return shared.slots[warp][piece % slabs];
+    }
+  }
+
   template <class Curve>
   __device__ __forceinline__ void scale(Corner tile, int piece, const PieceSums& d_output, Curve curve, bool recompute,
                                         StripSums (&columns)[kOperands]) const {
     auto& slot = shared.slots[warp][piece % slabs];
+    auto& results = gradients_of(piece);
+    auto& output = shared.results[warp].output;
+    const float2 of_gradients = kFp8 ? gradient_scales.inverse_of(piece % slabs) : float2{};
+    const float2 of_output = kFp8 && kGated ? output_scales.inverse_of(piece % slabs) : float2{};
     Barrier::wait(&shared.arrived[warp][piece % slabs], piece / slabs);
     UNROLLED(pack, kPiecePacks) {
       const Pack<T> input = slot[0].read(pack), up = kGated ? slot[kOperands - 1].read(pack) : Pack<T>{};
@@ -121,26 +147,29 @@ struct Backward {
           values[i] *= float(up.at[i]), gradients[0][i] *= float(up.at[i]);
         }
       }
-      UNROLLED(k, kOperands) slot[k].write(pack, gradients[k]), columns[k].add(pack, gradients[k]);
-      if (pack == 0) refill_after(tile, piece - 1);  // by now the last piece's stores have had their time
-      if (recompute) shared.output[warp].write(pack, values);
+      // By now the last piece's stores have had their time.
+      if (pack == 0 && kFp8) await_stores<0>();
+      UNROLLED(k, kOperands)
+        write_result(results[k], pack, gradients[k], of_gradients), columns[k].add(pack, gradients[k]);
+      if (pack == 0 && !kFp8) await_stores<0>(), refill_after(tile, piece - 1);
+      if (recompute) write_result(output, pack, values, of_output);
     }
     const kernels::GemmActivateBackward& gemm = arguments.gemm;
     const Corner corner = corner_of<slabs>(tile, piece, warp);
     start_stores([&] {
-      if (gemm.d_input.data) slot[0].store(arguments.gradients[0], corner);
-      if (kGated && gemm.d_up.data) slot[kOperands - 1].store(arguments.gradients[1], corner);
-      if (recompute) shared.output[warp].store(arguments.output, corner);
+      if (gemm.d_input.data) results[0].store(arguments.gradients[0], corner);
+      if (kGated && gemm.d_up.data) results[kOperands - 1].store(arguments.gradients[1], corner);
+      if (recompute) output.store(arguments.output, corner);
     });
+    if constexpr (kFp8) refill_after(tile, piece);
     if (piece % slabs == slabs - 1 && gemm.partials) {
       float* row = gemm.partials + int64_t(tile.row / (slabs * kSlabRows)) * kOperands * gemm.columns;
       UNROLLED(k, kOperands) store_sums(columns[k].take(), row + k * gemm.columns, corner.column);
     }
   }
 
-  // Waits until `piece` has left its buffers, and loads the slot's next piece.
+  // Once `piece` has left its slot, loads the next one.
   __device__ __forceinline__ void refill_after(Corner tile, int piece) const {
-    await_stores<0>();
     if (piece >= 0 && piece < slabs && cute::elect_one_sync()) load(tile, slabs + piece);
     __syncwarp();
   }
@@ -168,13 +197,17 @@ namespace engine::kernels {
 void GemmActivateBackward::on_cuda(const Gpu& gpu) const {
   namespace gemm = sm90::gemm;
   using gemm::From;
-  const auto map = [&](const Matrix& matrix) { return gemm::piece_map(matrix, *this); };
-  const gemm::BackwardArguments arguments{{map(input), map(up)}, {map(d_input), map(d_up)}, map(output), *this};
-  gemm::dispatch_tile(*this, [&](auto tag, auto slabs) {
-    using T = typename decltype(tag)::type;
-    if (input_is_slope) return gemm::launch<gemm::Backward<T, slabs.value, From::slope>>(*this, arguments, gpu);
-    is_gated(activation) ? gemm::launch<gemm::Backward<T, 2, From::gate_and_up>>(*this, arguments, gpu)
-                         : gemm::launch<gemm::Backward<T, 2, From::input>>(*this, arguments, gpu);
+  const auto result = [&](const Matrix& matrix) { return gemm::result_map(matrix, *this); };
+  const gemm::BackwardArguments arguments{{gemm::piece_map(input, *this), gemm::piece_map(up, *this)},
+                                          {result(d_input), result(d_up)},
+                                          result(output),
+                                          *this};
+  gemm::dispatch_tile<gemm::E5m2, 3>(*this, [&](auto tag, auto of_a, auto slabs) {
+    using T = gemm::TypeOf<decltype(tag)>;
+    using A = gemm::TypeOf<decltype(of_a)>;
+    if (input_is_slope) return gemm::launch<gemm::Backward<T, A, slabs.value, From::slope>>(*this, arguments, gpu);
+    is_gated(activation) ? gemm::launch<gemm::Backward<T, A, 2, From::gate_and_up>>(*this, arguments, gpu)
+                         : gemm::launch<gemm::Backward<T, T, 2, From::input>>(*this, arguments, gpu);
   });
 }
 

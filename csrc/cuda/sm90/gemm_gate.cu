@@ -1,5 +1,5 @@
 // The epilogue of a gated activation. A tile's first strip is of the gate, and its second has the same columns of `up`.
-#include "cuda/sm90/gemm_epilogue.cuh"
+#include "cuda/sm90/gemm_fp8.cuh"
 
 namespace engine::sm90::gemm {
 
@@ -8,11 +8,11 @@ struct GateArguments {
   kernels::GemmGate gemm;
 };
 
-template <class T, int slabs>
+template <class T, class A, int slabs>
 struct Gated {
   static constexpr int kSlabs = slabs;
   static constexpr bool kStartsSums = true;
-  using Stage = gemm::Stage<T, slabs, Major::K>;
+  using Stage = gemm::Stage<A, slabs, Major::K>;
   using Arguments = GateArguments;
 
   struct Shared {
@@ -71,9 +71,9 @@ namespace engine::kernels {
 void GemmGate::on_cuda(const Gpu& gpu) const {
   using namespace sm90::gemm;
   const GateArguments arguments{piece_map(output, *this), piece_map(gate, *this), piece_map(up, *this), *this};
-  const Schedule schedule = Schedule::of(rows, 2 * columns, depth, tile_rows);
-  dispatch_tile(*this, [&](auto tag, auto slabs) {
-    launch<Gated<typename decltype(tag)::type, slabs.value>>(HalvedOperands::of(*this), schedule, arguments, gpu);
+  dispatch_tile<E4m3>(*this, [&](auto tag, auto of_a, auto slabs) {
+    using Epilogue = Gated<TypeOf<decltype(tag)>, TypeOf<decltype(of_a)>, slabs.value>;
+    launch<Epilogue>(*this, HalvedOperands::of(*this), 2 * columns, arguments, gpu);
   });
 }
 

@@ -27,6 +27,10 @@ constexpr int kStrips = kTileColumns / kBoxColumns;
 // Two blocks work on neighbouring tiles of the same rows. Each loads half of those rows, for both.
 constexpr int kCluster = 2;
 
+// The types of an FP8 `a`. Until the tensor cores read them, two such values pass for one of 16 bits.
+struct E4m3 {};
+struct E5m2 {};
+
 // Element 4j + 2r + c of a slab lies in row 16 warp + lane / 4 + 8r and column 8j + 2 (lane % 4) + c.
 template <int slabs>
 using Accumulators = float[slabs][kTileColumns / 2];
@@ -52,8 +56,8 @@ struct Operands {
 
   // `major` is the dimension along which the weight is contiguous: K forward, and MN backward.
   static Operands of(const HopperGemm& gemm, Major major) {
-    return {matrix_map(gemm.a, gemm.rows, gemm.depth, gemm.depth, gemm.tile_rows / kCluster),
-            major == Major::K ? matrix_map(gemm.weight, gemm.columns, gemm.depth, gemm.depth, kTileColumns)
+    return {matrix_map(gemm.a, gemm.rows, gemm.words(), gemm.words(), gemm.tile_rows / kCluster),
+            major == Major::K ? matrix_map(gemm.weight, gemm.columns, gemm.words(), gemm.words(), kTileColumns)
                               : matrix_map(gemm.weight, gemm.depth, gemm.columns, gemm.columns, kTileDepth)};
   }
 };
@@ -63,20 +67,21 @@ struct HalvedOperands : Operands {
   int half;
 
   static HalvedOperands of(const HopperGemm& gemm) {
-    return {{matrix_map(gemm.a, gemm.rows, gemm.depth, gemm.depth, gemm.tile_rows / kCluster),
-             matrix_map(gemm.weight, 2 * gemm.columns, gemm.depth, gemm.depth, kBoxColumns)},
+    return {{matrix_map(gemm.a, gemm.rows, gemm.words(), gemm.words(), gemm.tile_rows / kCluster),
+             matrix_map(gemm.weight, 2 * gemm.columns, gemm.words(), gemm.words(), kBoxColumns)},
             gemm.columns};
   }
 };
 
 // kTileDepth of a tile's operands, in shared memory.
-template <class T, int slabs, Major major, Major major_of_a = Major::K>
+template <class A, int slabs, Major major, Major major_of_a = Major::K>
 class Stage {
   static_assert(major_of_a == Major::K || slabs == kCluster,
                 "a transposed slab is one box, so a block loads a whole one");
 
  public:
-  static constexpr Major kMajor = major;
+  static constexpr bool kFp8 = std::is_same_v<A, E4m3> || std::is_same_v<A, E5m2>;
+  static constexpr Major kMajor = kFp8 ? Major::K : major;
 
   // By one thread of each block in the cluster.
   template <class Operands>
@@ -91,7 +96,7 @@ class Stage {
         cute::SM90_TMA_LOAD_2D::copy(&operands.weight, full, kHint, weight_[strip * kBoxColumns], depth,
                                      tile.column / 2 + strip * operands.half);
       }
-    } else if constexpr (major == Major::K) {
+    } else if constexpr (kMajor == Major::K) {
       cute::SM90_TMA_LOAD_2D::copy(&operands.weight, full, kHint, weight_, depth, tile.column);
     } else {
       UNROLLED(strip, kStrips) {
@@ -104,14 +109,14 @@ class Stage {
   // Starts the products, as one batch. Without `add` they overwrite the sums.
   __device__ __forceinline__ void multiply(Accumulators<slabs>& sums, bool add) const {
     constexpr int kDepth = 16;  // of an instruction
-    constexpr int kAlongRow = kDepth * sizeof(T) / 16, kAcrossRows = kDepth * kBoxRowBytes / 16;
+    constexpr int kAlongRow = kDepth * sizeof(uint16_t) / 16, kAcrossRows = kDepth * kBoxRowBytes / 16;
     const uint64_t a = describe(a_), b = describe(weight_);
     cute::warpgroup_arrive();
     UNROLLED(k, kTileDepth / kDepth) {
       UNROLLED(slab, slabs) {
         multiply_slab(
             a + slab * (kSlabRows * kBoxRowBytes / 16) + k * (major_of_a == Major::K ? kAlongRow : kAcrossRows),
-            b + k * (major == Major::K ? kAlongRow : kAcrossRows), sums[slab], add || k > 0,
+            b + k * (kMajor == Major::K ? kAlongRow : kAcrossRows), sums[slab], add || k > 0,
             std::make_index_sequence<kTileColumns / 2>());
       }
     }
@@ -132,14 +137,16 @@ class Stage {
   static __device__ __forceinline__ void multiply_slab(uint64_t a, uint64_t b, float (&sums)[sizeof...(i)], bool add,
                                                        std::index_sequence<i...>) {
     namespace gmma = cute::SM90::GMMA;
-    using Instruction =
-        std::conditional_t<std::is_same_v<T, bf16>, gmma::MMA_64x128x16_F32BF16BF16_SS<major_of_a, major>,
-                           gmma::MMA_64x128x16_F32F16F16_SS<major_of_a, major>>;
+    using InHalf = std::conditional_t<std::is_same_v<A, bf16>, gmma::MMA_64x128x16_F32BF16BF16_SS<major_of_a, major>,
+                                      gmma::MMA_64x128x16_F32F16F16_SS<major_of_a, major>>;
+    using InFp8 = std::conditional_t<std::is_same_v<A, E4m3>, gmma::MMA_64x128x32_F32E4M3E4M3_SS_TN<>,
+                                     gmma::MMA_64x128x32_F32E5M2E4M3_SS_TN<>>;
+    using Instruction = std::conditional_t<kFp8, InFp8, InHalf>;
     Instruction::fma(a, b, sums[i]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
   }
 
-  alignas(1024) T a_[slabs * kSlabRows][kBoxColumns];
-  alignas(1024) T weight_[kTileColumns][kBoxColumns];
+  alignas(1024) uint16_t a_[slabs * kSlabRows][kBoxColumns];
+  alignas(1024) uint16_t weight_[kTileColumns][kBoxColumns];
 };
 
 // Keeps the compiler from moving reads and writes of the accumulators in among the asynchronous products.

@@ -1,6 +1,6 @@
 // The epilogue that adds a product to an fp32 residual, which arrives while the other warpgroup has the tensor cores.
 // cuBLASLt reads it after the products, and so takes half as long again.
-#include "cuda/sm90/gemm_epilogue.cuh"
+#include "cuda/sm90/gemm_fp8.cuh"
 
 namespace engine::sm90::gemm {
 
@@ -9,11 +9,11 @@ struct ResidualArguments {
   CUtensorMap residual, output;
 };
 
-template <class T>
+template <class T, class A>
 struct Residual {
   static constexpr int kSlabs = 2;
   static constexpr bool kStartsSums = false;
-  using Stage = gemm::Stage<T, kSlabs, Major::K>;
+  using Stage = gemm::Stage<A, kSlabs, Major::K>;
   using Arguments = ResidualArguments;
 
   // A piece is half as wide in fp32. Those of a slab have a slot each, so the slab is the phase of a slot's barrier.
@@ -82,9 +82,10 @@ void GemmResidual::on_cuda(const Gpu& gpu) const {
   const auto map = [&](const float* data) {
     return sm90::matrix_map(data, rows, 2ll * columns, 2ll * columns, kPieceRows);
   };
-  dispatch_half(type, [&](auto tag) {
-    launch<Residual<typename decltype(tag)::type>>(*this, {map(residual), map(output)}, gpu);
-  });
+  const ResidualArguments arguments{map(residual), map(output)};
+  if (is_fp8()) return launch<Residual<bf16, E4m3>>(*this, arguments, gpu);  // no value has a half type
+  dispatch_half(
+      type, [&](auto tag) { launch<Residual<TypeOf<decltype(tag)>, TypeOf<decltype(tag)>>>(*this, arguments, gpu); });
 }
 
 }  // namespace engine::kernels

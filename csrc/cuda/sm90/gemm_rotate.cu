@@ -1,6 +1,6 @@
 // The epilogue of the QKV product under rotary positions. A tile holds whole heads, of Q and K or of V.
 #include "cuda/sm90/angles.cuh"
-#include "cuda/sm90/gemm_epilogue.cuh"
+#include "cuda/sm90/gemm_fp8.cuh"
 
 namespace engine::sm90::gemm {
 
@@ -10,11 +10,11 @@ struct RotateArguments {
   Angles angles;
 };
 
-template <class T, int slabs>
+template <class T, class A, int slabs>
 struct Rotated {
   static constexpr int kSlabs = slabs;
   static constexpr bool kStartsSums = true;
-  using Stage = gemm::Stage<T, slabs, Major::K>;
+  using Stage = gemm::Stage<A, slabs, Major::K>;
   using Arguments = RotateArguments;
   using Shared = OutputPieces<T>;
 
@@ -59,8 +59,8 @@ namespace engine::kernels {
 void GemmRotate::on_cuda(const Gpu& gpu) const {
   using namespace sm90::gemm;
   const RotateArguments arguments{piece_map(output, *this), *this, sm90::Angles::of(rotary, false)};
-  dispatch_tile(*this, [&](auto tag, auto slabs) {
-    launch<Rotated<typename decltype(tag)::type, slabs.value>>(*this, arguments, gpu);
+  dispatch_tile<E4m3>(*this, [&](auto tag, auto of_a, auto slabs) {
+    launch<Rotated<TypeOf<decltype(tag)>, TypeOf<decltype(of_a)>, slabs.value>>(*this, arguments, gpu);
   });
 }
 

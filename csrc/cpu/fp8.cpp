@@ -1,0 +1,107 @@
+#include "kernels/fp8.h"
+
+#include <c10/util/Float8_e4m3fn.h>
+#include <c10/util/Float8_e5m2.h>
+
+#include <vector>
+
+#include "cpu/common.h"
+
+namespace engine::kernels {
+namespace {
+
+struct Extent {
+  float largest = 0, squares = 0;
+};
+
+Extent extent_of(const float* values, int64_t count) {
+  Extent extent;
+  for (int64_t i = 0; i < count; ++i) {
+    extent.largest = std::max(extent.largest, std::abs(values[i])), extent.squares += values[i] * values[i];
+  }
+  return extent;
+}
+
+template <class Format>
+void round_to(const float* values, int64_t count, float scale, uint8_t* bytes) {
+  const float most = std::numeric_limits<Format>::max(), inverse = 1 / scale;
+  for (int64_t i = 0; i < count; ++i) bytes[i] = Format(std::clamp(values[i] * inverse, -most, most)).x;
+}
+
+// Calls `body(row, its values)`.
+template <class Body>
+void for_each_row(const Values& matrix, int64_t rows, int64_t columns, const Body& body) {
+  at::parallel_for(0, rows, cpu::row_grain(columns), [&](int64_t begin, int64_t end) {
+    std::vector<float> buffer(columns);
+    for (int64_t row = begin; row < end; ++row) body(row, cpu::read(matrix, row * columns, columns, buffer.data()));
+  });
+}
+
+// e5m2 is the upper byte of fp16.
+uint8_t times_share(uint8_t byte, uint16_t share) {
+  const auto half = [](uint16_t bits) { return c10::Half(bits, c10::Half::from_bits()); };
+  return (half(byte << 8) * half(share)).x >> 8;
+}
+
+}  // namespace
+
+void RoundRows::on_cpu() const {
+  const auto round = format == Fp8Format::e4m3 ? round_to<c10::Float8_e4m3fn> : round_to<c10::Float8_e5m2>;
+  for_each_row({values, type}, rows, columns, [&](int64_t row, const float* own) {
+    if (!has_scales) {
+      const Extent extent = extent_of(own, columns);
+      into.rows[row] = {fp8_scale(extent.largest, format), norm_of(extent.squares, columns)};
+    }
+    round(own, columns, into.rows[row].scale, into.bytes + row * columns);
+  });
+}
+
+void RoundWeights::on_cpu() const {
+  for (int i = 0; i < kCount; ++i) {
+    const Weight& weight = weights[i];
+    const int64_t rows = weight.rows, columns = weight.columns;
+    std::vector<Extent> extents(rows);
+    for_each_row({weight.values, type}, rows, columns,
+                 [&](int64_t row, const float* own) { extents[row] = extent_of(own, columns); });
+    Fp8Range& range = ranges[i] = {};
+    for (const auto& [largest, squares] : extents) {
+      range.largest = std::max(range.largest, largest);
+      range.row_norm = std::max(range.row_norm, norm_of(squares, columns));
+    }
+    for_each_row({weight.bias, type}, weight.bias ? 1 : 0, rows,
+                 [&](int64_t, const float* bias) { range.bias = extent_of(bias, rows).largest; });
+    range.scale = fp8_scale(range.largest, Fp8Format::e4m3);
+    for_each_row({weight.values, type}, rows, columns, [&](int64_t row, const float* own) {
+      round_to<c10::Float8_e4m3fn>(own, columns, range.scale, weight.bytes + row * columns);
+    });
+  }
+}
+
+void BoundRows::on_cpu() const {
+  for (int64_t row = 0; row < rows; ++row) into[row] = bound(row);
+}
+
+void ShareScales::on_cpu() const {
+  int largest = exponent(0);
+  for (int64_t row = 1; row < rows; ++row) largest = std::max(largest, exponent(row));
+  for (int64_t row = 0; row < padded_rows; ++row) shares[row] = share(row, largest);
+  *scale = ldexpf(1, largest);
+}
+
+void Transpose::on_cpu() const {
+  for (int i = 0; i < count; ++i) {
+    const Transposition& job = jobs[i];
+    at::parallel_for(0, job.columns / kFp8Multiple, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t first = begin * kFp8Multiple; first < end * kFp8Multiple; first += kFp8Multiple) {
+        for (int64_t row = 0; row < job.padded_rows; ++row) {
+          for (int64_t column = first; column < first + kFp8Multiple; ++column) {
+            const uint8_t byte = row < job.rows ? job.from[row * job.columns + column] : 0;
+            job.to[column * job.padded_rows + row] = job.shares ? times_share(byte, job.shares[row]) : byte;
+          }
+        }
+      }
+    });
+  }
+}
+
+}  // namespace engine::kernels

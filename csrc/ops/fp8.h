@@ -1,0 +1,70 @@
+// The FP8 forms of a product's operands. They exist on the CPU and on Hopper.
+#pragma once
+
+#include <array>
+
+#include "kernels/fp8.h"
+#include "support/context.h"
+
+namespace engine::ops {
+
+using kernels::Fp8Format;
+
+// A matrix with a row for each token.
+struct Fp8 {
+  Tensor bytes;
+  Tensor rows;  // [tokens, 2] of fp32: a kernels::Fp8Row for each
+  Fp8Format format = Fp8Format::e4m3;
+
+  // Without `rows` it takes new ones, which may outlive the bytes.
+  static Fp8 empty(int64_t tokens, int64_t columns, Fp8Format format, const Context& context, const Tensor& rows = {});
+
+  explicit operator bool() const { return bytes.defined(); }
+  kernels::Fp8Matrix matrix() const { return {pointer<uint8_t>(bytes), pointer<kernels::Fp8Row>(rows)}; }
+};
+
+// A matrix in one or both of the forms that a product takes.
+struct Operand {
+  Tensor values;
+  Fp8 fp8;
+};
+enum class Forms { values, fp8, both };
+
+// Each row with the least scale that holds it, or with the one in `rows`.
+Fp8 rounded(const Tensor& values, Fp8Format format, const Context& context, const Tensor& rows = {});
+
+// The same into a matrix that has its scales.
+void round_into(const Fp8& into, const Tensor& values);
+
+struct Fp8Weight {
+  Tensor bytes;  // e4m3, with a row for each column of the product
+  const kernels::Fp8Range* range;
+  at::ScalarType type;  // the half type that it stands for
+  Tensor bias;          // may be undefined
+};
+
+struct Linear;
+constexpr size_t kFp8Weights = kernels::RoundWeights::kCount;
+
+// `ranges` is [kFp8Weights, 4] of fp32, and must outlive the result.
+std::array<Fp8Weight, kFp8Weights> rounded(const std::array<Linear, kFp8Weights>& weights, const Tensor& ranges,
+                                           const Context& context);
+
+// Collects transposes, so that the next product can do them on the side.
+class Transposes {
+ public:
+  // [columns, padded_rows], which holds its values after the next `take` or `run`.
+  Tensor add(const Tensor& bytes, int64_t padded_rows, const Context& context, const Tensor& shares = {});
+
+  // For a kernel that is launched before anything else is allocated.
+  kernels::Transpose take();
+  void run();
+
+ private:
+  kernels::Transpose kernel_;
+  std::vector<Tensor> held_;
+};
+
+inline int64_t padded_tokens(int64_t tokens) { return round_up(tokens, kernels::kFp8TokenMultiple); }
+
+}  // namespace engine::ops

@@ -1,0 +1,219 @@
+"""The layer's products in FP8."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from engine.layer import compiled, fp8
+from engine.layer.functional import call_of
+from engine.native import extension
+from tests.layer.fp8_products import E4M3, E5M2, rounded
+from tests.layer.reference import (
+    MODERN,
+    assert_identical,
+    beside_reference,
+    make_layer,
+    offsets,
+    random_adapter,
+    random_input,
+    results_of,
+)
+from tests.layer.test_drawn import TARGETS, draw_fields, draw_tokens, faults
+
+pytestmark = pytest.mark.usefixtures("small_fp8")
+LAYOUTS = pytest.mark.parametrize("layout", [{}, MODERN], ids=["bert", "modern"])
+
+
+def fp8_layer(device, hidden_size=128, heads=2, **fields):
+    return make_layer(device, hidden_size, heads, **{"dtype": "bf16", "fp8": True, **fields})
+
+
+def error(ours, exact):
+    return ((ours.double() - exact).norm() / exact.norm()).item()
+
+
+def kept_by(layer, x):
+    """QKV, the attention's output, the activation's slope, and each linear op's FP8 input and weight."""
+    call = extension().Call(*call_of(layer._handle, layer._weights(), x))
+    saved = extension().layer_forward(layer.layer_id, call, True)[1]
+    inputs, weights = [], []
+    for step, (scale, *_) in enumerate(saved[12]):
+        rows, columns, weight = saved[14 + 4 * step : 17 + 4 * step]
+        assert not columns[:, len(rows) :].any()
+        inputs.append(columns.view(E4M3).double().T[: len(rows)] * rows[:, :1])
+        weights.append(weight.view(E4M3).double().T * scale)
+    return saved[3], saved[4], saved[10], inputs, weights
+
+
+@pytest.mark.parametrize("size", [(48, 1, 37), (272, 4, 75), pytest.param((768, 48, 341), marks=pytest.mark.gpu)])
+def test_each_product_is_that_of_the_rounded_operands(device, size):
+    """Step by step, since a bf16 rounding that differs moves an FP8 value by far more than it does a bf16 one."""
+    layer = fp8_layer(device if size[0] < 768 else "cuda", size[0], size[0] // 16)
+    x = random_input(layer, *size[1:])
+    qkv, attended, slope, inputs, weights = kept_by(layer, x)
+
+    matrices = (layer.attn_qkvw, layer.attn_ow, layer.inter_w, layer.output_w)
+    assert_identical(weights, [rounded(matrix, E4M3, by_row=False) for matrix in matrices])
+    assert_identical(inputs[:2], [rounded(x.flatten(0, 1), E4M3), rounded(attended, E4M3)])
+    assert error(qkv, inputs[0] @ weights[0].T + layer.attn_qkvb) < 2**-8
+    before = (inputs[2] @ weights[2].T + layer.inter_b).detach().requires_grad_()
+    assert error(slope, torch.autograd.grad(F.gelu(before).sum(), before)[0]) < 2**-8
+    assert error(inputs[3], F.gelu(before)) < 1.05 * error(rounded(F.gelu(before), E4M3), F.gelu(before))
+
+
+def test_a_weights_gradient_sums_tokens_of_very_unlike_sizes(device):
+    layer = fp8_layer(device, pre_layer_norm=True)
+    x = random_input(layer, 3, 211)
+    d_output = torch.randn_like(x) * 2.0 ** torch.randint(-30, -10, (3, 211, 1), device=device).to(x)
+    (ours,) = torch.autograd.grad(layer(x), layer.output_w, d_output)
+    assert error(ours, rounded(d_output.flatten(0, 1), E5M2).T @ kept_by(layer, x)[3][3]) < 2**-8
+
+
+@pytest.mark.parametrize("seeds", [range(start, start + 15) for start in range(0, 60, 15)], ids=str)
+def test_drawn_options_match_a_reference_that_rounds_likewise(device, seeds):
+    reports = []
+    for seed in seeds:
+        dice = random.Random(seed)
+        torch.manual_seed(seed)
+        heads = dice.randint(1, 4)
+        sizes = {"hidden_size": heads * dice.choice([32, 48, 64]), "intermediate_size": dice.choice([80, 256, 400])}
+        layer = fp8_layer(
+            device, **draw_fields(dice) | sizes | {"heads": heads, "dtype": dice.choice(["bf16", "fp16"])}
+        )
+        x, arguments = draw_tokens(dice, layer, device)
+        if x.numel() < 32 * layer.config.hidden_size or "attention: library" in layer.explain(x, **arguments):
+            x, arguments = random_input(layer, 2, 70), {}  # in few tokens, a rounding that falls otherwise is luck
+        arguments["adapters"] = [random_adapter(layer, dice.choice(TARGETS)) for _ in range(dice.choice([0, 0, 2]))]
+        reports += [f"draw {seed}: {fault}" for fault in faults(layer, x, arguments)]
+    assert not reports, "\n".join(reports)
+
+
+@pytest.mark.parametrize("fields", [{}, MODERN, {**MODERN, "input_norm": False}, {"activation": "squared_relu"}])
+def test_matches_the_reference_where_every_kernel_is_fused(device, fields):
+    hidden, batch = (768, 40) if device.type == "cuda" else (128, 1)
+    layer = fp8_layer(device, hidden, hidden // 64, **fields)
+    assert "FP8" in layer.explain(x := random_input(layer, batch, 333))
+    assert not list(faults(layer, x, {}))
+
+
+@LAYOUTS
+@pytest.mark.parametrize("exponent", [-40, -20, 14])
+def test_the_size_of_a_gradient_changes_no_rounding(device, layout, exponent):
+    layer = fp8_layer(device, **layout)
+    x = random_input(layer, 2, 50)
+    d_output, inputs = torch.randn_like(x), [x, *layer.parameters()]
+    usual, sized = (torch.autograd.grad(layer(x), inputs, d_output * factor) for factor in (1, 2.0**exponent))
+    assert_identical(sized, [gradient * 2.0**exponent for gradient in usual])
+
+
+@LAYOUTS
+def test_a_text_is_untouched_by_a_spike_in_another(device, layout):
+    layer, arguments = fp8_layer(device, **layout), {"cu_seqlens": offsets([40, 30], device)}
+    x, sizes = random_input(layer, 70), torch.tensor([1.0] * 40 + [1e4] * 30, device=device)[:, None]
+    spiked = (x.detach() * sizes).to(x).requires_grad_()
+    (output, d_x, *_), (spiked_output, spiked_d_x, *rest) = (results_of(layer, one, **arguments) for one in (x, spiked))
+    assert_identical([spiked_output[:40], spiked_d_x[:40]], [output[:40], d_x[:40]])
+    assert all(gradient.isfinite().all() for gradient in rest)
+
+
+@LAYOUTS
+def test_outliers_in_the_weights_are_not_cut_off(device, layout):
+    layer = fp8_layer(device, **layout)
+    x = random_input(layer, 2, 50)
+    with torch.no_grad():
+        layer.attn_nw[5], layer.inter_w[7, 5] = 30, 4
+        layer.inter_w[-1] *= 20
+    # Further down, a norm cancels the outliers' gradient, and what is left of it is luck in PyTorch too.
+    for name, ours, theirs, exact in beside_reference(layer, x):
+        if name in ("output", "output_w", "inter_w"):
+            assert error(ours, exact) <= 2 * error(theirs, exact), name
+
+
+@LAYOUTS
+def test_zeros_and_an_empty_batch_stay_finite(device, layout):
+    layer = fp8_layer(device, **layout)
+    for x in (random_input(layer, 2, 9), random_input(layer, 2, 9) * 0, random_input(layer, 0, 9)):
+        output = layer(x)
+        gradients = torch.autograd.grad(output, [x, *layer.parameters()], torch.zeros_like(output))
+        assert output.isfinite().all() and not any(gradient.any() for gradient in gradients)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_a_gradient_that_is_not_finite_stays_so(device, layout, value):
+    layer = fp8_layer(device, **layout)
+    x = random_input(layer, 1, 20)
+    d_output = torch.randn_like(x)
+    d_output[0, 3, 3] = value
+    matrices = [parameter for parameter in layer.parameters() if parameter.dim() == 2]
+    assert not any(gradient.isfinite().all() for gradient in torch.autograd.grad(layer(x), matrices, d_output))
+
+
+@LAYOUTS
+def test_recompute_changes_no_bit(device, layout):
+    layer = fp8_layer(device, dropout=0.1, **layout)
+    x = random_input(layer, 3, 50)
+    kept = results_of(layer, x)
+    layer.set_options(gradient_checkpointing=True)
+    assert_identical(results_of(layer, x), kept)
+    with torch.no_grad():
+        torch.manual_seed(1)
+        assert_identical([layer(x)], kept[:1])
+
+
+def test_a_layer_hands_the_one_below_its_gradient_in_fp8(device):
+    below, above = (fp8_layer(device, **MODERN) for _ in range(2))
+    x = random_input(below, 2, 50)
+    handed = results_of(below, x, run=lambda x: above(below(x)))
+    apart = results_of(below, x, run=lambda x: above(below(x) * 1))
+    # The one is rounded from fp32 and the other from bf16, which costs less than e5m2's own error.
+    assert all(error(ours, theirs.double()) < 0.1 for ours, theirs in zip(handed, apart, strict=True))
+
+
+@pytest.mark.parametrize("fields", [{}, MODERN, {"normalize_invertible": True, "gelu_checkpoint": True}])
+def test_a_compiled_layer_gives_the_same(device, fields):
+    torch.compiler.reset()
+    layer = fp8_layer(device, **fields)
+    run = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    for length in (9, 70):
+        x = random_input(layer, 2, length)
+        assert_identical(results_of(layer, x, run=run), results_of(layer, x))
+    call = call_of(layer._handle, layer._weights(), x, adapters=[random_adapter(layer, "key")])
+    torch.library.opcheck(compiled.layer, (layer._handle.text, True, *call), test_utils="test_faketensor")
+
+
+@pytest.mark.parametrize(
+    ("fields", "notice"), [({"intermediate_size": 72}, "multiples of 16"), ({"dtype": "fp32"}, "computes in fp32")]
+)
+def test_a_layer_that_cannot_take_fp8_says_so_once(device, fields, notice):
+    layer = fp8_layer(device, **fields)
+    x = random_input(layer, 2, 9)
+    with pytest.warns(UserWarning, match=notice) as notices:
+        results = [results_of(layer, x) for _ in range(2)]
+    layer.set_options(fp8=False)
+    assert len(notices) == 1
+    assert_identical(results[0], results_of(layer, x))
+
+
+def test_the_cpu_says_that_it_is_not_for_speed():
+    layer = fp8_layer("cpu")
+    with pytest.warns(UserWarning, match="slower than bf16"):
+        layer(random_input(layer, 1, 3))
+
+
+@pytest.mark.gpu
+def test_a_small_call_on_a_gpu_stays_in_bf16(monkeypatch):
+    monkeypatch.undo()
+    layer = fp8_layer("cuda")
+    with pytest.warns(UserWarning, match=f"from {fp8.least_tokens(128, 512):,} tokens"):
+        assert "FP8" not in layer.explain(random_input(layer, 2, 9))
+
+
+@pytest.mark.gpu
+def test_a_gpu_without_the_kernels_is_refused(monkeypatch):
+    monkeypatch.setenv("BERT_ENGINE_HOPPER", "0")
+    layer = fp8_layer("cuda")
+    with pytest.raises(ValueError, match=r"compute capability 9\.0"):
+        layer(random_input(layer, 2, 9))
