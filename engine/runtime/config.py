@@ -90,7 +90,7 @@ class ScheduleConfig(Settings):
 class EngineConfig(Settings):
     seed: int = Field(default=0, ge=0, lt=2**64)
     device: str = "auto"
-    precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "fp16", "bf16", "fp8"] = "auto"
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     accumulation_steps: int = Field(default=1, gt=0)

@@ -19,14 +19,13 @@ from engine.runtime.graphs import Graphs
 from engine.runtime.inputs import is_data, mapped, moved, outline
 from engine.runtime.optimizers.optimizer import Optimizer
 from engine.runtime.parameters import Parameters
+from engine.runtime.precision import HALF_TYPES, set_precision
 from engine.runtime.randomness import Position, Randomness
 from engine.runtime.reports import PendingReport
 from engine.runtime.world import join_world
 
 T = TypeVar("T")
 LossFunction = Callable[..., Tensor]
-
-_HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 @dataclass
@@ -52,12 +51,13 @@ class Engine:
         self.device = self.world.device
         automatic = "bf16" if self.device.type == "cuda" else "fp32"
         self.precision = automatic if self.config.precision == "auto" else self.config.precision
+        set_precision(module, self.precision, self.device)
         self.steps = 0  # finished ones, skipped or not
         self.owns_weights = False  # the caller's promise to edit none through `.data`, which saves a pass over them
         self._seed, self._randomness = self.config.seed, Randomness(self.device)
         self._progress = _Progress()
         self._optimizer = Optimizer(self.config, self.device, dynamic_loss_scale=self.precision == "fp16")
-        self._parameters = Parameters(module, self.world, _HALF_TYPES.get(self.precision), self._optimizer)
+        self._parameters = Parameters(module, self.world, HALF_TYPES.get(self.precision), self._optimizer)
         preparation.set_layer_options(module, self.config.layer_options())
         self._weight = torch.zeros((), dtype=torch.float64, device=self.device)  # where graphs read a micro-batch's
         self._graphs, self._graphs_generation = Graphs(self.device), -1
@@ -291,7 +291,7 @@ class Engine:
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        half_type, nested = _HALF_TYPES.get(self.precision), self._lending
+        half_type, nested = HALF_TYPES.get(self.precision), self._lending
         # No cache of casts, which a CUDA graph cannot have.
         autocast = torch.autocast(self.device.type, half_type, enabled=half_type is not None, cache_enabled=False)
         self._lending = True

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.errors import UserError
 from engine.runtime.engine import Engine
+from engine.runtime.precision import without_fp8
 from engine.runtime.reports import Diverged
 from engine.runtime.world import PeerTimeout
 from engine.training.best import Best
@@ -132,11 +133,18 @@ class Loop:
         self._journal.catch_up()
         step, scores = self._trainer.steps, self._task.validate(self._validator)
         if logs:
-            self._journal.add_validation(step, scores.metrics)
+            self._journal.add_validation(step, {**scores.metrics, **self._beside_fp8()})
         self._health.add_validation(step, scores.metrics["valid_loss"], may_overfit=self._task.metric is not None)
         if self._best and step and not self._health.is_ruined:
             self._best.consider(step, scores)
         self._validated_step, self._scores = step, scores
+
+    def _beside_fp8(self) -> dict[str, float]:
+        """What the same weights score without FP8's rounding, as `model/` will."""
+        if self._trainer.precision != "fp8":
+            return {}
+        with without_fp8(self._trainer.module):
+            return {"valid_loss_bf16": self._task.validate(self._validator).metrics["valid_loss"]}
 
     def _save(self, even_if_wild: bool = False) -> None:
         """Not while the loss is out of bounds: such checkpoints would push out the good ones."""

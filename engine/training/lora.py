@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
@@ -14,13 +13,13 @@ from torch import Tensor
 from engine.models import adapter
 from engine.models.config import EncoderConfig, Lora
 from engine.models.pretrained import Pretrained
+from engine.runtime.precision import HALF_TYPES
 from engine.training.folder import replacing
 from engine.training.notes import Notes
 from engine.training.weights import save_tensors, trained_state
 
 FROZEN_FILE, ADAPTER_FILE = "frozen.safetensors", "adapter_model.safetensors"
 _SOURCE_KEY = "source"  # in the frozen weights' metadata
-_HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def lora_of(notes: Notes) -> Lora | None:
@@ -42,9 +41,9 @@ def reopen(model: Any, lora: Lora, template: Path) -> None:
 
 def round_frozen(model: Any, precision: str) -> None:
     """To the type that the layers compute in, so that the Engine keeps each of their weights once."""
-    for layer in model.layers if precision in _HALF_TYPES else ():
+    for layer in model.layers if precision in HALF_TYPES else ():
         for weight in layer.half_precision_parameters():
-            weight.data = weight.data.to(_HALF_TYPES[precision])
+            weight.data = weight.data.to(HALF_TYPES[precision])
 
 
 def merged(trained: Mapping[str, Tensor], lora: Lora, template: Path) -> dict[str, Tensor]:

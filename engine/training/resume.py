@@ -33,6 +33,8 @@ class Resumption:
         A key that the checkpoint lacks came with a later release, whose default is what the earlier one did.
         """
         then, now = config.flat_defaults() | self.notes.config, config.flat()
+        if {then["engine.precision"], now["engine.precision"]} == {"bf16", "fp8"}:  # FP8 has no state of its own
+            then["engine.precision"] = now["engine.precision"]
         changes = [
             f"{key} was {then.get(key)} and is now {now.get(key)}"
             for key in now | then

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from engine.data.tokenizers import load_tokenizer
 from engine.errors import UserError, printable
 from engine.models.pretrained import Pretrained
+from engine.runtime.precision import HALF_TYPES, set_precision
 from engine.runtime.world import join_world
 from engine.tasks import task_named
 from engine.tasks.finetuning import foreign
@@ -22,7 +23,6 @@ from engine.training.config import RunConfig
 
 # A GPU needs so many to hide the host's time. On the CPU, more would only leave the cache.
 _BATCH_TOKENS = {"cuda": 32768, "cpu": 2048}
-_TYPES = {"fp32": torch.float32, "fp16": torch.float16}
 
 
 def say(line: str) -> None:
@@ -60,9 +60,8 @@ class Inference:
         self.problem: Problem[Any] = kind(config, self._tokenizer, start, say)
         self._device = join_world(config.engine.device).device
         precision = config.engine.precision
-        self._dtype = _TYPES.get(
-            "fp32" if precision == "auto" and self._device.type == "cpu" else precision, torch.bfloat16
-        )
+        self._precision = ("fp32" if self._device.type == "cpu" else "bf16") if precision == "auto" else precision
+        self._dtype = HALF_TYPES.get(self._precision, torch.float32)
         self._model: nn.Module | None = None
 
     @property
@@ -70,6 +69,7 @@ class Inference:
         if self._model is None:
             self._model = self.problem.complete(self._load(), self._hidden).to(self._device).eval()
             self._model.requires_grad_(False)
+            set_precision(self._model, self._precision, self._device)
             for module in self._model.modules():
                 for parameter in getattr(module, "half_precision_parameters", list)():
                     parameter.data = parameter.data.to(self._dtype)

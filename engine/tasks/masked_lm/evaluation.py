@@ -19,8 +19,8 @@ from engine.data.store.tokenizing import Reader, tokenize
 from engine.data.store.tokens import TokenStore, write_store
 from engine.data.tokenizers import Tokenizer, load_tokenizer
 from engine.errors import UserError
-from engine.layer.config import DTYPES
 from engine.models.pretrained import Pretrained
+from engine.runtime.precision import HALF_TYPES, set_precision
 from engine.runtime.world import join_world
 from engine.tasks import load_config
 from engine.tasks.masked_lm import scoring
@@ -39,7 +39,7 @@ _TOKENS_AT_A_TIME = 1 << 13
 def evaluate(source: Pretrained, file: str, changes: Mapping[str, Any]) -> dict[str, float]:
     config = _config(source, file, changes)
     world = join_world(config.engine.device)
-    dtype = DTYPES[on_this_device(config, world).engine.precision]
+    precision = on_this_device(config, world).engine.precision
     tokenizer = load_tokenizer(config.data.tokenizer or source.folder)
     if tokenizer.vocab_size > source.config.vocab_size:
         raise UserError(
@@ -48,13 +48,15 @@ def evaluate(source: Pretrained, file: str, changes: Mapping[str, Any]) -> dict[
 
     @contextmanager
     def evaluating() -> Iterator[None]:
-        with torch.no_grad(), torch.autocast(world.device.type, dtype, enabled=dtype != torch.float32):
+        with torch.no_grad(), torch.autocast(world.device.type, HALF_TYPES.get(precision), precision != "fp32"):
             yield
 
     with tempfile.TemporaryDirectory() as scratch:
         store = _tokenized(config.data, tokenizer, Path(scratch))
         valid, length = validation_batches(store, tokenizer, config.data), config.data.seq_length
-        validator = Validator(source.load().to(world.device), world, evaluating, max(1, _TOKENS_AT_A_TIME // length))
+        model = source.load().to(world.device)
+        set_precision(model, precision, world.device)
+        validator = Validator(model, world, evaluating, max(1, _TOKENS_AT_A_TIME // length))
         scores = scoring.score(validator, valid)
     print(f"Scored {valid.batch_size:,} rows of {length} tokens, from a text of {store.tokens:,}", file=sys.stderr)
     return {name.removeprefix("valid_"): value for name, value in scores.items()}

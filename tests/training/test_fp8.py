@@ -1,0 +1,95 @@
+"""`engine.precision: fp8`, in the Engine and in runs."""
+
+import pytest
+import torch
+import transformers
+
+import engine
+from engine.cli import main
+from tests.layer.reference import MODERN, assert_identical, make_layer
+from tests.pretrain.runs import assert_same_run, save_source, stop
+
+pytestmark = pytest.mark.usefixtures("small_fp8")
+FP8 = {"engine.precision": "fp8", "model.intermediate_size": 32}
+
+
+def trained(device, graph=None, **settings):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(make_layer(dropout=0.1), make_layer(**MODERN))
+    trainer = engine.initialize(model, {"device": str(device), **settings})
+    for x in torch.randn(3, 2, 40, 128):
+        trainer.accumulate(lambda x: model(x).square().mean(), x[:1], graph=graph and "first")
+        trainer.train_step(lambda x: model(x).square().mean(), x[1:], graph=graph and "second")
+    return trainer
+
+
+def weights_of(trainer):
+    return list(trainer.module.parameters())
+
+
+def test_graphs_and_recompute_change_no_bit(device):
+    plain = weights_of(trained(device, precision="fp8"))
+    assert_identical(weights_of(trained(device, graph=True, precision="fp8")), plain)
+    assert_identical(weights_of(trained(device, precision="fp8", gradient_checkpointing=True)), plain)
+    assert not torch.equal(weights_of(trained(device, precision="bf16"))[0], plain[0])
+    assert {weight.dtype for weight in plain} == {torch.float32}
+
+
+@pytest.mark.parametrize(("first", "second"), [("fp8", "bf16"), ("bf16", "fp8")])
+def test_a_checkpoint_and_a_module_move_between_precisions(tmp_path, first, second):
+    trainer = trained("cpu", precision=first)
+    trainer.save_checkpoint(tmp_path / "checkpoint")
+    other = trained("cpu", precision=second)
+    other.load_checkpoint(tmp_path / "checkpoint")
+    assert_identical(weights_of(other), weights_of(trainer))
+    again = engine.initialize(trainer.module, {"device": "cpu", "precision": second})
+    assert [layer.config.fp8 for layer in again.module] == [second == "fp8"] * 2
+
+
+def test_a_module_without_our_layers_is_told():
+    with pytest.warns(UserWarning, match="fp8 is bf16 here"):
+        engine.initialize(torch.nn.Linear(16, 16), {"device": "cpu", "precision": "fp8"})
+
+
+def test_a_swapped_model_takes_fp8(device):
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 128, "num_hidden_layers": 2}
+    model = transformers.BertModel(transformers.BertConfig(**sizes, initializer_range=0.1)).to(device).eval()
+    ids = torch.randint(1000, (2, 30), device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        half, fp8 = (engine.replace_layers(model, fp8=on)(ids).last_hidden_state.float() for on in (False, True))
+    assert 0.01 < (fp8 - half).norm() / half.norm() < 0.1
+
+
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+def test_a_stopped_run_goes_on_bit_for_bit(new_run, monkeypatch, device, family):
+    settings = {**FP8, "model.family": family, "engine.device": device.type}
+    whole = new_run("whole", **settings).finish()
+    assert_same_run(stop(new_run(**settings), monkeypatch, micro_batch=4).finish(), whole)
+    assert set(whole.values("skipped_steps")) == {0}
+    assert {weight.dtype for weight in whole.weights().values()} == {torch.float32}
+    in_fp8, in_bf16 = whole.values("valid_loss"), whole.values("valid_loss_bf16")
+    assert in_fp8 != in_bf16 and in_fp8 == pytest.approx(in_bf16, rel=0.01)
+
+
+def test_a_run_may_go_on_in_bf16_but_not_in_fp32(new_run, monkeypatch, capsys):
+    run = stop(new_run(**FP8), monkeypatch, micro_batch=4)
+    assert "engine.precision was fp8" in run.refusal(capsys, **{"engine.precision": "fp32"})
+    assert run.finish(**{"engine.precision": "bf16"}).series("loss")[-1][0] == 6
+
+
+def test_two_processes_learn_as_one(new_run):
+    settings = {**FP8, "model.attn_dropout_ratio": 0, "model.hidden_dropout_ratio": 0, "train.micro_batch_size": 4}
+    one, two = new_run("one", **settings).finish(), new_run("two", **settings)
+    assert two.start(processes=2).wait() == 0
+    assert two.values("loss") == pytest.approx(one.values("loss"), rel=1e-3)
+
+
+@pytest.mark.parametrize("lora", ["null", "{rank: 4}"])
+def test_fine_tuning_and_evaluate_take_it(tmp_path, corpus, capsys, lora):
+    source, table = save_source(tmp_path, corpus, "BertModel", intermediate_size=32), tmp_path / "rows.csv"
+    table.write_text("text,label\n" + "ba be bi,first\nko la le,second\n" * 20)
+    keys = [f"model.init_from={source}", f"data.train={table}", f"output={tmp_path / 'run'}", f"model.lora={lora}"]
+    keys += ["engine.precision=fp8", "engine.device=cpu", "engine.optimizer.lr=1e-2", "train.steps=20"]
+    assert main(["finetune", "classify", *keys, "data.seq_length=24"]) == 0
+    assert main(["evaluate", str(tmp_path / "run"), str(table), "engine.precision=fp8", "engine.device=cpu"]) == 0
+    assert '"accuracy": 1.0' in capsys.readouterr().out.splitlines()[-1]
