@@ -1,8 +1,13 @@
 """What the benchmarks of a whole masked-LM step share: clipping and AdamW on fp32 weights, in bf16 on a GPU."""
 
+import contextlib
 import gc
+import io
+import json
+import statistics
+import tempfile
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +15,7 @@ from torch import Tensor, nn
 import engine
 from benchmarks.timing import Step, graphed, print_header, print_row
 from engine.layer.packing import trust
+from engine.native.cache import cache_folder
 
 RATE, CLIPPING = 1e-4, 1.0
 
@@ -40,6 +46,20 @@ def engine_step(model: nn.Module, text: Text) -> Step:
         return model(ids, masked, labels, **packing).loss
 
     return lambda: trainer.train_step(loss, text.ids.flatten(), text.masked, text.labels, graph=trainer.can_capture)
+
+
+def pretraining(config: str, batch: int, seq: int, changes: Mapping[str, Any]) -> tuple[float, float]:
+    """The milliseconds of a step of the `pretrain` command on a GPU, once its graph is captured, and the peak GiB."""
+    release_memory()
+    before = torch.cuda.memory_allocated() / 2**30
+    settings = {"data.seq_length": seq, "data.cache": cache_folder() / "benchmarks", **changes}
+    settings |= {"train.steps": 30, "train.log_every": 5, "train.batch_size": batch, "train.micro_batch_size": batch}
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        result = engine.train(config, settings | {"output": folder})
+        lines = [json.loads(line) for line in (result.output / "metrics.jsonl").read_text().splitlines()]
+    lines = [line for line in lines if "tokens_per_second" in line][2:]
+    speed = statistics.median(line["tokens_per_second"] for line in lines)
+    return batch * seq / speed * 1000, lines[-1]["memory_gib"] - before
 
 
 def torch_step(model: nn.Module, loss: Callable[[], Tensor], on_gpu: bool, capturable: bool) -> Step:

@@ -5,26 +5,19 @@ All other programs take one random sequence a row. They run one after another, a
 """
 
 import argparse
-import contextlib
 import functools
-import io
-import json
-import statistics
-import tempfile
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import engine
 from benchmarks import masked_lm, modern_peers
 from benchmarks.masked_lm import Text
 from benchmarks.modern_peers import VOCABULARY, Size
 from benchmarks.timing import Step, compare, hardware
 from engine.models.build import build_model
 from engine.models.keys import config_from_keys
-from engine.native.cache import cache_folder
 
 GPU = torch.device("cuda")
 BASE, LARGE = Size(768, 1152, 22, 12), Size(1024, 2624, 28, 16)
@@ -48,24 +41,6 @@ CASES = [
     Case("ModernBERT-base", BASE, 100, 333),
     Case("ModernBERT-base with heads of 32", BASE._replace(heads=24), 32, 1024),
 ]
-
-
-def pretraining(case: Case, text: str, tokenizer: str) -> tuple[float, float]:
-    """The milliseconds of a step, once its graph is captured, and the peak GiB."""
-    masked_lm.release_memory()
-    before = torch.cuda.memory_allocated() / 2**30
-    sections: dict[str, dict[str, Any]] = {
-        "model": case.keys(),
-        "data": {"train": text, "tokenizer": tokenizer, "seq_length": case.seq, "cache": cache_folder() / "benchmarks"},
-        "train": {"steps": 30, "log_every": 5, "batch_size": case.batch, "micro_batch_size": case.batch},
-    }
-    changes = {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        result = engine.train("modernbert-base", changes | {"output": folder})
-        lines = [json.loads(line) for line in (result.output / "metrics.jsonl").read_text().splitlines()]
-    lines = [line for line in lines if "tokens_per_second" in line][2:]
-    speed = statistics.median(line["tokens_per_second"] for line in lines)
-    return case.batch * case.seq / speed * 1000, lines[-1]["memory_gib"] - before
 
 
 def ours(case: Case, text: Text) -> Step:
@@ -116,7 +91,9 @@ def main() -> None:
         text, times, peaks = Text.random(case.batch, case.seq, VOCABULARY, 30, GPU), {}, {}
         if arguments.text:
             name = "bert-engine `pretrain`"
-            times[name], peaks[name] = pretraining(case, arguments.text, arguments.tokenizer)
+            changes = {f"model.{key}": value for key, value in case.keys().items()}
+            changes |= {"data.train": arguments.text, "data.tokenizer": arguments.tokenizer}
+            times[name], peaks[name] = masked_lm.pretraining("modernbert-base", case.batch, case.seq, changes)
         for name, make in (PROGRAMS[program] for program in arguments.programs):
             step, peaks[name] = masked_lm.with_peak(functools.partial(make, case, text))
             times |= compare({name: step}, GPU, arguments.seconds, rounds=3)
