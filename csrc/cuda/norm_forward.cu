@@ -11,7 +11,7 @@ constexpr int kBlocks = !P::kNarrow || sizeof(typename P::T) == 4 ? 1
                         : P::kSpan == kNormShortColumns           ? 3
                                                                   : 2;
 
-template <class P>
+template <class P, bool fp8>
 __global__ void __launch_bounds__(P::kThreads, kBlocks<P>) norm_forward(const NormForward args) {
   using T = typename P::T;
   using Sum = typename P::Sum;
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(P::kThreads, kBlocks<P>) norm_forward(const No
       UNROLLED(i, P::kWidth) x[p][i] = fmaf(x[p][i] * inverse_deviation, scale[i], shift[i]);
       place.template store<T>(args.output, row, p, x[p]);
     }
-    place.template store<Fp8Format::e4m3>(args.fp8, row, x);
+    if constexpr (fp8) place.template store<Fp8Format::e4m3>(args.fp8, row, x);
   }
 }
 
@@ -66,7 +66,8 @@ void NormForward::on_cuda(const Gpu& gpu) const {
     using P = typename decltype(tag)::type;
     const int resident = gpu.multiprocessors * std::max(1, std::max(kBlocks<P>, 2) * kWarps * 32 / threads);
     const int blocks = std::min<int64_t>(P::kNarrow ? ceil_div(rows, kWarps) : rows, resident);
-    norm_forward<P><<<blocks, threads, 0, gpu.stream>>>(*this);
+    const auto kernel = fp8.bytes ? norm_forward<P, P::kWritesFp8> : norm_forward<P, false>;
+    kernel<<<blocks, threads, 0, gpu.stream>>>(*this);
   });
   check_launch("norm_forward");
 }

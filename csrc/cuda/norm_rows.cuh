@@ -50,7 +50,7 @@ template <class Compute, class Residual, int span, int most_threads>
 struct Place {
   using T = Compute;
   using Sum = Residual;
-  static constexpr bool kNarrow = most_threads == 0;
+  static constexpr bool kNarrow = most_threads == 0, kWritesFp8 = kNarrow && sizeof(T) == 2;
   static constexpr int kSpan = span, kThreads = kNarrow ? kWarps * 32 : most_threads;
   // 16 bytes of the wider type, so that each access of a warp is to whole, neighbouring sectors.
   static constexpr int kWidth = 16 / sizeof(Sum), kPieces = span / (32 * kWidth), kQuads = kWidth / 4;
@@ -108,7 +108,7 @@ struct Place {
 
   template <Fp8Format format>
   __device__ void store(const Fp8Matrix& matrix, int row, const Floats (&values)[kPieces]) const {
-    if constexpr (kNarrow && sizeof(T) == 2) {
+    if constexpr (kWritesFp8) {
       if (!matrix.bytes) return;
       Extent extent;
       UNROLLED(p, kPieces)
