@@ -83,6 +83,15 @@ def test_a_row_of_totals_is_no_silent_class(bert, tmp_path):
     ]
 
 
+@pytest.mark.parametrize(("first", "second", "total"), [(1, 2, 3), (0.5, 1.25, 1.75)])
+def test_a_last_row_called_total_is_refused_and_the_word_is_a_text_elsewhere(bert, tmp_path, first, second, total):
+    rows = f"ba,{first}\nbe,{second}\n"
+    with pytest.raises(UserError, match=r"a\.csv, line 4: the last row is a total"):
+        read(problem_of("classify", bert), tmp_path / "a.csv", f"text,label\n{rows}Total,{total}\n")
+    for content in (f"Total,{total}\n{rows}", f"{rows}total,{first}\n"):
+        assert read(problem_of("classify", bert), tmp_path / "b.csv", f"text,label\n{content}").count == 3
+
+
 def test_the_kind_and_the_names_can_be_given(read_cells):
     assert read_cells(["1", "4"], **{"task.kind": "number"})[1] == [1, 4]
     assert read_cells(["0.5", "1.5"], **{"task.kind": "single"})[1] == ["0.5", "1.5"]

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from engine.data.files import File
 from engine.errors import UserError
+from engine.tasks.tag.conll import read_conll
 from engine.tasks.tag.words import sentence_lengths
 from tests.tasks.toys import WORDS, problem_of, read, tagged, write
 
@@ -56,6 +58,25 @@ def test_a_file_in_another_form_gives_the_examples_of_the_clean_one(bert, tmp_pa
 def test_a_fault_is_named_with_its_file_and_line(bert, tmp_path, name, content, message):
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         read(problem_of("tag", bert), tmp_path / name, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "quoting", "words"),
+    [
+        ('""""\tO\n"1,000"\tO\n\t\n"a""b"\tO\n', "auto", ['"', "1,000", 'a"b']),
+        ('""""\tO\n1,000\tO\n";"\tO\n', "auto", ['"', "1,000", ";"]),
+        ('"ba"\t"O"\n""\t""\n""""\t"O"\n', "auto", ["ba", '"']),
+        ('","\tO\n"\tO\n', "auto", ['","', '"']),
+        ('"ba"\tO\n', "auto", ['"ba"']),
+        ('" O\n"," O\n', "auto", ['"', '","']),
+        ('","\tO\n', "none", ['","']),
+        ('"ba"\tO\n', "double", ["ba"]),
+    ],
+)
+def test_only_the_quotes_that_a_spreadsheet_added_are_taken_off(tmp_path, content, quoting, words):
+    (tmp_path / "a.txt").write_text(content)
+    found = [word[1:] for sentence in read_conll(File(tmp_path / "a.txt"), quoting) for word in sentence]
+    assert found == [(word, "O") for word in words]
 
 
 def test_numbers_take_the_given_names_and_other_tags_need_no_scheme(bert, tmp_path):

@@ -66,11 +66,16 @@ class Classify(Problem[Config]):
             table = require_table(found, part)
             class_names = self._labeller.class_names(table, wanted[label.key])
             self._class_names = self._class_names or class_names
+            total = None
             for record in table.records(wanted, strict=True):
                 texts = [as_text(value, record, key) for value, key in zip(record.values[:-1], wanted, strict=False)]
                 place = record.place
                 empty.code("some" if any(map(str.strip, texts)) else "", place)
-                yield *texts, cells.code(targets.spell_cell(record.values[-1], class_names, place), place)
+                cell = targets.spell_cell(record.values[-1], class_names, place)
+                total = place if cell not in cells and targets.is_total(texts[0], cell) else None
+                yield *texts, cells.code(cell, place)
+            if total:
+                raise UserError(f"{total}: the last row is a total, and no example; remove it")
         if empty.keys() == {""}:
             raise UserError(f"{empty[''].place}: the text is empty, as in every row; check data.text_column")
         if "" in empty:

@@ -16,6 +16,7 @@ from engine.training.task import Report
 
 _SEPARATORS = "|;,"
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 _STRAY = 0.1  # Cells of another sort in fewer than this share of the rows are more likely faults than a kind.
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -25,6 +26,11 @@ def spell_cell(value: Any, class_names: Sequence[str] | None, place: str) -> str
     if isinstance(value, list):
         return json.dumps([named(item, class_names, place) for item in value])
     return named(value, class_names, place)
+
+
+def is_total(text: str, cell: str) -> bool:
+    """As a spreadsheet puts under a column of numbers."""
+    return bool(_TOTAL.fullmatch(text.strip())) and as_number(cell) is not None
 
 
 def find_kind(cells: Tally, task: ClassifyConfig, report: Report) -> Kind:

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from engine.data.config import Quoting
 from engine.data.files import File
 from engine.errors import UserError
 from engine.tasks.tag.entities import parse_tag
 
 _BLANKS = re.compile(r"[ \t]+")  # Other white space, such as a no-break space, can be a word.
 _COMMENT = re.compile(r"#[ \t]+[^ \t=]+([ \t]\w+)?[ \t]*=")  # Such as: # sent_id = 7
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _LINES_TO_TELL = 200
 
 
@@ -21,9 +23,11 @@ class Word(NamedTuple):
     tag: str | None
 
 
-def read_conll(file: File) -> Iterator[list[Word]]:
+def read_conll(file: File, quoting: Quoting = "auto") -> Iterator[list[Word]]:
     lines: list[tuple[int, str]] = []
-    for number, line in file.lines():
+    quoted = _is_quoted(file) if quoting == "auto" else quoting == "double"
+    for number, written in file.lines():
+        line = "\t".join(map(_unquoted, written.split("\t"))) if quoted else written
         if line.strip() and not line.lstrip().startswith("-DOCSTART-"):
             if lines or not _is_comment(line):
                 lines.append((number, line))
@@ -38,6 +42,20 @@ def looks_like_conll(file: File) -> bool:
     """Whether most of its first lines end in a tag, as no prose does."""
     rows = [line.split() for _, line in islice(file.lines(), _LINES_TO_TELL) if line.strip()]
     return 2 * sum(len(row) > 1 and _is_tag(row[-1]) for row in rows) > len(rows)
+
+
+def _is_quoted(file: File) -> bool:
+    """Whether each of its quotes is one that a spreadsheet adds: to a cell with a quote or a comma, or to all cells."""
+    for cells in (line.split("\t") for _, line in file.lines() if '"' in line):
+        found = [_QUOTED.fullmatch(cell) for cell in cells if '"' in cell]
+        if not all(match and (len(found) == len(cells) or re.search('[",;]', match[1])) for match in found):
+            return False
+    return True
+
+
+def _unquoted(cell: str) -> str:
+    match = _QUOTED.fullmatch(cell)
+    return match[1].replace('""', '"') if match else cell
 
 
 def _is_tag(field: str) -> bool:

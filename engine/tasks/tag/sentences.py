@@ -24,7 +24,7 @@ class Sentences:
     def tagged(self, part: Part, tags: Tally) -> Iterator[tuple[list[str], list[int]]]:
         """The words of each sentence, and the codes of their tags."""
         if isinstance(part, File) and self._may_be_conll(part):
-            for words in read_conll(part):
+            for words in read_conll(part, self._data.quoting):
                 places = [f"{part.name}, line {word.line}" for word in words]
                 codes = [_code(tags, spell(w.tag), w.text, place) for w, place in zip(words, places, strict=True)]
                 yield [word.text for word in words], codes
@@ -35,7 +35,7 @@ class Sentences:
     def to_predict(self, part: Part) -> Iterator[Row]:
         """Each row is one text, or one list of words."""
         if isinstance(part, File) and self._may_be_conll(part) and _has_a_word_a_line(part):
-            return ([[word.text for word in words]] for words in read_conll(part))
+            return ([[word.text for word in words]] for words in read_conll(part, self._data.quoting))
         return cells_to_predict(part, self._data, self._words, lists=True)
 
     def _may_be_conll(self, file: File) -> bool:
