@@ -14,7 +14,6 @@ import gc
 import io
 import itertools
 import json
-import os
 import random
 import shutil
 import statistics
@@ -158,17 +157,25 @@ def _seconds(action: Callable[[], object]) -> float:
 
 class Ran(NamedTuple):
     seconds: float
-    usage: Any
+    cpu_seconds: float
+    memory: float
+
+
+# A child's peak memory starts from its parent's, so the parent must be small.
+_LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run([sys.executable, "-m", *sys.argv[1:]], stdout=sys.stderr, check=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - start, used.ru_utime + used.ru_stime, used.ru_maxrss)
+"""
 
 
 def _command(*arguments: object) -> Ran:
-    start, line = time.perf_counter(), [sys.executable, "-m", *map(str, arguments)]
-    with tempfile.TemporaryFile() as log:
-        _, status, usage = os.wait4(subprocess.Popen(line, stdout=log, stderr=log).pid, 0)
-        log.seek(0)
-        if status:
-            raise RuntimeError(log.read().decode())
-    return Ran(time.perf_counter() - start, usage)
+    done = subprocess.run([sys.executable, "-c", _LAUNCHER, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return Ran(*map(float, done.stdout.split()))
 
 
 def command(bench: Bench) -> None:
@@ -213,17 +220,16 @@ def scaling(bench: Bench) -> None:
     sizes = {"hidden_size": 32, "num_attention_heads": 1, "intermediate_size": 32, "num_hidden_layers": 1}
     transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(source, **sizes)).save_pretrained(model)
     transformers.AutoTokenizer.from_pretrained(source).save_pretrained(model)
-    used: dict[str, list[Any]] = {"finetune": [], "predict": []}
+    used: dict[str, list[Ran]] = {"finetune": [], "predict": []}
     for copies in (1, 10):
         file, run = bench.table(["text", "label"], bench.rows * copies), bench.new_path()
         keys = [f"model.init_from={model}", f"data.train={file}", "train.epochs=1", f"output={run}"]
-        used["finetune"].append(_command("engine", "finetune", "classify", *keys).usage)
-        used["predict"].append(_command("engine", "predict", run, file, "--output", bench.new_path(".jsonl")).usage)
+        used["finetune"].append(_command("engine", "finetune", "classify", *keys))
+        used["predict"].append(_command("engine", "predict", run, file, "--output", bench.new_path(".jsonl")))
     for name, (few, many) in used.items():
-        seconds = [usage.ru_utime + usage.ru_stime for usage in (few, many)]
-        note = f"{many.ru_maxrss / few.ru_maxrss:.2f}x the memory"
-        cells = [f"{one:.1f}" for one in seconds]
-        print_row([f"`{name}` on 10,003 and 100,030 rows, CPU-s", *cells, f"{seconds[1] / seconds[0]:.1f}x", note])
+        cells = [f"{few.cpu_seconds:.1f}", f"{many.cpu_seconds:.1f}", f"{many.cpu_seconds / few.cpu_seconds:.1f}x"]
+        note = f"{many.memory / few.memory:.2f}x the memory"
+        print_row([f"`{name}` on {len(bench.rows):,} rows and on ten times as many, CPU-s", *cells, note])
 
 
 GPU_ROWS = (modernbert, long, pairs, lora, predict, command)
