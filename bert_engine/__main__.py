@@ -2,7 +2,7 @@
 
 import sys
 
-from bert_engine.cli import main
+from bert_engine.cli import program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(program())

@@ -2,7 +2,7 @@
 
 import sys
 
-from engine.cli import main
+from engine.cli import program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(program())

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import io
 import json
 import os
@@ -14,6 +15,15 @@ from pathlib import Path
 
 from engine.errors import UserError, printable
 from engine.resources import shipped
+
+
+def program() -> int:
+    """`main`, as a whole process. Full collections, in the imports and at the exit, would take a second for nothing."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    try:
+        return main()
+    finally:
+        gc.freeze()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

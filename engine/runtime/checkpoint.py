@@ -157,7 +157,7 @@ def _tied_names(weights: Mapping[str, Tensor]) -> dict[str, str]:
     return {name: other for name, other in stored.items() if name != other}
 
 
-def _separate_on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def separate_on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors refuses tensors that share memory. Only those are copied, since copying takes longer than writing."""
     users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
     return {n: t.to("cpu", copy=users[t.untyped_storage().data_ptr()] > 1).contiguous() for n, t in tensors.items()}
@@ -170,7 +170,7 @@ def _stage(staging: Path, manifest: Manifest, parts: Mapping[str, Mapping[str, T
         finishing = {}
         for part, tensors in parts.items():
             path = staging / part
-            save_file(_separate_on_cpu(tensors), path)
+            save_file(separate_on_cpu(tensors), path)
             with suppress(OSError):  # Not every file system has modes.
                 shutil.copymode(staging / MANIFEST, path)  # safetensors may leave it readable by its owner alone.
             finishing[part] = pool.submit(_flush, path), pool.submit(_describe_file, path)

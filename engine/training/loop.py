@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -57,12 +58,11 @@ class Loop:
 
     def run(self, finish: Callable[[dict[str, Tensor]], None]) -> None:
         """To the last step and its checkpoint. The first process then calls `finish` with the weights to keep."""
-        outcome, best = "FAILED", self._best
+        outcome = "FAILED"
         try:
             with self._display.training(self._trainer.steps, self._config.total_steps):
                 self._train()
-            self._on_folder(lambda: finish(best.weights() if best else trained_state(self._trainer.module)))
-            self._plot()
+            self._on_folder(lambda: self._finish_and_plot(finish))
             outcome = "FINISHED"
         except Stopped as stop:
             self._trainer.abandon_step()
@@ -184,6 +184,13 @@ class Loop:
         self._folder.prune(step, self._config.train.keep_checkpoints, self._decay_start)
         if self._best:
             self._best.prune()
+
+    def _finish_and_plot(self, finish: Callable[[dict[str, Tensor]], None]) -> None:
+        """At once, since the one mostly waits for the disk."""
+        with ThreadPoolExecutor(1) as pool:
+            if self._logs:
+                pool.submit(self._logs.plot)
+            finish(self._best.weights() if self._best else trained_state(self._trainer.module))
 
     def _plot(self) -> None:
         self._on_folder(self._logs.plot if self._logs else lambda: None)

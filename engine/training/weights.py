@@ -7,6 +7,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from engine.runtime.checkpoint import separate_on_cpu
 from engine.training.folder import replacing
 
 
@@ -17,14 +18,13 @@ def trained_state(module: nn.Module) -> dict[str, Tensor]:
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str] | None = None) -> None:
-    # Copies, since safetensors refuses tensors that share memory, as Q, K and V do.
-    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    separate = separate_on_cpu({name: tensor.detach() for name, tensor in tensors.items()})
     with replacing(path) as draft:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.touch()
         mode = draft.stat().st_mode
         try:
-            save_file(copies, draft, {"format": "pt", **(metadata or {})})
+            save_file(separate, draft, {"format": "pt", **(metadata or {})})
         except SafetensorError as error:
             raise OSError(str(error)) from None
         draft.chmod(mode)  # safetensors may leave it readable by its owner alone.
