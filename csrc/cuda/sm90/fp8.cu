@@ -7,50 +7,74 @@ namespace engine::kernels {
 namespace {
 
 using namespace cuda;
+using sm90::gemm::TransposeJobs, sm90::gemm::Transposer;
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
 
-// A warp calls `body(column, values)` for the packs of a row, with four loads in flight.
-template <class T, class Body>
-__device__ __forceinline__ void for_each_pack(const void* matrix, int64_t row, int columns, Body&& body) {
-  constexpr int kLoads = 4, kStride = 32 * kPack;
-  const T* from = static_cast<const T*>(matrix) + row * columns;
-  for (int first = threadIdx.x % 32 * kPack; first < columns; first += kLoads * kStride) {
-    uint4 packs[kLoads] = {};
-    UNROLLED(p, kLoads)
-      if (first + p * kStride < columns) packs[p] = *reinterpret_cast<const uint4*>(from + first + p * kStride);
-    UNROLLED(p, kLoads) {
+// A lane's part of the columns of a row from `start` on, with all its loads in flight at once.
+template <class T, int count>
+class Packs {
+ public:
+  static constexpr int kStride = 32 * kPack, kColumns = count * kStride;
+
+  __device__ __forceinline__ Packs(const T* row, int start, int columns)
+      : first_(start + threadIdx.x % 32 * kPack), end_(columns) {
+    UNROLLED(p, count)
+      if (first_ + p * kStride < end_) packs_[p] = *reinterpret_cast<const uint4*>(row + first_ + p * kStride);
+  }
+
+  // Calls `body(column, values)`.
+  template <class Body>
+  __device__ __forceinline__ void for_each(Body&& body) const {
+    UNROLLED(p, count) {
+      uint4 pack = packs_[p];
+      asm volatile("" : "+r"(pack.x), "+r"(pack.y), "+r"(pack.z), "+r"(pack.w));  // or the floats would be kept
       float values[kPack];
-      UNROLLED(i, kPack) values[i] = float(reinterpret_cast<const Pack<T>&>(packs[p]).at[i]);
-      if (first + p * kStride < columns) body(first + p * kStride, values);
+      UNROLLED(i, kPack) values[i] = float(reinterpret_cast<const Pack<T>&>(pack).at[i]);
+      if (first_ + p * kStride < end_) body(first_ + p * kStride, values);
     }
   }
+
+ private:
+  int first_, end_;
+  uint4 packs_[count] = {};
+};
+
+template <class T, class Body>
+__device__ __forceinline__ void for_each_pack(const T* row, int start, int columns, Body&& body) {
+  using Four = Packs<T, 4>;
+  for (; start < columns; start += Four::kColumns) Four(row, start, columns).for_each(body);
 }
 
-template <class T>
-__device__ __forceinline__ Extent extent_of(const void* matrix, int64_t row, int columns) {
-  Extent extent;
-  for_each_pack<T>(matrix, row, columns, [&](int, const auto& values) { extent.add(values); });
-  return extent.of_warp();
-}
-
-template <class T, Fp8Format format>
-__device__ __forceinline__ void round_row(const void* matrix, int64_t row, int columns, float scale, uint8_t* bytes) {
-  const float inverse = 1 / scale;
-  for_each_pack<T>(matrix, row, columns, [&](int column, const auto& values) {
-    store_fp8<format>(bytes + row * columns + column, values, inverse);
-  });
-}
-
-// The second reading of a row finds it in the cache. The last rows go first, as in the norm.
-template <class T, Fp8Format format>
+// A warp holds the first `held` packs of each lane in registers, and reads the rest of a row twice. The last rows go
+// first, as in the norm.
+template <class T, Fp8Format format, int held>
 __global__ void __launch_bounds__(kThreads) round_rows(const RoundRows args) {
   const int64_t row = args.rows - 1 - (int64_t(blockIdx.x) * kWarps + threadIdx.x / 32);
   if (row < 0) return;
-  const Fp8Row own =
-      args.has_scales ? args.into.rows[row] : extent_of<T>(args.values, row, args.columns).row(format, args.columns);
-  if (!args.has_scales && threadIdx.x % 32 == 0) args.into.rows[row] = own;
-  round_row<T, format>(args.values, row, args.columns, own.scale, args.into.bytes);
+  const T* from = static_cast<const T*>(args.values) + row * args.columns;
+  const int columns = args.columns, rest = Packs<T, held>::kColumns;
+  const Packs<T, held> packs(from, 0, columns);
+  Fp8Row own;
+  if (args.has_scales) {
+    own = args.into.rows[row];
+  } else {
+    Extent extent;
+    const auto measure = [&](int, const auto& values) { extent.add(values); };
+    packs.for_each(measure), for_each_pack(from, rest, columns, measure);
+    own = extent.of_warp().row(format, columns);
+    if (threadIdx.x % 32 == 0) args.into.rows[row] = own;
+  }
+  const float inverse = 1 / own.scale;
+  uint8_t* to = args.into.bytes + row * columns;
+  const auto store = [&](int column, const auto& values) { store_fp8<format>(to + column, values, inverse); };
+  packs.for_each(store), for_each_pack(from, rest, columns, store);
+}
+
+template <class T, Fp8Format format>
+auto for_width(int64_t columns) {
+  if (columns <= Packs<T, 5>::kColumns) return round_rows<T, format, 5>;
+  return columns <= Packs<T, 9>::kColumns ? round_rows<T, format, 9> : round_rows<T, format, 12>;
 }
 
 __device__ __forceinline__ Fp8Range widest(const Fp8Range& a, const Fp8Range& b) {
@@ -72,7 +96,10 @@ __global__ void __launch_bounds__(kThreads) measure_weights(const __grid_constan
   Fp8Range range{};
   for (int row = blockIdx.x * kWarps + threadIdx.x / 32; row < weight.rows; row += gridDim.x * kWarps) {
     const float bias = weight.bias ? float(static_cast<const T*>(weight.bias)[row]) : 0.f;
-    const Extent extent = extent_of<T>(weight.values, row, weight.columns);
+    Extent extent;
+    for_each_pack(static_cast<const T*>(weight.values) + int64_t(row) * weight.columns, 0, weight.columns,
+                  [&](int, const auto& values) { extent.add(values); });
+    extent = extent.of_warp();
     range = widest(range, {0, extent.largest, norm_of(extent.squares, weight.columns), fabsf(bias)});
   }
   range = widest_of_block(range);
@@ -86,8 +113,11 @@ __global__ void __launch_bounds__(kThreads) round_weights(const __grid_constant_
   Fp8Range range = widest_of_block(args.partials[blockIdx.y * gridDim.x + threadIdx.x]);
   range.scale = fp8_scale(range.largest, Fp8Format::e4m3);
   if (blockIdx.x == 0 && threadIdx.x == 0) args.ranges[blockIdx.y] = range;
-  for (int row = blockIdx.x * kWarps + threadIdx.x / 32; row < weight.rows; row += gridDim.x * kWarps) {
-    round_row<T, Fp8Format::e4m3>(weight.values, row, weight.columns, range.scale, weight.bytes);
+  const float inverse = 1 / range.scale;
+  for (int64_t row = blockIdx.x * kWarps + threadIdx.x / 32; row < weight.rows; row += gridDim.x * kWarps) {
+    uint8_t* to = weight.bytes + row * weight.columns;
+    for_each_pack(static_cast<const T*>(weight.values) + row * weight.columns, 0, weight.columns,
+                  [&](int column, const auto& values) { store_fp8<Fp8Format::e4m3>(to + column, values, inverse); });
   }
 }
 
@@ -101,6 +131,7 @@ constexpr int kShareBlocks = 8, kShareThreads = 1024;
 
 __global__ void __cluster_dims__(kShareBlocks, 1, 1) __launch_bounds__(kShareThreads)
     share_scales(const ShareScales args) {
+  cudaTriggerProgrammaticLaunchCompletion();  // the GEMM that follows may set itself up meanwhile
   constexpr int kStride = kShareBlocks * kShareThreads;
   __shared__ int of_warp[32];
   const auto cluster = cooperative_groups::this_cluster();
@@ -120,11 +151,16 @@ __global__ void __cluster_dims__(kShareBlocks, 1, 1) __launch_bounds__(kShareThr
   cluster.barrier_wait();  // a block must outlive the others' reads of its memory
 }
 
-__global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Transpose args) {
-  __shared__ sm90::Transposer transposer;
-  if (threadIdx.x == 0) transposer.initialize();
+constexpr int kTransposers = 4;
+
+__global__ void __launch_bounds__(32 * kTransposers) transpose(const __grid_constant__ TransposeJobs jobs) {
+  __shared__ __align__(512) Transposer transposers[kTransposers];
+  __shared__ uint64_t arrived[kTransposers];
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+  if (threadIdx.x < kTransposers) sm90::gemm::Barrier::init(&arrived[threadIdx.x], 1);
+  cute::tma_store_fence();
   __syncthreads();
-  transposer.work(args);
+  transposers[warp].work(jobs, blockIdx.x * kTransposers + warp, gridDim.x * kTransposers, &arrived[warp]);
 }
 
 }  // namespace
@@ -132,7 +168,8 @@ __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Tr
 void RoundRows::on_cuda(const Gpu& gpu) const {
   dispatch_half(type, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    const auto kernel = format == Fp8Format::e4m3 ? round_rows<T, Fp8Format::e4m3> : round_rows<T, Fp8Format::e5m2>;
+    const auto kernel =
+        format == Fp8Format::e4m3 ? for_width<T, Fp8Format::e4m3>(columns) : for_width<T, Fp8Format::e5m2>(columns);
     kernel<<<ceil_div(rows, kWarps), kThreads, 0, gpu.stream>>>(*this);
   });
   check_launch("round_rows");
@@ -159,7 +196,7 @@ void ShareScales::on_cuda(const Gpu& gpu) const {
 }
 
 void Transpose::on_cuda(const Gpu& gpu) const {
-  transpose<<<4 * gpu.multiprocessors, kThreads, 0, gpu.stream>>>(*this);
+  transpose<<<6 * gpu.multiprocessors, 32 * kTransposers, 0, gpu.stream>>>(TransposeJobs::of(*this));
   check_launch("transpose");
 }
 

@@ -1,88 +1,129 @@
-// Transposes FP8 matrices through registers alone, and few of them, so that a GEMM's idle warps can do it on the side.
+// Transposes FP8 matrices with few registers and few instructions, so that a GEMM's idle warps can do it on the side.
+// Ordinary loads and stores wait their turn behind the tensor cores' reads of shared memory, and take twice as long.
 #pragma once
 
 #include "cuda/fp8.cuh"
+#include "cuda/sm90/gemm_epilogue.cuh"
 
-namespace engine::sm90 {
+namespace engine::sm90::gemm {
 
-// A block's share of the jobs. Any of its warps may `work` on it, at any time.
+constexpr int kSquareSide = 64;
+
+// In shared memory, swizzled as the copy engine has it.
+struct ByteSquare {
+  uint4 chunks[kSquareSide][kSquareSide / 16];
+
+  __device__ __forceinline__ cute::uint128_t& at(int row, int chunk) {
+    return reinterpret_cast<cute::uint128_t&>(chunks[row][chunk ^ row / 2 % 4]);
+  }
+};
+
+// The copy engine takes two bytes for an element. A box is a square, or a piece of an epilogue.
+inline CUtensorMap byte_map(const void* data, uint64_t rows, uint64_t columns, uint64_t stride, uint32_t box_rows) {
+  return tensor_map<2>(data, {columns / 2, rows}, {stride}, {kSquareSide / 2, box_rows});
+}
+
+struct TransposeJobs {
+  struct Job {
+    CUtensorMap from, to;
+    const uint16_t* shares;
+    int across, squares;
+
+    __device__ Corner corner(int square) const {
+      return {square / across * kSquareSide, square % across * kSquareSide};
+    }
+  };
+
+  Job jobs[kernels::Transpose::kMost];
+  int count;
+
+  static TransposeJobs of(const kernels::Transpose& all) {
+    TransposeJobs result{{}, all.count};
+    for (int i = 0; i < all.count; ++i) {
+      const auto& [from, to, shares, rows, padded_rows, columns] = all.jobs[i];
+      const int across = ceil_div(columns, kSquareSide);
+      result.jobs[i] = {byte_map(from, rows, columns, columns, kSquareSide),
+                        byte_map(to, columns, padded_rows, padded_rows, kSquareSide), shares, across,
+                        across * int(ceil_div(padded_rows, kSquareSide))};
+    }
+    return result;
+  }
+};
+
+// One warp's buffers, which must start on 512 bytes.
 class Transposer {
  public:
-  __device__ void initialize() {
-    for (int& count : taken_) count = 0;
-  }
-
-  __device__ __forceinline__ void work(const kernels::Transpose& all) {
+  // The warp is number `first` of `warps` in the grid. `arrived` is a barrier of its own, for one arrival.
+  __device__ __forceinline__ void work(const TransposeJobs& all, int first, int warps, uint64_t* arrived) {
+    uint32_t phase = 0;
 #pragma unroll 1
     for (int j = 0; j < all.count; ++j) {
-      const kernels::Transposition& job = all.jobs[j];
-      const int across = (job.columns + kUnitColumns - 1) / kUnitColumns;
-      for (int unit; (unit = take(j)) / across * kUnitRows < job.padded_rows;) {
-        move_unit(job, unit / across * kUnitRows, unit % across * kUnitColumns);
+      const TransposeJobs::Job& job = all.jobs[j];
+      if (cute::elect_one_sync()) load(job, first, warps, arrived);
+#pragma unroll 1
+      for (int square = first; square < job.squares; square += warps, phase ^= 1) {
+        const Corner corner = job.corner(square);
+        Shares shares = {};
+        if (job.shares) {
+          UNROLLED(i, 4) shares[i] = reinterpret_cast<const uint2*>(job.shares + corner.row)[4 * i + threadIdx.x % 4];
+        }
+        await_stores<0>();
+        Barrier::wait(arrived, phase);
+        job.shares ? turn<true>(shares) : turn<false>(shares);
+        start_stores([&] {
+          cute::SM90_TMA_STORE_2D::copy(&job.to, &turned_, corner.row / 2, corner.column);
+          load(job, square + warps, warps, arrived);
+        });
       }
     }
+    await_stores<0>();
   }
 
  private:
-  // A thread turns 8 x 8 bytes at a time, so that half a warp reads and writes whole sectors.
-  static constexpr int kUnitRows = 128, kUnitColumns = 64, kSide = 8;
+  using Shares = uint2[4];  // those of a thread's four rows in each sixteen
 
-  __device__ __forceinline__ int take(int job) {
-    const int turn = threadIdx.x % 32 == 0 ? atomicAdd(&taken_[job], 1) : 0;
-    return __shfl_sync(cuda::kWholeWarp, turn, 0) * gridDim.x + blockIdx.x;
+  // The square after it comes as far as the L2 cache.
+  __device__ __forceinline__ void load(const TransposeJobs::Job& job, int square, int warps, uint64_t* arrived) {
+    if (square >= job.squares) return;
+    const Corner corner = job.corner(square), next = job.corner(square + warps);
+    Barrier::arrive_and_expect_tx(arrived, sizeof(ByteSquare));
+    cute::SM90_TMA_LOAD_2D::copy(&job.from, arrived, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), &read_,
+                                 corner.column / 2, corner.row);
+    if (square + warps < job.squares) cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&job.from, next.column / 2, next.row);
   }
 
-  static __device__ __forceinline__ void move_unit(const kernels::Transposition& job, int first_row, int first_column) {
-    const int lane = threadIdx.x % 32, column = first_column + (lane / 16 * 4 + lane % 4) * kSide;
-    const int end = column < job.columns ? min(first_row + kUnitRows, job.padded_rows) : 0;
-#pragma unroll 1
-    for (int row = first_row + lane / 4 % 4 * kSide; row < end; row += 4 * kSide) move_square(job, row, column);
-    __syncwarp();
-  }
-
-  static __device__ __forceinline__ void move_square(const kernels::Transposition& job, int row, int column) {
-    uint32_t words[2][kSide] = {};  // four columns of a row each
-    const uint8_t* from = job.from + int64_t(row) * job.columns + column;
-    UNROLLED(r, kSide) {
-      if (row + r < job.rows) {
-        asm volatile("ld.global.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
-                     : "=r"(words[0][r]), "=r"(words[1][r])
-                     : "l"(from));
-      }
-      from += job.columns;
-    }
-    if (job.shares) {
-      const auto shares = *reinterpret_cast<const cuda::Pack<cuda::fp16>*>(job.shares + row);
-      UNROLLED(i, 2 * kSide) words[i % 2][i / 2] = times(words[i % 2][i / 2], shares.at[i / 2]);
-    }
-    uint8_t* to = job.to + int64_t(column) * job.padded_rows + row;
+  // ldmatrix transposes pairs of bytes: two of its matrices give a thread two columns of four rows, and a permutation
+  // parts the columns. Half of the lanes swap the two matrices, and half the two columns, so that no banks conflict.
+  template <bool has_shares>
+  __device__ __forceinline__ void turn(const Shares& shares) {
+    const int lane = threadIdx.x % 32, own = lane % 8, swapped = (lane / 8 ^ own / 4) % 2;
+    const int read_row = lane / 16 * 16 + own / 2 * 4 + 2 * swapped + own % 2, turned_row = 2 * own + swapped;
+    const uint32_t selector = 0x6420 ^ lane / 2 % 2 * 0x4444 ^ lane / 16 * 0x1111;
     UNROLLED(half, 2) {
-      turn(words[half]), turn(words[half] + 4);
-      UNROLLED(c, 4) {
-        *reinterpret_cast<uint2*>(to) = {words[half][c], words[half][4 + c]};
-        to += job.padded_rows;
+      UNROLLED(chunk, 4) {
+        uint32_t pairs[4], words[4];
+        cute::SM75_U16x8_LDSM_T::copy(read_.at(32 * half + read_row, chunk), pairs[0], pairs[1], pairs[2], pairs[3]);
+        UNROLLED(i, 4) {
+          words[i] = __byte_perm(pairs[i & 2], pairs[i | 1], selector ^ i % 2 * 0x1111);
+          if constexpr (has_shares) words[i] = times(words[i], shares[2 * half + i / 2]);
+        }
+        cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],
+                                      turned_.at(16 * chunk + turned_row, 2 * half + lane / 16));
       }
     }
   }
 
   // e5m2 is the upper byte of fp16.
-  static __device__ __forceinline__ uint32_t times(uint32_t bytes, cuda::fp16 share) {
-    const auto product = [&](uint32_t two) {
-      const __half2 result = __hmul2(reinterpret_cast<const __half2&>(two), __half2half2(share));
+  static __device__ __forceinline__ uint32_t times(uint32_t bytes, uint2 shares) {
+    const auto product = [](uint32_t a, uint32_t b) {
+      const __half2 result = __hmul2(reinterpret_cast<const __half2&>(a), reinterpret_cast<const __half2&>(b));
       return reinterpret_cast<const uint32_t&>(result);
     };
-    return __byte_perm(product(__byte_perm(bytes, 0, 0x2404)), product(bytes & 0xff00ff00), 0x7351);
+    return __byte_perm(product(__byte_perm(bytes, 0, 0x1404), shares.x),
+                       product(__byte_perm(bytes, 0, 0x3424), shares.y), 0x7531);
   }
 
-  // Transposes 4 x 4 bytes.
-  static __device__ __forceinline__ void turn(uint32_t* rows) {
-    const uint32_t a = __byte_perm(rows[0], rows[1], 0x5140), b = __byte_perm(rows[0], rows[1], 0x7362);
-    const uint32_t c = __byte_perm(rows[2], rows[3], 0x5140), d = __byte_perm(rows[2], rows[3], 0x7362);
-    rows[0] = __byte_perm(a, c, 0x5410), rows[1] = __byte_perm(a, c, 0x7632);
-    rows[2] = __byte_perm(b, d, 0x5410), rows[3] = __byte_perm(b, d, 0x7632);
-  }
-
-  int taken_[kernels::Transpose::kMost];
+  ByteSquare read_, turned_;
 };
 
-}  // namespace engine::sm90
+}  // namespace engine::sm90::gemm

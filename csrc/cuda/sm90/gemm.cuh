@@ -3,7 +3,7 @@
 //
 // Its user brings the epilogue: a class with `Stage`, `Arguments` and `Shared`, made once for each warp.
 // `start(tile, sums)` runs before a tile's products, and sets the sums if `kStartsSums`; `finish(tile, sums)` after.
-// In FP8 it also has `work_aside`, which the three idle warps start on and the others help to finish.
+// In FP8 it also has `work_aside`, for the three warps that are idle.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -16,6 +16,7 @@ using cutlass::arch::NamedBarrier;
 
 constexpr int kGroups = 2, kGroupWarps = 4, kGroupThreads = 32 * kGroupWarps, kWarps = kGroups * kGroupWarps;
 constexpr int kThreads = (kGroups + 1) * kGroupThreads;
+constexpr int kSharedBytes = 227 * 1024 - 256;  // beside the ring's barriers
 // Named barriers, one of each kind for each warpgroup.
 constexpr int kTurnBarrier = 0, kEpilogueBarrier = kGroups;
 
@@ -51,8 +52,7 @@ __device__ __forceinline__ const Operands& operands_of(const Operands& operands,
 template <class Epilogue>
 struct Block {
   using Stage = typename Epilogue::Stage;
-  static constexpr int kBarrierBytes = 256;
-  static constexpr int kStages = (227 * 1024 - sizeof(typename Epilogue::Shared) - kBarrierBytes) / sizeof(Stage);
+  static constexpr int kStages = (kSharedBytes - sizeof(typename Epilogue::Shared)) / sizeof(Stage);
 
   // A place in the ring.
   struct Cursor {
@@ -141,12 +141,11 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
     if (warp == kWarps) {
       if (cute::elect_one_sync()) block.produce(operands, schedule);
     } else if constexpr (kAside) {
-      Epilogue::work_aside(arguments, block.of_epilogue);
+      Epilogue::work_aside(arguments, block.of_epilogue, warp - kWarps - 1);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kAside ? 232 : 240>();
     block.consume(schedule, Epilogue{arguments, block.of_epilogue, warp}, warp / kGroupWarps);
-    if constexpr (kAside) Epilogue::work_aside(arguments, block.of_epilogue);
   }
 }
 

@@ -49,20 +49,17 @@ struct Backward {
   using Arguments = BackwardArguments;
   static constexpr bool kFp8 = Stage::kFp8;
 
-  struct HalfResults {
-    Piece<T> output;
-  };
-  struct Fp8Results {
-    BytePiece<Fp8Format::e4m3> output;
-    BytePiece<Fp8Format::e5m2> gradients[kOperands];
-  };
+  // A warp's buffers besides its slots: for the gradients in FP8, and for the output where it can be recomputed.
+  static constexpr int kGradientPieces = kFp8 ? kOperands : 0, kOutputPieces = from == From::slope ? 0 : kFp8 ? 1 : 2;
+  using Gradient = BytePiece<Fp8Format::e5m2>;
+  using Output = std::conditional_t<kFp8, BytePiece<Fp8Format::e4m3>, Piece<T>>;
 
   // Each slab has a slot, which takes an operand's piece, and then in a half type its gradient in the same place. A
   // slot is filled twice a tile, so the number of the strip is the phase of its barrier.
   static_assert(kStrips == 2);
   struct Shared {
     Piece<T> slots[kWarps][slabs][kOperands];
-    std::conditional_t<kFp8, Fp8Results, HalfResults> results[kWarps];
+    Gradient results[kWarps][std::max(kGradientPieces + kOutputPieces, 1)];
     float2 sums[kGroups][kGroupWarps][32];
     uint64_t arrived[kWarps][slabs];
 
@@ -121,7 +118,7 @@ struct Backward {
 
   __device__ __forceinline__ auto& gradients_of(int piece) const {
     if constexpr (kFp8) {
-      return shared.results[warp].gradients;
+      return shared.results[warp];
     } else {
       return shared.slots[warp][piece % slabs];
     }
@@ -132,7 +129,7 @@ struct Backward {
                                         StripSums (&columns)[kOperands]) const {
     auto& slot = shared.slots[warp][piece % slabs];
     auto& results = gradients_of(piece);
-    auto& output = shared.results[warp].output;
+    auto& output = *reinterpret_cast<Output*>(shared.results[warp] + kGradientPieces);
     const float2 of_gradients = kFp8 ? gradient_scales.inverse_of(piece % slabs) : float2{};
     const float2 of_output = kFp8 && kGated ? output_scales.inverse_of(piece % slabs) : float2{};
     Barrier::wait(&shared.arrived[warp][piece % slabs], piece / slabs);

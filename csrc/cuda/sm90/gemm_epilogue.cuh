@@ -58,14 +58,22 @@ __device__ __forceinline__ void loop_over_pieces(const Accumulators<slabs>& sums
   }
 }
 
+// As one word until it is widened, since nvcc would give each half a register. Zeros unless `there`.
+template <class T>
+__device__ __forceinline__ float2 load_pair(const void* pairs, int index, bool there) {
+  const uint32_t word = there ? static_cast<const uint32_t*>(pairs)[index] : 0;
+  if constexpr (std::is_same_v<T, bf16>) return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+  return __half22float2(reinterpret_cast<const __half2&>(word));
+}
+
 // Starts one strip of the sums from the values of `bias` from `column` on, and from zero past `end`.
 template <class T, int slabs>
 __device__ __forceinline__ void start_strip(const void* bias, int column, int end, int strip,
                                             Accumulators<slabs>& sums) {
   const int first = column + threadIdx.x % 4 * 2;
   UNROLLED(j, kBoxColumns / 8) {
-    const Pair<T> pair = first + 8 * j < end ? static_cast<const Pair<T>*>(bias)[first / 2 + 4 * j] : Pair<T>{};
-    UNROLLED(i, 4 * slabs) sums[i / 4][strip * kBoxColumns / 2 + 4 * j + i % 4] = float(pair.at[i % 2]);
+    const float2 pair = load_pair<T>(static_cast<const Pair<T>*>(bias) + first / 2, 4 * j, first + 8 * j < end);
+    UNROLLED(i, 4 * slabs) sums[i / 4][strip * kBoxColumns / 2 + 4 * j + i % 4] = i % 2 ? pair.y : pair.x;
   }
 }
 
@@ -85,8 +93,8 @@ __device__ __forceinline__ void start_from_addend(const void* addend, const Hopp
     const int left = addend && row < gemm.rows ? gemm.columns - own.column : 0;
     const auto* pairs = static_cast<const Pair<T>*>(addend) + (int64_t(row) * gemm.columns + own.column) / 2;
     UNROLLED(j, kTileColumns / 8) {
-      const Pair<T> pair = 8 * j < left ? pairs[4 * j] : Pair<T>{};
-      UNROLLED(c, 2) sums[i / 2][4 * j + i % 2 * 2 + c] = float(pair.at[c]);
+      const float2 pair = load_pair<T>(pairs, 4 * j, 8 * j < left);
+      UNROLLED(c, 2) sums[i / 2][4 * j + i % 2 * 2 + c] = c ? pair.y : pair.x;
     }
   }
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/sm90/fp8_transpose.cuh"
-#include "cuda/sm90/gemm_epilogue.cuh"
 
 namespace engine::sm90::gemm {
 
@@ -28,7 +27,7 @@ class RowScales {
 
 // A piece of FP8 in shared memory. Its rows are half as long as a `Piece`'s, and so is their swizzle.
 template <Fp8Format format>
-class alignas(512) BytePiece {
+class BytePiece {
  public:
   __device__ __forceinline__ void write(int pack, const float (&values)[kPack], float2 inverse_scales) {
     const int lane = threadIdx.x % 32, row = lane / 4;
@@ -59,8 +58,7 @@ __device__ __forceinline__ void write_result(BytePiece<format>& piece, int pack,
 }
 inline CUtensorMap result_map(const kernels::Matrix& matrix, const HopperGemm& gemm) {
   if (!gemm.is_fp8() || !matrix.data) return piece_map(matrix, gemm);
-  return tensor_map<2>(matrix.data, {uint64_t(gemm.columns) / 2, uint64_t(gemm.rows)}, {uint64_t(matrix.stride)},
-                       {kBoxColumns / 2, kPieceRows});
+  return byte_map(matrix.data, gemm.rows, gemm.columns, matrix.stride, kPieceRows);
 }
 
 // An epilogue, after products of FP8. What it would start the sums from is added at their end: the tensor cores keep 14
@@ -73,29 +71,41 @@ struct Scaled {
 
   struct Arguments {
     typename Inner::Arguments inner;
-    kernels::Fp8Factors fp8;
-    int rows;
+    TransposeJobs aside;
+    const kernels::Fp8Row* rows;
+    const kernels::Fp8Range* weight;
+    int count;  // of the rows
   };
-  struct Shared {
-    typename Inner::Shared inner;
-    Transposer transposer;
 
-    __device__ void initialize() { inner.initialize(), transposer.initialize(); }
+  // As many as have room beside four stages.
+  static constexpr int kRoom = kSharedBytes - 4 * sizeof(Stage) - sizeof(typename Inner::Shared) - 64;
+  static constexpr int kTransposers = std::min<int>(kRoom / sizeof(Transposer), kGroupWarps - 1);
+  struct Shared {
+    Transposer transposers[kTransposers];
+    typename Inner::Shared inner;
+    uint64_t arrived[kTransposers];
+
+    __device__ void initialize() {
+      inner.initialize();
+      for (uint64_t& barrier : arrived) Barrier::init(&barrier, 1);
+    }
   };
 
   const Arguments& arguments;
   Shared& shared;
   int warp;
   Inner inner{arguments.inner, shared.inner, warp};
-  float weight_scale = arguments.fp8.weight->scale;
+  float weight_scale = arguments.weight->scale;
   RowScales row_scales;
 
-  static __device__ __forceinline__ void work_aside(const Arguments& arguments, Shared& shared) {
-    shared.transposer.work(arguments.fp8.aside);
+  static __device__ __forceinline__ void work_aside(const Arguments& arguments, Shared& shared, int index) {
+    if (index >= kTransposers) return;
+    shared.transposers[index].work(arguments.aside, blockIdx.x * kTransposers + index, gridDim.x * kTransposers,
+                                   &shared.arrived[index]);
   }
 
   __device__ __forceinline__ void start(Corner tile, Accumulators<kSlabs>& sums) {
-    row_scales.load(arguments.fp8.rows, arguments.rows, tile);
+    row_scales.load(arguments.rows, arguments.count, tile);
     if constexpr (!Inner::kStartsSums) inner.start(tile, sums);
   }
 
@@ -117,7 +127,8 @@ void launch(const HopperGemm& gemm, const Operands& operands, int columns,
   if (gemm.tile_rows != Epilogue::kSlabs * kSlabRows) throw std::logic_error("this GEMM is not built for such a tile");
   const Schedule schedule = Schedule::of(gemm.rows, columns, gemm.words(), gemm.tile_rows);
   if constexpr (Epilogue::Stage::kFp8) {
-    launch<Scaled<Epilogue>>(operands, schedule, {arguments, gemm.fp8, gemm.rows}, gpu);
+    const auto& [rows, weight, aside] = gemm.fp8;
+    launch<Scaled<Epilogue>>(operands, schedule, {arguments, TransposeJobs::of(aside), rows, weight, gemm.rows}, gpu);
   } else {
     launch<Epilogue>(operands, schedule, arguments, gpu);
   }
