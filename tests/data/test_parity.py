@@ -9,6 +9,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
+from engine.cli import main
 from engine.data.tokenizers import load_tokenizer
 from engine.errors import UserError
 from tests.data.samples import mixed, stored_ids, write, write_records
@@ -138,6 +139,18 @@ def test_a_hub_model_with_only_a_vocabulary_and_its_settings_loads(tmp_path, mon
     assert load_tokenizer("someone/bert").ids("Cat") == [5]
 
 
+@pytest.mark.hub
+def test_such_a_model_loads_when_none_of_it_was_downloaded_before(tmp_path, monkeypatch):
+    name = "facebook/esm2_t6_8M_UR50D"
+    try:
+        hf_hub_download(name, "config.json", cache_dir=tmp_path / "reachable")
+    except Exception as error:
+        pytest.skip(str(error))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
+    assert load_tokenizer(name).ids("MKT") == [20, 15, 11]
+    assert list(tmp_path.glob("empty/*/snapshots/*/vocab.txt"))
+
+
 @pytest.mark.parametrize("words", [["ป่า", "ป้า"], ["мой", "мои"], ["Мой", "мой"], ["में", "म"]])
 def test_a_bare_vocabulary_keeps_the_marks_and_capitals_that_it_has(agreed, tmp_path, words):
     assert agreed(vocab_txt(tmp_path / "source", words) / "vocab.txt", [" ".join(words)]) == [words]
@@ -174,3 +187,26 @@ def test_limits_that_a_call_left_in_the_tokenizer_are_neither_used_nor_saved(tmp
     tokenizer.transformers("ba ko mi tu", truncation=True, max_length=3)
     tokenizer.save(tmp_path / "saved")
     assert json.loads((tmp_path / "saved" / "tokenizer.json").read_text())["truncation"] is None
+
+
+@pytest.mark.parametrize("words", [["ป่า", "ป้า"], ["Cat", "cat"]])
+def test_a_models_config_does_not_make_a_bare_vocabulary_uncased(agreed, tmp_path, words):
+    write(tmp_path / "source" / "config.json", ['{"model_type": "bert"}'])
+    assert agreed(vocab_txt(tmp_path / "source", words), [" ".join(words)]) == [words]
+
+
+def test_the_embeddings_grow_to_fit_added_tokens(tmp_path, tokenizer_files):
+    original, source = load_tokenizer(tokenizer_files["byte_level"]), tmp_path / "source"
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1, "intermediate_size": 8}
+    transformers.RobertaForMaskedLM(
+        transformers.RobertaConfig(vocab_size=original.vocab_size, **sizes)
+    ).save_pretrained(source)
+    original.backend.model.save(str(source))
+    (source / "added_tokens.json").write_text(json.dumps({"covid": original.vocab_size}))
+    data = {"train": str(write(tmp_path / "a.txt", [f"covid {n}" for n in range(9)])), "seq_length": 8}
+    config = {"model": {"init_from": str(source)}, "data": data, "train": {"steps": 1, "batch_size": 2}}
+    config |= {"engine": {"device": "cpu"}, "output": str(tmp_path / "run")}
+    assert main(["pretrain", str(write(tmp_path / "run.yaml", [json.dumps(config)]))]) == 0
+    assert AutoTokenizer.from_pretrained(tmp_path / "run/model").encode("covid")[1] == original.vocab_size
+    model = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "run/model")
+    assert model.get_input_embeddings().num_embeddings == original.vocab_size + 1

@@ -80,9 +80,10 @@ def test_published_tokenizers_keep_typed_tokens_as_text_and_show_their_words(nam
 
 @pytest.mark.parametrize(("words", "expected"), [(["ko", "ba"], [6, 5]), (["ko", "Ba"], [6, 1])])
 def test_a_vocab_txt_is_cased_if_it_has_capitals(tmp_path, words, expected):
-    (tmp_path / "vocab.txt").write_bytes("\r\n".join([*BERT_SPECIALS, *words, ""]).encode("utf-8-sig"))
+    (tmp_path / "vocab.txt").write_bytes("\r\n".join([*BERT_SPECIALS, *words, "", " ", ""]).encode("utf-8-sig"))
     for source in (tmp_path, tmp_path / "vocab.txt"):
         assert load_tokenizer(source).encode(["Ba Ko"])[0].tolist() == expected
+        assert load_tokenizer(source).vocab_size == 7
 
 
 def test_vocab_json_with_merges_loads(tmp_path, tokenizer_files):

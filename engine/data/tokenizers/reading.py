@@ -63,14 +63,18 @@ def _from_files(files: dict[str, Path]) -> Any:
     """Through a folder that has them under their usual names and in UTF-8, which is all that transformers reads."""
     staged = TemporaryDirectory()
     folder = Path(staged.name)
+    files = {name: path for name, path in files.items() if path.is_file()}
+    bare = files.keys() & {*_CLASS_OF_FILE, "tokenizer_config.json"} == {"vocab.txt"}
     for name, path in files.items():
-        if name in _TEXT_FILES and path.is_file():
-            with File(path).text() as text:
-                (folder / name).write_text(text.read(), encoding="utf-8")
-        elif path.is_file():
+        if name in _TEXT_FILES:
+            with File(path).text() as text:  # Blank lines at the end of a vocab.txt would be tokens.
+                (folder / name).write_text(text.read().rstrip(" \n" if bare else ""), encoding="utf-8")
+        else:
             (folder / name).symlink_to(path.absolute())
     try:
         tokenizer = read_as_it_is(folder)
+        if bare and type(tokenizer).__name__ == "BertTokenizer":  # A config.json chose it, and with it lower case.
+            tokenizer = type(tokenizer).from_pretrained(folder, **_guesses(folder / "vocab.txt", {}))
     except ValueError as error:
         tokenizer = _without_auto(folder, error)
     weakref.finalize(tokenizer, staged.cleanup)  # Some copy their files when they are saved.
