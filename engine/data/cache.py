@@ -34,15 +34,17 @@ class Cache:
 
     def trained_tokenizer(self, text_digest: str, config: DataConfig) -> Tokenizer:
         folder = self._folder / f"vocabulary-{digest(VERSION, text_digest, config.vocab_size, config.vocab_type)}"
-        if not folder.exists():
+        files = [folder / "tokenizer.json", folder / "tokenizer_config.json"]
+        if not all(map(read_json, files)):
             with self._lock(folder):
-                if not folder.exists():
+                if not all(map(read_json, files)):
                     texts = self._open(self._inputs.train_parts)
                     if all(text.is_empty() for text in texts):
                         raise _empty("train", texts)
                     self._report(f"Training a vocabulary of up to {config.vocab_size:,} tokens ({config.vocab_type})")
                     draft = folder.with_suffix(".draft")
                     train_tokenizer(texts, config.vocab_size, config.vocab_type).save(draft)
+                    shutil.rmtree(folder, ignore_errors=True)
                     draft.rename(folder)
         return load_tokenizer(folder)
 

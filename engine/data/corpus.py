@@ -63,7 +63,7 @@ def prepare_corpus(
     try:
         outside = [folder, output]
         inputs = first_format.find_inputs(config, outside) if version == 1 else find_inputs(config, outside, UNTAGGED)
-        say(*summary.describe_inputs(inputs))
+        say(*summary.describe_inputs(inputs, in_full=show_sample))
         source = config.tokenizer or default_tokenizer
         given = load_tokenizer(source) if source and version != 1 else None  # A fault in it shows before any long work.
         cache = Cache(folder, inputs, say, show_progress)

@@ -13,12 +13,14 @@ _USUAL_LOSS = 0.02
 _SAMPLE_TOKENS = 60
 
 
-def describe_inputs(inputs: Inputs) -> Iterator[str]:
+def describe_inputs(inputs: Inputs, in_full: bool = False) -> Iterator[str]:
     for key, parts in (("data.train", inputs.train_parts), ("data.valid", inputs.valid)):
         if parts:
             yield f"{key}: {name_some([part.name for part in parts], _LISTED)}"
     if inputs.passed_over:
-        yield f"Passed over, as not part of the text: {name_some(inputs.passed_over, _LISTED)}"
+        listed = len(inputs.passed_over) if in_full else _LISTED
+        rest = ", which `bert-engine prepare` lists" * (len(inputs.passed_over) > listed)
+        yield f"Passed over, as not part of the text: {name_some(inputs.passed_over, listed)}{rest}"
 
 
 def describe_stores(inputs: Inputs, train: TokenStore, valid: TokenStore, notes: dict[str, Any]) -> Iterator[str]:

@@ -22,7 +22,7 @@ def prepare(config: RunConfig) -> None:
     # Fine-tuning tokenizes as it starts. Finding its tokenizer and its data sets downloads them.
     if config.data.tokenizer:
         load_tokenizer(config.data.tokenizer, masked_lm=False)
-    for line in describe_inputs(find_inputs(config.data, [config.output])):
+    for line in describe_inputs(find_inputs(config.data, [config.output]), in_full=True):
         say(line)
     say("The model and the data are on this machine")
 

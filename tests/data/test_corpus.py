@@ -246,3 +246,10 @@ def test_pythons_help_topics_are_a_corpus_without_repeats(prepare):
     corpus = prepare("pydoc_data.topics", valid=None)
     paragraphs = stored_texts(corpus) + stored_texts(corpus, "valid")
     assert len(set(paragraphs)) == len(paragraphs) > 1000
+
+
+@pytest.mark.parametrize("damage", [os.unlink, zero_out])
+def test_a_damaged_vocabulary_is_trained_again(prepare, text, tmp_path, damage):
+    before = prepare(text, tokenizer=None, vocab_size=60)
+    damage(next(tmp_path.glob("run/cache/vocabulary-*/tokenizer.json")))
+    assert prepare(text, tokenizer=None, vocab_size=60).fingerprints == before.fingerprints

@@ -123,6 +123,9 @@ BROKEN = {
     "open.csv": (b'id,text\n1,"a\n2,b\n', "line 2: unexpected end of data"),
     "cut.txt.gz": (gzip.compress(PLAIN.encode())[:-12], "damaged or cut short"),
     "a.zip": (zipped(), "is a zip archive .* unpack it"),
+    "000000_0": (b"PAR1\x15\x04\x82", "is Parquet; end its name in .parquet"),
+    "pointer.txt": (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
+    "wrapped.json": (b'{\n"data": [{"text": "a"}]\n}', "line 1: .* takes the records out of an object"),
     "empty.txt": (b"", None),
     "blank.csv": (b"id,text\n1, \n", None),
 }

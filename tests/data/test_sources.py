@@ -12,7 +12,7 @@ from engine.data.config import DataConfig
 from engine.data.corpus import prepare_corpus
 from engine.errors import UserError
 from engine.validation import validate
-from tests.data.samples import stored_texts, write
+from tests.data.samples import stored_texts, write, write_records
 
 SPLITS = ["train", "validation", "test"]
 SIZES = [("ba", 100), ("ko", 2)]  # The word of each source, and its documents.
@@ -66,6 +66,32 @@ def test_articles_on_trains_and_tests_are_no_splits(prepare, tmp_path):
     for name in names:
         write(tmp_path / "text" / f"{name}.txt", [name])
     assert stored_texts(prepare(tmp_path / "text")) == names
+
+
+def test_tables_are_splits_however_many_files_lie_beside_them(prepare, tmp_path):
+    for name in "abc":
+        write(tmp_path / "text" / f"{name}.txt", [name])
+    for name in ("train", "test"):
+        write_records(tmp_path / "text" / f"{name}.jsonl", [name])
+    assert stored_texts(prepare(tmp_path / "text")) == ["a", "b", "c", "train"]
+
+
+def test_source_code_has_no_splits(prepare, tmp_path):
+    names = ["eval.py", "test/a.py", "train.py"]
+    for name in names:
+        write(tmp_path / "code" / name, [name])
+    assert stored_texts(prepare(tmp_path / "code", documents="files")) == [f"{name}\n" for name in names]
+
+
+def test_prepare_lists_all_that_is_passed_over(tmp_path, tokenizer_files):
+    others = [write(tmp_path / "text" / f"{n}.html", ["ko"]) for n in range(40)]
+    write(tmp_path / "text" / "a.txt", ["ba ko", "mi tu"])
+    config = DataConfig(train=tmp_path / "text", tokenizer=str(tokenizer_files["wordpiece"]))
+    run, prepared = [], []
+    prepare_corpus(config, tmp_path / "run", report=run.append)
+    prepare_corpus(config, tmp_path / "run", report=prepared.append, show_sample=True)
+    assert run[1].endswith("and 10 more, which `bert-engine prepare` lists")
+    assert all(str(path) in prepared[1] for path in others)
 
 
 def test_folders_are_read_whatever_they_are_called_and_the_rest_is_listed(prepare, tmp_path):

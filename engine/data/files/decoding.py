@@ -9,7 +9,13 @@ from typing import IO, Any
 
 from engine.errors import UserError
 
-_NOT_TEXT = {b"PK\x03\x04": "a zip archive or an Office file", b"%PDF-": "a PDF", b".{257}ustar[ \0]": "a tar archive"}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or an Office file; unpack it, or save its text as .txt, .jsonl, .csv or .parquet",
+    b".{257}ustar[ \0]": "a tar archive; unpack it",
+    b"%PDF-": "a PDF; save its text as .txt",
+    b"PAR1\x15": "Parquet; end its name in .parquet",
+    b"version https://git-lfs": "a pointer of Git LFS, and not the data; run `git lfs pull`",
+}
 _PZSTD = b"P*M\x18"  # It opens with a frame to skip, which xopen does not know for zstd.
 
 
@@ -27,9 +33,8 @@ def open_text(file: IO[bytes], errors: str = "strict") -> Iterator[IO[str]]:
     """The text of an open file from its start, unpacked, with every kind of line end read as a newline."""
     try:
         head = unpack(file).read(512)
-        for magic, kind in _NOT_TEXT.items():
-            if re.match(magic, head, re.DOTALL):
-                raise UserError(f"{file.name} is {kind}; unpack it, or save its text as .txt, .jsonl, .csv or .parquet")
+        if kinds := [kind for magic, kind in _NOT_TEXT.items() if re.match(magic, head, re.DOTALL)]:
+            raise UserError(f"{file.name} is {kinds[0]}")
         yield io.TextIOWrapper(unpack(file), json.detect_encoding(head[:4]), errors)
     except UserError:
         raise

@@ -50,7 +50,8 @@ class JsonLines(Table):
             except (ValueError, RecursionError) as error:
                 raise UserError(
                     f"{self._place(number)}: not valid JSON ({getattr(error, 'msg', error)}); mend or remove the line. "
-                    "JSON Lines has one whole object a line, which `jq -c` writes"
+                    "JSON Lines has one whole object a line, which `jq -c` writes; `jq -c '.KEY[]'` takes the records "
+                    "out of an object"
                 ) from None
             if not isinstance(record, dict):
                 raise UserError(f"{self._place(number)}: each line must be a JSON object; got {line.strip():.40}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.data.files import hub, splits
-from engine.data.files.finding import BY_SUFFIX, Rules, expand, real
+from engine.data.files.finding import ANY_TEXT, BY_SUFFIX, Rules, expand, real
 from engine.data.files.parts import File, Held, Part
 from engine.data.files.records import name_some
 from engine.errors import UserError
@@ -54,7 +54,7 @@ def _find(entry: Any, key: str, split: str, outside: Sequence[Path], rules: Rule
         return _of_data_set(str(held), held.splits, key, split)
     name = str(entry)
     if verdicts := expand(name, key, outside, rules):
-        return _of_files(name, verdicts, key, split)
+        return _of_files(name, verdicts, key, split, rules)
     if hub.names_data_set(name):
         return _of_data_set(name, hub.load_splits(name, key), key, split)
     if os.path.isdir(os.path.expanduser(name)):
@@ -63,7 +63,7 @@ def _find(entry: Any, key: str, split: str, outside: Sequence[Path], rules: Rule
     raise UserError(f"{key}: no file or folder matches {name}{where}")
 
 
-def _of_files(name: str, verdicts: dict[Path, bool], key: str, split: str) -> Source:
+def _of_files(name: str, verdicts: dict[Path, bool], key: str, split: str, rules: Rules) -> Source:
     paths = [path for path, wanted in verdicts.items() if wanted]
     if not paths:
         raise UserError(
@@ -71,7 +71,8 @@ def _of_files(name: str, verdicts: dict[Path, bool], key: str, split: str) -> So
             "it anyway. With data.documents: files, a folder gives text files of any suffix"
         )
     splits.check_shards(paths)
-    found = splits.by_split(paths)
+    is_code = rules is ANY_TEXT and not all(map(BY_SUFFIX.takes, paths))  # Its train.py and test/ are no splits.
+    found = {} if is_code else splits.by_split(paths)
     validation = []
     if chosen := splits.choose(found, split):
         others = {path for other in found if other != chosen for path in found[other]}

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from engine.data.files.parts import content_suffix
+from engine.data.files.tables import TABLE_SUFFIXES
 from engine.errors import UserError
 
 _SPELLINGS = dict.fromkeys(("train", "training"), "train") | dict.fromkeys(("test", "testing", "eval"), "test")
@@ -25,7 +27,7 @@ def choose(available: Collection[str], split: str) -> str | None:
 
 
 def by_split(paths: Sequence[Path]) -> dict[str, list[Path]]:
-    """Empty unless most of the files are in splits: among many articles, one on trains and one on tests are none."""
+    """Empty unless most files are in splits, or tables are: among many articles, one on trains is no split."""
     if len(paths) < 2:
         return {}
     root = Path(os.path.commonpath([path.absolute() for path in paths]))
@@ -33,7 +35,9 @@ def by_split(paths: Sequence[Path]) -> dict[str, list[Path]]:
     for path in paths:
         if split := _split_of(path, path.absolute().relative_to(root).parts):
             splits[split].append(path)
-    return dict(splits) if len(splits) > 1 and 2 * sum(map(len, splits.values())) > len(paths) else {}
+    named = [path for split in splits.values() for path in split]
+    tables = "train" in splits and all(content_suffix(path) in TABLE_SUFFIXES for path in named)
+    return dict(splits) if len(splits) > 1 and (tables or 2 * len(named) > len(paths)) else {}
 
 
 def check_shards(paths: Sequence[Path]) -> None:
