@@ -1,6 +1,7 @@
 """`bert-engine predict`: one result for each row of a file of any size."""
 
 import json
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ from engine.training.folder import replacing, writing
 
 Chunk = tuple[Sequence[Row], Examples, Tensor]
 
+_STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
 _OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".npz", ".pt", ".gz", ".bz2", ".xz", ".zst", ".zip")
 
 
@@ -82,6 +84,11 @@ def _write_array(inference: Inference, chunks: Iterable[Chunk], file: IO[bytes])
 @contextmanager
 def _opened(output: Path) -> Iterator[IO[bytes]]:
     """A file appears whole or not at all. A pipe is written as it is."""
+    if str(output) in _STANDARD_OUTPUT:  # It may be a file that the shell appends to, which must not be replaced.
+        with writing(output):
+            yield sys.stdout.buffer
+            sys.stdout.buffer.flush()
+        return
     if output.exists() and not output.is_file():
         with writing(output), output.open("wb") as file:
             yield file

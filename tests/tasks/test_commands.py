@@ -1,5 +1,6 @@
 """`evaluate` and `predict` on models that no run of ours made."""
 
+import json
 import os
 import weakref
 
@@ -81,6 +82,17 @@ def test_a_fault_leaves_the_output_and_the_input_as_they_were(classifier, bert, 
         assert message in refusal(capsys, "predict", classifier, file, "--output", *arguments)
     assert "fill-mask" in refusal(capsys, "predict", bert, file, "--output", output)
     assert output.read_text() == "mine" and sorted(os.listdir(tmp_path)) == ["a.jsonl", "out.jsonl"]
+
+
+@pytest.mark.parametrize("name", ["-", "/dev/stdout"])
+def test_results_follow_what_the_standard_output_holds(classifier, tmp_path, monkeypatch, capfd, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("ba\nbe\n")
+    print("earlier", flush=True)
+    assert main(["predict", str(classifier), "a.txt", "--output", name, "engine.device=cpu"]) == 0
+    first, *results = capfd.readouterr().out.splitlines()
+    assert (first, list(map(json.loads, results))) == ("earlier", predict(classifier, tmp_path / "a.txt"))
+    assert not (tmp_path / "-").exists()
 
 
 def test_new_texts_may_be_under_text_whatever_the_run_called_them(new_run, tmp_path):
