@@ -127,9 +127,10 @@ def test_a_run_that_was_broken_off_ends_bit_for_bit_as_the_unbroken_one(new_run,
 
 
 @pytest.mark.slow
-def test_a_process_that_is_killed_goes_on_bit_for_bit(new_run):
+@pytest.mark.parametrize("task", TASKS)
+def test_a_process_that_is_killed_goes_on_bit_for_bit(new_run, task):
     settings = DROPOUT | {"train.epochs": 20, "train.batch_size": 16, "train.checkpoint_every": 7}
-    unbroken, run = (new_run("classify", name=name, **settings) for name in "ab")
+    unbroken, run = (new_run(task, name=name, **settings) for name in "ab")
     with run.start() as process:
         assert wait_until(run.checkpoints, process), run.log.read_text()
         process.kill()
