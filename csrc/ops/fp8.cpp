@@ -1,7 +1,5 @@
 #include "ops/fp8.h"
 
-#include <utility>
-
 #include "ops/linear.h"
 
 namespace engine::ops {
@@ -45,22 +43,18 @@ std::array<Fp8Weight, kFp8Weights> rounded(const std::array<Linear, kFp8Weights>
 }
 
 Tensor Transposes::add(const Tensor& bytes, int64_t padded_rows, const Context& context, const Tensor& shares) {
-  if (kernel_.count == kernels::Transpose::kMost) run();
+  auto& [kernel, held] = waiting_;
+  if (kernel.count == kernels::Transpose::kMost) run();
   const Tensor result = context.take({bytes.size(1), padded_rows}, at::kByte);
-  kernel_.jobs[kernel_.count++] = {pointer<uint8_t>(bytes), pointer<uint8_t>(result), pointer<uint16_t>(shares),
-                                   int(bytes.size(0)),      int(padded_rows),         int(bytes.size(1))};
-  held_.insert(held_.end(), {bytes, shares, result});
+  kernel.jobs[kernel.count++] = {pointer<uint8_t>(bytes), pointer<uint8_t>(result), pointer<uint16_t>(shares),
+                                 int(bytes.size(0)),      int(padded_rows),         int(bytes.size(1))};
+  held.insert(held.end(), {bytes, shares, result});
   return result;
 }
 
-kernels::Transpose Transposes::take() {
-  held_.clear();
-  return std::exchange(kernel_, {});
-}
-
 void Transposes::run() {
-  if (kernel_.count) launch_on_hopper_or_cpu(kernel_, held_.front().device());
-  take();
+  const auto [kernel, held] = take();
+  if (kernel.count) launch_on_hopper_or_cpu(kernel, held.front().device());
 }
 
 }  // namespace engine::ops

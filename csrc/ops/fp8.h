@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <utility>
 
 #include "kernels/fp8.h"
 #include "support/context.h"
@@ -56,13 +57,15 @@ class Transposes {
   // [columns, padded_rows], which holds its values after the next `take` or `run`.
   Tensor add(const Tensor& bytes, int64_t padded_rows, const Context& context, const Tensor& shares = {});
 
-  // For a kernel that is launched before anything else is allocated.
-  kernels::Transpose take();
+  struct Waiting {
+    kernels::Transpose kernel;
+    std::vector<Tensor> held;  // until it is launched
+  };
+  Waiting take() { return std::exchange(waiting_, {}); }
   void run();
 
  private:
-  kernels::Transpose kernel_;
-  std::vector<Tensor> held_;
+  Waiting waiting_;
 };
 
 inline int64_t padded_tokens(int64_t tokens) { return round_up(tokens, kernels::kFp8TokenMultiple); }

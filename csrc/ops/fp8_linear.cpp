@@ -28,11 +28,14 @@ Tensor product_on_cpu(const Fp8& a, const Fp8Weight& weight, const Context& cont
   return weight.bias.defined() ? sums.add_(weight.bias) : sums;
 }
 
-hopper::Plan plan_for(const Fp8& a, const Fp8Weight& weight, Transposes& transposes) {
-  hopper::Plan plan(type_of(weight.type), a.bytes, weight.bytes, weight.bytes.size(0));
-  plan.gemm.fp8 = {pointer<Fp8Row>(a.rows), weight.range, transposes.take()};
-  return plan;
-}
+struct Plan : hopper::Plan {
+  Plan(const Fp8& a, const Fp8Weight& weight, Transposes& transposes)
+      : hopper::Plan(type_of(weight.type), a.bytes, weight.bytes, weight.bytes.size(0)), aside(transposes.take()) {
+    gemm.fp8 = {pointer<Fp8Row>(a.rows), weight.range, aside.kernel};
+  }
+
+  const Transposes::Waiting aside;
+};
 
 }  // namespace
 
@@ -66,7 +69,7 @@ Tensor Fp8Linear::product(const Fp8& a, const Fp8Weight& weight, const Tensor& a
   if (adds && (wide != forward || weight.bias.defined())) {
     return at::add_out(output, addend, product(a, weight, {}, scratch_));
   }
-  hopper::Plan plan = plan_for(a, weight, transposes_);
+  Plan plan(a, weight, transposes_);
   if (wide) return plan.run(kernels::GemmResidual{plan.gemm, pointer<float>(addend), pointer<float>(output)}), output;
   if (!adds) plan.choose_tile();
   plan.run(kernels::PlainGemm{plan.gemm, forward, pointer(weight.bias), pointer(addend), matrix(output)});
@@ -81,7 +84,7 @@ Tensor Fp8Linear::project_qkv(const Fp8& x, const Fp8Weight& weight, const Atten
     return rotate(qkv, attention), qkv;
   }
   const Tensor qkv = context.take({x.bytes.size(0), weight.bytes.size(0)}, weight.type);
-  const hopper::Plan plan = plan_for(x, weight, transposes_);
+  const Plan plan(x, weight, transposes_);
   plan.run(
       kernels::GemmRotate{plan.gemm, pointer(weight.bias), matrix(qkv), attention.batch.sequences_of(qkv), rotary});
   return qkv;
@@ -105,7 +108,7 @@ Operand Fp8Linear::linear_activation(const Fp8& x, const Fp8Weight& weight, Acti
     if (!gated) round_into(output.fp8, output.values);
     return output;
   }
-  hopper::Plan plan = plan_for(x, weight, transposes_);
+  Plan plan(x, weight, transposes_);
   plan.gemm.columns = columns;
   if (gated) {
     const auto [gate, up] = kept.defined() ? operands_in(kept, activation) : Operands{};
@@ -141,16 +144,15 @@ Fp8Linear::ActivationGradient Fp8Linear::linear_activation_gradient(const Fp8& d
     if (recompute) round_into(recomputed, d_activated);
     return {d_wide, recomputed};
   }
-  // Enough for the short tile, since the plan must come after the last allocation.
-  const int64_t most_parts = ceil_div(tokens, hopper::HopperGemm::kShortTile);
-  const Tensor partials = d_bias ? scratch_.temporary({most_parts, 1, wide}, at::kFloat) : Tensor();
-  hopper::Plan plan = plan_for(d_output, weight, transposes_);
+  Plan plan(d_output, weight, transposes_);
   if (!gated) plan.choose_tile();
+  const int64_t parts = ceil_div(tokens, plan.gemm.tile_rows);
+  const Tensor partials = d_bias ? scratch_.temporary({parts, 1, wide}, at::kFloat) : Tensor();
   const Operands gradients = operands_in(d_wide.bytes, activation);
   plan.run(kernels::GemmActivateBackward{
       plan.gemm, activation, !gated, matrix(kept.input), matrix(kept.up), matrix(gradients.input), matrix(gradients.up),
       matrix(recomputed.bytes), pointer<float>(partials), d_wide.matrix().rows, pointer<Fp8Row>(forward.output_rows)});
-  if (d_bias) finish_sums(partials.narrow(0, 0, ceil_div(tokens, plan.gemm.tile_rows)), d_bias, scratch_);
+  if (d_bias) finish_sums(partials, d_bias, scratch_);
   return {d_wide, recomputed};
 }
 
