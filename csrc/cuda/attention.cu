@@ -170,18 +170,43 @@ __global__ void __launch_bounds__(kThreads) attention_forward(const __grid_const
   block.store(output, block.rows(args.output));
 }
 
-// A warp for each token and head.
-template <class T>
+// dO . O, with a warp for each token and head.
 __global__ void __launch_bounds__(kThreads) attention_row_dots(const __grid_constant__ AttentionBackward args) {
   const AttentionProblem& problem = args.problem;
   const int64_t row = int64_t(blockIdx.x) * (kThreads / 32) + threadIdx.x / 32, token = row / problem.heads;
   if (token >= problem.sequences.tokens) return;
-  const T* output = static_cast<const T*>(args.output) + row * problem.head_size;
-  const T* d_output = static_cast<const T*>(args.d_output) + row * problem.head_size;
+  const float* output = static_cast<const float*>(args.output) + row * problem.head_size;
+  const float* d_output = static_cast<const float*>(args.d_output) + row * problem.head_size;
   float sum = 0;
-  for (int i = threadIdx.x % 32; i < problem.head_size; i += 32) sum += float(output[i]) * float(d_output[i]);
+  for (int i = threadIdx.x % 32; i < problem.head_size; i += 32) sum += output[i] * d_output[i];
   sum = warp_sum(sum);
   if (threadIdx.x % 32 == 0) args.row_dots[row % problem.heads * problem.sequences.tokens + token] = sum;
+}
+
+// The same as P . dP. Where one key has nearly all of a query's weight, a half-precision O is too coarse to cancel it.
+template <class T>
+__global__ void __launch_bounds__(kThreads) attention_exact_row_dots(const __grid_constant__ AttentionBackward args) {
+  __shared__ __align__(16) Tile tiles[2];
+  const Block<T> block(args.problem, tiles);
+  const int length = block.span.length, query = block.first_row + patch_row();
+  if (block.first_row >= length || block.first_column > 0) return;
+  const Range keys = block.others(false);
+  float sums[4] = {};
+  for (int first = keys.begin; first < keys.end; first += kSide) {
+    Patch dots, d_p, factors;
+    block.dots(dots, block.rows(args.problem.qkv, 0, 3), block.rows(args.problem.qkv, 1, 3), first);
+    block.dots(d_p, block.rows(args.d_output), block.rows(args.problem.qkv, 2, 3), first);
+    block.dropout_factors(factors, query, first + patch_column());
+    FOR_PATCH(i, j) {
+      const float score = block.score(dots[i][j], query + i, first + patch_column() + j);
+      sums[i] +=
+          expf(score - args.log_sum_exp[block.statistic(min(query + i, length - 1))]) * (d_p[i][j] * factors[i][j]);
+    }
+  }
+  UNROLLED(i, 4) {
+    const float sum = warp_sum<16>(sums[i]);
+    if (patch_column() == 0 && query + i < length) args.row_dots[block.statistic(query + i)] = sum;
+  }
 }
 
 // The block's rows are keys, which gives dK and dV, or queries, which gives dQ and the scores' gradient.
@@ -241,8 +266,12 @@ void AttentionForward::on_cuda(const Gpu& gpu) const {
 void AttentionBackward::on_cuda(const Gpu& gpu) const {
   dispatch_up_to_fp32(problem.type, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    const int64_t rows = int64_t(problem.sequences.tokens) * problem.heads;
-    attention_row_dots<T><<<ceil_div(rows, kThreads / 32), kThreads, 0, gpu.stream>>>(*this);
+    if constexpr (std::is_same_v<T, float>) {
+      const int64_t rows = int64_t(problem.sequences.tokens) * problem.heads;
+      attention_row_dots<<<ceil_div(rows, kThreads / 32), kThreads, 0, gpu.stream>>>(*this);
+    } else {
+      attention_exact_row_dots<T><<<blocks_of(problem), kThreads, 0, gpu.stream>>>(*this);
+    }
     attention_backward<T, true><<<blocks_of(problem), kThreads, 0, gpu.stream>>>(*this);
     attention_backward<T, false><<<blocks_of(problem), kThreads, 0, gpu.stream>>>(*this);
   });
