@@ -13,7 +13,7 @@ WSD |= {"train.steps": 10, "train.keep_checkpoints": 1, "train.valid_every": 4}
 def test_a_muon_and_wsd_run_goes_on_exactly_after_a_stop_in_its_decay(new_run, monkeypatch, device):
     settings = WSD | {"engine.device": device.type}
     run = stop(new_run(**settings), monkeypatch, micro_batch=8)
-    assert run.checkpoints() == [5, 7]
+    assert run.checkpoints() == [5, 8 if device.type == "cuda" else 7]  # A graph holds the update too.
     assert_same_run(run.finish(), new_run("unbroken", **settings).finish())
 
 

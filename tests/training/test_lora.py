@@ -42,7 +42,8 @@ def test_a_checkpoint_has_no_frozen_weight_and_needs_no_source(lora_run, monkeyp
     source = Pretrained.find(run.settings["model.init_from"]).read_weights()
     shutil.rmtree(run.settings["model.init_from"])
     assert "model.lora.rank was 2" in run.refusal(capsys, **{"model.lora": None})
-    assert all(".lora." in name or "head" in name for name in read_weights(run.output / "checkpoints/step-00000003"))
+    saved = read_weights(run.output / f"checkpoints/step-{run.checkpoints()[-1]:08}")
+    assert all(".lora." in name or "head" in name for name in saved)
     assert main(["export", str(run.output)]) == 0
 
     before_step(monkeypatch, lambda step: types.append(step.model.layers[0].inter_w.dtype))
