@@ -99,7 +99,7 @@ def test_the_gradient_caching_of_the_docs_takes_the_step_of_the_whole_batch_drop
     page = (Path(__file__).parents[2] / "docs" / "engine.md").read_text(encoding="utf-8")
     names = {"torch": torch, "trainer": cached, "model": cached.module, "chunks": chunks}
     example = page.split("### Gradient caching")[1].split("```python")[1].split("```")[0]
-    exec(example.replace("trainer.update()", ""), names | {"contrastive_loss": contrastive_loss})
+    exec(example.replace("report = trainer.update()", ""), names | {"contrastive_loss": contrastive_loss})
 
     # The three calls draw the same dropout for the same micro-batch.
     outputs = []
