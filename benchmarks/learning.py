@@ -45,21 +45,29 @@ _EIGHT_LAYERS = "model.hidden_size=512 model.heads=8 model.num_hidden_layers=8 m
 _ROWS = "data.seq_length=128 train.batch_size=256 train.micro_batch_size=256"
 _NO_DROPOUT = "model.attn_dropout_ratio=0 model.hidden_dropout_ratio=0"
 _BASE = "modernbert-base data.seq_length=512"
+_BERT = f"bert-base {_EIGHT_LAYERS} {_ROWS} {_NO_DROPOUT} engine.optimizer.lr=1e-3"
+_MODERN = (
+    f"bert-base model.family=modernbert {_EIGHT_LAYERS} model.intermediate_size=1344 {_ROWS} data.mask_ratio=0.3 "
+    "data.valid_mask_ratio=0.15 engine.optimizer.lr=1.5e-3 engine.schedule.warmup_ratio=0.05 train.steps=2000"
+)
+# speedrun's optimizer, at half its rates.
+_MUON = (
+    "task.decoder_bias=frequencies engine.optimizer.name=muon engine.optimizer.lr=2e-3 engine.optimizer.eps=1e-8 "
+    'engine.optimizer.weight_decay=0.1 engine.optimizer.groups=[{"match":"words","lr":6e-3}] '
+    "engine.schedule.name=wsd engine.schedule.decay_ratio=0.6"
+)
 # A shipped config's name, and what to change in it.
 RECIPES = {
     "speedrun": "speedrun",
-    "release-1": f"bert-base {_EIGHT_LAYERS} {_ROWS} {_NO_DROPOUT} engine.optimizer.lr=1e-3 train.steps=2700",
-    "modernbert-adamw": (
-        f"bert-base model.family=modernbert {_EIGHT_LAYERS} model.intermediate_size=1344 {_ROWS} data.mask_ratio=0.3 "
-        "data.valid_mask_ratio=0.15 engine.optimizer.lr=1.5e-3 engine.schedule.warmup_ratio=0.05 train.steps=2000"
-    ),
+    "release-1": f"{_BERT} train.steps=2700",
+    "bert-adamw": f"{_BERT} train.steps=2000",
+    "bert-fp8": f"{_BERT} train.steps=2000 engine.precision=fp8",
+    "modernbert-adamw": _MODERN,
+    "modernbert-fp8": f"{_MODERN} engine.precision=fp8",
+    "modernbert-muon": f"{_MODERN} {_MUON}",
     "bert-base": "bert-base",
     "base-adamw": _BASE,
-    "base-muon": (
-        f"{_BASE} task.decoder_bias=frequencies engine.optimizer.name=muon engine.optimizer.lr=2e-3 "
-        "engine.optimizer.eps=1e-8 engine.optimizer.weight_decay=0.1 engine.schedule.decay_ratio=0.6 "
-        'engine.optimizer.groups=[{"match":"words","lr":6e-3}]'
-    ),
+    "base-muon": f"{_BASE} {_MUON}",
 }
 UNDONE = {
     "adamw": "speedrun engine.optimizer.name=adamw engine.optimizer.lr=2e-3",
@@ -72,6 +80,10 @@ UNDONE = {
     "zero-bias": "speedrun task.decoder_bias=zeros",
 }
 CURVES = {"speedrun": "bert-engine, speedrun", "peer": "tuned PyTorch, Muon", "release-1": "bert-engine, BERT"}
+FP8_CURVES = {
+    **{"bert-adamw": "BERT, bf16", "bert-fp8": "BERT, FP8"},
+    **{"modernbert-adamw": "ModernBERT, bf16", "modernbert-fp8": "ModernBERT, FP8"},
+}
 _TIMED_STEPS, _ROWS_IN_TRANSFORMERS = 32, 32
 
 
@@ -79,6 +91,7 @@ class Point(NamedTuple):
     step: int
     seconds: float
     loss: float
+    skipped: int = 0
 
 
 def configured(recipe: Sequence[str]) -> Config:
@@ -104,7 +117,7 @@ def train(config: Config, corpus: Corpus, stops: Sequence[int], validates: bool 
                 step.end.wait()
                 seconds += time.perf_counter() - started
                 loss = task.validate(validator).metrics["valid_loss"] if validates else step.report.result().loss
-                curve.append(Point(number, seconds, loss))
+                curve.append(Point(number, seconds, loss, step.report.result().skipped_steps))
                 started = time.perf_counter()
     return curve, model
 
@@ -148,7 +161,7 @@ def measure(options: argparse.Namespace, results: list[dict[str, Any]]) -> None:
 
     corpus, machine = prepare_corpus(recipe("speedrun", 0).data, options.output), hardware(default_device())
     print(machine)
-    print_header(["Recipe", "Seed", "Steps", "Seconds", "Validation loss", "By transformers"])
+    print_header(["Recipe", "Seed", "Steps", "Seconds", "Validation loss", "Skipped", "By transformers"])
     speedrun_seconds = None
     for name in options.runs:
         for seed in options.seeds if name == "speedrun" else options.seeds[:1]:
@@ -159,18 +172,18 @@ def measure(options: argparse.Namespace, results: list[dict[str, Any]]) -> None:
                 config, seconds = recipe(name, seed), options.seconds or (speedrun_seconds if name in UNDONE else None)
                 config = lasting(config, corpus, seconds) if seconds else config
                 curve, model = train(
-                    config, corpus, evenly(config.total_steps, options.points if name in CURVES else 1)
+                    config, corpus, evenly(config.total_steps, options.points if name in CURVES | FP8_CURVES else 1)
                 )
             end = curve[-1]
             speedrun_seconds = end.seconds if name == "speedrun" else speedrun_seconds
-            results.append(result | {"curve": [(step, round(at, 3), round(loss, 4)) for step, at, loss in curve]})
+            results.append(result | {"curve": [(step, round(at, 3), round(loss, 4)) for step, at, loss, _ in curve]})
             save(results, options.results)
             check = ""
             if options.transformers and name == "speedrun" and seed == options.seeds[-1]:
                 results[-1]["transformers"] = loss_in_transformers(model, config, corpus)
                 check = f"{results[-1]['transformers']:.3f}"
                 save(results, options.results)
-            print_row([name, seed, f"{end.step:,}", f"{end.seconds:.1f}", f"{end.loss:.3f}", check])
+            print_row([name, seed, f"{end.step:,}", f"{end.seconds:.1f}", f"{end.loss:.3f}", end.skipped, check])
 
 
 def save(results: list[dict[str, Any]], path: Path) -> None:
@@ -178,19 +191,22 @@ def save(results: list[dict[str, Any]], path: Path) -> None:
     path.write_text("".join(json.dumps(result) + "\n" for result in results))
 
 
-def draw(results: list[dict[str, Any]], target: float, path: Path) -> None:
-    """The first run of each of CURVES."""
+def draw(results: list[dict[str, Any]], curves: dict[str, str], target: float | None, path: Path) -> None:
+    """The first run of each of `curves`: by the second up to a `target`, and otherwise by the step."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
-    for name, label in CURVES.items():
+    for name, label in curves.items():
         if result := next((result for result in results if result["name"] == name), None):
-            _, seconds, losses = zip(*result["curve"], strict=True)
-            axes.plot(seconds, losses, ".-", label=label)
+            steps, seconds, losses = zip(*result["curve"], strict=True)
+            axes.plot(seconds if target else steps, losses, "x--" if "fp8" in name else ".-", label=label)
             axes.set_title(result["hardware"])
-    axes.axhline(target, color="gray", linestyle=":", label=f"a loss of {target}")
-    axes.set(xlabel="seconds in steps", ylabel="validation loss (nats)", xlim=0)
+    if not axes.lines:
+        return
+    if target:
+        axes.axhline(target, color="gray", linestyle=":", label=f"a loss of {target}")
+    axes.set(xlabel="seconds in steps" if target else "steps", ylabel="validation loss (nats)", xlim=0)
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=110)
@@ -214,7 +230,8 @@ def main() -> None:
     results = list(map(json.loads, options.results.read_text().splitlines())) if options.results.is_file() else []
     if options.overrides:
         measure(options, results)
-    draw(results, options.target, options.results.with_suffix(".png"))
+    draw(results, CURVES, options.target, options.results.with_suffix(".png"))
+    draw(results, FP8_CURVES, None, options.results.with_name("fp8.png"))
 
 
 if __name__ == "__main__":

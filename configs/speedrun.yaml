@@ -23,7 +23,7 @@ engine:
     groups: [{match: words, lr: 1.2e-2}]
   schedule: {name: wsd, warmup_ratio: 0.05, decay_ratio: 0.6}
 train:
-  steps: 2000
+  steps: 1400
   batch_size: 128
   log_every: 50
   valid_every: 500
