@@ -158,19 +158,20 @@ Fp8Linear::ActivationGradient Fp8Linear::linear_activation_gradient(const Fp8& d
 
 void Fp8Linear::weight_gradient(const Fp8Columns& d_output, const Tensor& input, const Gradient& d_weight) {
   transposes_.run();
-  if (scratch_.device.is_cpu()) {
-    const Tensor sums = product_on_cpu(d_output.bytes, Fp8Format::e5m2, input, scratch_).mul_(d_output.scale);
-    d_weight.accumulate ? d_weight.into.add_(sums) : d_weight.into.copy_(sums);
-    return;
+  const auto on_gpu = [&](const Tensor& into, const Tensor& addend) {
+    const float* scale = pointer<float>(d_output.scale);
+    multiply({Gemm::Form::weight_gradient, d_output.bytes, input, into, {}, addend, scale}, scratch_);
+  };
+  const Tensor& into = d_weight.into;
+  // In FP8 cuBLASLt writes only to 16-byte boundaries, which a part of DDP's bucket need not lie on.
+  if (into.is_cuda() && is_aligned(into.data_ptr())) return on_gpu(into, d_weight.accumulate ? into : Tensor());
+  Tensor sums;
+  if (into.is_cuda()) {
+    on_gpu(sums = scratch_.temporary(into.sizes(), at::kFloat), {});
+  } else {
+    sums = product_on_cpu(d_output.bytes, Fp8Format::e5m2, input, scratch_).mul_(d_output.scale);
   }
-  multiply({Gemm::Form::weight_gradient,
-            d_output.bytes,
-            input,
-            d_weight.into,
-            {},
-            d_weight.accumulate ? d_weight.into : Tensor(),
-            pointer<float>(d_output.scale)},
-           scratch_);
+  d_weight.accumulate ? into.add_(sums) : into.copy_(sums);
 }
 
 }  // namespace engine::ops

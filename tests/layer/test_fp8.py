@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from engine.layer import compiled, fp8
 from engine.layer.functional import call_of
 from engine.native import extension
+from engine.ops.loans import Loan, lend
 from tests.layer.fp8_products import E4M3, E5M2, rounded
 from tests.layer.reference import (
     MODERN,
@@ -69,6 +70,17 @@ def test_a_weights_gradient_sums_tokens_of_very_unlike_sizes(device):
     d_output = torch.randn_like(x) * 2.0 ** torch.randint(-30, -10, (3, 211, 1), device=device).to(x)
     (ours,) = torch.autograd.grad(layer(x), layer.output_w, d_output)
     assert error(ours, rounded(d_output.flatten(0, 1), E5M2).T @ kept_by(layer, x)[3][3]) < 2**-8
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_gradient_is_added_to_a_buffer_at_any_address(device, offset):
+    layer = fp8_layer(device)
+    x, weight = random_input(layer, 2, 50), layer.inter_w
+    d_output, buffer = torch.randn_like(x), torch.ones(offset + weight.numel(), device=device)[offset:].view_as(weight)
+    (expected,) = torch.autograd.grad(layer(x), weight, d_output)
+    with lend({id(weight): Loan(None, buffer)}):
+        layer(x).backward(d_output)
+    assert weight.grad is None and error(buffer - 1, expected.double()) < 2**-8
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 15) for start in range(0, 60, 15)], ids=str)
@@ -208,7 +220,8 @@ def test_a_small_call_on_a_gpu_stays_in_bf16(monkeypatch):
     monkeypatch.undo()
     layer = fp8_layer("cuda")
     with pytest.warns(UserWarning, match=f"from {fp8.least_tokens(128, 512):,} tokens"):
-        assert "FP8" not in layer.explain(random_input(layer, 2, 9))
+        torch.compile(layer, backend="eager", fullgraph=True)(x := random_input(layer, 2, 9))
+    assert "FP8" not in layer.explain(x)
 
 
 @pytest.mark.gpu
