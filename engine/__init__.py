@@ -46,7 +46,8 @@ _NAMES = {
     "ops.modules": ["Activation", "FusedDense", "FusedDenseGeluDense", "FusedLinear"],
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}
-__all__ = sorted(_HOMES)
+if not TYPE_CHECKING:  # A type checker would take it for empty, and `bert_engine` imports * for it.
+    __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
@@ -59,4 +60,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(_HOMES)
