@@ -60,6 +60,12 @@ def test_what_the_calls_return_keeps_its_attributes():
     assert (trainer.world.rank, trainer.world.size, trainer.world.is_main) == (0, 1, True)
 
 
+def test_a_model_in_our_own_layout_gives_the_guesses_that_it_gave(capsys):
+    model = Path(__file__).parent / "models/own-layout-v1"
+    assert cli.main(["fill-mask", str(model), "ba [MASK] bi", "--top", "3"]) == 0
+    assert capsys.readouterr().out.splitlines()[-1] == "  fi 15.9%  me 10.3%  na 6.8%"
+
+
 def values_of(config, overrides):
     flat = load_config(config, overrides).flat()
     return {key: flat.get(key, "no such key") for key in RELEASE["keys"]}
