@@ -48,7 +48,8 @@ def outline(value: Any, data: list[Any]) -> Hashable:
     """All of `value` that a CUDA graph bakes in, as far as that can be seen. Its data is appended to `data`."""
     if is_data(value):
         data.append(value)
-        return (value.shape, value.dtype) if isinstance(value, Tensor) else (type(value),)
+        sizes: tuple[object, ...] = (value.shape, value.dtype) if isinstance(value, Tensor) else (type(value),)
+        return sizes
     if _is_sequence(value):
         return type(value), *(outline(item, data) for item in value)
     if _is_mapping(value):

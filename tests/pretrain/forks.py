@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import time
@@ -21,6 +22,7 @@ def _command(arguments, log, variables):
     output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY)
     sys.stdout, sys.stderr = (os.fdopen(os.dup2(output, stream), "w", buffering=1) for stream in (1, 2))
     os.environ.update(variables)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     torch.set_num_threads(1)
     Plot.draw = lambda self: None
     sys.exit(main(arguments))

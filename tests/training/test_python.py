@@ -58,6 +58,14 @@ def test_a_mistake_is_an_exception(new_run):
         train(new_run(), **{"train.setps": 1})
 
 
+@pytest.fixture
+def _not_under_nohup():
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, previous)
+
+
+@pytest.mark.usefixtures("_not_under_nohup")
 @pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGHUP, Stopped)])
 def test_a_signal_saves_and_raises_and_the_caller_keeps_its_handlers_and_threads(new_run, monkeypatch, number, error):
     def state():
