@@ -1,6 +1,5 @@
 """Draws the README's chart from the tables in docs/performance.md, so that each figure stands in one place."""
 
-import re
 from pathlib import Path
 
 from matplotlib.axes import Axes
@@ -11,7 +10,6 @@ COLOURS = {
     "bert-engine": "#0b6e4f",
     "tuned torch.compile": "#5b7fa6",
     "Hugging Face eager": "#a9b8c6",
-    "DeepSpeed fp16": "#d6dce2",
 }
 Groups = dict[str, dict[str, float]]
 
@@ -23,14 +21,15 @@ def table_under(heading: str) -> list[list[str]]:
     return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines if "---" not in line]
 
 
-def layer_times() -> Groups:
-    header, *rows = table_under("One layer")
+def fine_tuning_times() -> Groups:
+    """For a thousand examples."""
+    rows = [row for row in table_under("Fine-tuning")[1:] if not row[0].startswith("predict")]
     return {
-        row[0].removeprefix("1024, "): {
-            name: float(cell.split()[0]) for name, cell in zip(header, row, strict=True) if name in COLOURS
+        label: {
+            "bert-engine": 1e6 / float(ours.replace(",", "")),
+            "Hugging Face eager": 1e6 / float(peer.replace(",", "")),
         }
-        for row in rows
-        if row[0].startswith("1024")
+        for label, peer, ours, *_ in rows
     }
 
 
@@ -44,9 +43,9 @@ def step_times() -> Groups:
 def draw(axes: Axes, title: str, groups: Groups) -> None:
     for place, times in enumerate(groups.values()):
         for rank, (name, time) in enumerate(times.items()):
-            bars = axes.barh(place + 0.21 * (rank - (len(times) - 1) / 2), time, 0.2, color=COLOURS[name], label=name)
-            axes.bar_label(bars, [f"{time:.3g}"], padding=3, fontsize=8)
-    axes.set_yticks(range(len(groups)), [re.sub(", ", "\n", label) for label in groups])
+            bars = axes.barh(place + 0.27 * (rank - (len(times) - 1) / 2), time, 0.26, color=COLOURS[name], label=name)
+            axes.bar_label(bars, [f"{time:.3g}" if time < 100 else f"{time:,.0f}"], padding=3, fontsize=8)
+    axes.set_yticks(range(len(groups)), ["\n".join(label.rsplit(", ", 1)) for label in groups])
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.set_title(title, loc="left", fontsize=11)
@@ -55,10 +54,10 @@ def draw(axes: Axes, title: str, groups: Groups) -> None:
 
 
 def main() -> None:
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
     left, right = figure.subplots(1, 2)
-    draw(left, "One layer of hidden size 1024, forward + backward", layer_times())
-    draw(right, "A masked-LM training step", step_times())
+    draw(left, "A pretraining step", step_times())
+    draw(right, "Fine-tuning on 1,000 examples", fine_tuning_times())
     handles, labels = left.get_legend_handles_labels()
     figure.legend(handles[: len(COLOURS)], labels[: len(COLOURS)], loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(DOCS / "speed.png", dpi=110)

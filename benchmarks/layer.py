@@ -31,7 +31,7 @@ GPU_CASES = [
     Case(768, 8, 128), Case(768, 8, 128, "graph"),
 ]  # fmt: skip
 CPU_CASES = [Case(768, 2, 512), Case(768, 8, 128)]
-OURS, OURS_TUNED = "bert-engine", "with `stochastic_mode`, `test_gemm`"
+OURS, OURS_TUNED = "bert-engine", "with `test_gemm`"
 COMPILED, HUGGING_FACE, DEEPSPEED = "tuned `torch.compile`", "Hugging Face eager", "DeepSpeed fp16"
 NAMES = (OURS, OURS_TUNED, COMPILED, HUGGING_FACE, DEEPSPEED)
 
@@ -70,7 +70,7 @@ def steps_of(case: Case, device: torch.device, with_peers: bool) -> dict[str, St
         mask = keep[:, None, None]
     steps = {OURS: our_layer(x, keep)}
     if x.is_cuda:
-        steps[OURS_TUNED] = our_layer(x, keep, stochastic_mode=True, test_gemm=True)
+        steps[OURS_TUNED] = our_layer(x, keep, test_gemm=True)
     if with_peers:
         theirs = peers.hugging_face_layer(case.hidden).to(x)
         steps[COMPILED] = compiled_layer(x, mask)

@@ -29,7 +29,7 @@ def flex_window(length: int, window: int = WINDOW) -> Attend:
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         output = flex_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), block_mask=blocks)
-        return output.transpose(1, 2)  # type: ignore[union-attr]
+        return output.transpose(1, 2)
 
     return attend
 

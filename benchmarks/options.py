@@ -13,12 +13,12 @@ import engine
 from benchmarks.timing import Step, compare, default_device, hardware, print_header, print_row
 from engine.native import extension
 
-MEMORY_FLAGS = ("gelu_checkpoint", "normalize_invertible", "attn_dropout_checkpoint")
+MEMORY_FLAGS = ("gelu_checkpoint", "normalize_invertible")
 CHOICES = {
     "no option": (),
     "`gelu_checkpoint`": ("gelu_checkpoint",),
     "`normalize_invertible`": ("normalize_invertible",),
-    "the three memory flags": MEMORY_FLAGS,
+    "both memory flags": MEMORY_FLAGS,
     "`gradient_checkpointing`": ("gradient_checkpointing",),
 }
 

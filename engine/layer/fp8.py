@@ -64,4 +64,4 @@ def _note_small_call(hidden: int, intermediate: int) -> None:
 
 @functools.cache
 def _notice(text: str) -> None:
-    warnings.warn(text, stacklevel=2)
+    warnings.warn_explicit(text, UserWarning, "bert-engine", 0)  # No line of the caller's is at fault.

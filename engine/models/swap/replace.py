@@ -23,7 +23,7 @@ def replace_layers(model: Model, skip_padding: bool | Literal["auto"] = "auto", 
     """Runs the Hugging Face encoders in `model` on our layers, in place. A refused model is left as it was.
 
     With `skip_padding`, padded rows are not computed and come out as zeros; "auto" skips them where nothing is known to
-    read them. `options` are the layer's flags and `gradient_checkpointing`.
+    read them. `options` are the layer's flags, `fp8` and `gradient_checkpointing`.
     """
     _check_is_module(model)
     if not isinstance(skip_padding, bool) and skip_padding != "auto":
