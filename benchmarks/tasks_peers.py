@@ -31,6 +31,7 @@ class Recipe(NamedTuple):
     seed: int = 0
     steps: int = -1  # in place of the epochs
     repeats: bool = False  # the batches of the first third of the steps, three times
+    head_factor: float = 1  # on the rate of the last layer
 
 
 class Trained(NamedTuple):
@@ -77,6 +78,11 @@ def _train(model: Any, data: list[Any], collator: Any, recipe: Recipe, output: P
     )
     trainer = transformers.Trainer(model, arguments, collator, data, callbacks=[Clock()])
     trainer.remove_callback(transformers.PrinterCallback)
+    if recipe.head_factor != 1:
+        optimizer, head = trainer.create_optimizer(), set(model.classifier.parameters())
+        for group in list(optimizer.param_groups):
+            own, group["params"] = head.intersection(group["params"]), [p for p in group["params"] if p not in head]
+            optimizer.add_param_group({**group, "params": list(own), "lr": recipe.lr * recipe.head_factor})
     trainer.train()
     return Trained(trainer, median_step(ends))
 

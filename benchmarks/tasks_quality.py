@@ -49,6 +49,8 @@ def ours(task: str, seed: int, options: argparse.Namespace, output: Path) -> flo
 def theirs(task: str, seed: int, options: argparse.Namespace, output: Path) -> float:
     config, (train, test) = load_config(task, {"data.train": "unused"}), files_of(task, options)
     recipe = peers.Recipe(config.engine.optimizer.lr, int(config.train.epochs or 0), config.train.batch_size, seed)
+    for group in config.engine.optimizer.groups:
+        recipe = recipe._replace(head_factor=group.lr_factor)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     if task == "classify":
         trainer = peers.classify(options.model, peers.read_csv(train), recipe, output).trainer

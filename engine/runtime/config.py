@@ -34,6 +34,7 @@ class GroupConfig(Settings):
     match: str  # a glob on the names of parameters
     name: _RuleName | None = None
     lr: float | None = Field(default=None, ge=0)
+    lr_factor: float = Field(default=1, ge=0)  # for a rate that follows the optimizer's
     weight_decay: float | None = Field(default=None, ge=0)
 
 

@@ -30,12 +30,13 @@ def test_groups_follow_torchs_adamw_with_groups(device):
     groups = [
         {"match": "head.bias", "lr": 0},
         {"match": "head.*", "name": "adamw", "lr": 0.03, "weight_decay": 0},
+        {"match": "first.weight", "weight_decay": 0.5, "lr_factor": 3},
         {"match": "[fn]*", "weight_decay": 0.5},
     ]
     schedule = {"name": "wsd", "warmup_steps": 2, "total_steps": 10}
     trainer = toy_trainer(device, optimizer={"lr": 0.004, "groups": groups}, schedule=schedule)
     model = copy.deepcopy(trainer.module)
-    settings = {"head.bias": (0, 0), "head.weight": (0.03, 0), "first.weight": (0.004, 0.5)}
+    settings = {"head.bias": (0, 0), "head.weight": (0.03, 0), "first.weight": (0.012, 0.5)}
     own = [settings.get(name, (0.004, 0.01 * (p.dim() > 1))) for name, p in model.named_parameters()]
     theirs = [{"params": [p], "lr": lr, "weight_decay": d} for p, (lr, d) in zip(model.parameters(), own, strict=True)]
     reference = torch.optim.AdamW(theirs, betas=(0.9, 0.98), eps=1e-6)
