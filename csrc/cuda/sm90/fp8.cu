@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kThreads) bound_rows(const BoundRows args) {
   if (row < args.rows) args.into[row] = args.bound(row);
 }
 
-// One cluster: a single block would take 10 microseconds, and a second launch half as much.
+// One cluster, so that eight multiprocessors share the reading and still agree on the largest in one launch.
 constexpr int kShareBlocks = 8, kShareThreads = 1024;
 
 __global__ void __cluster_dims__(kShareBlocks, 1, 1) __launch_bounds__(kShareThreads)

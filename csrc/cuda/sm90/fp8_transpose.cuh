@@ -1,5 +1,5 @@
 // Transposes FP8 matrices with few registers and few instructions, so that a GEMM's idle warps can do it on the side.
-// Ordinary loads and stores wait their turn behind the tensor cores' reads of shared memory, and take twice as long.
+// Ordinary loads and stores wait their turn behind the tensor cores' reads of shared memory, and outlast the GEMM.
 #pragma once
 
 #include "cuda/fp8.cuh"
