@@ -36,7 +36,8 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"^\| \[.*?\]\(docs/(\S+)\)", prose(PAGES[0]), re.MULTILINE)) == {p.name for p in PAGES[1:]}
+    table = prose(PAGES[0]).split("\n## Docs\n")[1]
+    assert set(re.findall(r"^\| \[.*?\]\(docs/(\S+)\)", table, re.MULTILINE)) == {p.name for p in PAGES[1:]}
 
 
 @pytest.mark.parametrize(("page", "result", "shape"), [("layer", "y", (2, 10, 256)), ("ops", "z", (8, 128, 1024))])
