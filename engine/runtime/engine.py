@@ -19,7 +19,7 @@ from engine.runtime.graphs import Graphs
 from engine.runtime.inputs import is_data, mapped, moved, outline
 from engine.runtime.optimizers.optimizer import Optimizer
 from engine.runtime.parameters import Parameters
-from engine.runtime.precision import HALF_TYPES, set_precision
+from engine.runtime.precision import HALF_TYPES, resolved, set_precision
 from engine.runtime.randomness import Position, Randomness
 from engine.runtime.reports import PendingReport
 from engine.runtime.world import join_world
@@ -49,8 +49,7 @@ class Engine:
         self.world = join_world(self.config.device, home, self.config.peer_timeout)
         self.world.on_all(extension, patient=True)
         self.device = self.world.device
-        automatic = "bf16" if self.device.type == "cuda" else "fp32"
-        self.precision = automatic if self.config.precision == "auto" else self.config.precision
+        self.precision = resolved(self.config.precision, self.device)
         set_precision(module, self.precision, self.device)
         self.steps = 0  # finished ones, skipped or not
         self.owns_weights = False  # the caller's promise to edit none through `.data`, which saves a pass over them

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from engine.layer.fp8 import check_device
+from engine.runtime.preparation import fused_layers
 
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 
@@ -17,9 +18,13 @@ HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat
 _switched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
+def resolved(precision: str, device: torch.device) -> str:
+    return ("bf16" if device.type == "cuda" else "fp32") if precision == "auto" else precision
+
+
 def set_precision(module: nn.Module, precision: str, device: torch.device) -> None:
     """Turns the layers' `fp8` on for fp8, and off again for any other."""
-    layers = [layer for layer in module.modules() if hasattr(layer, "set_options")]
+    layers = fused_layers(module)
     if precision != "fp8":
         _switch([layer for layer in layers if layer in _switched], False)
         return

@@ -42,11 +42,15 @@ def half_precision_parameters(module: nn.Module) -> set[int]:
     return {id(parameter) for owner in askers for parameter in owner.half_precision_parameters()}
 
 
+def fused_layers(module: nn.Module) -> list[Any]:
+    return [layer for layer in module.modules() if hasattr(layer, "set_options")]
+
+
 def set_layer_options(module: nn.Module, options: dict[str, bool]) -> None:
     """Gives `options` to every layer that takes them."""
     if not options:
         return
-    layers: list[Any] = [layer for layer in module.modules() if hasattr(layer, "set_options")]
+    layers = fused_layers(module)
     for layer in layers:
         layer.set_options(**options)
     unused = [] if layers else [name for name, on in options.items() if on]

@@ -15,6 +15,7 @@ from engine.native.build import check_can_build
 from engine.native.target import Target
 from engine.runtime.config import LAYER_OPTIONS
 from engine.runtime.engine import Engine, initialize
+from engine.runtime.precision import resolved
 from engine.runtime.world import World, join_world
 from engine.training import export, lora, origin
 from engine.training.config import C, RunConfig
@@ -106,14 +107,13 @@ def _carry_out(planned: Planned, folder: RunFolder, world: World, stop: StopRequ
 def on_this_device(config: C, world: World) -> C:
     """Puts what `auto` and null mean here in their places."""
     engine, asked = config.engine, config.train.cuda_graph
-    on_gpu = world.device.type == "cuda"
-    can_capture = on_gpu and not world.distributed
+    can_capture = world.device.type == "cuda" and not world.distributed
     if asked is True and not can_capture:
         raise UserError("train.cuda_graph is true, but CUDA graphs need a GPU and a run without torchrun; use auto")
     return config.updated(
         {
             "engine.device": world.device.type if engine.device == "auto" else engine.device,
-            "engine.precision": ("bf16" if on_gpu else "fp32") if engine.precision == "auto" else engine.precision,
+            "engine.precision": resolved(engine.precision, world.device),
             "train.cuda_graph": can_capture and bool(asked),
             **{f"engine.{option}": bool(getattr(engine, option)) for option in LAYER_OPTIONS},
         }

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from engine.data.tokenizers import load_tokenizer
 from engine.errors import UserError, printable
 from engine.models.pretrained import Pretrained
-from engine.runtime.precision import HALF_TYPES, set_precision
+from engine.runtime.precision import HALF_TYPES, resolved, set_precision
 from engine.runtime.world import join_world
 from engine.tasks import task_named
 from engine.tasks.finetuning import foreign
@@ -59,8 +59,7 @@ class Inference:
             )
         self.problem: Problem[Any] = kind(config, self._tokenizer, start, say)
         self._device = join_world(config.engine.device).device
-        precision = config.engine.precision
-        self._precision = ("fp32" if self._device.type == "cpu" else "bf16") if precision == "auto" else precision
+        self._precision = resolved(config.engine.precision, self._device)
         self._dtype = HALF_TYPES.get(self._precision, torch.float32)
         self._model: nn.Module | None = None
 
