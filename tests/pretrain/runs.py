@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -122,6 +123,20 @@ def save_source(folder, corpus, name, **settings):
     kind(kind.config_class(initializer_range=0.3, **sizes | settings)).save_pretrained(folder / name)
     load_tokenizer(corpus / "vocab.txt").save(folder / name)
     return folder / name
+
+
+def serve_as_hub(monkeypatch, folder, cache):
+    """Any name downloads from `folder`, until the function that this returns is called."""
+    online = [True]
+
+    def download(name, allow_patterns, **_):
+        cache.mkdir(exist_ok=True)
+        for file in (file for pattern in allow_patterns for file in folder.glob(pattern) if online):
+            shutil.copy(file, cache)
+        return str(cache)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    return online.clear
 
 
 @torch.no_grad()

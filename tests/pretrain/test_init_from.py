@@ -9,7 +9,7 @@ import transformers
 
 from engine.cli import main
 from engine.tasks import load_config
-from tests.pretrain.runs import WORDS, save_source, transformers_loss
+from tests.pretrain.runs import WORDS, save_source, serve_as_hub, transformers_loss
 
 
 @pytest.fixture
@@ -110,16 +110,8 @@ def test_the_tables_grow_for_longer_rows_and_added_tokens(new_run, source, capsy
 
 
 def test_prepare_fetches_all_that_the_run_then_needs_of_the_hub(new_run, source, monkeypatch, tmp_path):
-    hub, cache, online = source("BertForMaskedLM"), tmp_path / "fetched", [True]
-
-    def download(name, allow_patterns, **_):
-        cache.mkdir(exist_ok=True)
-        for file in (file for pattern in allow_patterns for file in hub.glob(pattern) if online):
-            shutil.copy(file, cache)
-        return str(cache)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    go_offline = serve_as_hub(monkeypatch, source("BertForMaskedLM"), tmp_path / "fetched")
     run = new_run(**{"model.init_from": "someone/model", "data.tokenizer": None})
     assert main(run.arguments("prepare")) == 0
-    online.clear()
+    go_offline()
     assert run.finish().checkpoints()[-1] == 6

@@ -1,27 +1,18 @@
 """After `prepare`, a fine-tuning run needs no network."""
 
-import shutil
-
 import pytest
 
 from engine.cli import main
+from tests.pretrain.runs import serve_as_hub
 from tests.tasks.toys import Run, labelled, paired, save_model, tagged, write
 
 
 @pytest.mark.parametrize(("task", "rows"), [("classify", labelled), ("tag", tagged), ("embed", paired)])
 def test_prepare_fetches_the_model_of_a_fine_tuning_run(monkeypatch, tmp_path, task, rows):
-    hub, cache, online = save_model(tmp_path / "hub", "Bert"), tmp_path / "fetched", [True]
-
-    def download(name, allow_patterns, **_):
-        cache.mkdir(exist_ok=True)
-        for file in (file for pattern in allow_patterns for file in hub.glob(pattern) if online):
-            shutil.copy(file, cache)
-        return str(cache)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    go_offline = serve_as_hub(monkeypatch, save_model(tmp_path / "hub", "Bert"), tmp_path / "fetched")
     run = Run(task, "someone/model", write(tmp_path / "train.jsonl", rows(90)), tmp_path / "run", {})
     assert main(["prepare", *run.arguments()[1:]]) == 0
-    online.clear()
+    go_offline()
     assert main(run.arguments()) == 0 and (run.output / "model/model.safetensors").is_file()
 
 
