@@ -6,16 +6,13 @@
 #include <vector>
 
 #include "cpu/common.h"
+#include "kernels/fp8_weights.h"
 
 namespace engine::kernels {
 namespace {
 
-struct Extent {
-  float largest = 0, squares = 0;
-};
-
-Extent extent_of(const float* values, int64_t count) {
-  Extent extent;
+Fp8Extent extent_of(const float* values, int64_t count) {
+  Fp8Extent extent;
   for (int64_t i = 0; i < count; ++i) {
     extent.largest = std::max(extent.largest, std::abs(values[i])), extent.squares += values[i] * values[i];
   }
@@ -49,36 +46,48 @@ void RoundRows::on_cpu() const {
   const auto round = format == Fp8Format::e4m3 ? round_to<c10::Float8_e4m3fn> : round_to<c10::Float8_e5m2>;
   for_each_row({values, type}, rows, columns, [&](int64_t row, const float* own) {
     if (!has_scales) {
-      const Extent extent = extent_of(own, columns);
+      const Fp8Extent extent = extent_of(own, columns);
       into.rows[row] = {fp8_scale(extent.largest, format), norm_of(extent.squares, columns)};
     }
     round(own, columns, into.rows[row].scale, into.bytes + row * columns);
   });
 }
 
+Fp8Extent round_part_on_cpu(const Values& values, int64_t begin, int64_t end, uint8_t* bytes, float scale) {
+  Fp8Extent most;
+  float buffer[kFp8Span];
+  for (end = std::min(end, begin + kFp8Part); begin < end; begin += kFp8Span) {
+    const float* span = cpu::read(values, begin, kFp8Span, buffer);
+    most.widen(extent_of(span, kFp8Span));
+    if (bytes) round_to<c10::Float8_e4m3fn>(span, kFp8Span, scale, bytes + begin);
+  }
+  return most;
+}
+
 void RoundWeights::on_cpu() const {
-  for (int i = 0; i < kCount; ++i) {
-    const Weight& weight = weights[i];
-    const int64_t rows = weight.rows, columns = weight.columns;
-    std::vector<Extent> extents(rows);
-    for_each_row({weight.values, type}, rows, columns,
-                 [&](int64_t row, const float* own) { extents[row] = extent_of(own, columns); });
-    Fp8Range& range = ranges[i] = {};
-    for (const auto& [largest, squares] : extents) {
-      range.largest = std::max(range.largest, largest);
-      range.row_norm = std::max(range.row_norm, norm_of(squares, columns));
-    }
-    for_each_row({weight.bias, type}, weight.bias ? 1 : 0, rows,
-                 [&](int64_t, const float* bias) { range.bias = extent_of(bias, rows).largest; });
-    range.scale = fp8_scale(range.largest, Fp8Format::e4m3);
-    for_each_row({weight.values, type}, rows, columns, [&](int64_t row, const float* own) {
-      round_to<c10::Float8_e4m3fn>(own, columns, range.scale, weight.bytes + row * columns);
-    });
+  for (int i = 0; i < count; ++i) {
+    const Fp8Copy& copy = copies[i];
+    const auto pass = [&](uint8_t* bytes) {
+      at::parallel_for(0, ceil_div(copy.size, kFp8Part), 2, [&](int64_t part, int64_t end) {
+        for (; part < end; ++part) {
+          const Fp8Extent extent =
+              round_part_on_cpu({copy.values, type}, part * kFp8Part, copy.size, bytes, copy.range->scale);
+          if (!bytes) copy.parts[part] = extent;
+        }
+      });
+    };
+    if (!written) pass(nullptr);
+    Fp8Extent most;
+    for (int part = 0; part < copy.part_count; ++part) most.widen(copy.parts[part]);
+    copy.settle(most, written);
+    if (copy.range->stale) pass(copy.bytes);
   }
 }
 
 void BoundRows::on_cpu() const {
-  for (int64_t row = 0; row < rows; ++row) into[row] = bound(row);
+  std::vector<float> buffer(bias_size);
+  const float largest_bias = extent_of(cpu::read(bias, 0, bias_size, buffer.data()), bias_size).largest;
+  for (int64_t row = 0; row < rows; ++row) into[row] = bound(row, largest_bias);
 }
 
 void ShareScales::on_cpu() const {

@@ -29,9 +29,12 @@ float sum_of_squares(const float* values, int64_t count) {
   return sum;
 }
 
-void round_copy(const Slot& slot, const Chunk& chunk, Type type) {
-  if (slot.copy)
-    cpu::write(Destination{slot.copy, type}, chunk.begin, chunk.end - chunk.begin, slot.weight + chunk.begin);
+void round_copies(const SlotTable& table, int64_t index, const Chunk& chunk, const Slot& slot) {
+  if (!slot.copy) return;
+  cpu::write(Destination{slot.copy, table.copy_type}, chunk.begin, chunk.end - chunk.begin, slot.weight + chunk.begin);
+  if (!slot.fp8_bytes) return;
+  table.fp8_parts[index] =
+      round_part_on_cpu({slot.copy, table.copy_type}, chunk.begin, chunk.end, slot.fp8_bytes, slot.fp8_range->scale);
 }
 
 void sum_slots(const Update& args) {
@@ -66,7 +69,7 @@ HOST_DEVICE void apply_to_element(const Pass& pass, const Slot& slot, int64_t i,
 
 void RoundCopies::on_cpu() const {
   for_each_chunk(table,
-                 [&](int64_t, const Chunk& chunk, const Slot& slot) { round_copy(slot, chunk, table.copy_type); });
+                 [&](int64_t index, const Chunk& chunk, const Slot& slot) { round_copies(table, index, chunk, slot); });
 }
 
 void MeasureGradients::on_cpu() const {
@@ -100,7 +103,7 @@ void ApplyPass<Pass>::on_cpu() const {
     float first[kChunk], second[kChunk];
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) apply_to_element(pass, slot, chunk.begin + i, first[i], second[i]);
-    if (Pass::kWrites & kWeight) round_copy(slot, chunk, update.table.copy_type);
+    if (Pass::kWrites & kWeight) round_copies(update.table, index, chunk, slot);
     if (Pass::kWrites & kSums) {
       update.chunk_sums[index] = {sum_of_squares(first, count), sum_of_squares(second, count)};
     }

@@ -37,10 +37,13 @@ __device__ __forceinline__ void store_fp8(uint8_t* to, const float (&values)[cou
   *reinterpret_cast<Words*>(to) = words;
 }
 
-// Of a thread's part of a row.
-struct Extent {
-  float largest = 0, squares = 0;
+template <class T>
+__device__ __forceinline__ void widen(const uint4& pack, float (&values)[kPack]) {
+  UNROLLED(i, kPack) values[i] = float(reinterpret_cast<const Pack<T>&>(pack).at[i]);
+}
 
+// Of a thread's part of a row.
+struct Extent : kernels::Fp8Extent {
   template <int count>
   __device__ __forceinline__ void add(const float (&values)[count]) {
     UNROLLED(i, count) largest = fmaxf(largest, fabsf(values[i])), squares = fmaf(values[i], values[i], squares);
@@ -48,7 +51,7 @@ struct Extent {
 
   // Where a warp holds the whole row. A float without sign is ordered as its bits are.
   __device__ __forceinline__ Extent of_warp() const {
-    return {__uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(largest))), warp_sum(squares)};
+    return {{__uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(largest))), warp_sum(squares)}};
   }
 
   __device__ __forceinline__ kernels::Fp8Row row(Fp8Format format, int64_t columns) const {

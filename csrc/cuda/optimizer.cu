@@ -1,4 +1,4 @@
-#include "cuda/common.cuh"
+#include "cuda/fp8_weights.cuh"
 #include "kernels/optimizer.h"
 #include "kernels/rules/passes.h"
 
@@ -7,7 +7,7 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kThreads = 256;
+constexpr int kThreads = kPartThreads;
 
 // Neighbouring elements that move in one access. Four, not a Pack's eight, so that a warp's fp32 accesses have no gaps.
 template <class T, int width>
@@ -51,6 +51,16 @@ __device__ __forceinline__ void store_copy(void* copy, Type type, Position<width
   type == Type::fp16 ? store_rounded<fp16>(copy, position, weights) : store_rounded<bf16>(copy, position, weights);
 }
 
+// From the copy that the block has just written, which is in the cache, and aligned whatever the rest of the slot is.
+__device__ __forceinline__ void store_fp8_copy(const SlotTable& table, int64_t index, const Chunk& chunk,
+                                               const Slot& slot) {
+  if (!slot.fp8_bytes) return;
+  __syncthreads();
+  const Fp8Extent extent =
+      round_part({slot.copy, table.copy_type}, chunk.begin, chunk.end, slot.fp8_bytes, slot.fp8_range->scale);
+  if (threadIdx.x == 0) table.fp8_parts[index] = extent;
+}
+
 template <int width>
 __device__ __forceinline__ void clear(float* gradient, Position<width> position) {
   Group<float, width> cleared;
@@ -80,6 +90,7 @@ __global__ void __launch_bounds__(kThreads) round_copies(SlotTable table) {
     const auto weights = position.in(slot.weight);
     store_copy(slot.copy, table.copy_type, position, weights);
   });
+  store_fp8_copy(table, blockIdx.x, chunk, slot);
 }
 
 __global__ void __launch_bounds__(kThreads) measure_gradients(const __grid_constant__ Update args) {
@@ -155,6 +166,7 @@ __global__ void __launch_bounds__(kThreads) apply_pass(const __grid_constant__ U
     if (writes & kWeight) position.in(slot.weight) = weights;
     if (writes & kWeight && slot.copy) store_copy(slot.copy, args.table.copy_type, position, weights);
   });
+  if constexpr ((writes & kWeight) != 0) store_fp8_copy(args.table, index, chunk, slot);
   if constexpr ((writes & kSums) != 0) {
     const SumPair sums = block_sums(first, second);
     if (threadIdx.x == 0) args.chunk_sums[index] = sums;

@@ -43,7 +43,16 @@ struct alignas(8) Fp8Row {
 // A weight has one scale.
 struct alignas(16) Fp8Range {
   float scale;
-  float largest, row_norm, bias;  // the most of each, without sign
+  float largest, row_norm;  // no value and no row's norm exceeds these
+  int32_t stale;            // whether its bytes had yet to be written with this scale
+};
+
+struct Fp8Extent {
+  float largest = 0, squares = 0;
+
+  HOST_DEVICE void widen(const Fp8Extent& other) {
+    largest = fmaxf(largest, other.largest), squares = fmaxf(squares, other.squares);
+  }
 };
 
 // Where a kernel leaves the FP8 form of a matrix. `bytes` is null where nobody wants it.
@@ -64,25 +73,6 @@ struct RoundRows {
   void on_cuda(const Gpu& gpu) const;
 };
 
-// To e4m3.
-struct RoundWeights {
-  static constexpr int kCount = 4, kParts = 256;
-
-  struct Weight {
-    const void *values, *bias;  // the bias may be null
-    int rows, columns;
-    uint8_t* bytes;
-  };
-
-  Type type;
-  Weight weights[kCount];
-  Fp8Range* ranges;    // [kCount]
-  Fp8Range* partials;  // [kCount, kParts], scratch
-
-  void on_cpu() const;
-  void on_cuda(const Gpu& gpu) const;
-};
-
 // The scales of an activation's output, or of its input's gradient, before any of their values is known. A GEMM sees
 // too little of a row to find its largest, but no product exceeds the norms of its factors.
 struct BoundRows {
@@ -91,14 +81,16 @@ struct BoundRows {
   int64_t rows;
   const Fp8Row* input;  // of the linear op before the activation
   const Fp8Range* before;
+  Values bias;  // of that op; may be null
+  int64_t bias_size;
   const Fp8Row* d_output;  // of the linear op after it; null in forward
   const Fp8Range* after;
   int64_t outputs;  // of that op
   Fp8Row* into;
 
-  HOST_DEVICE Fp8Row bound(int64_t row) const {
+  HOST_DEVICE Fp8Row bound(int64_t row, float largest_bias) const {
     constexpr float kSlack = 1.25f;  // covers what rounding adds to two norms, and the overshoot of a curve's slope
-    const float reach = kSlack * input[row].norm * before->row_norm + before->bias;
+    const float reach = kSlack * input[row].norm * before->row_norm + largest_bias;
     float value = 0, slope = 0;
     with_curve<float, Family::all>(activation, [&](auto curve) {
       value = fmaxf(fabsf(curve(reach).value), fabsf(curve(-reach).value));

@@ -8,11 +8,11 @@
 #include <cmath>
 #include <cstring>
 
-#include "kernels/types.h"
+#include "kernels/fp8_weights.h"
 
 namespace engine::kernels {
 
-constexpr int64_t kChunk = 8192;  // the elements that one block, or one CPU task, takes at a time
+constexpr int64_t kChunk = kFp8Part;  // the elements that one block, or one CPU task, takes at a time
 constexpr float kNoGradient = -0.f;
 
 HOST_DEVICE uint32_t differs_from_no_gradient(float gradient) {
@@ -30,6 +30,8 @@ struct Slot {
   float* variance;         // null too where the rule keeps none
   uint16_t* direction;     // bf16, for a rule that works on it between two passes; else null
   void* copy;              // the weight in half precision, or null
+  uint8_t* fp8_bytes;      // that copy in e4m3, or null
+  Fp8Range* fp8_range;     // of the whole parameter
   int64_t* updates;        // how often it was updated; null in all but the first matrix of a parameter
   int64_t size, first_chunk;
   double peak_rate;
@@ -59,6 +61,7 @@ struct SlotTable {
   const int32_t* slot_of_chunk;
   int64_t slot_count, chunk_count;
   Type copy_type;
+  Fp8Extent* fp8_parts;  // [chunks]
 
   HOST_DEVICE Chunk chunk(int64_t index) const {
     const int64_t slot = slot_of_chunk[index], size = slots[slot].size;
@@ -90,7 +93,7 @@ struct StepTotals {
   float weight, weighted_loss;
 };
 
-// Sets each copy to its weight, rounded.
+// Sets each copy to its weight, rounded. As after an update, RoundWeights must follow for those in FP8.
 struct RoundCopies {
   SlotTable table;
 

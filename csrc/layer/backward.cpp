@@ -3,13 +3,13 @@
 namespace engine {
 
 Backward::Backward(const Pass::Setting& setting, BackwardRequest given)
-    : Pass(setting),
+    : Pass(setting, !setting.call.fp8),
       request(std::move(given)),
       d_output(matrix(request.d_output)),
       d(call.parameters, layout, request.weights, call.type, fresh),
       d_adapters(adapters, call.parameters, request.weights, fresh),
       weight_products(saved.attended.output, scratch) {
-  if (call.fp8) fp8.emplace(saved.fp8, call.type, scratch);
+  if (call.fp8) fp8.emplace(saved.fp8, weights, call.type, scratch);
   if (config.pre_layer_norm) {
     saved.outer_norm.sum = x;
   } else if (config.normalize_invertible) {

@@ -21,6 +21,8 @@ struct Call {
   bool causal;
   bool bias_is_learned;
   bool fp8;  // whether the products take FP8 operands
+  // Empty, or for each of the parameters' tensors what an Engine keeps of it: the bytes and the range of an Fp8Copy.
+  std::vector<std::optional<std::pair<Tensor, Tensor>>> fp8_copies;
 
   template <class Visit>
   void each_tensor(const Visit& visit) {
@@ -31,6 +33,12 @@ struct Call {
   // What the linear op `step` and its adapters read of the gradient of its output.
   ops::Forms forms_of_gradient(Step step) const {
     return !fp8 ? ops::Forms::values : parameters.joined_rank(step) ? ops::Forms::both : ops::Forms::fp8;
+  }
+
+  std::optional<ops::Fp8Copy> fp8_copy_of(Step step) const {
+    if (fp8_copies.empty() || parameters.parts[2 * step] != 1) return {};
+    const auto& lent = fp8_copies.at(parameters.first_of(2 * step));
+    return lent ? std::optional(ops::Fp8Copy{lent->first, lent->second}) : std::nullopt;
   }
 
   // Raises unless everything but the parameters, which Weights checks, fits `config`.

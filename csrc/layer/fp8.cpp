@@ -8,18 +8,17 @@ using ops::Fp8Format;
 
 Fp8Forward::Fp8Forward(const LayerConfig& config, const Call& call, const Weights& weights, Fp8Saved* saved,
                        const ops::Context& fresh, const ops::Context& scratch)
-    : config_(config),
-      call_(call),
-      saved_(saved),
-      fresh_(fresh),
-      scratch_(scratch),
-      products_(scratch),
-      ranges_(fresh.take({ops::kFp8Weights, 4}, at::kFloat)) {
-  std::array<ops::Linear, ops::kFp8Weights> linears;
-  for (size_t i = 0; i < linears.size(); ++i) linears[i] = weights.linear(kLinearSteps[i]);
-  const auto rounded = ops::rounded(linears, ranges_, scratch);
-  for (size_t i = 0; i < linears.size(); ++i) weights_[kLinearSteps[i]] = rounded[i];
-  if (saved) saved->ranges = ranges_;
+    : config_(config), call_(call), saved_(saved), fresh_(fresh), scratch_(scratch), products_(scratch) {
+  std::vector<Tensor> unrounded;
+  for (const Step step : kLinearSteps) {
+    if (!call.fp8_copy_of(step)) unrounded.push_back(weights.linear(step).weight);
+  }
+  const std::vector<ops::Fp8Copy> rounded = ops::rounded(unrounded, scratch);
+  auto next = rounded.begin();
+  for (const Step step : kLinearSteps) {
+    const std::optional<ops::Fp8Copy> lent = call.fp8_copy_of(step);
+    weights_[step] = {lent ? *lent : *next++, call.type, weights.linear(step).bias};
+  }
 }
 
 ops::Fp8 Fp8Forward::operand(Step step, const ops::Operand& input) {
@@ -30,14 +29,15 @@ ops::Fp8 Fp8Forward::operand(Step step, const ops::Operand& input) {
   if (Fp8Saved::has_input(config_, call_, step)) {
     kept.input = products_.transposed(fp8.bytes, ops::padded_tokens(fp8.bytes.size(0)), fresh_);
   }
-  kept.weight = products_.transposed(weights_[step].bytes, weights_[step].bytes.size(0), fresh_);
+  const auto& [bytes, range] = weights_[step].copy;
+  kept.weight = {products_.transposed(bytes, bytes.size(0), fresh_), range};
   return fp8;
 }
 
-Fp8Backward::Fp8Backward(const Fp8Saved& saved, at::ScalarType type, const ops::Context& scratch)
-    : saved_(saved), scratch_(scratch), products_(scratch) {
-  const auto* range = ops::pointer<kernels::Fp8Range>(saved.ranges);
-  for (const Step step : kLinearSteps) weights_[step] = {saved.of[step].weight, range++, type, {}};
+Fp8Backward::Fp8Backward(const Fp8Saved& saved, const Weights& weights, at::ScalarType type,
+                         const ops::Context& scratch)
+    : saved_(saved), scratch_(scratch), products_(scratch), intermediate_bias_(weights.linear(kIntermediate).bias) {
+  for (const Step step : kLinearSteps) weights_[step] = {saved.of[step].weight, type, {}};
 }
 
 ops::Operand Fp8Backward::received(Step step, ops::Operand d_output, const ops::Gradient& d_weight) {
@@ -50,10 +50,13 @@ ops::Operand Fp8Backward::received(Step step, ops::Operand d_output, const ops::
 ops::Fp8Linear::ActivationGradient Fp8Backward::activation_gradient(const ops::Fp8& d_fed, Activation activation,
                                                                     const Tensor& kept, bool recompute,
                                                                     const ops::Gradient& d_bias) {
-  return products_.linear_activation_gradient(
-      d_fed, weights_[kOutput],
-      {activation, kept, saved_.of[kIntermediate].rows, saved_.of[kOutput].rows, weights_[kIntermediate].range},
-      recompute, d_bias);
+  return products_.linear_activation_gradient(d_fed, weights_[kOutput],
+                                              {activation,
+                                               kept,
+                                               saved_.of[kIntermediate].rows,
+                                               saved_.of[kOutput].rows,
+                                               {weights_[kIntermediate].copy, kept.scalar_type(), intermediate_bias_}},
+                                              recompute, d_bias);
 }
 
 void Fp8Backward::supply(Step step, const ops::Operand& input) {

@@ -33,13 +33,12 @@ class Fp8Forward {
   Fp8Saved* const saved_;
   const ops::Context &fresh_, &scratch_;
   ops::Fp8Linear products_;
-  const Tensor ranges_;
   std::array<ops::Fp8Weight, kSteps> weights_;
 };
 
 class Fp8Backward {
  public:
-  Fp8Backward(const Fp8Saved& saved, at::ScalarType type, const ops::Context& scratch);
+  Fp8Backward(const Fp8Saved& saved, const Weights& weights, at::ScalarType type, const ops::Context& scratch);
 
   // The gradient of the op's output, with its FP8 form. The next product prepares it for the weight's gradient.
   ops::Operand received(Step step, ops::Operand d_output, const ops::Gradient& d_weight);
@@ -67,6 +66,7 @@ class Fp8Backward {
   const Fp8Saved& saved_;
   const ops::Context& scratch_;
   ops::Fp8Linear products_;
+  const Tensor intermediate_bias_;
   std::array<ops::Fp8Weight, kSteps> weights_;
   std::array<Waiting, kSteps> waiting_;
 };

@@ -25,7 +25,7 @@ bool fuses_in_fp8(const LayerConfig& config) {
 
 }  // namespace
 
-Pass::Pass(const Setting& setting)
+Pass::Pass(const Setting& setting, bool reads_matrices)
     : config(setting.config),
       layout(setting.layout),
       call(setting.call),
@@ -35,7 +35,7 @@ Pass::Pass(const Setting& setting)
       fresh{call.x.device(), config.test_gemm, nullptr, resources.blas.get(), &sums},
       scratch{fresh.device, fresh.time_gemms, &lease, fresh.blas, &sums},
       converter(scratch),
-      weights(call.parameters, layout, config, call.type, fresh.device, converter),
+      weights(call.parameters, layout, config, call.type, fresh.device, converter, reads_matrices),
       adapters(call, layout, converter, scratch),
       x(matrix(call.x)),
       attention{config.heads,

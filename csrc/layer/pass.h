@@ -31,7 +31,7 @@ class Pass {
     Resources resources;
   };
 
-  explicit Pass(const Setting& setting);
+  explicit Pass(const Setting& setting, bool reads_matrices = true);
 
  protected:
   using Scope = Workspace::Lease::Scope;

@@ -8,21 +8,13 @@ bool Fp8Saved::has_input(const LayerConfig& config, const Call& call, Step step)
 }
 
 c10::SmallVector<Tensor*, 32> Saved::all() {
-  c10::SmallVector<Tensor*, 32> tensors{&outer_norm.sum,
-                                        &outer_norm.output,
-                                        &outer_norm.statistics,
-                                        &qkv,
-                                        &attended.output,
-                                        &attended.log_sum_exp,
-                                        &attended.library_seed,
-                                        &attention_norm.sum,
-                                        &attention_norm.output,
-                                        &attention_norm.statistics,
-                                        &activated.kept,
-                                        &activated.output,
-                                        &fp8.ranges};
+  c10::SmallVector<Tensor*, 32> tensors{
+      &outer_norm.sum,        &outer_norm.output,         &outer_norm.statistics, &qkv,
+      &attended.output,       &attended.log_sum_exp,      &attended.library_seed, &attention_norm.sum,
+      &attention_norm.output, &attention_norm.statistics, &activated.kept,        &activated.output};
   for (const Step step : kLinearSteps) {
-    tensors.append({&low[step], &fp8.of[step].rows, &fp8.of[step].input, &fp8.of[step].weight});
+    auto& [rows, input, weight] = fp8.of[step];
+    tensors.append({&low[step], &rows, &input, &weight.bytes, &weight.range});
   }
   return tensors;
 }
@@ -47,15 +39,14 @@ std::vector<std::optional<Slot>> Saved::layout(const LayerConfig& config, const 
       when(!in_fp8(kIntermediate), hidden),
       statistics,
       rows(config.pre_activation_size()),
-      when(!config.recomputes_activation() && !in_fp8(kOutput), rows(config.intermediate_size)),
-      when(call.fp8, {{ops::kFp8Weights, 4}, at::kFloat})};
+      when(!config.recomputes_activation() && !in_fp8(kOutput), rows(config.intermediate_size))};
   const ParameterLayout parameters = parameter_layout(config);
   for (const Step step : kLinearSteps) {
     const int64_t rank = call.parameters.joined_rank(step);
     const int64_t out = parameters[2 * step].shape[0], in = parameters[2 * step].shape[1];
-    slots.insert(slots.end(),
-                 {when(rank, rows(rank)), when(call.fp8, statistics),
-                  when(in_fp8(step), {{in, Slot::kPaddedTokens}, at::kByte}), when(call.fp8, {{in, out}, at::kByte})});
+    slots.insert(slots.end(), {when(rank, rows(rank)), when(call.fp8, statistics),
+                               when(in_fp8(step), {{in, Slot::kPaddedTokens}, at::kByte}),
+                               when(call.fp8, {{in, out}, at::kByte}), when(call.fp8, {{4}, at::kFloat})});
   }
   return slots;
 }

@@ -19,13 +19,12 @@ struct Slot {
 // Matrices are transposed, as backward's products take them.
 struct Fp8Saved {
   struct OfStep {
-    Tensor rows;    // of the linear op's input
-    Tensor input;   // [in, padded tokens]
-    Tensor weight;  // [in, out]
+    Tensor rows;          // of the linear op's input
+    Tensor input;         // [in, padded tokens]
+    ops::Fp8Copy weight;  // [in, out]
   };
 
   std::array<OfStep, kSteps> of;
-  Tensor ranges;
 
   // Whether `input` is kept, in place of its values. An adapter needs those, and a memory flag keeps as little as it
   // can.

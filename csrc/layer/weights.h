@@ -12,7 +12,7 @@ class Weights {
  public:
   // Checks them, and has `converter` join their parts and convert them to `type`. A norm's may stay fp32.
   Weights(const Parameters& parameters, const ParameterLayout& layout, const LayerConfig& config, at::ScalarType type,
-          at::Device device, ops::Converter& converter);
+          at::Device device, ops::Converter& converter, bool with_matrices);
 
   ops::Linear linear(Step step) const { return {tensors_[2 * step], tensors_[2 * step + 1]}; }
   ops::Norm norm(Step step) const {

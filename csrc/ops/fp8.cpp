@@ -1,6 +1,6 @@
 #include "ops/fp8.h"
 
-#include "ops/linear.h"
+#include <algorithm>
 
 namespace engine::ops {
 namespace {
@@ -26,20 +26,29 @@ Fp8 rounded(const Tensor& values, Fp8Format format, const Context& context, cons
 
 void round_into(const Fp8& into, const Tensor& values) { round_rows(values, into, true); }
 
-std::array<Fp8Weight, kFp8Weights> rounded(const std::array<Linear, kFp8Weights>& weights, const Tensor& ranges,
-                                           const Context& context) {
-  using kernels::Fp8Range, kernels::RoundWeights;
-  const Tensor partials = context.temporary({RoundWeights::kCount, RoundWeights::kParts, 4}, at::kFloat);
-  RoundWeights kernel{type_of(weights[0].weight), {}, pointer<Fp8Range>(ranges), pointer<Fp8Range>(partials)};
-  std::array<Fp8Weight, kFp8Weights> results;
-  for (size_t i = 0; i < kFp8Weights; ++i) {
-    const auto& [weight, bias] = weights[i];
-    results[i] = {context.take(weight.sizes(), at::kByte), kernel.ranges + i, weight.scalar_type(), bias};
-    kernel.weights[i] = {pointer(weight), pointer(bias), int(weight.size(0)), int(weight.size(1)),
-                         pointer<uint8_t>(results[i].bytes)};
+std::vector<Fp8Copy> rounded(at::TensorList weights, const Context& context) {
+  std::vector<Fp8Copy> results;
+  std::vector<Tensor> parts;
+  std::vector<kernels::Fp8Copy> copies;
+  for (const Tensor& weight : weights) {
+    const int count = ceil_div(weight.numel(), kernels::kFp8Part);
+    const auto& [bytes, range] =
+        results.emplace_back(Fp8Copy{context.take(weight.sizes(), at::kByte), context.temporary({4}, at::kFloat)});
+    parts.push_back(context.temporary({count, 2}, at::kFloat));
+    copies.push_back({pointer(weight), pointer<uint8_t>(bytes), pointer<kernels::Fp8Range>(range),
+                      pointer<kernels::Fp8Extent>(parts.back()), weight.numel(), int(weight.size(1)), count});
   }
-  launch_on_hopper_or_cpu(kernel, context.device);
+  if (!weights.empty()) round_weights(copies, type_of(weights[0]), false, context.device);
   return results;
+}
+
+void round_weights(at::ArrayRef<kernels::Fp8Copy> copies, Type type, bool written, at::Device device) {
+  while (!copies.empty()) {
+    kernels::RoundWeights kernel{type, written, std::min<int>(copies.size(), kernels::RoundWeights::kMost)};
+    std::copy_n(copies.begin(), kernel.count, kernel.copies);
+    launch_on_hopper_or_cpu(kernel, device);
+    copies = copies.slice(kernel.count);
+  }
 }
 
 Tensor Transposes::add(const Tensor& bytes, int64_t padded_rows, const Context& context, const Tensor& shares) {

@@ -1,10 +1,9 @@
 // The FP8 forms of a product's operands. They exist on the CPU and on Hopper.
 #pragma once
 
-#include <array>
 #include <utility>
 
-#include "kernels/fp8.h"
+#include "kernels/fp8_weights.h"
 #include "support/context.h"
 
 namespace engine::ops {
@@ -37,19 +36,26 @@ Fp8 rounded(const Tensor& values, Fp8Format format, const Context& context, cons
 // The same into a matrix that has its scales.
 void round_into(const Fp8& into, const Tensor& values);
 
-struct Fp8Weight {
-  Tensor bytes;  // e4m3, with a row for each column of the product
-  const kernels::Fp8Range* range;
-  at::ScalarType type;  // the half type that it stands for
-  Tensor bias;          // may be undefined
+// A weight in e4m3.
+struct Fp8Copy {
+  Tensor bytes;
+  Tensor range;  // [4] of fp32: a kernels::Fp8Range
 };
 
-struct Linear;
-constexpr size_t kFp8Weights = kernels::RoundWeights::kCount;
+// Those of `weights`, which are of one half type. The ranges may outlive the bytes.
+std::vector<Fp8Copy> rounded(at::TensorList weights, const Context& context);
 
-// `ranges` is [kFp8Weights, 4] of fp32, and must outlive the result.
-std::array<Fp8Weight, kFp8Weights> rounded(const std::array<Linear, kFp8Weights>& weights, const Tensor& ranges,
-                                           const Context& context);
+// The rest of that work, for copies that the optimizer has `written` and measured.
+void round_weights(at::ArrayRef<kernels::Fp8Copy> copies, Type type, bool written, at::Device device);
+
+struct Fp8Weight {
+  Fp8Copy copy;         // with a row for each column of the product
+  at::ScalarType type;  // the half type that it stands for
+  Tensor bias;          // may be undefined
+
+  int64_t outputs() const { return copy.bytes.size(0); }
+  const kernels::Fp8Range* range() const { return pointer<kernels::Fp8Range>(copy.range); }
+};
 
 // Collects transposes, so that the next product can do them on the side.
 class Transposes {

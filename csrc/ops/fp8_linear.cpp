@@ -23,15 +23,17 @@ Tensor product_on_cpu(const Tensor& a, Fp8Format format, const Tensor& b, const 
 }
 
 Tensor product_on_cpu(const Fp8& a, const Fp8Weight& weight, const Context& context) {
-  const Tensor sums = product_on_cpu(a.bytes, a.format, weight.bytes, context);
-  sums.mul_(a.rows.narrow(1, 0, 1).mul(weight.range->scale));
+  const Tensor sums = product_on_cpu(a.bytes, a.format, weight.copy.bytes, context);
+  sums.mul_(a.rows.narrow(1, 0, 1).mul(weight.range()->scale));
   return weight.bias.defined() ? sums.add_(weight.bias) : sums;
 }
 
+int64_t size_of(const Tensor& bias) { return bias.defined() ? bias.numel() : 0; }
+
 struct Plan : hopper::Plan {
   Plan(const Fp8& a, const Fp8Weight& weight, Transposes& transposes)
-      : hopper::Plan(type_of(weight.type), a.bytes, weight.bytes, weight.bytes.size(0)), aside(transposes.take()) {
-    gemm.fp8 = {pointer<Fp8Row>(a.rows), weight.range, aside.kernel};
+      : hopper::Plan(type_of(weight.type), a.bytes, weight.copy.bytes, weight.outputs()), aside(transposes.take()) {
+    gemm.fp8 = {pointer<Fp8Row>(a.rows), weight.range(), aside.kernel};
   }
 
   const Transposes::Waiting aside;
@@ -58,7 +60,7 @@ Fp8Columns Fp8Linear::columns_of(const Fp8& d_output, const Tensor& input_rows) 
 
 Tensor Fp8Linear::product(const Fp8& a, const Fp8Weight& weight, const Tensor& addend, const Context& context) {
   const bool adds = addend.defined(), forward = a.format == Fp8Format::e4m3;
-  Tensor output = context.take({a.bytes.size(0), weight.bytes.size(0)}, adds ? addend.scalar_type() : weight.type);
+  Tensor output = context.take({a.bytes.size(0), weight.outputs()}, adds ? addend.scalar_type() : weight.type);
   if (context.device.is_cpu()) {
     transposes_.run();
     const Tensor sums = product_on_cpu(a, weight, context);
@@ -79,11 +81,11 @@ Tensor Fp8Linear::product(const Fp8& a, const Fp8Weight& weight, const Tensor& a
 Tensor Fp8Linear::project_qkv(const Fp8& x, const Fp8Weight& weight, const Attention& attention,
                               const Context& context) {
   const kernels::Rotary rotary = attention.rotary_for(x.bytes.size(1));
-  if (context.device.is_cpu() || !rotary.theta || !hopper::can_rotate(rotary, weight.bytes.size(0))) {
+  if (context.device.is_cpu() || !rotary.theta || !hopper::can_rotate(rotary, weight.outputs())) {
     const Tensor qkv = product(x, weight, {}, context);
     return rotate(qkv, attention), qkv;
   }
-  const Tensor qkv = context.take({x.bytes.size(0), weight.bytes.size(0)}, weight.type);
+  const Tensor qkv = context.take({x.bytes.size(0), weight.outputs()}, weight.type);
   const Plan plan(x, weight, transposes_);
   plan.run(
       kernels::GemmRotate{plan.gemm, pointer(weight.bias), matrix(qkv), attention.batch.sequences_of(qkv), rotary});
@@ -92,14 +94,15 @@ Tensor Fp8Linear::project_qkv(const Fp8& x, const Fp8Weight& weight, const Atten
 
 Operand Fp8Linear::linear_activation(const Fp8& x, const Fp8Weight& weight, Activation activation, const Tensor& kept) {
   const bool gated = is_gated(activation), on_cpu = scratch_.device.is_cpu();
-  const int64_t tokens = x.bytes.size(0), columns = weight.bytes.size(0) / (gated ? 2 : 1);
+  const int64_t tokens = x.bytes.size(0), columns = weight.outputs() / (gated ? 2 : 1);
   Operand output;
   if (gated || on_cpu) output.values = scratch_.take({tokens, columns}, weight.type);
   if (!gated) {
     output.fp8 = Fp8::empty(tokens, columns, Fp8Format::e4m3, scratch_);
-    launch_on_hopper_or_cpu(kernels::BoundRows{activation, gated, tokens, pointer<Fp8Row>(x.rows), weight.range,
-                                               nullptr, nullptr, 0, output.fp8.matrix().rows},
-                            scratch_.device);
+    launch_on_hopper_or_cpu(
+        kernels::BoundRows{activation, gated, tokens, pointer<Fp8Row>(x.rows), weight.range(), values(weight.bias),
+                           size_of(weight.bias), nullptr, nullptr, 0, output.fp8.matrix().rows},
+        scratch_.device);
   }
   if (on_cpu) {
     const Tensor pre_activation = product(x, weight, {}, scratch_);
@@ -132,8 +135,9 @@ Fp8Linear::ActivationGradient Fp8Linear::linear_activation_gradient(const Fp8& d
   const Fp8 recomputed =
       recompute ? Fp8::empty(tokens, kept.input.size(1), Fp8Format::e4m3, scratch_, forward.output_rows) : Fp8();
   launch_on_hopper_or_cpu(
-      kernels::BoundRows{activation, gated, tokens, pointer<Fp8Row>(forward.input_rows), forward.range,
-                         pointer<Fp8Row>(d_output.rows), weight.range, d_output.bytes.size(1), d_wide.matrix().rows},
+      kernels::BoundRows{activation, gated, tokens, pointer<Fp8Row>(forward.input_rows), forward.weight.range(),
+                         values(forward.weight.bias), size_of(forward.weight.bias), pointer<Fp8Row>(d_output.rows),
+                         weight.range(), d_output.bytes.size(1), d_wide.matrix().rows},
       scratch_.device);
   if (scratch_.device.is_cpu()) {
     const Tensor d_activated = product(d_output, weight, {}, scratch_);

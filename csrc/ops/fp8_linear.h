@@ -38,7 +38,7 @@ class Fp8Linear {
   struct Activated {
     Activation activation;
     Tensor kept, input_rows, output_rows;
-    const kernels::Fp8Range* range;
+    Fp8Weight weight;
   };
   struct ActivationGradient {
     Fp8 d_pre_activation, recomputed;

@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
+#include "ops/fp8.h"
+
 namespace engine::ops {
 namespace {
 
@@ -41,6 +43,9 @@ kernels::Slot slot_of(const OptimizedParameter& given, int64_t first_chunk, at::
   slot.variance = checked<float>(given.variance, at::kFloat, slot.size, device);
   slot.direction = checked<uint16_t>(given.direction, at::kBFloat16, slot.size, device);
   slot.copy = checked<void>(given.copy, half, slot.size, device);
+  slot.fp8_bytes = checked<uint8_t>(given.fp8_bytes, at::kByte, slot.size, device);
+  slot.fp8_range = checked<kernels::Fp8Range>(given.fp8_range, at::kFloat, 4, device);
+  TORCH_INTERNAL_ASSERT(!slot.fp8_bytes || (slot.copy && slot.fp8_range && slot.size % kernels::kFp8Span == 0));
   slot.updates = checked<int64_t>(given.updates, at::kLong, 1, device);
   slot.rule = given.rule;
   slot.peak_rate = given.peak_rate;
@@ -74,14 +79,34 @@ Optimizer::Optimizer(std::vector<OptimizedParameter> parameters, const kernels::
   slot_of_chunk_ = upload(slot_of_chunk, device);
   chunk_sums_ = scratch<SumPair>(slot_of_chunk.size(), device);
   slot_steps_ = scratch<SlotStep>(slots.size(), device);
-  const SlotTable table{pointer<Slot>(slots_), pointer<int32_t>(slot_of_chunk_), int64_t(slots.size()),
-                        int64_t(slot_of_chunk.size()), half == at::kHalf ? Type::fp16 : Type::bf16};
+  fp8_parts_ = scratch<Fp8Extent>(slot_of_chunk.size(), device);
+  for (size_t i = 0; i < slots.size(); ++i) {
+    const Slot& slot = slots[i];
+    if (!slot.fp8_bytes) continue;
+    if (fp8_copies_.empty() || fp8_copies_.back().range != slot.fp8_range) {
+      fp8_copies_.push_back({slot.copy, slot.fp8_bytes, slot.fp8_range,
+                             pointer<Fp8Extent>(fp8_parts_) + slot.first_chunk, 0, int(parameters_[i].weight.size(1)),
+                             0});
+    }
+    fp8_copies_.back().size += slot.size, fp8_copies_.back().part_count += ceil_div(slot.size, kChunk);
+  }
+  const SlotTable table{pointer<Slot>(slots_),
+                        pointer<int32_t>(slot_of_chunk_),
+                        int64_t(slots.size()),
+                        int64_t(slot_of_chunk.size()),
+                        half == at::kHalf ? Type::fp16 : Type::bf16,
+                        pointer<Fp8Extent>(fp8_parts_)};
   update_ = {table,
              settings,
              checked<OptimizerScalars>(scalars_, at::kDouble, sizeof(OptimizerScalars) / sizeof(double), device),
              checked<StepTotals>(totals_, at::kFloat, sizeof(StepTotals) / sizeof(float), device),
              pointer<SumPair>(chunk_sums_),
              pointer<SlotStep>(slot_steps_)};
+}
+
+void Optimizer::finish() const {
+  const c10::DeviceGuard guard(scalars_.device());
+  round_weights(fp8_copies_, update_.table.copy_type, true, scalars_.device());
 }
 
 }  // namespace engine::ops

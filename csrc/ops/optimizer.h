@@ -11,15 +11,15 @@
 
 namespace engine::ops {
 
-// The tensors of a kernels::Slot: contiguous, and on one device.
+// The tensors of a kernels::Slot: contiguous, and on one device. The matrices of one parameter follow one another.
 struct OptimizedParameter {
   Tensor weight;
-  std::optional<Tensor> copy, gradient, mean, variance, direction, updates;
+  std::optional<Tensor> copy, fp8_bytes, fp8_range, gradient, mean, variance, direction, updates;
   kernels::Rule rule;
   double peak_rate, weight_decay, direction_gain;
 };
 
-// An update is `measure`, `decide`, and then `apply` for each pass of each rule that a parameter has.
+// An update is `measure`, `decide`, `apply` for each pass of each rule that a parameter has, and `finish`.
 class Optimizer {
  public:
   // `scalars` is fp64 and holds kernels::OptimizerScalars, and `totals` is fp32 and holds kernels::StepTotals.
@@ -27,13 +27,14 @@ class Optimizer {
   Optimizer(std::vector<OptimizedParameter> parameters, const kernels::UpdateSettings& settings, Tensor scalars,
             Tensor totals);
 
-  void round_copies() const { run(kernels::RoundCopies{update_.table}); }
+  void round_copies() const { run(kernels::RoundCopies{update_.table}), finish(); }
   void measure() const { run(kernels::MeasureGradients{update_}); }
   void decide() const { run(kernels::DecideStep{update_}); }
   template <class Pass>
   void apply() const {
     run(kernels::ApplyPass<Pass>{update_});
   }
+  void finish() const;
 
  private:
   template <class Kernel>
@@ -44,7 +45,8 @@ class Optimizer {
 
   std::vector<OptimizedParameter> parameters_;
   Tensor scalars_, totals_;
-  Tensor slots_, slot_of_chunk_, chunk_sums_, slot_steps_;  // the kernels' structs, as bytes
+  Tensor slots_, slot_of_chunk_, chunk_sums_, slot_steps_, fp8_parts_;  // the kernels' structs, as bytes
+  std::vector<kernels::Fp8Copy> fp8_copies_;
   kernels::Update update_;
 };
 

@@ -30,6 +30,8 @@ def run(
         raise NotImplementedError("bert-engine's layer has no derivative in forward mode")
     native = extension()
     call = native.Call(x, loans.compute_weights(parameters, dtype), parts, dtype, *rest)
+    if call.fp8:
+        call.fp8_copies = loans.fp8_copies(parameters, dtype)
     if not grad and not forward_mode:
         return native.layer_forward(handle.id, call, False)[0]
     return native.layer(handle.id, call, parameters, loans.destinations_of(parameters))

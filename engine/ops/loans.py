@@ -18,6 +18,7 @@ from engine.torch_private import backward_fills_every_grad, has_gradient_hooks
 class Loan(NamedTuple):
     copy: Tensor | None  # the parameter's current value in the compute type
     gradient: Tensor | None  # fp32, contiguous, of the parameter's shape: a backward op adds into it
+    fp8: tuple[Tensor, Tensor] | None = None  # `copy` in e4m3: its bytes and its range
 
 
 _NO_LOAN = Loan(None, None)
@@ -46,6 +47,12 @@ def compute_weights(parameters: Sequence[Tensor], dtype: torch.dtype) -> Sequenc
         return parameters
     copies = [_loans.get(id(parameter), _NO_LOAN).copy for parameter in parameters]
     return [p if copy is None or copy.dtype != dtype else copy for p, copy in zip(parameters, copies, strict=True)]
+
+
+def fp8_copies(parameters: Sequence[Tensor], dtype: torch.dtype) -> list[tuple[Tensor, Tensor] | None]:
+    """Of those that `compute_weights` gives, where there is one."""
+    lent = (_loans.get(id(parameter), _NO_LOAN) for parameter in parameters)
+    return [None if loan.copy is None or loan.copy.dtype != dtype else loan.fp8 for loan in lent]
 
 
 def gradient_destinations(parameters: Sequence[Tensor]) -> list[Tensor | None]:

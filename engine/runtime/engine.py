@@ -56,7 +56,7 @@ class Engine:
         self._seed, self._randomness = self.config.seed, Randomness(self.device)
         self._progress = _Progress()
         self._optimizer = Optimizer(self.config, self.device, dynamic_loss_scale=self.precision == "fp16")
-        self._parameters = Parameters(module, self.world, HALF_TYPES.get(self.precision), self._optimizer)
+        self._parameters = Parameters(module, self.world, self.precision, self._optimizer)
         preparation.set_layer_options(module, self.config.layer_options())
         self._weight = torch.zeros((), dtype=torch.float64, device=self.device)  # where graphs read a micro-batch's
         self._graphs, self._graphs_generation = Graphs(self.device), -1

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from engine.runtime import checks, preparation
 from engine.runtime.optimizers.optimizer import Optimizer
+from engine.runtime.precision import HALF_TYPES
 from engine.runtime.reduction import Reduction
 from engine.runtime.slots import NO_GRADIENT, Slot
 from engine.runtime.world import World
@@ -22,8 +23,9 @@ _WEIGHT_OF_ZEROS = 2.0**-60
 class Parameters:
     """Keeps `optimizer` bound to `slots`. `generation` changes when any of their memory may have moved."""
 
-    def __init__(self, module: nn.Module, world: World, half_type: torch.dtype | None, optimizer: Optimizer) -> None:
-        self.module, self._world, self._half_type, self._optimizer = module, world, half_type, optimizer
+    def __init__(self, module: nn.Module, world: World, precision: str, optimizer: Optimizer) -> None:
+        self.module, self._world, self._optimizer = module, world, optimizer
+        self._half_type, self._keeps_fp8 = HALF_TYPES.get(precision), precision == "fp8"
         self.slots: list[Slot] = []
         self.reduction: Reduction | None = None
         self.generation = 0
@@ -148,6 +150,7 @@ class Parameters:
         by_id = {id(slot.parameter): slot for slot in self.slots}
         by_name = {slot.name: slot for slot in self.slots if id(slot.parameter) not in staying}
         halved = preparation.half_precision_parameters(self.module)
+        in_fp8 = preparation.fp8_parameters(self.module) if self._keeps_fp8 else set()
         counts = torch.zeros(len(named), dtype=torch.int64, device=self._world.device)
         self.slots = []
         for (name, parameter), updates in zip(named.items(), counts, strict=True):
@@ -156,7 +159,7 @@ class Parameters:
             if earlier and earlier.weight.shape == parameter.shape:
                 slot.inherit(earlier)
             trains = parameter.requires_grad or (id(parameter) in leaving and parameter.dtype == torch.float32)
-            slot.allocate(self._half_type if id(parameter) in halved else None, trains)
+            slot.allocate(self._half_type if id(parameter) in halved else None, id(parameter) in in_fp8, trains)
             self.slots.append(slot)
         self._leaving = [slot for slot in self.slots if slot.gradient is not None and not slot.parameter.requires_grad]
 

@@ -18,6 +18,7 @@ class Slot:
     weight: Tensor  # the parameter's memory when the slot was made
     updates: Tensor  # how often it was updated
     copy: Tensor | None = None  # in half precision
+    fp8: tuple[Tensor, Tensor] | None = None  # that copy in e4m3: its bytes and its range
     gradient: Tensor | None = None  # None while frozen
     mean: Tensor | None = None  # the moments: None until it is first trained
     variance: Tensor | None = None
@@ -31,11 +32,13 @@ class Slot:
         """Whether a backward has reached it since the last update. This waits for the device."""
         return self.gradient is not None and bool((self.gradient.ne(0) | ~self.gradient.signbit()).any())
 
-    def allocate(self, half_type: torch.dtype | None, trains: bool) -> None:
+    def allocate(self, half_type: torch.dtype | None, in_fp8: bool, trains: bool) -> None:
         if half_type is None or self.weight.dtype != torch.float32:
             self.copy = None
         elif self.copy is None:
             self.copy = torch.empty_like(self.weight, dtype=half_type)
+        if in_fp8 and self.copy is not None:
+            self.fp8 = torch.empty_like(self.weight, dtype=torch.uint8), self.weight.new_zeros(4)
         if not trains:
             self.gradient = None
             if self.mean is not None and not self.updates:
@@ -51,7 +54,14 @@ class Slot:
             self.variance = torch.zeros_like(self.weight) if with_variance else None
             self.updates.zero_()
 
+    def weights(self, block: int = 0, blocks: int = 1) -> dict[str, Tensor | None]:
+        """For the optimizer's table: each form of the weight, or of one of the matrices that are stacked in it."""
+        fp8_bytes, fp8_range = self.fp8 or (None, None)
+        whole = {"weight": self.weight, "copy": self.copy, "fp8_bytes": fp8_bytes}
+        own = {kind: x if x is None or blocks == 1 else x.chunk(blocks)[block] for kind, x in whole.items()}
+        return own | {"fp8_range": fp8_range}
+
     def loan(self) -> Loan:
         # In DDP's buckets a gradient of odd size may be misaligned for the kernels. Autograd then adds to it.
         aligned = self.gradient is not None and self.gradient.data_ptr() % 16 == 0
-        return Loan(self.copy, self.gradient if aligned else None)
+        return Loan(self.copy, self.gradient if aligned else None, self.fp8)

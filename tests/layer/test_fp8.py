@@ -40,8 +40,8 @@ def kept_by(layer, x):
     call = extension().Call(*call_of(layer._handle, layer._weights(), x))
     saved = extension().layer_forward(layer.layer_id, call, True)[1]
     inputs, weights = [], []
-    for step, (scale, *_) in enumerate(saved[12]):
-        rows, columns, weight = saved[14 + 4 * step : 17 + 4 * step]
+    for step in range(4):
+        rows, columns, weight, (scale, *_) = saved[13 + 5 * step : 17 + 5 * step]
         assert not columns[:, len(rows) :].any()
         inputs.append(columns.view(E4M3).double().T[: len(rows)] * rows[:, :1])
         weights.append(weight.view(E4M3).double().T * scale)

@@ -6,6 +6,8 @@ import transformers
 
 import engine
 from engine.cli import main
+from engine.ops.loans import fp8_copies
+from tests.layer.fp8_products import E4M3, rounded
 from tests.layer.reference import MODERN, assert_identical, make_layer
 from tests.pretrain.runs import assert_same_run, save_source, stop
 
@@ -33,6 +35,27 @@ def test_graphs_and_recompute_change_no_bit(device):
     assert_identical(weights_of(trained(device, precision="fp8", gradient_checkpointing=True)), plain)
     assert not torch.equal(weights_of(trained(device, precision="bf16"))[0], plain[0])
     assert {weight.dtype for weight in plain} == {torch.float32}
+
+
+@pytest.mark.parametrize("rule", ["adamw", "lamb", "muon"])
+def test_the_optimizer_writes_the_weights_that_a_layer_would_round(device, rule):
+    """At this rate the scales change from step to step. One weight is frozen, and the last step is skipped."""
+    layer = make_layer(hidden_size=48, heads=3, **{**MODERN, "intermediate_size": 208})
+    layer.attn_ow.requires_grad_(False)
+    trainer = engine.initialize(
+        layer, {"device": str(device), "precision": "fp8", "optimizer": {"name": rule, "lr": 1}}
+    )
+    matrices, x, scales = [p for p in layer.parameters() if p.dim() == 2], torch.randn(2, 40, 48, device=device), set()
+    for factor in (1, 1, 1, 1, torch.nan):
+        trainer.owns_weights = True
+        trainer.train_step(lambda x, factor=factor: layer(x).square().mean() * factor, x)
+        lent = trainer.preview(lambda: [*fp8_copies(matrices, torch.bfloat16), layer(x)])
+        for matrix, (values, (scale, *_)) in zip(matrices, lent, strict=False):
+            assert torch.equal(values.view(E4M3).double() * scale, rounded(matrix.bfloat16(), E4M3, by_row=False))
+        with torch.no_grad(), torch.autocast(device.type, torch.bfloat16):
+            assert torch.equal(lent[-1], layer(x))
+        scales.add(scale.item())
+    assert len(scales) > 1
 
 
 @pytest.mark.parametrize(("first", "second"), [("fp8", "bf16"), ("bf16", "fp8")])

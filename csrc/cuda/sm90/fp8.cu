@@ -1,6 +1,7 @@
 // The FP8 kernels that run on their own.
 #include <cooperative_groups.h>
 
+#include "cuda/fp8_weights.cuh"
 #include "cuda/sm90/fp8_transpose.cuh"
 
 namespace engine::kernels {
@@ -9,7 +10,7 @@ namespace {
 using namespace cuda;
 using sm90::gemm::TransposeJobs, sm90::gemm::Transposer;
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps;
+constexpr int kThreads = kPartThreads, kWarps = kThreads / 32;
 
 // A lane's part of the columns of a row from `start` on, with all its loads in flight at once.
 template <class T, int count>
@@ -30,7 +31,7 @@ class Packs {
       uint4 pack = packs_[p];
       asm volatile("" : "+r"(pack.x), "+r"(pack.y), "+r"(pack.z), "+r"(pack.w));  // or the floats would be kept
       float values[kPack];
-      UNROLLED(i, kPack) values[i] = float(reinterpret_cast<const Pack<T>&>(pack).at[i]);
+      widen<T>(pack, values);
       if (first_ + p * kStride < end_) body(first_ + p * kStride, values);
     }
   }
@@ -77,53 +78,16 @@ auto for_width(int64_t columns) {
   return columns <= Packs<T, 9>::kColumns ? round_rows<T, format, 9> : round_rows<T, format, 12>;
 }
 
-__device__ __forceinline__ Fp8Range widest(const Fp8Range& a, const Fp8Range& b) {
-  return {0, fmaxf(a.largest, b.largest), fmaxf(a.row_norm, b.row_norm), fmaxf(a.bias, b.bias)};
-}
-
-__device__ __forceinline__ Fp8Range widest_of_block(Fp8Range range) {
-  __shared__ Fp8Range of_warp[kWarps];
-  range = {0, warp_max(range.largest), warp_max(range.row_norm), warp_max(range.bias)};
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = range;
-  __syncthreads();
-  UNROLLED(warp, kWarps) range = widest(range, of_warp[warp]);
-  return range;
-}
-
 template <class T>
-__global__ void __launch_bounds__(kThreads) measure_weights(const __grid_constant__ RoundWeights args) {
-  const RoundWeights::Weight& weight = args.weights[blockIdx.y];
-  Fp8Range range{};
-  for (int row = blockIdx.x * kWarps + threadIdx.x / 32; row < weight.rows; row += gridDim.x * kWarps) {
-    const float bias = weight.bias ? float(static_cast<const T*>(weight.bias)[row]) : 0.f;
-    Extent extent;
-    for_each_pack(static_cast<const T*>(weight.values) + int64_t(row) * weight.columns, 0, weight.columns,
-                  [&](int, const auto& values) { extent.add(values); });
-    extent = extent.of_warp();
-    range = widest(range, {0, extent.largest, norm_of(extent.squares, weight.columns), fabsf(bias)});
-  }
-  range = widest_of_block(range);
-  if (threadIdx.x == 0) args.partials[blockIdx.y * gridDim.x + blockIdx.x] = range;
-}
-
-template <class T>
-__global__ void __launch_bounds__(kThreads) round_weights(const __grid_constant__ RoundWeights args) {
-  static_assert(RoundWeights::kParts == kThreads);
-  const RoundWeights::Weight& weight = args.weights[blockIdx.y];
-  Fp8Range range = widest_of_block(args.partials[blockIdx.y * gridDim.x + threadIdx.x]);
-  range.scale = fp8_scale(range.largest, Fp8Format::e4m3);
-  if (blockIdx.x == 0 && threadIdx.x == 0) args.ranges[blockIdx.y] = range;
-  const float inverse = 1 / range.scale;
-  for (int64_t row = blockIdx.x * kWarps + threadIdx.x / 32; row < weight.rows; row += gridDim.x * kWarps) {
-    uint8_t* to = weight.bytes + row * weight.columns;
-    for_each_pack(static_cast<const T*>(weight.values) + row * weight.columns, 0, weight.columns,
-                  [&](int column, const auto& values) { store_fp8<Fp8Format::e4m3>(to + column, values, inverse); });
-  }
-}
-
 __global__ void __launch_bounds__(kThreads) bound_rows(const BoundRows args) {
+  Fp8Extent bias;
+#pragma unroll 16
+  for (int i = threadIdx.x; i < args.bias_size; i += kThreads) {
+    bias.widen({fabsf(float(static_cast<const T*>(args.bias.data)[i]))});
+  }
+  bias = most_of_block(bias);
   const int64_t row = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  if (row < args.rows) args.into[row] = args.bound(row);
+  if (row < args.rows) args.into[row] = args.bound(row, bias.largest);
 }
 
 // One cluster, so that eight multiprocessors share the reading and still agree on the largest in one launch.
@@ -175,18 +139,9 @@ void RoundRows::on_cuda(const Gpu& gpu) const {
   check_launch("round_rows");
 }
 
-void RoundWeights::on_cuda(const Gpu& gpu) const {
-  dispatch_half(type, [&](auto tag) {
-    using T = typename decltype(tag)::type;
-    for (const auto kernel : {measure_weights<T>, round_weights<T>}) {
-      kernel<<<dim3(kParts, kCount), kThreads, 0, gpu.stream>>>(*this);
-    }
-  });
-  check_launch("round_weights");
-}
-
 void BoundRows::on_cuda(const Gpu& gpu) const {
-  bound_rows<<<ceil_div(rows, kThreads), kThreads, 0, gpu.stream>>>(*this);
+  const auto kernel = bias.type == Type::fp16 ? bound_rows<fp16> : bound_rows<bf16>;
+  kernel<<<ceil_div(rows, kThreads), kThreads, 0, gpu.stream>>>(*this);
   check_launch("bound_rows");
 }
 

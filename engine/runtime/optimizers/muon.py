@@ -40,21 +40,19 @@ class Muon(Rule):
 
     def rows(self) -> Iterator[Any]:
         """One for each matrix."""
-        places = {shape: iter(stack) for shape, stack in self._directions.items()}
+        places = {stack.shape[1:]: iter(stack) for stack in self._directions.values()}
         for slot, treatment in self._members:
-            whole = {kind: getattr(slot, kind) for kind in ("weight", "copy", "gradient", "mean")}
-            for block in range(treatment.blocks):
-                own: dict[str, Any] = {
-                    kind: None if tensor is None else tensor.chunk(treatment.blocks)[block]
-                    for kind, tensor in whole.items()
-                }
-                shape = own["weight"].shape
+            assert slot.gradient is not None and slot.mean is not None
+            blocks = zip(slot.gradient.chunk(treatment.blocks), slot.mean.chunk(treatment.blocks), strict=True)
+            for block, (gradient, mean) in enumerate(blocks):
                 yield table_row(
                     treatment,
-                    direction=next(places[shape]),
-                    direction_gain=_ADAMW_RMS * math.sqrt(max(shape)),
+                    direction=next(places[gradient.shape]),
+                    direction_gain=_ADAMW_RMS * math.sqrt(max(gradient.shape)),
                     updates=None if block else slot.updates,
-                    **own,
+                    gradient=gradient,
+                    mean=mean,
+                    **slot.weights(block, treatment.blocks),
                 )
 
     def apply(self, kernels: Any) -> None:

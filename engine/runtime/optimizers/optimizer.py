@@ -59,7 +59,7 @@ class Optimizer:
                 slot.allocate_moments(_RULES[treatment.rule].keeps_variance)
                 members[treatment.rule].append((slot, treatment))
             elif slot.copy is not None:
-                rows.append(native.OptimizedParameter(slot.weight, slot.copy))
+                rows.append(native.OptimizedParameter(**slot.weights()))
         self._rules = [_RULES[name](takers) for name, takers in members.items()]
         rows += [row for rule in self._rules for row in rule.rows()]
         self._kernels, self._totals = native.Optimizer(rows, self._settings, self._scalars, totals), totals
@@ -91,6 +91,7 @@ class Optimizer:
         self._kernels.decide()
         for rule in self._rules:
             rule.apply(self._kernels)
+        self._kernels.finish()
 
     def report(self) -> PendingReport:
         self._unchecked.append(PendingReport(self._scalars))

@@ -28,8 +28,8 @@ class Rule(ABC):
     def rows(self) -> Iterator[Any]:
         """Its part of the kernels' table."""
         for slot, treatment in self._members:
-            tensors = {kind: getattr(slot, kind) for kind in ("weight", "copy", "gradient", "mean", "variance")}
-            yield table_row(treatment, updates=slot.updates, **tensors)
+            tensors = {kind: getattr(slot, kind) for kind in ("gradient", "mean", "variance", "updates")}
+            yield table_row(treatment, **slot.weights(), **tensors)
 
     @abstractmethod
     def apply(self, kernels: Any) -> None:
