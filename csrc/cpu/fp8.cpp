@@ -45,10 +45,10 @@ uint8_t times_share(uint8_t byte, uint16_t share) {
 void RoundRows::on_cpu() const {
   const auto round = format == Fp8Format::e4m3 ? round_to<c10::Float8_e4m3fn> : round_to<c10::Float8_e5m2>;
   for_each_row({values, type}, rows, columns, [&](int64_t row, const float* own) {
-    if (!has_scales) {
-      const Fp8Extent extent = extent_of(own, columns);
-      into.rows[row] = {fp8_scale(extent.largest, format), norm_of(extent.squares, columns)};
-    }
+    if (!has_scales && fits && fits[row].serves()) return;
+    const Fp8Extent extent = extent_of(own, columns);
+    if (!has_scales) into.rows[row] = {fp8_scale(extent.largest, format), norm_of(extent.squares, columns)};
+    if (has_scales && fits) fits[row].note(extent.largest / into.rows[row].scale, format);
     round(own, columns, into.rows[row].scale, into.bytes + row * columns);
   });
 }
@@ -82,6 +82,10 @@ void RoundWeights::on_cpu() const {
     copy.settle(most, written);
     if (copy.range->stale) pass(copy.bytes);
   }
+}
+
+void GuessRows::on_cpu() const {
+  for (int64_t row = 0; row < rows; ++row) guess(row);
 }
 
 void BoundRows::on_cpu() const {

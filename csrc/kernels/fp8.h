@@ -37,7 +37,7 @@ HOST_DEVICE float norm_of(float squares, int64_t columns) { return sqrtf(squares
 // A token's values are its bytes times `scale`.
 struct alignas(8) Fp8Row {
   float scale;
-  float norm;  // Euclidean; 0 where the scale came from a bound
+  float norm;  // Euclidean; 0 where the scale came from a bound or a guess
 };
 
 // A weight has one scale.
@@ -61,6 +61,51 @@ struct Fp8Matrix {
   Fp8Row* rows = nullptr;
 };
 
+// What the parts of a row, which different blocks write, have found of a scale that was guessed. It serves if the row's
+// largest value lies in the top 8 octaves of e4m3, or the top 16 of e5m2.
+struct alignas(2) Fp8Fit {
+  bool reached, exceeded;
+
+  // `largest` is that of a part, over the scale. Only ever sets a flag, so that the parts need no order.
+  HOST_DEVICE void note(float largest, Fp8Format format) {
+    const bool narrow = format == Fp8Format::e4m3;
+    if (largest >= (narrow ? 448.f / (1 << 8) : 57344.f / (1 << 16))) reached = true;
+    if (largest > (narrow ? 448.f : 57344.f)) exceeded = true;
+  }
+  HOST_DEVICE bool serves() const { return reached && !exceeded; }
+};
+
+// Where a kernel that sees only a part of each row leaves the FP8 form of its result, beside the result itself.
+struct Fp8Guess {
+  uint8_t* bytes = nullptr;  // null where nobody wants it
+  const Fp8Row* rows = nullptr;
+  Fp8Fit* fits = nullptr;
+};
+
+// Guesses the scales of a result from the linear op that comes before it, and clears their fits.
+struct GuessRows {
+  enum class Of { attended, gated, d_qkv };
+
+  Of result;
+  int64_t rows, depth;
+  const Fp8Row* input;  // of the linear op
+  const Fp8Range* weight;
+  Fp8Row* into;
+  Fp8Fit* fits;
+
+  HOST_DEVICE Fp8Format format() const { return result == Of::d_qkv ? Fp8Format::e5m2 : Fp8Format::e4m3; }
+  HOST_DEVICE void guess(int64_t row) const {
+    const float typical = input[row].norm * weight->row_norm / sqrtf(float(depth));  // of that op's output
+    const float most = result == Of::attended ? 8 * typical
+                       : result == Of::gated  ? 16 * typical * typical
+                                              : 1024 * typical;
+    into[row] = {fp8_scale(most, format()), 0}, fits[row] = {};
+  }
+
+  void on_cpu() const;
+  void on_cuda(const Gpu& gpu) const;
+};
+
 struct RoundRows {
   Type type;
   Fp8Format format;
@@ -68,6 +113,9 @@ struct RoundRows {
   const void* values;
   Fp8Matrix into;
   bool has_scales;  // whether `into.rows` is read rather than written
+  // Optional. Without `has_scales`, the rows whose guess serves are left as they are. With them the fits are noted, on
+  // the CPU, where no other kernel does that.
+  Fp8Fit* fits;
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;

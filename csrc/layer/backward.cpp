@@ -88,11 +88,12 @@ void Backward::attention_gradient(Tensor d_middle) {
   const bool below_qkv = request.input_wanted || (normed && (d[kOuterNorm].weight || d[kOuterNorm].bias));
   if (!below_qkv && !reads_input(kQkv) && !d[kQkv].bias && !call.bias_is_learned) return;
 
+  const ops::Fp8 rounded = fp8 && attention.takes_guesses(saved.qkv) ? fp8->guess_d_qkv(d_projected.fp8) : ops::Fp8();
   const auto [d_attention, d_bias] =
       ops::attention_gradient(through(kAttentionOutput, d_projected, {}, scratch), saved.qkv, saved.attended, attention,
-                              call.bias_is_learned, d[kQkv].bias, scratch);
+                              call.bias_is_learned, d[kQkv].bias, scratch, rounded.guess());
   result.d_bias = d_bias;
-  const ops::Operand d_qkv = received(kQkv, {d_attention});
+  const ops::Operand d_qkv = received(kQkv, {d_attention, rounded});
   if (reads_input(kQkv) && !saved.fp8.of[kQkv].input.defined()) {
     if (normed && config.normalize_invertible) {
       saved.outer_norm = ops::layer_norm(x, weights.norm(kOuterNorm), call.type, scratch);

@@ -9,8 +9,8 @@ ForwardResult Forward::run(bool for_backward) {
   if (call.fp8) fp8.emplace(config, call, weights, for_backward ? &saved.fp8 : nullptr, fresh, scratch);
   {
     const Scope attention_block(lease);
-    attend(for_backward);
-    saved.attention_norm = join(kAttentionOutput, {saved.attended.output}, attention_output_dropout, x,
+    const ops::Operand attended = attend(for_backward);
+    saved.attention_norm = join(kAttentionOutput, attended, attention_output_dropout, x,
                                 norm_before(kAttentionNorm, kIntermediate), pre || keep_sums);
   }
   const ops::Operand activated = activate(for_backward);
@@ -31,7 +31,7 @@ ForwardResult Forward::run(bool for_backward) {
   return {output.view(call.x.sizes()), for_backward ? saved : Saved{}};
 }
 
-void Forward::attend(bool for_backward) {
+ops::Operand Forward::attend(bool for_backward) {
   const ops::Context& kept = for_backward ? fresh : scratch;
   if (config.has_input_norm()) saved.outer_norm = ops::layer_norm(x, norm_before(kOuterNorm, kQkv), call.type, kept);
   const ops::Operand input =
@@ -43,7 +43,9 @@ void Forward::attend(bool for_backward) {
   } else {
     saved.qkv = ops::project_qkv(input.values, weights.linear(kQkv), attention, kept);
   }
-  saved.attended = ops::attention(saved.qkv, attention, kept);
+  const ops::Fp8 rounded = fp8 && attention.takes_guesses(saved.qkv) ? fp8->guess_attended() : ops::Fp8();
+  saved.attended = ops::attention(saved.qkv, attention, kept, rounded.guess());
+  return {saved.attended.output, rounded};
 }
 
 ops::Operand Forward::activate(bool for_backward) {

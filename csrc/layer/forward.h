@@ -17,7 +17,7 @@ class Forward : Pass {
   ForwardResult run(bool for_backward);
 
  private:
-  void attend(bool for_backward);
+  ops::Operand attend(bool for_backward);
   ops::Operand activate(bool for_backward);
 
   // The norm `step`, for the linear op `reader`.

@@ -22,7 +22,8 @@ Fp8Forward::Fp8Forward(const LayerConfig& config, const Call& call, const Weight
 }
 
 ops::Fp8 Fp8Forward::operand(Step step, const ops::Operand& input) {
-  const ops::Fp8 fp8 = input.fp8 ? input.fp8 : ops::rounded(input.values, Fp8Format::e4m3, scratch_);
+  const ops::Fp8 fp8 = ops::rounded(input, Fp8Format::e4m3, scratch_);
+  if (step == kQkv) input_rows_ = fp8.rows;
   if (!saved_) return fp8;
   Fp8Saved::OfStep& kept = saved_->of[step];
   kept.rows = fp8.rows;
@@ -41,7 +42,7 @@ Fp8Backward::Fp8Backward(const Fp8Saved& saved, const Weights& weights, at::Scal
 }
 
 ops::Operand Fp8Backward::received(Step step, ops::Operand d_output, const ops::Gradient& d_weight) {
-  if (!d_output.fp8) d_output.fp8 = ops::rounded(d_output.values, Fp8Format::e5m2, scratch_);
+  d_output.fp8 = ops::rounded(d_output, Fp8Format::e5m2, scratch_);
   const Fp8Saved::OfStep& kept = saved_.of[step];
   if (d_weight) waiting_[step] = {products_.columns_of(d_output.fp8, kept.rows), kept.input, d_weight};
   return d_output;
@@ -62,8 +63,7 @@ ops::Fp8Linear::ActivationGradient Fp8Backward::activation_gradient(const ops::F
 void Fp8Backward::supply(Step step, const ops::Operand& input) {
   Waiting& product = waiting_[step];
   if (!product.d_weight || product.input.defined()) return;
-  const ops::Fp8 fp8 =
-      input.fp8 ? input.fp8 : ops::rounded(input.values, Fp8Format::e4m3, scratch_, saved_.of[step].rows);
+  const ops::Fp8 fp8 = ops::rounded(input, Fp8Format::e4m3, scratch_, saved_.of[step].rows);
   product.input = products_.transposed(fp8.bytes, product.d_output.bytes.size(1), scratch_);
 }
 

@@ -19,6 +19,10 @@ class Fp8Forward {
   Tensor project_qkv(const ops::Operand& input, const ops::Attention& attention, const ops::Context& context) {
     return products_.project_qkv(operand(kQkv, input), weights_[kQkv], attention, context);
   }
+  // Room for the attention's output, after the QKV projection.
+  ops::Fp8 guess_attended() {
+    return products_.guessed(kernels::GuessRows::Of::attended, input_rows_, weights_[kQkv], config_.hidden_size);
+  }
   ops::Operand linear_activation(const ops::Operand& input, const Tensor& kept) {
     return products_.linear_activation(operand(kIntermediate, input), weights_[kIntermediate], config_.activation,
                                        kept);
@@ -34,6 +38,7 @@ class Fp8Forward {
   const ops::Context &fresh_, &scratch_;
   ops::Fp8Linear products_;
   std::array<ops::Fp8Weight, kSteps> weights_;
+  Tensor input_rows_;  // of the QKV projection
 };
 
 class Fp8Backward {
@@ -49,6 +54,12 @@ class Fp8Backward {
   ops::Fp8Linear::ActivationGradient activation_gradient(const ops::Fp8& d_fed, Activation activation,
                                                          const Tensor& kept, bool recompute,
                                                          const ops::Gradient& d_bias);
+
+  // Room for the gradient of the QKV, from that of the projection after the attention.
+  ops::Fp8 guess_d_qkv(const ops::Fp8& d_projected) {
+    const ops::Fp8Weight& weight = weights_[kAttentionOutput];
+    return products_.guessed(kernels::GuessRows::Of::d_qkv, d_projected.rows, weight, 3 * weight.outputs());
+  }
 
   // The op's input, which is read only if forward did not keep its FP8 form.
   void supply(Step step, const ops::Operand& input);

@@ -59,12 +59,13 @@ bool is_long(const kernels::AttentionProblem& problem) {
 }
 
 Tensor hopper_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended, const Attention& attention,
-                       const Gradient& d_qkv_bias, const Context& context) {
+                       const Gradient& d_qkv_bias, const Context& context, const kernels::Fp8Guess& rounded) {
   const Tensor d_qkv = context.take(qkv.sizes(), qkv.scalar_type());
   const kernels::Rotary rotary = attention.rotary_of(qkv);
   const kernels::HopperAttentionBackward call{{problem_of(qkv, attention), pointer(attended.output),
                                                pointer<float>(attended.log_sum_exp), pointer(d_output), pointer(d_qkv)},
-                                              rotary.suits_hopper() ? rotary : kernels::Rotary{}};
+                                              rotary.suits_hopper() ? rotary : kernels::Rotary{},
+                                              rounded};
   Tensor partials;
   if (is_long(call.args.problem)) {
     launch_with_scratch(kernels::HopperLongAttentionBackward{call}, context);
@@ -103,7 +104,8 @@ AttentionChoice choose_attention(const AttentionKind& kind) {
   return {Path::efficient, "library (memory-efficient), for fp32, a mask or bias, or a head size above 192"};
 }
 
-Attended attention(const Tensor& qkv, const Attention& attention, const Context& context) {
+Attended attention(const Tensor& qkv, const Attention& attention, const Context& context,
+                   [[maybe_unused]] const kernels::Fp8Guess& rounded) {
   const int64_t tokens = qkv.size(0);
   if (in_library(attention.path)) return library_attention(qkv, attention);
   Attended result{context.take({tokens, qkv.size(1) / 3}, qkv.scalar_type()),
@@ -113,7 +115,7 @@ Attended attention(const Tensor& qkv, const Attention& attention, const Context&
                                        pointer<float>(result.log_sum_exp)};
 #ifdef WITH_SM90
   if (attention.path == AttentionPath::hopper)
-    return launch_with_scratch(kernels::HopperAttentionForward{args}, context), result;
+    return launch_with_scratch(kernels::HopperAttentionForward{args, rounded}, context), result;
 #endif
   if (tokens) launch(args, context.device);
   return result;
@@ -121,10 +123,10 @@ Attended attention(const Tensor& qkv, const Attention& attention, const Context&
 
 AttentionGradients attention_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
                                       const Attention& attention, bool bias_wanted, const Gradient& d_qkv_bias,
-                                      const Context& context) {
+                                      const Context& context, [[maybe_unused]] const kernels::Fp8Guess& rounded) {
 #ifdef WITH_SM90
   if (attention.path == AttentionPath::hopper)
-    return {hopper_gradient(d_output, qkv, attended, attention, d_qkv_bias, context), {}};
+    return {hopper_gradient(d_output, qkv, attended, attention, d_qkv_bias, context, rounded), {}};
 #endif
   const auto gradient = in_library(attention.path) ? library_attention_gradient : general_gradient;
   AttentionGradients result = gradient(d_output, qkv, attended, attention, bias_wanted, context);

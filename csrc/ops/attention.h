@@ -3,6 +3,7 @@
 
 #include "kernels/band.h"
 #include "kernels/dropout.h"
+#include "kernels/fp8.h"
 #include "kernels/rotary.h"
 #include "support/context.h"
 
@@ -56,6 +57,10 @@ struct Attention {
   kernels::Rotary rotary_for(int64_t hidden) const {
     return {float(rotary_theta), int(hidden / heads), pointer<int32_t>(batch.positions), pointer<float>(frequencies)};
   }
+  // Whether its results may be given an Fp8Guess. Hopper's kernels fill it in, and on the CPU `rounded` does.
+  bool takes_guesses(const Tensor& qkv) const {
+    return qkv.is_cpu() || (path == AttentionPath::hopper && (!rotary_theta || rotary_of(qkv).suits_hopper()));
+  }
 };
 
 struct Attended {
@@ -65,7 +70,8 @@ struct Attended {
 };
 
 // `qkv` is [tokens, 3 hidden]: all of Q, then K, then V. Under rotary positions it is rotated already (ops/rotary.h).
-Attended attention(const Tensor& qkv, const Attention& attention, const Context& context);
+Attended attention(const Tensor& qkv, const Attention& attention, const Context& context,
+                   const kernels::Fp8Guess& rounded = {});
 
 struct AttentionGradients {
   Tensor d_qkv;
@@ -75,6 +81,6 @@ struct AttentionGradients {
 // d_qkv is the gradient of the QKV before its rotation. `d_qkv_bias` takes its column sums.
 AttentionGradients attention_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
                                       const Attention& attention, bool bias_wanted, const Gradient& d_qkv_bias,
-                                      const Context& context);
+                                      const Context& context, const kernels::Fp8Guess& rounded = {});
 
 }  // namespace engine::ops

@@ -7,7 +7,7 @@ namespace {
 
 void round_rows(const Tensor& values, const Fp8& into, bool has_scales) {
   launch_on_hopper_or_cpu(kernels::RoundRows{type_of(values), into.format, values.size(0), values.size(1),
-                                             pointer(values), into.matrix(), has_scales},
+                                             pointer(values), into.matrix(), has_scales, into.guess().fits},
                           values.device());
 }
 
@@ -18,10 +18,17 @@ Fp8 Fp8::empty(int64_t tokens, int64_t columns, Fp8Format format, const Context&
           rows.defined() ? rows : context.temporary({tokens, 2}, at::kFloat), format};
 }
 
-Fp8 rounded(const Tensor& values, Fp8Format format, const Context& context, const Tensor& rows) {
-  const Fp8 result = Fp8::empty(values.size(0), values.size(1), format, context, rows);
-  round_rows(dense(values), result, rows.defined());
-  return result;
+Fp8 rounded(const Operand& matrix, Fp8Format format, const Context& context, const Tensor& rows) {
+  const auto& [values, fp8] = matrix;
+  if (!fp8) {
+    const Fp8 result = Fp8::empty(values.size(0), values.size(1), format, context, rows);
+    return round_rows(dense(values), result, rows.defined()), result;
+  }
+  if (fp8.fits.defined()) {
+    if (context.device.is_cpu()) round_rows(values, fp8, true);  // as the kernel that made them does on Hopper
+    round_rows(values, fp8, false);
+  }
+  return {fp8.bytes, fp8.rows, format};
 }
 
 void round_into(const Fp8& into, const Tensor& values) { round_rows(values, into, true); }

@@ -15,12 +15,14 @@ struct Fp8 {
   Tensor bytes;
   Tensor rows;  // [tokens, 2] of fp32: a kernels::Fp8Row for each
   Fp8Format format = Fp8Format::e4m3;
+  Tensor fits;  // [tokens, 2] of bool, while its scales are guesses: a kernels::Fp8Fit for each
 
   // Without `rows` it takes new ones, which may outlive the bytes.
   static Fp8 empty(int64_t tokens, int64_t columns, Fp8Format format, const Context& context, const Tensor& rows = {});
 
   explicit operator bool() const { return bytes.defined(); }
   kernels::Fp8Matrix matrix() const { return {pointer<uint8_t>(bytes), pointer<kernels::Fp8Row>(rows)}; }
+  kernels::Fp8Guess guess() const { return {pointer<uint8_t>(bytes), matrix().rows, pointer<kernels::Fp8Fit>(fits)}; }
 };
 
 // A matrix in one or both of the forms that a product takes.
@@ -30,10 +32,11 @@ struct Operand {
 };
 enum class Forms { values, fp8, both };
 
-// Each row with the least scale that holds it, or with the one in `rows`.
-Fp8 rounded(const Tensor& values, Fp8Format format, const Context& context, const Tensor& rows = {});
+// Its FP8 form. Rows that lack one, or whose guessed scale does not serve, are rounded with the least scale that holds
+// them, or with the one in `rows`.
+Fp8 rounded(const Operand& matrix, Fp8Format format, const Context& context, const Tensor& rows = {});
 
-// The same into a matrix that has its scales.
+// Into a matrix that has its scales.
 void round_into(const Fp8& into, const Tensor& values);
 
 // A weight in e4m3.

@@ -5,13 +5,18 @@ import torch
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
-def rounded(matrix, format, by_row=True):
-    """In float64, with the least power of two that holds each row, or the whole."""
+def least_scale(values, format, by_row=True):
+    """The least power of two that holds each row, or the whole."""
+    largest = values.abs().amax(-1, keepdim=True) if by_row else values.abs().max()
+    return (largest.double() / torch.finfo(format).max).log2().ceil().clamp(min=-120).exp2()
+
+
+def rounded(matrix, format, by_row=True, scale=None):
+    """In float64."""
     values = matrix.detach().double()
     if not values.numel():
         return values
-    largest = values.abs().amax(-1, keepdim=True) if by_row else values.abs().max()
-    scale = (largest / torch.finfo(format).max).log2().ceil().clamp(min=-120).exp2()
+    scale = least_scale(values, format, by_row) if scale is None else scale
     return (values / scale).float().to(format).double() * scale
 
 

@@ -1,6 +1,7 @@
 """The layer's products in FP8."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from engine.layer import compiled, fp8
 from engine.layer.functional import call_of
 from engine.native import extension
 from engine.ops.loans import Loan, lend
-from tests.layer.fp8_products import E4M3, E5M2, rounded
+from tests.layer.fp8_products import E4M3, E5M2, least_scale, rounded
 from tests.layer.reference import (
     MODERN,
     assert_identical,
@@ -36,16 +37,18 @@ def error(ours, exact):
 
 
 def kept_by(layer, x):
-    """QKV, the attention's output, the activation's slope, and each linear op's FP8 input and weight."""
+    """QKV, the attention's output, the activation's slope or input, and each linear op's FP8 operands."""
     call = extension().Call(*call_of(layer._handle, layer._weights(), x))
     saved = extension().layer_forward(layer.layer_id, call, True)[1]
-    inputs, weights = [], []
+    kept = SimpleNamespace(qkv=saved[3], attended=saved[4], wide=saved[10], inputs=[], scales=[], weights=[])
     for step in range(4):
         rows, columns, weight, (scale, *_) = saved[13 + 5 * step : 17 + 5 * step]
-        assert not columns[:, len(rows) :].any()
-        inputs.append(columns.view(E4M3).double().T[: len(rows)] * rows[:, :1])
-        weights.append(weight.view(E4M3).double().T * scale)
-    return saved[3], saved[4], saved[10], inputs, weights
+        kept.scales.append(rows[:, :1])
+        kept.weights.append(weight.view(E4M3).double().T * scale)
+        if columns is not None:
+            assert not columns[:, len(rows) :].any()
+            kept.inputs.append(columns.view(E4M3).double().T[: len(rows)] * rows[:, :1])
+    return kept
 
 
 @pytest.mark.parametrize("size", [(48, 1, 37), (272, 4, 75), pytest.param((768, 48, 341), marks=pytest.mark.gpu)])
@@ -53,15 +56,47 @@ def test_each_product_is_that_of_the_rounded_operands(device, size):
     """Step by step, since a bf16 rounding that differs moves an FP8 value by far more than it does a bf16 one."""
     layer = fp8_layer(device if size[0] < 768 else "cuda", size[0], size[0] // 16)
     x = random_input(layer, *size[1:])
-    qkv, attended, slope, inputs, weights = kept_by(layer, x)
+    kept = kept_by(layer, x)
+    inputs, weights = kept.inputs, kept.weights
 
     matrices = (layer.attn_qkvw, layer.attn_ow, layer.inter_w, layer.output_w)
     assert_identical(weights, [rounded(matrix, E4M3, by_row=False) for matrix in matrices])
-    assert_identical(inputs[:2], [rounded(x.flatten(0, 1), E4M3), rounded(attended, E4M3)])
-    assert error(qkv, inputs[0] @ weights[0].T + layer.attn_qkvb) < 2**-8
+    assert_identical(inputs[:2], [rounded(x.flatten(0, 1), E4M3), rounded(kept.attended, E4M3, scale=kept.scales[1])])
+    assert error(kept.qkv, inputs[0] @ weights[0].T + layer.attn_qkvb) < 2**-8
     before = (inputs[2] @ weights[2].T + layer.inter_b).detach().requires_grad_()
-    assert error(slope, torch.autograd.grad(F.gelu(before).sum(), before)[0]) < 2**-8
+    assert error(kept.wide, torch.autograd.grad(F.gelu(before).sum(), before)[0]) < 2**-8
     assert error(inputs[3], F.gelu(before)) < 1.05 * error(rounded(F.gelu(before), E4M3), F.gelu(before))
+
+
+@pytest.mark.parametrize(("factor", "bias"), [(1, 0), (2**-12, 0), (1, 300)], ids=["serves", "too-large", "too-small"])
+@pytest.mark.parametrize("heads", [1, 2, 4])
+def test_a_guessed_scale_stays_only_if_it_holds_its_row_closely(device, factor, bias, heads):
+    layer = fp8_layer(device, heads=heads, **{**MODERN, "attention_bias": True, "mlp_bias": True})
+    with torch.no_grad():
+        for weight, offset in ((layer.attn_qkvw, layer.attn_qkvb), (layer.inter_w, layer.inter_b)):
+            weight[len(weight) // 2 :] *= factor  # V, and what the gate multiplies
+            offset.zero_()[-1] = bias
+    kept = kept_by(layer, random_input(layer, 3, 70))
+    assert_identical(kept.inputs[1], rounded(kept.attended, E4M3, scale=kept.scales[1]))
+    gate, up = kept.wide.float().chunk(2, 1)
+    for values, scales in ((kept.attended, kept.scales[1]), ((F.gelu(gate) * up).bfloat16(), kept.scales[3])):
+        spare = scales / least_scale(values, E4M3)
+        assert spare.min() >= 1 and spare.max() <= 2**8
+        assert (spare.median() > 1) == ((factor, bias) == (1, 0))
+
+
+@pytest.mark.parametrize("length", [70, 600, 1100])
+@pytest.mark.parametrize("fields", [{}, {"rotary_theta": 1e4}])
+def test_attention_brings_a_gradient_to_tokens_whose_own_is_tiny(device, length, fields):
+    """Their guessed scales are far too small. FP8 costs a token some 13%, and saturation would cost it all."""
+    layer = fp8_layer(device, pre_layer_norm=True, **fields)
+    x = random_input(layer, 1, length)
+    d_output = torch.randn_like(x) * 2.0 ** torch.randint(-40, -5, (1, length, 1), device=device).to(x)
+    d_output[:, ::32] = torch.randn_like(x[:, ::32])
+    (ours,) = torch.autograd.grad(layer(x), x, d_output)
+    layer.set_options(fp8=False)
+    (half,) = torch.autograd.grad(layer(x), x, d_output)
+    assert ((ours - half).float().norm(dim=2) / half.float().norm(dim=2)).max() < 0.5
 
 
 def test_a_weights_gradient_sums_tokens_of_very_unlike_sizes(device):
@@ -69,7 +104,7 @@ def test_a_weights_gradient_sums_tokens_of_very_unlike_sizes(device):
     x = random_input(layer, 3, 211)
     d_output = torch.randn_like(x) * 2.0 ** torch.randint(-30, -10, (3, 211, 1), device=device).to(x)
     (ours,) = torch.autograd.grad(layer(x), layer.output_w, d_output)
-    assert error(ours, rounded(d_output.flatten(0, 1), E5M2).T @ kept_by(layer, x)[3][3]) < 2**-8
+    assert error(ours, rounded(d_output.flatten(0, 1), E5M2).T @ kept_by(layer, x).inputs[3]) < 2**-8
 
 
 @pytest.mark.parametrize("offset", [0, 1])

@@ -85,6 +85,7 @@ class KeyOwner {
     // K and V move to registers where there is room, which lets the next ones load meanwhile.
     auto &&k = held<strips == 1>(shared_.k[group_], warp_), &&v = held<strips == 1>(shared_.v[group_], warp_);
     if constexpr (strips == 1) shared_.keys.release(keys_);
+    prefetch_scale(p_.in_fp8, item.first_token + min(key + lane() % 16, item.length - 1));
     const KeyBias bias(problem_, item, key);
     Strips<strips> d_k, d_v;
     Accumulator scores, d_weights;

@@ -105,7 +105,7 @@ __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared<
           } else {
             UNROLLED(i, 32) bias_sums[s][Accumulator::half(i)] += d_q.at[i];
           }
-          const Window<T> rows = p.gradient_rows<T>(item, query, 0);
+          const auto rows = p.gradient_rows<T>(item, query, 0);
           write_columns(rounded<T>(d_q, scale, scale), reinterpret_cast<uint4*>(&stored), chunks, rows);
           if (s == strips - 1) shared.residents.release(residents + tile);
         }

@@ -3,6 +3,7 @@
 // warpgroups take 64 queries each through the keys, 64 at a time. A warp draws its mask while the tensor cores compute
 // its scores.
 #include "cuda/sm90/attention_dropout.cuh"
+#include "cuda/sm90/attention_results.cuh"
 
 namespace engine::sm90 {
 namespace {
@@ -14,6 +15,7 @@ struct Parameters {
   TileSource qkv;
   kernels::AttentionForward args;
   Work work;
+  kernels::Fp8Guess rounded;
 };
 
 template <int strips>
@@ -156,6 +158,7 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles<strips>& t
       continue;
     }
 
+    prefetch_scale(p.rounded, item.first_token + min(query + lane() % 16, item.length - 1));
     const Range own = keys_seen(problem, item, first_query, kSide);
     pass_over(loaded.begin, own.begin);
     // A tile that ends by here needs no mask.
@@ -211,9 +214,13 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles<strips>& t
             total == 0 ? INFINITY : (softmax.reference[half] + __log2f(total)) * (1 / kLog2e);
       }
     }
-    T* first =
-        static_cast<T*>(p.args.output) + (item.first_token + query) * problem.hidden() + item.head * problem.head_size;
-    const Window<T> rows{first, problem.hidden(), item.length - query, problem.head_size};
+    const Window<T, Fp8Format::e4m3> rows{p.args.output,
+                                          p.rounded,
+                                          problem.hidden(),
+                                          item.first_token + query,
+                                          item.head * problem.head_size,
+                                          item.length - query,
+                                          problem.head_size};
     UNROLLED(s, strips)
       write_rows(rounded<T>(output.strip[s], share[0], share[1]), tiles.staging[group], warp, rows.strip(s));
   }
@@ -260,7 +267,7 @@ int64_t HopperAttentionForward::scratch_bytes() const {
 void HopperAttentionForward::on_cuda(const Gpu& gpu) const {
   using namespace sm90;
   const AttentionProblem& problem = args.problem;
-  const Parameters parameters{tiles_of(problem, problem.qkv, 3), args, work_of(*this)};
+  const Parameters parameters{tiles_of(problem, problem.qkv, 3), args, work_of(*this), rounded};
   if (parameters.work.plan) make_plan(parameters.work, {}, {}, gpu);
   const int blocks = std::min<int64_t>(parameters.work.most_runs() * problem.heads, gpu.multiprocessors);
   dispatch_kernel(problem, [&](auto tag, auto drops, auto strips) {

@@ -4,6 +4,7 @@
 
 #include "cuda/sm90/angles.cuh"
 #include "cuda/sm90/attention_dropout.cuh"
+#include "cuda/sm90/attention_results.cuh"
 
 namespace engine::sm90 {
 
@@ -12,20 +13,25 @@ struct GradientParameters {
   kernels::AttentionBackward args;
   Work work;
   Angles angles;
+  kernels::Fp8Guess in_fp8;
 
   static GradientParameters of(const kernels::HopperAttentionBackward& call, const Work& work) {
     const kernels::AttentionProblem& problem = call.args.problem;
-    return {tiles_of(problem, problem.qkv, 3), tiles_of(problem, call.args.d_output, 1), call.args, work,
-            Angles::of(call.rotary, true)};
+    return {tiles_of(problem, problem.qkv, 3),
+            tiles_of(problem, call.args.d_output, 1),
+            call.args,
+            work,
+            Angles::of(call.rotary, true),
+            call.rounded};
   }
 
   // This head's columns of d_qkv, from the sequence's token `row` on. `part` is 0, 1 or 2 for Q, K or V.
   template <class T>
-  __device__ __forceinline__ Window<T> gradient_rows(const Item& item, int row, int part) const {
+  __device__ __forceinline__ Window<T, Fp8Format::e5m2> gradient_rows(const Item& item, int row, int part) const {
     const kernels::AttentionProblem& problem = args.problem;
-    const int64_t first =
-        (3 * int64_t(item.first_token + row) + part) * problem.hidden() + item.head * problem.head_size;
-    return {static_cast<T*>(args.d_qkv) + first, 3 * problem.hidden(), item.length - row, problem.head_size};
+    const int column = (part * problem.heads + item.head) * problem.head_size;
+    return {args.d_qkv,        in_fp8,           3 * problem.hidden(), item.first_token + row, column,
+            item.length - row, problem.head_size};
   }
 
   __device__ __forceinline__ int position_of(const Item& item, int row) const {

@@ -52,7 +52,7 @@ __device__ __forceinline__ void for_each_pack(const T* row, int start, int colum
 template <class T, Fp8Format format, int held>
 __global__ void __launch_bounds__(kThreads) round_rows(const RoundRows args) {
   const int64_t row = args.rows - 1 - (int64_t(blockIdx.x) * kWarps + threadIdx.x / 32);
-  if (row < 0) return;
+  if (row < 0 || (args.fits && Fp8Fit(args.fits[row]).serves())) return;
   const T* from = static_cast<const T*>(args.values) + row * args.columns;
   const int columns = args.columns, rest = Packs<T, held>::kColumns;
   const Packs<T, held> packs(from, 0, columns);
@@ -88,6 +88,11 @@ __global__ void __launch_bounds__(kThreads) bound_rows(const BoundRows args) {
   bias = most_of_block(bias);
   const int64_t row = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (row < args.rows) args.into[row] = args.bound(row, bias.largest);
+}
+
+__global__ void __launch_bounds__(kThreads) guess_rows(const GuessRows args) {
+  const int64_t row = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (row < args.rows) args.guess(row);
 }
 
 // One cluster, so that eight multiprocessors share the reading and still agree on the largest in one launch.
@@ -137,6 +142,11 @@ void RoundRows::on_cuda(const Gpu& gpu) const {
     kernel<<<ceil_div(rows, kWarps), kThreads, 0, gpu.stream>>>(*this);
   });
   check_launch("round_rows");
+}
+
+void GuessRows::on_cuda(const Gpu& gpu) const {
+  guess_rows<<<ceil_div(rows, kThreads), kThreads, 0, gpu.stream>>>(*this);
+  check_launch("guess_rows");
 }
 
 void BoundRows::on_cuda(const Gpu& gpu) const {

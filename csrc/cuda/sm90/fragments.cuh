@@ -240,56 +240,6 @@ __device__ __forceinline__ void store_operand(const Operand& values, Tile& tile,
   }
 }
 
-// Where a result goes, and how much of it exists there.
-template <class T>
-struct Window {
-  T* first;
-  int64_t stride;
-  int rows, columns;
-
-  __device__ Window strip(int s) const { return {first + s * kSide, stride, rows, columns - s * kSide}; }
-
-  // One chunk of four rows that lie `apart`.
-  __device__ __forceinline__ void put(int row, int apart, int chunk, const uint4 (&values)[4]) const {
-    uint4* into = reinterpret_cast<uint4*>(first + row * stride) + chunk;
-    const int left = 8 * chunk < columns ? rows - row : 0;
-    UNROLLED(i, 4) {
-      if (i * apart < left) *into = values[i];
-      into += apart * stride / 8;
-    }
-  }
-};
-
-// Writes the warp's 16 rows. `staging` turns them into whole 128-byte lines; TMA
-// cannot do it, since it would write past the end of a sequence.
-template <class T>
-__device__ __forceinline__ void write_rows(const Operand& values, Tile& staging, int warp, const Window<T>& into) {
-  store_operand(values, staging, warp);
-  __syncwarp();
-  uint4 chunks[4];
-  UNROLLED(i, 4) chunks[i] = staging.at(16 * warp + 4 * i + lane() / 8, lane() % 8);
-  __syncwarp();
-  into.put(lane() / 8, 4, lane() % 8, chunks);
-}
-
-// Writes the warp's rows as the columns of its two chunks. `staging` holds 128 chunks.
-template <class T>
-__device__ __forceinline__ void write_columns(const Operand& values, uint4* staging, ChunkPair chunks,
-                                              const Window<T>& into) {
-  UNROLLED(k, 4) {
-    const uint32_t* a = values.at + 4 * k;
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     shared_address(staging + 32 * k + lane())),
-                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
-                 : "memory");
-  }
-  __syncwarp();
-  uint4 turned[4];
-  UNROLLED(k, 4) turned[k] = staging[32 * k + (lane() & 16) + lane() % 2 * 8 + lane() / 2 % 8];
-  __syncwarp();
-  into.put(lane() / 2, 16, chunks[lane() % 2], turned);
-}
-
 // The sums of columns 2 lane and 2 lane + 1 over the warp's rows. At each step two lanes trade halves of what they
 // hold.
 __device__ __forceinline__ float2 column_sums(const Accumulator& values) {
