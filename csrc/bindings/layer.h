@@ -68,10 +68,12 @@ inline void bind_layer(pybind11::module_& module) {
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
   static LayerRegistry& registry = LayerRegistry::instance();
 
+  py::class_<Handover, std::shared_ptr<Handover>>(module, "Handover", py::module_local()).def(py::init());
   py::class_<Call>(module, "Call", py::module_local())
       .def(py::init(&layer_binding::call_of))
       .def_readonly("fp8", &Call::fp8)
-      .def_readwrite("fp8_copies", &Call::fp8_copies);
+      .def_readwrite("fp8_copies", &Call::fp8_copies)
+      .def_readwrite("handover", &Call::handover);
   py::class_<Slot>(module, "Slot", py::module_local())
       .def_readonly_static("TOKENS", &Slot::kTokens)
       .def_readonly_static("PADDED_TOKENS", &Slot::kPaddedTokens)

@@ -80,6 +80,13 @@ __device__ __forceinline__ void store_pack(T* row, int64_t column, int64_t colum
   }
 }
 
+// Two half values, which stay one word until here, since nvcc would give each a register.
+template <class T>
+__device__ __forceinline__ float2 widen(uint32_t word) {
+  if constexpr (std::is_same_v<T, bf16>) return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+  return __half22float2(reinterpret_cast<const __half2&>(word));
+}
+
 // Rounds two at a time, which takes half as many conversion instructions.
 template <class T>
 __device__ __forceinline__ Pack<T> narrow(const Wide<T> (&values)[kPack]) {

@@ -23,23 +23,32 @@ __device__ __forceinline__ uint16_t two_fp8(float first, float second) {
   return bytes;
 }
 
-// Neighbouring values times `inverse_scale`, in one access.
+// Neighbouring bytes, which move in one access.
+template <int count>
+struct alignas(count) Fp8Pack {
+  uint32_t words[count / 4];
+
+  __device__ __forceinline__ void store(uint8_t* to) const { *reinterpret_cast<Fp8Pack*>(to) = *this; }
+};
+
 template <Fp8Format format, int count>
-__device__ __forceinline__ void store_fp8(uint8_t* to, const float (&values)[count], float inverse_scale) {
-  struct alignas(count) Words {
-    uint32_t at[count / 4];
-  } words;
+__device__ __forceinline__ Fp8Pack<count> to_fp8(const float (&values)[count], float inverse_scale) {
+  Fp8Pack<count> pack;
   UNROLLED(w, count / 4) {
     const float* four = values + 4 * w;
-    words.at[w] = two_fp8<format>(four[0] * inverse_scale, four[1] * inverse_scale) |
-                  uint32_t(two_fp8<format>(four[2] * inverse_scale, four[3] * inverse_scale)) << 16;
+    pack.words[w] = two_fp8<format>(four[0] * inverse_scale, four[1] * inverse_scale) |
+                    uint32_t(two_fp8<format>(four[2] * inverse_scale, four[3] * inverse_scale)) << 16;
   }
-  *reinterpret_cast<Words*>(to) = words;
+  return pack;
 }
 
 template <class T>
 __device__ __forceinline__ void widen(const uint4& pack, float (&values)[kPack]) {
-  UNROLLED(i, kPack) values[i] = float(reinterpret_cast<const Pack<T>&>(pack).at[i]);
+  const uint32_t words[] = {pack.x, pack.y, pack.z, pack.w};
+  UNROLLED(i, 4) {
+    const float2 pair = widen<T>(words[i]);
+    values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
+  }
 }
 
 // Of a thread's part of a row.

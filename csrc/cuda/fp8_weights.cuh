@@ -32,7 +32,7 @@ __device__ __forceinline__ kernels::Fp8Extent round_part(const Values& values, i
   UNROLLED(p, kPacks) {
     float own[kPack];
     values.type == Type::bf16 ? widen<bf16>(packs[p], own) : widen<fp16>(packs[p], own);
-    if (bytes && first + p * kStride < end) store_fp8<Fp8Format::e4m3>(bytes + first + p * kStride, own, 1 / scale);
+    if (bytes && first + p * kStride < end) to_fp8<Fp8Format::e4m3>(own, 1 / scale).store(bytes + first + p * kStride);
     Extent extent;
     extent.add(own);
     most.widen({extent.largest, warp_sum<kernels::kFp8Span / kPack>(extent.squares)});

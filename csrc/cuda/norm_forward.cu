@@ -53,7 +53,9 @@ __global__ void __launch_bounds__(P::kThreads, kBlocks<P>) norm_forward(const No
       typename P::Floats scale, shift;
       scales.get(p, scale), shifts.get(p, shift);
       UNROLLED(i, P::kWidth) x[p][i] = fmaf(x[p][i] * inverse_deviation, scale[i], shift[i]);
-      place.template store<T>(args.output, row, p, x[p]);
+      const auto output = place.template store<T>(args.output, row, p, x[p]);
+      if (fp8 && args.output)
+        UNROLLED(i, P::kWidth) x[p][i] = output[i];  // the very bytes that a pass over it would give
     }
     if constexpr (fp8) place.template store<Fp8Format::e4m3>(args.fp8, row, x);
   }

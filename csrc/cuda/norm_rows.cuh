@@ -117,7 +117,8 @@ struct Place {
       if (lane() == 0) matrix.rows[row] = own;
       const float inverse_scale = __fdividef(1, own.scale);
       UNROLLED(p, kPieces)
-        if (holds(p, 0)) store_fp8<format>(matrix.bytes + int64_t(row) * columns + column(p), values[p], inverse_scale);
+        if (holds(p, 0))
+          to_fp8<format>(values[p], inverse_scale).store(matrix.bytes + int64_t(row) * columns + column(p));
     }
   }
 

@@ -48,6 +48,7 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
   static Tensor forward(AutogradContext* context, const Tensor&, const std::optional<Tensor>&, at::TensorList,
                         Pending& pending) {
     auto [output, own] = pending.layer->forward(pending.call, true);
+    pending.call.handover.reset();  // it holds the output, which holds this
     if (const auto type = pending.layer->rounds_gradient_to(pending.call))
       pending.relay = std::make_unique<Relay>(*type, pending.call.forms_of_gradient(kOutput));
     const LayerConfig& config = pending.layer->config();

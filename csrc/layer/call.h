@@ -1,11 +1,20 @@
 // The arguments that a forward and its backward share, and their checks.
 #pragma once
 
+#include <memory>
+
 #include "layer/parameters.h"
 #include "ops/attention.h"
 #include "ops/fp8.h"
 
 namespace engine {
+
+// Takes a post-LN layer's output in FP8 from its last norm to the next layer, which saves that a pass. An edit through
+// `.data` leaves no trace, so only a caller that runs the layers back to back brings one.
+struct Handover {
+  Tensor output;
+  ops::Fp8 fp8;
+};
 
 // A tensor that the call lacks is undefined.
 struct Call {
@@ -23,6 +32,7 @@ struct Call {
   bool fp8;  // whether the products take FP8 operands
   // Empty, or for each of the parameters' tensors what an Engine keeps of it: the bytes and the range of an Fp8Copy.
   std::vector<std::optional<std::pair<Tensor, Tensor>>> fp8_copies;
+  std::shared_ptr<Handover> handover;  // may be null
 
   template <class Visit>
   void each_tensor(const Visit& visit) {

@@ -19,23 +19,27 @@ ForwardResult Forward::run(bool for_backward) {
   if (pre) {
     output = join(kOutput, activated, output_dropout, middle.sum, {}, true).sum;
   } else {
-    saved.outer_norm = join(kOutput, activated, output_dropout, middle.output, weights.norm(kOuterNorm), keep_sums);
+    const ops::Norm norm = call.handover ? norm_before(kOuterNorm, kQkv) : weights.norm(kOuterNorm);
+    saved.outer_norm = join(kOutput, activated, output_dropout, middle.output, norm, keep_sums);
     output = saved.outer_norm.output;
   }
+  output = output.view(call.x.sizes());
+  if (call.handover && !pre) *call.handover = {output, saved.outer_norm.fp8};
 
   (pre ? saved.outer_norm.sum : saved.outer_norm.output).reset();
   if (!keep_sums) saved.outer_norm.output.reset(), saved.attention_norm.sum.reset();
   if (config.recomputes_activation() || saved.fp8.of[kOutput].input.defined()) saved.activated.output.reset();
   if (saved.fp8.of[kQkv].input.defined()) saved.outer_norm.output.reset();
   if (saved.fp8.of[kIntermediate].input.defined()) saved.attention_norm.output.reset();
-  return {output.view(call.x.sizes()), for_backward ? saved : Saved{}};
+  return {output, for_backward ? saved : Saved{}};
 }
 
 ops::Operand Forward::attend(bool for_backward) {
   const ops::Context& kept = for_backward ? fresh : scratch;
   if (config.has_input_norm()) saved.outer_norm = ops::layer_norm(x, norm_before(kOuterNorm, kQkv), call.type, kept);
+  const ops::Fp8 handed = call.handover && call.handover->output.is_same(call.x) ? call.handover->fp8 : ops::Fp8();
   const ops::Operand input =
-      config.has_input_norm() ? saved.outer_norm.operand() : ops::Operand{rounded_input(scratch)};
+      config.has_input_norm() ? saved.outer_norm.operand() : ops::Operand{rounded_input(scratch), handed};
   if (adapters.are_on(kQkv)) {
     ops::rotate(saved.qkv = project(kQkv, input, kept), attention);
   } else if (fp8) {

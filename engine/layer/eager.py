@@ -1,5 +1,8 @@
 """The layer outside torch.compile: one call into C++, which records its own backward with autograd."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,6 +13,18 @@ from engine.layer.handle import LayerHandle
 from engine.native import extension
 from engine.ops import loans
 from engine.torch_private import in_forward_mode
+
+_handover: ContextVar[Any] = ContextVar("handover", default=None)
+
+
+@contextmanager
+def back_to_back() -> Iterator[None]:
+    """A promise that no layer's output is edited before the next layer reads it. In FP8 that saves a pass."""
+    token = _handover.set(extension().Handover())
+    try:
+        yield
+    finally:
+        _handover.reset(token)
 
 
 def run(
@@ -31,7 +46,7 @@ def run(
     native = extension()
     call = native.Call(x, loans.compute_weights(parameters, dtype), parts, dtype, *rest)
     if call.fp8:
-        call.fp8_copies = loans.fp8_copies(parameters, dtype)
+        call.fp8_copies, call.handover = loans.fp8_copies(parameters, dtype), _handover.get()
     if not grad and not forward_mode:
         return native.layer_forward(handle.id, call, False)[0]
     return native.layer(handle.id, call, parameters, loans.destinations_of(parameters))

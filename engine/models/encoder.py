@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from engine.layer.eager import back_to_back
 from engine.layer.module import TransformerLayer
 from engine.layer.packing import trust
 from engine.models.config import EncoderConfig
@@ -171,9 +173,10 @@ class Encoder(nn.Module):
     def _stack(self, x: Tensor, **batch: Any) -> Tensor:
         if self.frequencies is not None:
             batch["frequencies"] = self.frequencies.float()
-        for layer in self.layers:
-            lora = own_modules(layer).get("lora")
-            x = layer(x, **batch) if lora is None else layer(x, **batch, adapters=lora())
+        with nullcontext() if torch.compiler.is_compiling() else back_to_back():
+            for layer in self.layers:
+                lora = own_modules(layer).get("lora")
+                x = layer(x, **batch) if lora is None else layer(x, **batch, adapters=lora())
         return x
 
     def _dropout(self, x: Tensor, rate: float) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from engine.layer import compiled, fp8
+from engine.layer.eager import back_to_back
 from engine.layer.functional import call_of
 from engine.native import extension
 from engine.ops.loans import Loan, lend
@@ -217,6 +218,16 @@ def test_a_layer_hands_the_one_below_its_gradient_in_fp8(device):
     apart = results_of(below, x, run=lambda x: above(below(x) * 1))
     # The one is rounded from fp32 and the other from bf16, which costs less than e5m2's own error.
     assert all(error(ours, theirs.double()) < 0.1 for ours, theirs in zip(handed, apart, strict=True))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_layers_back_to_back_give_the_same_bits(device, recompute):
+    layers = torch.nn.Sequential(*(fp8_layer(device, 320, 5, dropout=0.1) for _ in range(3)))
+    for layer in layers:
+        layer.set_options(gradient_checkpointing=recompute)
+    layers[1].register_forward_hook(lambda layer, inputs, output: output * 3)
+    x = random_input(layers[0], 2, 50)
+    assert_identical(results_of(layers[0], x, run=back_to_back()(layers)), results_of(layers[0], x, run=layers))
 
 
 @pytest.mark.parametrize("fields", [{}, MODERN, {"normalize_invertible": True, "gelu_checkpoint": True}])

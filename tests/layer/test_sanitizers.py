@@ -15,6 +15,7 @@ pytestmark = [
 
 LAYERS = """
 import torch
+import engine
 from engine.layer import fp8
 from engine.layer.packing import packed_states, packing_of, padded_states
 from tests.layer.reference import MODERN, make_layer, offsets, random_input
@@ -31,6 +32,8 @@ fp8.LEAST_WORK = 0
 for fields in ({}, MODERN):
     layer = make_layer("cuda", 128, dtype="bf16", fp8=True, intermediate_size=208, **fields)
     layer(random_input(layer, sum(lengths)), cu_seqlens=offsets(lengths, "cuda")).sum().backward()
+trainer = engine.initialize(layer, {"precision": "fp8", "optimizer": {"name": "muon"}})
+trainer.train_step(lambda x: layer(x).square().mean(), torch.randn(2, 1100, 128))
 layer = make_layer("cuda", 264, heads=3, dtype="bf16", dropout=0.1)
 x = random_input(layer, 13, 129).float()
 packing = packing_of((torch.rand(13, 129) > 0.1).numpy(), x.device)

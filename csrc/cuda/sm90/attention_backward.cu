@@ -5,7 +5,8 @@
 namespace engine::sm90::backward {
 namespace {
 
-template <class T, bool drops, int strips>
+// Without `rounds` it has no code for FP8, which slows it down even where it does not run.
+template <class T, bool drops, int strips, bool rounds>
 __global__ void __launch_bounds__(Sizes<strips>::kThreads, 1)
     hopper_attention_backward(const __grid_constant__ Parameters p) {
   extern __shared__ Tile memory[];
@@ -26,10 +27,10 @@ __global__ void __launch_bounds__(Sizes<strips>::kThreads, 1)
     Feeder<T, drops, strips>(p, shared, warp).run();
   } else if (warp < 8) {
     shrink_registers<strips == 1 ? 96 : 128>();
-    sum_query_gradients<T>(p, shared, warp % 4);
+    sum_query_gradients<T, rounds>(p, shared, warp % 4);
   } else {
     grow_registers<strips == 1 ? 192 : 256>();
-    KeyOwner<T, drops, strips>(p, shared, warp / 4 - 2, warp % 4).run();
+    KeyOwner<T, drops, strips, rounds>(p, shared, warp / 4 - 2, warp % 4).run();
   }
 }
 
@@ -83,8 +84,11 @@ void HopperShortAttentionBackward::on_cuda(const Gpu& gpu) const {
                               layout.relays_per_head};
   const int blocks = std::min<int64_t>(layout.work.most_runs() * problem.heads, gpu.multiprocessors);
   dispatch_kernel(problem, [&](auto tag, auto drops, auto strips) {
-    constexpr auto kernel = hopper_attention_backward<typename decltype(tag)::type, drops.value, strips.value>;
-    launch<Shared<strips.value>, kernel>(blocks, Sizes<strips.value>::kThreads, parameters, gpu);
+    cuda::dispatch_flag(rounded.bytes, [&](auto rounds) {
+      constexpr auto kernel =
+          hopper_attention_backward<typename decltype(tag)::type, drops.value, strips.value, rounds.value>;
+      launch<Shared<strips.value>, kernel>(blocks, Sizes<strips.value>::kThreads, parameters, gpu);
+    });
   });
 }
 

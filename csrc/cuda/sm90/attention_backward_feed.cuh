@@ -53,12 +53,7 @@ class Feeder {
           shared_.queries.wait_empty(queries_);
           if (loads) load_queries(item, query, first_visit);
           if (prepares) request_log_sum_exp(item, query);
-          if constexpr (drops) {
-            UNROLLED(group, S::kKeyGroups) {
-              shared_.masks[queries_.slot()][4 * group + warp_].draw(problem_.dropout, seed_, item, query,
-                                                                     key + group * kSide + 16 * warp_);
-            }
-          }
+          if constexpr (drops) draw_masks(item, query, key, first_visit);
           shared_.queries.full(queries_).arrive();
           if (prepares) prepare_statistics();
           if (first_visit) ++residents_, ++met;
@@ -99,6 +94,17 @@ class Feeder {
     p_.output.load(shared_.resident[residents_.slot()].output, item.span(), query, item.head, full);
   }
 
+  // Mask n is for the 16 keys of warp n among the key owners. The warps that have statistics to prepare leave their
+  // second to the others, or the owners would wait for them.
+  __device__ __forceinline__ void draw_masks(const Item& item, int query, int key, bool first_visit) {
+    const int count = S::kKeyGroups == 1 ? 1 : !first_visit ? 2 : warp_ < kStatisticsWarps ? 1 : 3;
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      const int n = i == 0 ? warp_ : i == 1 ? 4 + warp_ : 2 + warp_;
+      shared_.masks[queries_.slot()][n].draw(problem_.dropout, seed_, item, query, key + 16 * n);
+    }
+  }
+
   // It arrives while the masks are drawn, and takes no register meanwhile.
   __device__ __forceinline__ void request_log_sum_exp(const Item& item, int first_query) {
     const int row = 32 * warp_ + lane(), query = first_query + row;
@@ -110,20 +116,21 @@ class Feeder {
   }
 
   __device__ __forceinline__ void prepare_statistics() {
+    const int lane = lane_anew();
     shared_.queries.wait_full(queries_);
     Statistics& statistics = shared_.statistics[residents_.slot()];
 #pragma unroll 1
     for (int group = 2 * warp_; group < 2 * warp_ + 2; ++group) {
       const float2 dots =
           matching_dots<T>(shared_.resident[residents_.slot()].output, shared_.d_output[queries_.slot()], group);
-      const int query = 16 * group + lane() / 4;
-      if (lane() / 8 == lane() % 4) {
+      const int query = 16 * group + lane / 4;
+      if (lane / 8 == lane % 4) {
         statistics.row_dot[query] = __fdividef(dots.x, problem_.dropout.scale);
         statistics.row_dot[query + 8] = __fdividef(dots.y, problem_.dropout.scale);
       }
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
-    statistics.log_sum_exp[32 * warp_ + lane()] = shared_.arriving_log_sum_exp[32 * warp_ + lane()] * kLog2e;
+    statistics.log_sum_exp[32 * warp_ + lane] = shared_.arriving_log_sum_exp[32 * warp_ + lane] * kLog2e;
     shared_.residents.full(residents_).arrive();
   }
 

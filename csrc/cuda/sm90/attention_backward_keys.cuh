@@ -33,7 +33,7 @@ __device__ __forceinline__ bool relay(const Parameters& p, const Item& item, int
   return false;
 }
 
-template <class T, bool drops, int strips>
+template <class T, bool drops, int strips, bool rounds>
 class KeyOwner {
   using S = Sizes<strips>;
 
@@ -48,8 +48,8 @@ class KeyOwner {
       if (item.length == 0) return;
       UNROLLED(s, strips) d_v_sums(s) = {};
       prepared_ = 0;
-      for (int first = S::keys_seen(problem_.band, item).begin; first < S::keys_seen(problem_.band, item).end;
-           first += S::kKeysAtOnce, ++keys_) {
+      const Range seen = S::keys_seen(problem_.band, item);
+      for (int first = seen.begin; first < seen.end; first += S::kKeysAtOnce, ++keys_) {
         const Range all = S::tiles_seeing(problem_.band, item, first);
         const Range own = S::tiles_seeing(problem_.band, item, first + group_ * kSide, kSide);
         shared_.keys.wait_full(keys_);
@@ -85,7 +85,6 @@ class KeyOwner {
     // K and V move to registers where there is room, which lets the next ones load meanwhile.
     auto &&k = held<strips == 1>(shared_.k[group_], warp_), &&v = held<strips == 1>(shared_.v[group_], warp_);
     if constexpr (strips == 1) shared_.keys.release(keys_);
-    prefetch_scale(p_.in_fp8, item.first_token + min(key + lane() % 16, item.length - 1));
     const KeyBias bias(problem_, item, key);
     Strips<strips> d_k, d_v;
     Accumulator scores, d_weights;
@@ -161,6 +160,7 @@ class KeyOwner {
 
   __device__ __forceinline__ void write_gradients(const Item& item, int key, Strips<strips>& d_k, Strips<strips>& d_v,
                                                   bool stood_by) {
+    const OwnRows own_rows(rounds ? p_.in_fp8 : kernels::Fp8Guess{}, item, key);
     if (p_.bias_partials) {
       UNROLLED(s, strips) {
         const float2 sums = column_sums(d_v.strip[s]);
@@ -170,8 +170,8 @@ class KeyOwner {
     // For staging, the place of a dS that was not needed, or else that of the next.
     if (!stood_by) shared_.scores.wait_empty(scores_);
     Tile& staging = shared_.d_scores[(scores_ + stood_by * (kScoreStages - 1)).slot()][group_];
-    p_.write_gradient<T, 1>(item, key, d_k, staging, warp_);
-    p_.write_gradient<T, 2>(item, key, d_v, staging, warp_);
+    p_.write_gradient<T, 1>(item, key, d_k, own_rows, staging, warp_);
+    p_.write_gradient<T, 2>(item, key, d_v, own_rows, staging, warp_);
   }
 
   __device__ __forceinline__ void write_bias_partials(const Item& item) {

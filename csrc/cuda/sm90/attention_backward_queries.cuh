@@ -47,7 +47,29 @@ __device__ __forceinline__ void rotate_back(const Parameters& p, const Item& ite
                             : rotate([](int row) { return row; });
 }
 
-template <class T, int strips>
+// The warps trade their columns for rows, each by way of its own part of `staging`, and then write whole lines. Two
+// neighbouring lanes take the `chunks` of one warp.
+template <class Window>
+__device__ __forceinline__ void write_columns(const Operand& values, StoredSums (&staging)[4], int warp,
+                                              ChunkPair chunks, const Window& into) {
+  const int lane = into.own.lane;
+  const auto place = [&](int of_warp, int half, int query) {
+    return reinterpret_cast<uint4*>(&staging[of_warp]) + half * kSide + (query ^ (2 * of_warp + half));
+  };
+  UNROLLED(k, 4) {
+    const uint32_t* a = values.at + 4 * k;
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     shared_address(place(warp, lane / 8 % 2, lane / 16 * 8 + lane % 8) + 16 * k)),
+                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+                 : "memory");
+  }
+  asm volatile("bar.sync 2, 128;" ::: "memory");
+  RowChunks turned;
+  UNROLLED(i, 4) turned[i] = *(place(lane % 8 / 2, lane % 2, 4 * (i % 2) + lane / 8) + 16 * warp + i / 2 * 8);
+  into.put(chunks[lane % 2], turned);
+}
+
+template <class T, bool rounds, int strips>
 __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared<strips>& shared, int warp) {
   using S = Sizes<strips>;
   const kernels::AttentionProblem& problem = p.args.problem;
@@ -99,14 +121,15 @@ __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared<
           }
           __syncwarp();
           const int query = item.first_row + tile * kSide;
-          const ChunkPair chunks = chunks_of(p.angles.rotary, s, warp);
+          const OwnRows own_rows(rounds ? p.in_fp8 : kernels::Fp8Guess{}, item, query + 16 * warp);
           if (p.angles.rotary.theta) {
-            rotate_back(p, item, query, chunks, d_q);
+            rotate_back(p, item, query, chunks_of(p.angles.rotary, s, warp), d_q);
           } else {
             UNROLLED(i, 32) bias_sums[s][Accumulator::half(i)] += d_q.at[i];
           }
-          const auto rows = p.gradient_rows<T>(item, query, 0);
-          write_columns(rounded<T>(d_q, scale, scale), reinterpret_cast<uint4*>(&stored), chunks, rows);
+          const auto rows = p.gradient_rows<T>(item, query + 16 * warp, 0, own_rows);
+          write_columns(rounded<T>(d_q, scale, scale), shared.resident[(residents + tile).slot()].d_q[s], warp,
+                        chunks_of(p.angles.rotary, s, own_rows.lane % 8 / 2), rows);
           if (s == strips - 1) shared.residents.release(residents + tile);
         }
       }

@@ -158,7 +158,6 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles<strips>& t
       continue;
     }
 
-    prefetch_scale(p.rounded, item.first_token + min(query + lane() % 16, item.length - 1));
     const Range own = keys_seen(problem, item, first_query, kSide);
     pass_over(loaded.begin, own.begin);
     // A tile that ends by here needs no mask.
@@ -204,6 +203,7 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles<strips>& t
       state.keys.release(used);
     }
 
+    const OwnRows own_rows(p.rounded, item, query);
     float share[2];
     UNROLLED(half, 2) {
       const float total = cuda::warp_sum<4>(softmax.total[half]);
@@ -215,14 +215,14 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles<strips>& t
       }
     }
     const Window<T, Fp8Format::e4m3> rows{p.args.output,
-                                          p.rounded,
+                                          own_rows,
                                           problem.hidden(),
                                           item.first_token + query,
                                           item.head * problem.head_size,
                                           item.length - query,
                                           problem.head_size};
     UNROLLED(s, strips)
-      write_rows(rounded<T>(output.strip[s], share[0], share[1]), tiles.staging[group], warp, rows.strip(s));
+      write_rows(rounded<T>(output.strip[s], share[0], share[1]), tiles.staging[group], warp, s, rows);
   }
 }
 

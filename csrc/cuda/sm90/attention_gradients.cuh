@@ -27,11 +27,12 @@ struct GradientParameters {
 
   // This head's columns of d_qkv, from the sequence's token `row` on. `part` is 0, 1 or 2 for Q, K or V.
   template <class T>
-  __device__ __forceinline__ Window<T, Fp8Format::e5m2> gradient_rows(const Item& item, int row, int part) const {
+  __device__ __forceinline__ Window<T, Fp8Format::e5m2> gradient_rows(const Item& item, int row, int part,
+                                                                      const OwnRows& own_rows) const {
     const kernels::AttentionProblem& problem = args.problem;
     const int column = (part * problem.heads + item.head) * problem.head_size;
-    return {args.d_qkv,        in_fp8,           3 * problem.hidden(), item.first_token + row, column,
-            item.length - row, problem.head_size};
+    return {args.d_qkv, own_rows,          3 * problem.hidden(), item.first_token + row,
+            column,     item.length - row, problem.head_size};
   }
 
   __device__ __forceinline__ int position_of(const Item& item, int row) const {
@@ -41,8 +42,8 @@ struct GradientParameters {
 
   // Writes a warp's 16 rows of dQ, dK or dV from its sums, which lack the scales and the rotation.
   template <class T, int part, int strips>
-  __device__ __forceinline__ void write_gradient(const Item& item, int row, Strips<strips>& sums, Tile& staging,
-                                                 int warp) const {
+  __device__ __forceinline__ void write_gradient(const Item& item, int row, Strips<strips>& sums,
+                                                 const OwnRows& own_rows, Tile& staging, int warp) const {
     if (part < 2 && angles.rotary.theta) {
       const int positions[] = {position_of(item, row + lane() / 4), position_of(item, row + lane() / 4 + 8)};
       angles.with_head_size<strips == 1 ? 16 : 2 * kSide, strips * kSide>([&](auto head_size) {
@@ -52,7 +53,8 @@ struct GradientParameters {
     }
     const float scale = args.problem.dropout.scale * (part < 2 ? args.problem.scale : 1);
     UNROLLED(s, strips)
-      write_rows(rounded<T>(sums.strip[s], scale, scale), staging, warp, gradient_rows<T>(item, row, part).strip(s));
+      write_rows(rounded<T>(sums.strip[s], scale, scale), staging, warp, s,
+                 gradient_rows<T>(item, row, part, own_rows));
   }
 };
 
@@ -114,8 +116,8 @@ __device__ __forceinline__ void differentiate_softmax(Accumulator& probabilities
 // The biases of a thread's two keys. `key` is the warp's first.
 class KeyBias {
  public:
-  __device__ KeyBias(const kernels::AttentionProblem& problem, const Item& item, int key)
-      : values_{key_bias(problem, item, key + lane() / 4), key_bias(problem, item, key + lane() / 4 + 8)},
+  __device__ KeyBias(const kernels::AttentionProblem& problem, const Item& item, int key, int lane = lane_anew())
+      : values_{key_bias(problem, item, key + lane / 4), key_bias(problem, item, key + lane / 4 + 8)},
         any_(__any_sync(cuda::kWholeWarp, values_[0] != 0 || values_[1] != 0)) {}
 
   __device__ __forceinline__ void add_to(Accumulator& scores) const {

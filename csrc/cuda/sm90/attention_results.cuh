@@ -2,83 +2,82 @@
 #pragma once
 
 #include "cuda/fp8.cuh"
+#include "cuda/sm90/attention_work.cuh"
 #include "cuda/sm90/fragments.cuh"
 
 namespace engine::sm90 {
 
 using kernels::Fp8Format;
 
-// Brings the scale of a token's row close, well before it is needed.
-__device__ __forceinline__ void prefetch_scale(const kernels::Fp8Guess& rounded, int token) {
-  if (rounded.bytes) asm volatile("prefetch.global.L1 [%0];" ::"l"(rounded.rows + token));
+// A warp writes 16 rows at a time, as whole lines: a lane has one chunk of rows lane / 8 + 4 i.
+using RowChunks = uint4[4];
+
+// A lane's share of the rows from `row` of a sequence on. It is made well ahead, since the scales take long to come.
+struct OwnRows {
+  kernels::Fp8Guess rounded;
+  int lane = lane_anew();
+  uint32_t scales[4] = {};  // the guessed ones
+
+  __device__ __forceinline__ OwnRows(const kernels::Fp8Guess& rounded, const Run& run, int row) : rounded(rounded) {
+    if (!rounded.bytes) return;
+    UNROLLED(i, 4) {
+      const int token = run.first_token + min(row + lane / 8 + 4 * i, run.length - 1);
+      asm volatile("ld.global.nc.b32 %0, [%1];" : "=r"(scales[i]) : "l"(rounded.rows + token));
+    }
+  }
+  // Of a power of two. That of a NaN is negative, so its row is never found to fit.
+  __device__ float inverse(int i) const { return __uint_as_float(0x7f000000 - scales[i]); }
+};
+
+template <class T>
+__device__ __forceinline__ float largest_of(const uint4& chunk) {
+  using Two = std::conditional_t<std::is_same_v<T, cuda::bf16>, __nv_bfloat162, __half2>;
+  const auto two = [](const uint32_t& word) { return __habs2(reinterpret_cast<const Two&>(word)); };
+  const Two most = __hmax2(__hmax2(two(chunk.x), two(chunk.y)), __hmax2(two(chunk.z), two(chunk.w)));
+  return __hmax(most.x, most.y);
 }
 
-// Where a result goes, and how much of it exists there.
+// Where a warp's rows of one head go, and how much of them exists there.
 template <class T, Fp8Format format>
 struct Window {
   void* matrix;
-  const kernels::Fp8Guess& rounded;
+  const OwnRows& own;
   int64_t stride;
   int token, column;  // the first of each
   int rows, columns;
 
-  __device__ Window strip(int s) const {
-    return {matrix, rounded, stride, token, column + s * kSide, rows, columns - s * kSide};
-  }
-
-  // One chunk of four rows that lie `apart`.
-  __device__ __forceinline__ void put(int row, int apart, int chunk, const uint4 (&values)[4]) const {
-    const int64_t first = (token + row) * stride + column + 8 * chunk;
-    const int left = 8 * chunk < columns ? rows - row : 0;
+  __device__ __forceinline__ void put(int chunk, const RowChunks& values) const {
+    const int own_token = token + own.lane / 8, left = 8 * chunk < columns ? rows - own.lane / 8 : 0;
+    const int64_t first = own_token * stride + column + 8 * chunk;
     uint4* into = reinterpret_cast<uint4*>(static_cast<T*>(matrix) + first);
     UNROLLED(i, 4) {
-      if (i * apart < left) *into = values[i];
-      into += apart * stride / 8;
+      if (4 * i < left) *into = values[i];
+      into += stride / 2;
     }
-    if (!rounded.bytes) return;
-    float scales[4];
-    UNROLLED(i, 4) scales[i] = i * apart < left ? __ldg(&rounded.rows[token + row + i * apart].scale) : 1;
+    if (!own.rounded.bytes) return;
+    uint8_t* bytes = own.rounded.bytes + first;
+    kernels::Fp8Fit* fits = own.rounded.fits + own_token;
     UNROLLED(i, 4) {
-      float own[cuda::kPack];
-      cuda::widen<T>(values[i], own);
-      cuda::Extent extent;
-      extent.add(own);
-      const float inverse = __fdividef(1, scales[i]);
-      if (i * apart >= left) continue;
-      cuda::store_fp8<format>(rounded.bytes + first + i * apart * stride, own, inverse);
-      rounded.fits[token + row + i * apart].note(extent.largest * inverse, format);
+      float wide[cuda::kPack];
+      cuda::widen<T>(values[i], wide);
+      const auto result = cuda::to_fp8<format>(wide, own.inverse(i));
+      if (4 * i < left) result.store(bytes);
+      fits[4 * i].note(largest_of<T>(values[i]) * (4 * i < left ? own.inverse(i) : 0), format);
+      bytes += 4 * stride;
     }
   }
 };
 
-// Writes the warp's 16 rows. `staging` turns them into whole 128-byte lines; TMA
-// cannot do it, since it would write past the end of a sequence.
+// The warp's rows of strip `s`, by way of its part of `staging`.
 template <class Window>
-__device__ __forceinline__ void write_rows(const Operand& values, Tile& staging, int warp, const Window& into) {
-  store_operand(values, staging, warp);
+__device__ __forceinline__ void write_rows(const Operand& values, Tile& staging, int warp, int s, const Window& into) {
+  const int lane = into.own.lane;
+  store_operand(values, staging, warp, lane);
   __syncwarp();
-  uint4 chunks[4];
-  UNROLLED(i, 4) chunks[i] = staging.at(16 * warp + 4 * i + lane() / 8, lane() % 8);
+  RowChunks chunks;
+  UNROLLED(i, 4) chunks[i] = staging.at(16 * warp + 4 * i + lane / 8, lane % 8);
   __syncwarp();
-  into.put(lane() / 8, 4, lane() % 8, chunks);
-}
-
-// Writes the warp's rows as the columns of its two chunks. `staging` holds 128 chunks.
-template <class Window>
-__device__ __forceinline__ void write_columns(const Operand& values, uint4* staging, ChunkPair chunks,
-                                              const Window& into) {
-  UNROLLED(k, 4) {
-    const uint32_t* a = values.at + 4 * k;
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     shared_address(staging + 32 * k + lane())),
-                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
-                 : "memory");
-  }
-  __syncwarp();
-  uint4 turned[4];
-  UNROLLED(k, 4) turned[k] = staging[32 * k + (lane() & 16) + lane() % 2 * 8 + lane() / 2 % 8];
-  __syncwarp();
-  into.put(lane() / 2, 16, chunks[lane() % 2], turned);
+  into.put(8 * s + lane % 8, chunks);
 }
 
 }  // namespace engine::sm90

@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kThreads) round_rows(const RoundRows args) {
   }
   const float inverse = 1 / own.scale;
   uint8_t* to = args.into.bytes + row * columns;
-  const auto store = [&](int column, const auto& values) { store_fp8<format>(to + column, values, inverse); };
+  const auto store = [&](int column, const auto& values) { to_fp8<format>(values, inverse).store(to + column); };
   packs.for_each(store), for_each_pack(from, rest, columns, store);
 }
 
@@ -78,16 +78,13 @@ auto for_width(int64_t columns) {
   return columns <= Packs<T, 9>::kColumns ? round_rows<T, format, 9> : round_rows<T, format, 12>;
 }
 
-template <class T>
 __global__ void __launch_bounds__(kThreads) bound_rows(const BoundRows args) {
-  Fp8Extent bias;
-#pragma unroll 16
-  for (int i = threadIdx.x; i < args.bias_size; i += kThreads) {
-    bias.widen({fabsf(float(static_cast<const T*>(args.bias.data)[i]))});
+  float largest = 0;
+  for (int64_t begin = 0; begin < args.bias_size; begin += kFp8Part) {
+    largest = fmaxf(largest, round_part(args.bias, begin, args.bias_size, nullptr, 1).largest);
   }
-  bias = most_of_block(bias);
   const int64_t row = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  if (row < args.rows) args.into[row] = args.bound(row, bias.largest);
+  if (row < args.rows) args.into[row] = args.bound(row, largest);
 }
 
 __global__ void __launch_bounds__(kThreads) guess_rows(const GuessRows args) {
@@ -150,8 +147,7 @@ void GuessRows::on_cuda(const Gpu& gpu) const {
 }
 
 void BoundRows::on_cuda(const Gpu& gpu) const {
-  const auto kernel = bias.type == Type::fp16 ? bound_rows<fp16> : bound_rows<bf16>;
-  kernel<<<ceil_div(rows, kThreads), kThreads, 0, gpu.stream>>>(*this);
+  bound_rows<<<ceil_div(rows, kThreads), kThreads, 0, gpu.stream>>>(*this);
   check_launch("bound_rows");
 }
 

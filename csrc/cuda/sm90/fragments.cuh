@@ -178,10 +178,10 @@ __device__ __forceinline__ void column_dots(Accumulator& into, const Tile& left,
 // In all that follows, `warp` counts within the warpgroup, and a warp touches only its own part of a tile.
 
 // Columns 16 k to 16 k + 15.
-__device__ __forceinline__ void load_block(uint32_t* into, Tile& tile, int warp, int k) {
+__device__ __forceinline__ void load_block(uint32_t* into, Tile& tile, int warp, int k, int lane = sm90::lane()) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(into[0]), "=r"(into[1]), "=r"(into[2]), "=r"(into[3])
-               : "r"(shared_address(&tile.at(16 * warp + lane() % 16, 2 * k + lane() / 16)))
+               : "r"(shared_address(&tile.at(16 * warp + lane % 16, 2 * k + lane / 16)))
                : "memory");
 }
 
@@ -198,8 +198,9 @@ template <bool in_registers, int strips>
 __device__ __forceinline__ decltype(auto) held(Tile (&tiles)[strips], int warp) {
   if constexpr (in_registers) {
     Operands<strips> result;
+    const int lane = lane_anew();
     UNROLLED(s, strips) {
-      UNROLLED(k, 4) load_block(result.strip[s].at + 4 * k, tiles[s], warp, k);
+      UNROLLED(k, 4) load_block(result.strip[s].at + 4 * k, tiles[s], warp, k, lane);
       result.strip[s].pin();
     }
     return result;
@@ -217,24 +218,24 @@ struct ChunkPair {
 
 template <int strips>
 __device__ __forceinline__ Operand load_transposed(Tile (&tiles)[strips], ChunkPair chunks) {
-  const int chunk = chunks[lane() / 8 % 2];
+  const int lane = lane_anew(), chunk = chunks[lane / 8 % 2];
   Tile& tile = tiles[strips > 1 ? chunk / 8 : 0];
   Operand result;
   UNROLLED(k, 4) {
     uint32_t* a = result.at + 4 * k;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
-                 : "r"(shared_address(&tile.at(16 * k + lane() / 16 * 8 + lane() % 8, chunk % 8)))
+                 : "r"(shared_address(&tile.at(16 * k + lane / 16 * 8 + lane % 8, chunk % 8)))
                  : "memory");
   }
   return result;
 }
 
-__device__ __forceinline__ void store_operand(const Operand& values, Tile& tile, int warp) {
+__device__ __forceinline__ void store_operand(const Operand& values, Tile& tile, int warp, int lane = sm90::lane()) {
   UNROLLED(k, 4) {
     const uint32_t* a = values.at + 4 * k;
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     shared_address(&tile.at(16 * warp + lane() % 16, 2 * k + lane() / 16))),
+                     shared_address(&tile.at(16 * warp + lane % 16, 2 * k + lane / 16))),
                  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
                  : "memory");
   }

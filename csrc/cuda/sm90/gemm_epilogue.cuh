@@ -58,12 +58,10 @@ __device__ __forceinline__ void loop_over_pieces(const Accumulators<slabs>& sums
   }
 }
 
-// As one word until it is widened, since nvcc would give each half a register. Zeros unless `there`.
+// Zeros unless `there`.
 template <class T>
 __device__ __forceinline__ float2 load_pair(const void* pairs, int index, bool there) {
-  const uint32_t word = there ? static_cast<const uint32_t*>(pairs)[index] : 0;
-  if constexpr (std::is_same_v<T, bf16>) return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
-  return __half22float2(reinterpret_cast<const __half2&>(word));
+  return widen<T>(there ? static_cast<const uint32_t*>(pairs)[index] : 0);
 }
 
 // Starts one strip of the sums from the values of `bias` from `column` on, and from zero past `end`.

@@ -7,6 +7,13 @@
 namespace engine::sm90 {
 
 __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+// For code outside the inner loops. The compiler would work out its addresses once and spill them, and L1 does not keep
+// those.
+__device__ __forceinline__ int lane_anew() {
+  int number;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(number));
+  return number;
+}
 // Tells the compiler that the whole warp agrees on a value, so that branches on it need not wait for stragglers.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(cuda::kWholeWarp, value, 0); }
 __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / 32); }
