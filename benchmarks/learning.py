@@ -50,12 +50,6 @@ _MODERN = (
     f"bert-base model.family=modernbert {_EIGHT_LAYERS} model.intermediate_size=1344 {_ROWS} data.mask_ratio=0.3 "
     "data.valid_mask_ratio=0.15 engine.optimizer.lr=1.5e-3 engine.schedule.warmup_ratio=0.05 train.steps=2000"
 )
-# speedrun's optimizer, at half its rates.
-_MUON = (
-    "task.decoder_bias=frequencies engine.optimizer.name=muon engine.optimizer.lr=2e-3 engine.optimizer.eps=1e-8 "
-    'engine.optimizer.weight_decay=0.1 engine.optimizer.groups=[{"match":"words","lr":6e-3}] '
-    "engine.schedule.name=wsd engine.schedule.decay_ratio=0.6"
-)
 # A shipped config's name, and what to change in it.
 RECIPES = {
     "speedrun": "speedrun",
@@ -64,18 +58,18 @@ RECIPES = {
     "bert-fp8": f"{_BERT} train.steps=2000 engine.precision=fp8",
     "modernbert-adamw": _MODERN,
     "modernbert-fp8": f"{_MODERN} engine.precision=fp8",
-    "modernbert-muon": f"{_MODERN} {_MUON}",
     "bert-base": "bert-base",
-    "base-adamw": _BASE,
-    "base-muon": f"{_BASE} {_MUON}",
+    "base": _BASE,
+    "base-adamw": f"{_BASE} engine.optimizer.name=adamw engine.optimizer.lr=8e-4",
+    "base-short-decay": f"{_BASE} engine.schedule.decay_ratio=0.2",
+    "base-frequencies": f"{_BASE} task.decoder_bias=frequencies",
 }
 UNDONE = {
     "adamw": "speedrun engine.optimizer.name=adamw engine.optimizer.lr=2e-3",
     "window-64": "speedrun model.window=64",
     "masks-15": "speedrun data.mask_ratio=0.15",
-    "8-layers": f"speedrun {_EIGHT_LAYERS} model.intermediate_size=1344",
-    "one-rate": "speedrun engine.optimizer.groups=[]",
-    "eps-1e-6": "speedrun engine.optimizer.eps=1e-6",
+    "8-layers": f"speedrun {_EIGHT_LAYERS} model.intermediate_size=1344 engine.optimizer.lr=4e-3",
+    "momentum-0.95": "speedrun engine.optimizer.momentum=0.95",
     "linear": "speedrun engine.schedule.name=linear",
     "zero-bias": "speedrun task.decoder_bias=zeros",
 }

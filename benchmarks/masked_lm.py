@@ -53,6 +53,7 @@ def pretraining(config: str, batch: int, seq: int, changes: Mapping[str, Any]) -
     release_memory()
     before = torch.cuda.memory_allocated() / 2**30
     settings = {"data.seq_length": seq, "data.cache": cache_folder() / "benchmarks", **changes}
+    settings |= {"engine.optimizer.name": "adamw"}  # as the peers have
     settings |= {"train.steps": 30, "train.log_every": 5, "train.batch_size": batch, "train.micro_batch_size": batch}
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         result = engine.train(config, settings | {"output": folder})

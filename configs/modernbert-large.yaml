@@ -14,8 +14,8 @@ data:
   valid_mask_ratio: 0.15
 engine:
   precision: auto
-  optimizer: {name: adamw, lr: 5e-4, betas: [0.9, 0.98], eps: 1e-6, weight_decay: 0.01}
-  schedule: {name: wsd, warmup_ratio: 0.05, decay_ratio: 0.2}
+  optimizer: {name: muon, lr: 1.25e-3, betas: [0.9, 0.98], eps: 1e-6, weight_decay: 0.1}
+  schedule: {name: wsd, warmup_ratio: 0.05, decay_ratio: 0.6}
   gradient_clipping: 1.0
 train:
   steps: 100_000

@@ -3,9 +3,9 @@ task:
   decoder_bias: frequencies
 model:
   family: modernbert
-  hidden_size: 384
-  heads: 6
-  intermediate_size: 1024
+  hidden_size: 256
+  heads: 4
+  intermediate_size: 768
   num_hidden_layers: 4
   window: 8
   max_position_embeddings: 128
@@ -16,14 +16,14 @@ data:
 engine:
   optimizer:
     name: muon
-    lr: 4e-3
+    lr: 6e-3
+    momentum: 0.9
     betas: [0.9, 0.98]
-    eps: 1e-8
+    eps: 1e-6
     weight_decay: 0.1
-    groups: [{match: words, lr: 1.2e-2}]
   schedule: {name: wsd, warmup_ratio: 0.05, decay_ratio: 0.6}
 train:
-  steps: 1400
+  steps: 1560
   batch_size: 128
   log_every: 50
   valid_every: 500
