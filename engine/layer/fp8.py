@@ -11,7 +11,7 @@ from engine.layer.config import TransformerConfig
 from engine.native import extension
 
 # Tokens times the elements of a layer's matrices. Below this, FP8's further launches cost a GPU more than it saves.
-LEAST_WORK = 2**35
+LEAST_WORK = 3 * 2**33
 
 
 def suits(config: TransformerConfig, x: Tensor, dtype: torch.dtype) -> bool:
