@@ -58,6 +58,28 @@ def test_the_optimizer_writes_the_weights_that_a_layer_would_round(device, rule)
     assert len(scales) > 1
 
 
+EDITS = {
+    "in place": lambda layer: layer.inter_w.detach().mul_(40),
+    "through data": lambda layer: layer.inter_w.data.mul_(40),
+    "new data": lambda layer: setattr(layer.inter_w, "data", layer.inter_w.data * 40),
+    "frozen": lambda layer: layer.inter_w.requires_grad_(False).mul_(40),
+    "replaced": lambda layer: setattr(layer, "inter_w", torch.nn.Parameter(layer.inter_w.detach() * 40)),
+    "loaded": lambda layer: layer.load_state_dict({"inter_w": layer.inter_w * 40}, strict=False),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edited_weight_reaches_its_fp8_copy(device, edit):
+    layer, x = make_layer(**MODERN), torch.randn(2, 40, 128, device=device)
+    trainer = engine.initialize(layer, {"device": str(device), "precision": "fp8"})
+    trainer.train_step(lambda x: layer(x).square().mean(), x)
+    before = trainer.preview(layer, x)
+    EDITS[edit](layer)
+    after = trainer.preview(layer, x)
+    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16):
+        assert torch.equal(after, layer(x)) and not torch.equal(after, before)
+
+
 @pytest.mark.parametrize(("first", "second"), [("fp8", "bf16"), ("bf16", "fp8")])
 def test_a_checkpoint_and_a_module_move_between_precisions(tmp_path, first, second):
     trainer = trained("cpu", precision=first)
