@@ -14,14 +14,25 @@ PROTEINS = [
     "MKTAYIAKQRQISFVKSHFSRQLEERLGLIEVQ<mask>PILSRVGDGTQDNLSGAEKAVQVKVKALPDAQFEVVHSLAKWKRQTLGQHDF" * 3,
     "MSKGEELF",
 ]
-MODERNBERT = "answerdotai/ModernBERT-base"  # Its first text is longer than its window.
+# ModernBERT's texts are longer than its window. Choose one on which transformers agrees with itself after a change of
+# the embeddings' last bits: some have a token whose rounding layer 15 magnifies (docs/migrating.md, Accuracy).
+LONG_TEXT = (
+    "The ferry left at seven, before the market had opened, and carried mostly nurses and students. Halfway across, "
+    "fog came down so thickly that the captain slowed the engines and sounded his horn twice a minute. Nobody seemed "
+    "worried. A woman near the stairs went on marking essays with a green pen, while two boys argued about whether "
+    "seals can sleep under water. When land appeared again it was much closer than anyone had expected: first a crane, "
+    "then wet slate roofs, and finally a row of taxis waiting with their lights on. We were forty minutes late, so I "
+    "missed my train, bought coffee and a newspaper, and spent the morning reading about a bridge that has been "
+    "promised to this island since 1974."
+)
+MODERNBERT = "answerdotai/ModernBERT-base"
 MODERNBERT_MASK = 50284
 
 
-def inputs_for(name, head):
+def inputs_for(name, head, long_text=LONG_TEXT):
     if head == "ForImageClassification":
         return {"pixel_values": torch.randn(1, 3, 224, 224), "labels": torch.tensor([7])}
-    texts = PROTEINS if "esm" in name else [" ".join(TEXTS * 4), TEXTS[1]] if name == MODERNBERT else TEXTS
+    texts = PROTEINS if "esm" in name else [long_text, TEXTS[1]] if name == MODERNBERT else TEXTS
     inputs = dict(transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt"))
     if head == "ForMaskedLM":
         inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
@@ -54,7 +65,7 @@ def test_loss_outputs_and_gradients_are_those_of_transformers(name, head):
 
 def test_modernbert_under_autocast_is_about_as_accurate_as_transformers():
     original, swapped = with_swapped(transformers.AutoModelForMaskedLM.from_pretrained(MODERNBERT))
-    inputs = inputs_for(MODERNBERT, "ForMaskedLM")
+    inputs = inputs_for(MODERNBERT, "ForMaskedLM", " ".join(TEXTS * 4))
     masked = (torch.rand(inputs["labels"].shape) < 0.3) & inputs["attention_mask"].bool()
     inputs["labels"][~masked], inputs["input_ids"][masked] = -100, MODERNBERT_MASK
 
