@@ -9,23 +9,11 @@ from torch import nn
 
 from engine import initialize
 from engine.ops import loans
+from tests.runtime.edits import TRACEABLE_EDITS, UNTRACEABLE_EDITS
 from tests.runtime.toys import Borrower, Toy, assert_identical, batch, micro_step, toy_trainer, train, weights
 
-
-def doubled(model):
-    return {name: 2 * tensor for name, tensor in model.state_dict().items()}
-
-
-TRACEABLE_EDITS = {
-    "in place": lambda model: nn.init.normal_(model.borrower.weight),
-    "load_state_dict": lambda model: model.load_state_dict(doubled(model)),
-    "assign=True": lambda model: model.load_state_dict(doubled(model), assign=True),
-    "new data": lambda model: setattr(model.borrower.weight, "data", model.borrower.weight.data * 2),
-    "transposed data": lambda model: setattr(model.borrower.weight, "data", model.borrower.weight.data.T),
-    "new module": lambda model: setattr(model, "borrower", Borrower()),
-    "cast": lambda model: model.half(),
-}
-EDITS = TRACEABLE_EDITS | {"one element of data": lambda model: model.borrower.weight.data[3, 5].fill_(50)}
+NEW_MODULE = {"new module": lambda model, weight: setattr(model, "borrower", Borrower())}
+EDITS = TRACEABLE_EDITS | UNTRACEABLE_EDITS | NEW_MODULE
 
 
 @pytest.mark.parametrize("edit", EDITS)
@@ -33,7 +21,7 @@ def test_half_copies_are_never_stale_and_the_edited_weight_is_trained(device, ed
     trainer = toy_trainer(device, precision="bf16")
     train(trainer, 1)
     x, labels = (tensor.to(device) for tensor in batch(1))
-    EDITS[edit](trainer.module)
+    EDITS[edit](trainer.module, trainer.module.borrower.weight)
     loss = trainer(x, labels)
     with torch.autocast(device.type, torch.bfloat16):
         assert loss == trainer.module(x, labels)  # Outside the Engine there are no copies.
@@ -46,12 +34,12 @@ def test_half_copies_are_never_stale_and_the_edited_weight_is_trained(device, ed
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_loss_function_and_its_graph_follow_edits_too(device, edit):
     trainer = toy_trainer(device, precision="bf16")
-    trainer.owns_weights = edit in TRACEABLE_EDITS
+    trainer.owns_weights = edit not in UNTRACEABLE_EDITS
     x, labels = (tensor.to(device) for tensor in batch(1))
     for _ in range(2):
         trainer.accumulate(trainer.module, x, labels, share=1, last=True, graph="only")
         trainer.update()
-    EDITS[edit](trainer.module)
+    EDITS[edit](trainer.module, trainer.module.borrower.weight)
     trainer.accumulate(trainer.module, x, labels, share=1, last=True, graph="only")
     with torch.autocast(device.type, torch.bfloat16):
         expected = trainer.module(x, labels).item()

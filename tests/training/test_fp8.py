@@ -10,6 +10,7 @@ from engine.ops.loans import fp8_copies
 from tests.layer.fp8_products import E4M3, rounded
 from tests.layer.reference import MODERN, assert_identical, make_layer
 from tests.pretrain.runs import assert_same_run, save_source, stop
+from tests.runtime.edits import TRACEABLE_EDITS, UNTRACEABLE_EDITS
 
 pytestmark = pytest.mark.usefixtures("small_fp8")
 FP8 = {"engine.precision": "fp8", "model.intermediate_size": 32}
@@ -58,14 +59,7 @@ def test_the_optimizer_writes_the_weights_that_a_layer_would_round(device, rule)
     assert len(scales) > 1
 
 
-EDITS = {
-    "in place": lambda layer: layer.inter_w.detach().mul_(40),
-    "through data": lambda layer: layer.inter_w.data.mul_(40),
-    "new data": lambda layer: setattr(layer.inter_w, "data", layer.inter_w.data * 40),
-    "frozen": lambda layer: layer.inter_w.requires_grad_(False).mul_(40),
-    "replaced": lambda layer: setattr(layer, "inter_w", torch.nn.Parameter(layer.inter_w.detach() * 40)),
-    "loaded": lambda layer: layer.load_state_dict({"inter_w": layer.inter_w * 40}, strict=False),
-}
+EDITS = TRACEABLE_EDITS | UNTRACEABLE_EDITS | {"frozen": lambda layer, weight: weight.requires_grad_(False).mul_(40)}
 
 
 @pytest.mark.parametrize("edit", EDITS)
@@ -74,7 +68,7 @@ def test_an_edited_weight_reaches_its_fp8_copy(device, edit):
     trainer = engine.initialize(layer, {"device": str(device), "precision": "fp8"})
     trainer.train_step(lambda x: layer(x).square().mean(), x)
     before = trainer.preview(layer, x)
-    EDITS[edit](layer)
+    EDITS[edit](layer, layer.attn_ow)
     after = trainer.preview(layer, x)
     with torch.no_grad(), torch.autocast(device.type, torch.bfloat16):
         assert torch.equal(after, layer(x)) and not torch.equal(after, before)
