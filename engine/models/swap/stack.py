@@ -1,12 +1,14 @@
 """A Hugging Face encoder that drops the padding once for all its layers."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from engine.layer.eager import back_to_back
 from engine.models.families.family import Family
 from engine.models.swap.architectures import family_of_class
 from engine.models.swap.heads import Reads
@@ -60,11 +62,12 @@ class SwappedStack(Looping):
         if rotation is not None:
             plan.rotate(rotation, x.shape[:2], x.device)
         chain(plan, layers, x.device, kwargs)
-        if not family.old_interface:
-            outputs = super().forward(x, mask, *args, plan=plan, **kwargs)
-        else:
-            plan.replaces_mask, plan.mask = True, mask
-            outputs = super().forward(x, plan if takes_plan else mask, *args, **kwargs)
+        with nullcontext() if plan.readings is None else back_to_back():
+            if not family.old_interface:
+                outputs = super().forward(x, mask, *args, plan=plan, **kwargs)
+            else:
+                plan.replaces_mask, plan.mask = True, mask
+                outputs = super().forward(x, plan if takes_plan else mask, *args, **kwargs)
         return with_zero_padding(outputs, plan, keep, layers)
 
 
