@@ -21,7 +21,7 @@ inline void bind_optimizer(pybind11::module_& module) {
            "beta1"_a, "beta2"_a, "eps"_a, "bias_correction"_a, "lowest_trust"_a, "highest_trust"_a, "momentum"_a,
            "clipping"_a, "dynamic_loss_scale"_a);
   py::class_<ops::OptimizedParameter>(module, "OptimizedParameter")
-      .def(py::init<at::Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Rule, double, double, double>(),
+      .def(py::init<Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Rule, double, double, double>(),
            "weight"_a, "copy"_a, "fp8_bytes"_a, "fp8_range"_a, "gradient"_a = py::none(), "mean"_a = py::none(),
            "variance"_a = py::none(), "direction"_a = py::none(), "updates"_a = py::none(), "rule"_a = Rule::adamw,
            "peak_rate"_a = 0., "weight_decay"_a = 0., "direction_gain"_a = 1.);

@@ -79,7 +79,7 @@ void RoundWeights::on_cpu() const {
     if (!written) pass(nullptr);
     Fp8Extent most;
     for (int part = 0; part < copy.part_count; ++part) most.widen(copy.parts[part]);
-    copy.settle(most, written);
+    if (copy.part_count) copy.settle(most, written);
     if (copy.range->stale) pass(copy.bytes);
   }
 }

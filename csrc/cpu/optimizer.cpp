@@ -29,11 +29,11 @@ float sum_of_squares(const float* values, int64_t count) {
   return sum;
 }
 
-void round_copies(const SlotTable& table, int64_t index, const Chunk& chunk, const Slot& slot) {
-  if (!slot.copy) return;
-  cpu::write(Destination{slot.copy, table.copy_type}, chunk.begin, chunk.end - chunk.begin, slot.weight + chunk.begin);
+void round_copies(const SlotTable& table, const Chunk& chunk, const Slot& slot) {
+  const int64_t count = chunk.end - chunk.begin;
+  if (slot.weight && slot.copy) cpu::write({slot.copy, table.copy_type}, chunk.begin, count, slot.weight + chunk.begin);
   if (!slot.fp8_bytes) return;
-  table.fp8_parts[index] =
+  slot.fp8_parts[chunk.begin / kChunk] =
       round_part_on_cpu({slot.copy, table.copy_type}, chunk.begin, chunk.end, slot.fp8_bytes, slot.fp8_range->scale);
 }
 
@@ -68,8 +68,7 @@ HOST_DEVICE void apply_to_element(const Pass& pass, const Slot& slot, int64_t i,
 }  // namespace
 
 void RoundCopies::on_cpu() const {
-  for_each_chunk(table,
-                 [&](int64_t index, const Chunk& chunk, const Slot& slot) { round_copies(table, index, chunk, slot); });
+  for_each_chunk(table, [&](int64_t, const Chunk& chunk, const Slot& slot) { round_copies(table, chunk, slot); });
 }
 
 void MeasureGradients::on_cpu() const {
@@ -103,7 +102,7 @@ void ApplyPass<Pass>::on_cpu() const {
     float first[kChunk], second[kChunk];
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) apply_to_element(pass, slot, chunk.begin + i, first[i], second[i]);
-    if (Pass::kWrites & kWeight) round_copies(update.table, index, chunk, slot);
+    if (Pass::kWrites & kWeight) round_copies(update.table, chunk, slot);
     if (Pass::kWrites & kSums) {
       update.chunk_sums[index] = {sum_of_squares(first, count), sum_of_squares(second, count)};
     }

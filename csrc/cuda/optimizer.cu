@@ -52,13 +52,12 @@ __device__ __forceinline__ void store_copy(void* copy, Type type, Position<width
 }
 
 // From the copy that the block has just written, which is in the cache, and aligned whatever the rest of the slot is.
-__device__ __forceinline__ void store_fp8_copy(const SlotTable& table, int64_t index, const Chunk& chunk,
-                                               const Slot& slot) {
+__device__ __forceinline__ void store_fp8_copy(const SlotTable& table, const Chunk& chunk, const Slot& slot) {
   if (!slot.fp8_bytes) return;
   __syncthreads();
   const Fp8Extent extent =
       round_part({slot.copy, table.copy_type}, chunk.begin, chunk.end, slot.fp8_bytes, slot.fp8_range->scale);
-  if (threadIdx.x == 0) table.fp8_parts[index] = extent;
+  if (threadIdx.x == 0) slot.fp8_parts[chunk.begin / kChunk] = extent;
 }
 
 template <int width>
@@ -85,12 +84,13 @@ __device__ __forceinline__ SumPair block_sums(Real first, Real second) {
 __global__ void __launch_bounds__(kThreads) round_copies(SlotTable table) {
   const Chunk chunk = table.chunk(blockIdx.x);
   const Slot slot = table.slots[chunk.slot];
-  if (!slot.copy) return;
-  walk(chunk, slot, [&](auto position) {
-    const auto weights = position.in(slot.weight);
-    store_copy(slot.copy, table.copy_type, position, weights);
-  });
-  store_fp8_copy(table, blockIdx.x, chunk, slot);
+  if (slot.weight && slot.copy) {
+    walk(chunk, slot, [&](auto position) {
+      const auto weights = position.in(slot.weight);
+      store_copy(slot.copy, table.copy_type, position, weights);
+    });
+  }
+  store_fp8_copy(table, chunk, slot);
 }
 
 __global__ void __launch_bounds__(kThreads) measure_gradients(const __grid_constant__ Update args) {
@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(kThreads) apply_pass(const __grid_constant__ U
     if (writes & kWeight) position.in(slot.weight) = weights;
     if (writes & kWeight && slot.copy) store_copy(slot.copy, args.table.copy_type, position, weights);
   });
-  if constexpr ((writes & kWeight) != 0) store_fp8_copy(args.table, index, chunk, slot);
+  if constexpr ((writes & kWeight) != 0) store_fp8_copy(args.table, chunk, slot);
   if constexpr ((writes & kSums) != 0) {
     const SumPair sums = block_sums(first, second);
     if (threadIdx.x == 0) args.chunk_sums[index] = sums;

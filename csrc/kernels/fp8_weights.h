@@ -15,7 +15,8 @@ struct Fp8Copy {
   Fp8Range* range;
   Fp8Extent* parts;  // of each, the largest value and the largest sum of a span's squares
   int64_t size;
-  int columns, part_count;
+  int columns;
+  int part_count;  // those of all the copies that share the range; 0 in all of them but the first
 
   // From the most of all its parts. `written` says whether the bytes have the range's scale.
   HOST_DEVICE void settle(Fp8Extent most, bool written) const {

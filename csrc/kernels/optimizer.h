@@ -25,13 +25,14 @@ enum class Rule { adamw, lamb, muon };
 
 // One parameter, or one of the matrices that are stacked in it.
 struct Slot {
-  float* weight;
+  float* weight;           // null for a frozen one that is in half precision, and so is its own `copy`
   float *gradient, *mean;  // null for a frozen one
   float* variance;         // null too where the rule keeps none
   uint16_t* direction;     // bf16, for a rule that works on it between two passes; else null
   void* copy;              // the weight in half precision, or null
   uint8_t* fp8_bytes;      // that copy in e4m3, or null
-  Fp8Range* fp8_range;     // of the whole parameter
+  Fp8Range* fp8_range;     // of the product's whole matrix
+  Fp8Extent* fp8_parts;    // one for each chunk
   int64_t* updates;        // how often it was updated; null in all but the first matrix of a parameter
   int64_t size, first_chunk;
   double peak_rate;
@@ -61,7 +62,6 @@ struct SlotTable {
   const int32_t* slot_of_chunk;
   int64_t slot_count, chunk_count;
   Type copy_type;
-  Fp8Extent* fp8_parts;  // [chunks]
 
   HOST_DEVICE Chunk chunk(int64_t index) const {
     const int64_t slot = slot_of_chunk[index], size = slots[slot].size;

@@ -30,7 +30,7 @@ struct Call {
   bool causal;
   bool bias_is_learned;
   bool fp8;  // whether the products take FP8 operands
-  // Empty, or for each of the parameters' tensors what an Engine keeps of it: the bytes and the range of an Fp8Copy.
+  // Empty, or for each row of the table what an Engine keeps of it: the bytes and the range of an Fp8Copy.
   std::vector<std::optional<std::pair<Tensor, Tensor>>> fp8_copies;
   std::shared_ptr<Handover> handover;  // may be null
 
@@ -46,8 +46,8 @@ struct Call {
   }
 
   std::optional<ops::Fp8Copy> fp8_copy_of(Step step) const {
-    if (fp8_copies.empty() || parameters.parts[2 * step] != 1) return {};
-    const auto& lent = fp8_copies.at(parameters.first_of(2 * step));
+    if (fp8_copies.empty()) return {};
+    const auto& lent = fp8_copies.at(2 * step);
     return lent ? std::optional(ops::Fp8Copy{lent->first, lent->second}) : std::nullopt;
   }
 

@@ -35,7 +35,7 @@ Pass::Pass(const Setting& setting, bool reads_matrices)
       fresh{call.x.device(), config.test_gemm, nullptr, resources.blas.get(), &sums},
       scratch{fresh.device, fresh.time_gemms, &lease, fresh.blas, &sums},
       converter(scratch),
-      weights(call.parameters, layout, config, call.type, fresh.device, converter, reads_matrices),
+      weights(call, layout, config, converter, reads_matrices),
       adapters(call, layout, converter, scratch),
       x(matrix(call.x)),
       attention{config.heads,

@@ -1,7 +1,7 @@
 // A call's parameters as the ops take them.
 #pragma once
 
-#include "layer/parameters.h"
+#include "layer/call.h"
 #include "ops/convert.h"
 #include "ops/linear.h"
 #include "ops/norm.h"
@@ -10,9 +10,10 @@ namespace engine {
 
 class Weights {
  public:
-  // Checks them, and has `converter` join their parts and convert them to `type`. A norm's may stay fp32.
-  Weights(const Parameters& parameters, const ParameterLayout& layout, const LayerConfig& config, at::ScalarType type,
-          at::Device device, ops::Converter& converter, bool with_matrices);
+  // Checks them, and has `converter` join their parts and convert them to the call's type. A norm's may stay fp32. A
+  // matrix that the call brings in FP8 is left out.
+  Weights(const Call& call, const ParameterLayout& layout, const LayerConfig& config, ops::Converter& converter,
+          bool with_matrices);
 
   ops::Linear linear(Step step) const { return {tensors_[2 * step], tensors_[2 * step + 1]}; }
   ops::Norm norm(Step step) const {

@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
+#include <map>
+
 #include "ops/fp8.h"
 
 namespace engine::ops {
@@ -33,9 +35,10 @@ Tensor scratch(int64_t count, at::Device device) {
 
 kernels::Slot slot_of(const OptimizedParameter& given, int64_t first_chunk, at::ScalarType half, at::Device device) {
   const bool has_state = given.rule == kernels::Rule::muon ? bool(given.direction) : given.variance && given.updates;
-  TORCH_CHECK_VALUE(!given.gradient || (given.mean && has_state), "a parameter with a gradient needs its rule's state");
+  TORCH_CHECK_VALUE(!given.gradient || (given.weight && given.mean && has_state),
+                    "a parameter with a gradient needs its rule's state");
   kernels::Slot slot{};
-  slot.size = given.weight.numel();
+  slot.size = (given.weight ? given.weight : given.copy).value().numel();
   slot.first_chunk = first_chunk;
   slot.weight = checked<float>(given.weight, at::kFloat, slot.size, device);
   slot.gradient = checked<float>(given.gradient, at::kFloat, slot.size, device);
@@ -75,33 +78,41 @@ Optimizer::Optimizer(std::vector<OptimizedParameter> parameters, const kernels::
     slot_of_chunk.insert(slot_of_chunk.end(), ceil_div(slots.back().size, kChunk), int32_t(slots.size() - 1));
   }
   TORCH_CHECK_VALUE(!slot_of_chunk.empty(), "the optimizer needs a parameter with elements; got none");
+  plan_fp8_copies(slots);
   slots_ = upload(slots, device);
   slot_of_chunk_ = upload(slot_of_chunk, device);
   chunk_sums_ = scratch<SumPair>(slot_of_chunk.size(), device);
   slot_steps_ = scratch<SlotStep>(slots.size(), device);
-  fp8_parts_ = scratch<Fp8Extent>(slot_of_chunk.size(), device);
-  for (size_t i = 0; i < slots.size(); ++i) {
-    const Slot& slot = slots[i];
-    if (!slot.fp8_bytes) continue;
-    if (fp8_copies_.empty() || fp8_copies_.back().range != slot.fp8_range) {
-      fp8_copies_.push_back({slot.copy, slot.fp8_bytes, slot.fp8_range,
-                             pointer<Fp8Extent>(fp8_parts_) + slot.first_chunk, 0, int(parameters_[i].weight.size(1)),
-                             0});
-    }
-    fp8_copies_.back().size += slot.size, fp8_copies_.back().part_count += ceil_div(slot.size, kChunk);
-  }
-  const SlotTable table{pointer<Slot>(slots_),
-                        pointer<int32_t>(slot_of_chunk_),
-                        int64_t(slots.size()),
-                        int64_t(slot_of_chunk.size()),
-                        half == at::kHalf ? Type::fp16 : Type::bf16,
-                        pointer<Fp8Extent>(fp8_parts_)};
+  const SlotTable table{pointer<Slot>(slots_), pointer<int32_t>(slot_of_chunk_), int64_t(slots.size()),
+                        int64_t(slot_of_chunk.size()), half == at::kHalf ? Type::fp16 : Type::bf16};
   update_ = {table,
              settings,
              checked<OptimizerScalars>(scalars_, at::kDouble, sizeof(OptimizerScalars) / sizeof(double), device),
              checked<StepTotals>(totals_, at::kFloat, sizeof(StepTotals) / sizeof(float), device),
              pointer<SumPair>(chunk_sums_),
              pointer<SlotStep>(slot_steps_)};
+}
+
+// The parts of all that share a range lie together, and the first of them settles it.
+void Optimizer::plan_fp8_copies(std::vector<kernels::Slot>& slots) {
+  using namespace kernels;
+  std::map<Fp8Range*, std::vector<size_t>> sharers;
+  int64_t count = 0;
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (slots[i].fp8_bytes) sharers[slots[i].fp8_range].push_back(i), count += ceil_div(slots[i].size, kChunk);
+  }
+  fp8_parts_ = scratch<Fp8Extent>(count, scalars_.device());
+  Fp8Extent* next = pointer<Fp8Extent>(fp8_parts_);
+  for (const auto& [range, indices] : sharers) {
+    const size_t first = fp8_copies_.size();
+    for (const size_t i : indices) {
+      Slot& slot = slots[i];
+      slot.fp8_parts = std::exchange(next, next + ceil_div(slot.size, kChunk));
+      fp8_copies_.push_back(
+          {slot.copy, slot.fp8_bytes, range, slot.fp8_parts, slot.size, int(parameters_[i].copy->size(1)), 0});
+    }
+    fp8_copies_[first].part_count = next - fp8_copies_[first].parts;
+  }
 }
 
 void Optimizer::finish() const {

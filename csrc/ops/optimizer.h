@@ -11,10 +11,9 @@
 
 namespace engine::ops {
 
-// The tensors of a kernels::Slot: contiguous, and on one device. The matrices of one parameter follow one another.
+// The tensors of a kernels::Slot: contiguous, and on one device. Those that share an `fp8_range` have one scale.
 struct OptimizedParameter {
-  Tensor weight;
-  std::optional<Tensor> copy, fp8_bytes, fp8_range, gradient, mean, variance, direction, updates;
+  std::optional<Tensor> weight, copy, fp8_bytes, fp8_range, gradient, mean, variance, direction, updates;
   kernels::Rule rule;
   double peak_rate, weight_decay, direction_gain;
 };
@@ -37,6 +36,8 @@ class Optimizer {
   void finish() const;
 
  private:
+  void plan_fp8_copies(std::vector<kernels::Slot>& slots);
+
   template <class Kernel>
   void run(const Kernel& kernel) const {
     c10::DeviceGuard guard(scalars_.device());

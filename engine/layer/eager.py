@@ -46,7 +46,9 @@ def run(
     native = extension()
     call = native.Call(x, loans.compute_weights(parameters, dtype), parts, dtype, *rest)
     if call.fp8:
-        call.fp8_copies, call.handover = loans.fp8_copies(parameters, dtype), _handover.get()
+        call.handover = _handover.get()
+        if dtype == torch.bfloat16 and loans.are_active():
+            call.fp8_copies = loans.fp8_copies(parameters, parts)
     if not grad and not forward_mode:
         return native.layer_forward(handle.id, call, False)[0]
     return native.layer(handle.id, call, parameters, loans.destinations_of(parameters))

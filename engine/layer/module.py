@@ -111,6 +111,10 @@ class TransformerLayer(nn.Module):
         """For the Engine: all but the norms', which the kernels read in fp32."""
         return self._with_role("weight", "bias")
 
+    def _matrices(self) -> list[tuple[Tensor, ...]]:
+        """For the Engine: the pieces of each product's weight."""
+        return [(weight,) for weight in self._with_role("weight")]
+
     def _with_role(self, *roles: str) -> list[Tensor]:
         rows = zip(self._handle.layout, self._weights(), strict=True)
         return [tensor for row, tensor in rows if row.role in roles and tensor is not None]

@@ -7,6 +7,7 @@ themselves, and their gradients go through autograd.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +16,21 @@ from torch import Tensor
 from engine.torch_private import backward_fills_every_grad, has_gradient_hooks
 
 
+class Fp8Copy(NamedTuple):
+    """A product's matrix in e4m3, rounded from bf16."""
+
+    bytes: Tensor
+    range: Tensor
+    of: tuple[int, ...]  # the ids of the parameters that are stacked in its rows
+
+    def bytes_of(self, parameter: Tensor) -> Tensor:
+        return self.bytes.chunk(len(self.of))[self.of.index(id(parameter))]
+
+
 class Loan(NamedTuple):
     copy: Tensor | None  # the parameter's current value in the compute type
     gradient: Tensor | None  # fp32, contiguous, of the parameter's shape: a backward op adds into it
-    fp8: tuple[Tensor, Tensor] | None = None  # `copy` in e4m3: its bytes and its range
+    fp8: Fp8Copy | None = None
 
 
 _NO_LOAN = Loan(None, None)
@@ -49,10 +61,12 @@ def compute_weights(parameters: Sequence[Tensor], dtype: torch.dtype) -> Sequenc
     return [p if copy is None or copy.dtype != dtype else copy for p, copy in zip(parameters, copies, strict=True)]
 
 
-def fp8_copies(parameters: Sequence[Tensor], dtype: torch.dtype) -> list[tuple[Tensor, Tensor] | None]:
-    """Of those that `compute_weights` gives, where there is one."""
-    lent = (_loans.get(id(parameter), _NO_LOAN) for parameter in parameters)
-    return [None if loan.copy is None or loan.copy.dtype != dtype else loan.fp8 for loan in lent]
+def fp8_copies(parameters: Sequence[Tensor], parts: Sequence[int]) -> list[tuple[Tensor, Tensor] | None]:
+    """For each count in `parts`, the bytes and the range of so many of `parameters`, where just these are lent."""
+    ids = map(id, parameters)
+    stacks = [tuple(islice(ids, count)) for count in parts]
+    lent = (_loans.get(stack[0], _NO_LOAN).fp8 if stack else None for stack in stacks)
+    return [copy[:2] if copy and copy.of == stack else None for copy, stack in zip(lent, stacks, strict=True)]
 
 
 def gradient_destinations(parameters: Sequence[Tensor]) -> list[Tensor | None]:

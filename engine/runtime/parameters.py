@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from engine.runtime import checks, preparation
+from engine.runtime import checks, fp8_copies, preparation
 from engine.runtime.optimizers.optimizer import Optimizer
 from engine.runtime.precision import HALF_TYPES
 from engine.runtime.reduction import Reduction
@@ -73,7 +73,7 @@ class Parameters:
 
     def round_copies(self, *, always: bool) -> None:
         """An edit through `.data` or NumPy leaves no trace, so only `always` is safe after code of the user's."""
-        if self._copies and (always or self._versions != versions_of(self._all)):
+        if self._has_copies and (always or self._versions != versions_of(self._all)):
             self._optimizer.round_copies()
             self._versions = versions_of(self._all)
 
@@ -124,7 +124,7 @@ class Parameters:
 
         self._optimizer.bind(self.module, self.slots, self.totals)
         self.loans = {id(slot.parameter): slot.loan() for slot in self.slots}
-        self._copies = [slot.copy for slot in self.slots if slot.copy is not None]
+        self._has_copies = any(slot.has_copies() for slot in self.slots)
         trained = [slot for slot in self.slots if slot.gradient is not None]
         self._gradients = [cast(Tensor, slot.gradient) for slot in trained]
         self._updated = [tensor for slot in trained for tensor in (slot.parameter, slot.copy) if tensor is not None]
@@ -150,7 +150,6 @@ class Parameters:
         by_id = {id(slot.parameter): slot for slot in self.slots}
         by_name = {slot.name: slot for slot in self.slots if id(slot.parameter) not in staying}
         halved = preparation.half_precision_parameters(self.module)
-        in_fp8 = preparation.fp8_parameters(self.module) if self._keeps_fp8 else set()
         counts = torch.zeros(len(named), dtype=torch.int64, device=self._world.device)
         self.slots = []
         for (name, parameter), updates in zip(named.items(), counts, strict=True):
@@ -159,8 +158,10 @@ class Parameters:
             if earlier and earlier.weight.shape == parameter.shape:
                 slot.inherit(earlier)
             trains = parameter.requires_grad or (id(parameter) in leaving and parameter.dtype == torch.float32)
-            slot.allocate(self._half_type if id(parameter) in halved else None, id(parameter) in in_fp8, trains)
+            slot.allocate(self._half_type if id(parameter) in halved else None, trains)
             self.slots.append(slot)
+        if self._keeps_fp8:
+            fp8_copies.allocate(self.module, self.slots)
         self._leaving = [slot for slot in self.slots if slot.gradient is not None and not slot.parameter.requires_grad]
 
     def _join_processes(self) -> None:

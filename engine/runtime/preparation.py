@@ -1,13 +1,10 @@
 """Brings a module into the form that the Engine trains."""
 
-import math
 import warnings
 from typing import Any
 
 import torch
 from torch import nn
-
-from engine.native import extension
 
 
 def place_parameters(module: nn.Module, device: torch.device, half_type: torch.dtype | None) -> None:
@@ -43,12 +40,6 @@ def half_precision_parameters(module: nn.Module) -> set[int]:
     """The ids of those whose modules ask for a half-precision copy."""
     askers: list[Any] = [owner for owner in module.modules() if hasattr(owner, "half_precision_parameters")]
     return {id(parameter) for owner in askers for parameter in owner.half_precision_parameters()}
-
-
-def fp8_parameters(module: nn.Module) -> set[int]:
-    """The ids of the fused layers' matrices that can have an FP8 copy."""
-    halved = (parameter for layer in fused_layers(module) for parameter in layer.half_precision_parameters())
-    return {id(p) for p in halved if p.dim() == 2 and math.gcd(*p.shape) % extension().FP8_MULTIPLE == 0}
 
 
 def fused_layers(module: nn.Module) -> list[Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from engine.ops.loans import Loan
+from engine.ops.loans import Fp8Copy, Loan
 
 # What a gradient buffer rests at. The optimizer tells an unused parameter by it: see csrc/kernels/optimizer.h.
 NO_GRADIENT = -0.0
@@ -18,7 +18,7 @@ class Slot:
     weight: Tensor  # the parameter's memory when the slot was made
     updates: Tensor  # how often it was updated
     copy: Tensor | None = None  # in half precision
-    fp8: tuple[Tensor, Tensor] | None = None  # that copy in e4m3: its bytes and its range
+    fp8: Fp8Copy | None = None  # rounded from that copy, or from a frozen weight that is in half precision itself
     gradient: Tensor | None = None  # None while frozen
     mean: Tensor | None = None  # the moments: None until it is first trained
     variance: Tensor | None = None
@@ -28,17 +28,18 @@ class Slot:
         self.copy, self.gradient = earlier.copy, earlier.gradient
         self.mean, self.variance = earlier.mean, earlier.variance
 
+    def has_copies(self) -> bool:
+        return self.copy is not None or self.fp8 is not None
+
     def has_gathered(self) -> bool:
         """Whether a backward has reached it since the last update. This waits for the device."""
         return self.gradient is not None and bool((self.gradient.ne(0) | ~self.gradient.signbit()).any())
 
-    def allocate(self, half_type: torch.dtype | None, in_fp8: bool, trains: bool) -> None:
+    def allocate(self, half_type: torch.dtype | None, trains: bool) -> None:
         if half_type is None or self.weight.dtype != torch.float32:
             self.copy = None
         elif self.copy is None:
             self.copy = torch.empty_like(self.weight, dtype=half_type)
-        if in_fp8 and self.copy is not None:
-            self.fp8 = torch.empty_like(self.weight, dtype=torch.uint8), self.weight.new_zeros(4)
         if not trains:
             self.gradient = None
             if self.mean is not None and not self.updates:
@@ -56,8 +57,9 @@ class Slot:
 
     def weights(self, block: int = 0, blocks: int = 1) -> dict[str, Tensor | None]:
         """For the optimizer's table: each form of the weight, or of one of the matrices that are stacked in it."""
-        fp8_bytes, fp8_range = self.fp8 or (None, None)
-        whole = {"weight": self.weight, "copy": self.copy, "fp8_bytes": fp8_bytes}
+        weight, copy = (self.weight, self.copy) if self.weight.dtype == torch.float32 else (None, self.weight)
+        fp8_bytes, fp8_range = (self.fp8.bytes_of(self.parameter), self.fp8.range) if self.fp8 else (None, None)
+        whole = {"weight": weight, "copy": copy, "fp8_bytes": fp8_bytes}
         own = {kind: x if x is None or blocks == 1 else x.chunk(blocks)[block] for kind, x in whole.items()}
         return own | {"fp8_range": fp8_range}
 

@@ -50,7 +50,7 @@ def test_the_optimizer_writes_the_weights_that_a_layer_would_round(device, rule)
     for factor in (1, 1, 1, 1, torch.nan):
         trainer.owns_weights = True
         trainer.train_step(lambda x, factor=factor: layer(x).square().mean() * factor, x)
-        lent = trainer.preview(lambda: [*fp8_copies(matrices, torch.bfloat16), layer(x)])
+        lent = trainer.preview(lambda: [*fp8_copies(matrices, [1] * 4), layer(x)])
         for matrix, (values, (scale, *_)) in zip(matrices, lent, strict=False):
             assert torch.equal(values.view(E4M3).double() * scale, rounded(matrix.bfloat16(), E4M3, by_row=False))
         with torch.no_grad(), torch.autocast(device.type, torch.bfloat16):
@@ -59,12 +59,61 @@ def test_the_optimizer_writes_the_weights_that_a_layer_would_round(device, rule)
     assert len(scales) > 1
 
 
+def swapped_bert():
+    sizes = {"hidden_size": 112, "num_attention_heads": 2, "intermediate_size": 128, "num_hidden_layers": 2}
+    return engine.replace_layers(transformers.BertModel(transformers.BertConfig(**sizes, initializer_range=0.1)))
+
+
+def pieces_of(layer):
+    return [getattr(layer.attention.self, name).weight for name in ("query", "key", "value")]
+
+
+def assert_loans_change_nothing(trainer, ids):
+    with torch.no_grad(), torch.autocast(ids.device.type, torch.bfloat16):
+        unlent = trainer.module.eval()(ids)[0]
+    assert torch.equal(trainer.preview(trainer.module, ids)[0], unlent)
+
+
+@pytest.mark.parametrize("rule", ["adamw", "muon"])
+@pytest.mark.parametrize("frozen", [0, 1, 3], ids=["trained", "one frozen in bf16", "all frozen in bf16"])
+def test_separate_q_k_and_v_share_one_copy(device, rule, frozen):
+    """The frozen ones come first in the optimizer's table, and the largest value moves between the three."""
+    model, ids = swapped_bert(), torch.randint(1000, (2, 30), device=device)
+    pieces = pieces_of(model.encoder.layer[1])
+    for piece in pieces[3 - frozen :]:
+        piece.requires_grad_(False).data = piece.data.bfloat16()
+    trainer = engine.initialize(
+        model, {"device": str(device), "precision": "fp8", "optimizer": {"name": rule, "lr": 0.3}}
+    )
+    trainer.owns_weights = True
+    for piece in pieces:
+        with torch.no_grad():
+            piece[5, 7] = 3 * torch.cat(pieces).abs().max()
+        trainer.train_step(lambda ids: model(ids)[0][..., 0].mean(), ids)
+        ((values, (scale, *_)),) = trainer.preview(fp8_copies, pieces, [3])
+        assert torch.equal(values.view(E4M3).double() * scale, rounded(torch.cat(pieces).bfloat16(), E4M3, False))
+    assert_loans_change_nothing(trainer, ids)
+    assert sum(piece.dtype == torch.bfloat16 for piece in pieces) == frozen
+
+
+@pytest.mark.parametrize(("owner", "name"), [(0, "key"), (1, "query"), (1, "value")])
+def test_a_tied_matrix_is_not_taken_for_the_stack_that_it_lies_in(device, owner, name):
+    model = swapped_bert()
+    first, other = (model.encoder.layer[index].attention.self for index in (0, owner))
+    getattr(other, name).weight = first.query.weight
+    trainer = engine.initialize(model, {"device": str(device), "precision": "fp8"})
+    assert_loans_change_nothing(trainer, torch.randint(1000, (2, 30), device=device))
+
+
 EDITS = TRACEABLE_EDITS | UNTRACEABLE_EDITS | {"frozen": lambda layer, weight: weight.requires_grad_(False).mul_(40)}
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edited_weight_reaches_its_fp8_copy(device, edit):
+@pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen in bf16"])
+def test_an_edited_weight_reaches_its_fp8_copy(device, edit, frozen):
     layer, x = make_layer(**MODERN), torch.randn(2, 40, 128, device=device)
+    if frozen:
+        layer.attn_ow.requires_grad_(False).data = layer.attn_ow.data.bfloat16()
     trainer = engine.initialize(layer, {"device": str(device), "precision": "fp8"})
     trainer.train_step(lambda x: layer(x).square().mean(), x)
     before = trainer.preview(layer, x)
@@ -91,12 +140,19 @@ def test_a_module_without_our_layers_is_told():
 
 
 def test_a_swapped_model_takes_fp8(device):
-    sizes = {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 128, "num_hidden_layers": 2}
-    model = transformers.BertModel(transformers.BertConfig(**sizes, initializer_range=0.1)).to(device).eval()
-    ids = torch.randint(1000, (2, 30), device=device)
+    model, ids = swapped_bert().to(device).eval(), torch.randint(1000, (2, 30), device=device)
     with torch.autocast(device.type, torch.bfloat16):
         half, fp8 = (engine.replace_layers(model, fp8=on)(ids).last_hidden_state.float() for on in (False, True))
     assert 0.01 < (fp8 - half).norm() / half.norm() < 0.1
+
+
+def test_a_swapped_model_sees_a_hook_that_edits_a_layers_output_without_a_trace(device):
+    model = engine.replace_layers(swapped_bert().to(device).eval(), fp8=True)
+    ids, outputs = torch.randint(1000, (2, 30), device=device), []
+    for hook in (lambda _, __, output: output * 2, lambda _, __, output: (output.data.mul_(2), None)[1]):
+        with model.encoder.layer[0].register_forward_hook(hook), torch.autocast(device.type, torch.bfloat16):
+            outputs.append(model(ids)[0])
+    assert torch.equal(*outputs)
 
 
 @pytest.mark.parametrize("family", ["bert", "modernbert"])

@@ -18,6 +18,7 @@ __global__ void __launch_bounds__(kPartThreads) weight_parts(const __grid_consta
 
 __global__ void __launch_bounds__(kPartThreads) settle_weights(const __grid_constant__ RoundWeights args) {
   const Fp8Copy& copy = args.copies[blockIdx.x];
+  if (!copy.part_count) return;
   Fp8Extent most;
   for (int part = threadIdx.x; part < copy.part_count; part += kPartThreads) most.widen(copy.parts[part]);
   most = most_of_block(most);

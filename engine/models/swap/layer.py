@@ -152,11 +152,19 @@ class SwappedLayer(Swapped):
 
     def half_precision_parameters(self) -> list[Tensor]:
         """For the Engine. Each call joins separate pieces in a copy anyway, and the kernels read the norms in fp32."""
+        return [parameter for pieces in self._linears() if len(pieces) == 1 for parameter in pieces[0].parameters()]
+
+    def _matrices(self) -> list[tuple[Tensor, ...]]:
+        """As `TransformerLayer._matrices`."""
+        return [tuple(piece.weight for piece in pieces) for pieces in self._linears()]
+
+    def _linears(self) -> list[list[Any]]:
+        """The modules that make up each of the four products."""
         fused = self._fused
         layout = fused.family.layout
         parts, _ = reading.parts_of(self, layout, fused.steps, fused.home)
         groups = (layout.qkv, (layout.attention_output,), layout.intermediate, (layout.output,))
-        return [parameter for paths in groups if len(paths) == 1 for parameter in parts[paths[0]].parameters()]
+        return [[parts[path] for path in paths] for paths in groups]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """What follows from the class is not taken from a pickle, which may be an older release's."""

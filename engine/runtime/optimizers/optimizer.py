@@ -58,7 +58,7 @@ class Optimizer:
                 treatment = treatments[id(slot.parameter)]
                 slot.allocate_moments(_RULES[treatment.rule].keeps_variance)
                 members[treatment.rule].append((slot, treatment))
-            elif slot.copy is not None:
+            elif slot.has_copies():
                 rows.append(native.OptimizedParameter(**slot.weights()))
         self._rules = [_RULES[name](takers) for name, takers in members.items()]
         rows += [row for rule in self._rules for row in rule.rows()]
