@@ -50,7 +50,7 @@ template <class Compute, class Residual, int span, int most_threads>
 struct Place {
   using T = Compute;
   using Sum = Residual;
-  static constexpr bool kNarrow = most_threads == 0, kWritesFp8 = kNarrow && sizeof(T) == 2;
+  static constexpr bool kNarrow = most_threads == 0, kWritesFp8 = sizeof(T) == 2;
   static constexpr int kSpan = span, kThreads = kNarrow ? kWarps * 32 : most_threads;
   // 16 bytes of the wider type, so that each access of a warp is to whole, neighbouring sectors.
   static constexpr int kWidth = 16 / sizeof(Sum), kPieces = span / (32 * kWidth), kQuads = kWidth / 4;
@@ -113,8 +113,9 @@ struct Place {
       Extent extent;
       UNROLLED(p, kPieces)
         if (holds(p, 0)) extent.add(values[p]);
+      if constexpr (!kNarrow) extent = {of_each_warp<Fp8Extent>(extent.of_warp())};
       const Fp8Row own = extent.of_warp().row(format, columns);
-      if (lane() == 0) matrix.rows[row] = own;
+      if (column(0) == 0) matrix.rows[row] = own;
       const float inverse_scale = __fdividef(1, own.scale);
       UNROLLED(p, kPieces)
         if (holds(p, 0))
@@ -135,14 +136,18 @@ struct Place {
     float value = 0;
     UNROLLED(p, kPieces) value += sums[p];
     value = warp_sum(value);
-    if constexpr (!kNarrow) {
-      __shared__ float of_warp[32];
-      __syncthreads();
-      if (lane() == 0) of_warp[warp()] = value;
-      __syncthreads();
-      value = warp_sum(lane() < blockDim.x / 32 ? of_warp[lane()] : 0.f);
-    }
+    if constexpr (!kNarrow) value = warp_sum(of_each_warp(value));
     return value / columns;
+  }
+
+  // Lane i gets the value of warp i, or zero.
+  template <class Value>
+  __device__ Value of_each_warp(Value own) const {
+    __shared__ Value of_warp[32];
+    __syncthreads();
+    if (lane() == 0) of_warp[warp()] = own;
+    __syncthreads();
+    return lane() < blockDim.x / 32 ? of_warp[lane()] : Value{};
   }
 };
 

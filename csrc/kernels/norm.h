@@ -23,7 +23,7 @@ struct NormForward {
   void* sum;                  // the norm's input; may be null
   void* output;               // null for no norm, or where its FP8 form is enough
   RowStatistics* statistics;  // null for no norm
-  Fp8Matrix fp8;              // the output in e4m3; only for narrow rows of a half type, on Hopper
+  Fp8Matrix fp8;              // the output in e4m3; only for a half type, on Hopper
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;
@@ -48,7 +48,7 @@ struct NormBackward {
   float* partials;  // [parts, sums, columns]
   int64_t parts;
   int sums;       // how many of them are wanted: none, the scale's, or all
-  Fp8Matrix fp8;  // d_input in e5m2; only for narrow rows of a half type, on Hopper
+  Fp8Matrix fp8;  // d_input in e5m2; only for a half type, on Hopper
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;

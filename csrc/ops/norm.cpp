@@ -39,10 +39,8 @@ int64_t backward_parts(const Tensor& sum) {
   return std::clamp<int64_t>(ceil_div(sum.size(0), 8), 1, most);
 }
 
-// Where the kernel cannot write FP8, the product that reads the values rounds them.
-Forms forms_for(const Tensor& matrix, Forms wanted) {
-  return matrix.is_cuda() && kernels::has_narrow_rows(matrix.size(1)) ? wanted : Forms::values;
-}
+// On the CPU, the product that reads the values rounds them.
+Forms forms_for(const Tensor& matrix, Forms wanted) { return matrix.is_cuda() ? wanted : Forms::values; }
 
 Normed forward(const Tensor& input, const Tensor& residual, at::ScalarType type, const Norm& norm,
                const Dropout& dropout, bool keep_sum, const Context& context) {
