@@ -20,6 +20,21 @@ struct Piece {
   void write(const Matrix& matrix, const Real* from) const {
     if (matrix.data) cpu::write(Destination{matrix.data, type}, row * matrix.stride + column, count, from);
   }
+
+  // `from` after the dropout, which rounds it first as a pass of its own would find it.
+  const Real* dropped(const Dropout& dropout, const Real* from, Real* buffer) const {
+    if (!dropout.key) return from;
+    cpu::dispatch(type, [&](auto tag) {
+      using T = typename decltype(tag)::type;
+      for (int64_t first = 0; first < count; first += 32) {
+        const uint32_t keep = hidden_keep_word(dropout, *dropout.key, row, (column + first) / 32);
+        for (int64_t i = first; i < std::min(first + 32, count); ++i) {
+          buffer[i] = keep >> i % 32 & 1 ? Real(T(cpu::Wide<T>(from[i]))) * dropout.scale : 0;
+        }
+      }
+    });
+    return buffer;
+  }
 };
 
 template <class Real, class Kernel, class Body>
@@ -68,7 +83,7 @@ void forward(const Activate& kernel, int64_t begin, int64_t end) {
     evaluate(kernel.activation, piece.read(kernel.input, buffer), piece.count, values,
              kernel.slope.data ? slopes : nullptr);
     if (kernel.up.data) multiply(values, piece.read(kernel.up, buffer), piece.count, values);
-    piece.write(kernel.output, values);
+    piece.write(kernel.output, piece.dropped(kernel.dropout, values, values));
     piece.write(kernel.slope, slopes);
   });
 }
@@ -83,7 +98,7 @@ void backward(const ActivateBackward& kernel, int64_t part, int64_t begin, int64
     const Real* input = piece.read(kernel.input, buffer);
     kernel.input_is_slope ? void(std::copy_n(input, piece.count, d_input))
                           : evaluate(kernel.activation, input, piece.count, values, d_input);
-    const Real* d_output = piece.read(kernel.d_output, buffer);
+    const Real* d_output = piece.dropped(kernel.dropout, piece.read(kernel.d_output, buffer), buffer);
     multiply(d_input, d_output, piece.count, d_input);
     if (kernel.up.data) {
       multiply(values, d_output, piece.count, d_up);
@@ -95,7 +110,7 @@ void backward(const ActivateBackward& kernel, int64_t part, int64_t begin, int64
     if (sums) add_to(sums + piece.column, d_input, piece.count);
     piece.write(kernel.d_input, d_input);
     piece.write(kernel.d_up, d_up);
-    piece.write(kernel.output, values);
+    if (kernel.output.data) piece.write(kernel.output, piece.dropped(kernel.dropout, values, values));
   });
 }
 

@@ -1,5 +1,4 @@
-#include "cuda/common.cuh"
-#include "cuda/unrolled.cuh"
+#include "cuda/fp8.cuh"
 #include "kernels/activation.h"
 
 namespace engine::kernels {
@@ -31,6 +30,27 @@ struct Place {
     if (!matrix.data || row >= end_row) return;
     store_pack(static_cast<T*>(matrix.data) + row * matrix.stride, column, columns, aligned, narrow<T>(values));
   }
+  // As the block `block` of `blocks` that lie side by side, rounded from what `store` writes.
+  template <Fp8Format format>
+  __device__ void store(const Fp8Guess& rounded, int64_t row, const Wide<T> (&values)[kPack], int block = 0,
+                        int blocks = 1) const {
+    if constexpr (aligned && sizeof(T) == 2) {
+      if (!rounded.bytes || row >= end_row || column >= columns) return;
+      const Pack<T> pack = narrow<T>(values);
+      float stored[kPack];
+      widen<T>(reinterpret_cast<const uint4&>(pack), stored);
+      store_guessed<format>(stored, rounded, row, (row * blocks + block) * columns + column);
+    }
+  }
+
+  __device__ uint32_t keep_bits(const Dropout& dropout, int64_t row) const {
+    return dropout.key ? hidden_keep_word(dropout, *dropout.key, row, column / 32) >> column % 32 : 0;
+  }
+  // It rounds the values first, as a pass of its own would find them.
+  __device__ void drop(const Dropout& dropout, uint32_t keep, Wide<T> (&values)[kPack]) const {
+    if (!dropout.key) return;
+    UNROLLED(i, kPack) values[i] = keep & 1 << i ? Wide<T>(T(values[i])) * dropout.scale : 0;
+  }
 };
 
 template <bool gated, class T>
@@ -54,14 +74,17 @@ __global__ void __launch_bounds__(kWarps * 32) activate(const Activate args) {
       if constexpr (gated) up[r] = place.load(args.up, row + r * kWarps);
     }
     UNROLLED(r, kInFlight) {
+      const int64_t at = row + r * kWarps;
       Wide<T> values[kPack], slopes[kPack];
       evaluate<gated>(args.activation, input[r], values, slopes);
       if constexpr (gated) {
         UNROLLED(i, kPack) values[i] *= Wide<T>(up[r].at[i]);
       } else {
-        place.store(args.slope, row + r * kWarps, slopes);
+        place.store(args.slope, at, slopes);
       }
-      place.store(args.output, row + r * kWarps, values);
+      place.drop(args.dropout, place.keep_bits(args.dropout, at), values);
+      place.store(args.output, at, values);
+      place.template store<Fp8Format::e4m3>(args.rounded, at, values);
     }
   }
 }
@@ -94,25 +117,36 @@ __global__ void __launch_bounds__(kWarps * 32) activate_backward(const ActivateB
       if constexpr (gated) up[r] = place.load(args.up, row + r * kWarps);
     }
     UNROLLED(r, kInFlight) {
-      Real values[kPack], d_input[kPack], d_up[kPack];
+      const int64_t at = row + r * kWarps;
+      const uint32_t keep = place.keep_bits(args.dropout, at);
+      Real d_values[kPack], values[kPack], d_input[kPack], d_up[kPack];
+      UNROLLED(i, kPack) d_values[i] = Real(d_output[r].at[i]);
+      place.drop(args.dropout, keep, d_values);
       if (!gated && args.input_is_slope) {
         UNROLLED(i, kPack) values[i] = 0, d_input[i] = Real(input[r].at[i]);
       } else {
         evaluate<gated>(args.activation, input[r], values, d_input);
       }
       UNROLLED(i, kPack) {
-        d_input[i] *= Real(d_output[r].at[i]);
+        d_input[i] *= d_values[i];
         if constexpr (gated) {
-          d_up[i] = values[i] * Real(d_output[r].at[i]);
+          d_up[i] = values[i] * d_values[i];
           d_input[i] *= Real(up[r].at[i]);
           values[i] *= Real(up[r].at[i]);
           up_sums[i] += d_up[i];
         }
         input_sums[i] += d_input[i];
       }
-      place.store(args.d_input, row + r * kWarps, d_input);
-      if constexpr (gated) place.store(args.d_up, row + r * kWarps, d_up);
-      place.store(args.output, row + r * kWarps, values);
+      place.store(args.d_input, at, d_input);
+      place.template store<Fp8Format::e5m2>(args.rounded_gradients, at, d_input, 0, gated ? 2 : 1);
+      if constexpr (gated) {
+        place.store(args.d_up, at, d_up);
+        place.template store<Fp8Format::e5m2>(args.rounded_gradients, at, d_up, 1, 2);
+      }
+      if (!args.output.data) continue;
+      place.drop(args.dropout, keep, values);
+      place.store(args.output, at, values);
+      place.template store<Fp8Format::e4m3>(args.rounded_output, at, values);
     }
   }
   if (!args.partials) return;

@@ -1,7 +1,6 @@
 // The general attention: fp32 arithmetic on tiles of 64 x 64, for any type, head size and bias. A block owns 64 rows
 // and 64 of the head's columns of one result, so nothing is summed across blocks and the order of sums is fixed.
-#include "cuda/common.cuh"
-#include "cuda/unrolled.cuh"
+#include "cuda/fp8.cuh"
 #include "kernels/attention.h"
 
 namespace engine::kernels {
@@ -102,10 +101,16 @@ struct Block {
     accumulate(sum, min(kSide, span.length - first));
   }
 
-  __device__ void store(const Patch& values, const Rows<T>& into) const {
+  template <Fp8Format format>
+  __device__ void store(const Patch& values, void* tensor, const Fp8Guess& rounded, int part = 0, int parts = 1) const {
+    const Rows<T> into = rows(tensor, part, parts);
     FOR_PATCH(i, j) {
       const int row = first_row + patch_row() + i, column = first_column + patch_column() + j;
-      if (row < into.length && column < into.width) into.data[row * into.stride + column] = T(values[i][j]);
+      if (row >= into.length || column >= into.width) continue;
+      T* place = into.data + row * into.stride + column;
+      const float value[] = {float(*place = T(values[i][j]))};
+      if constexpr (sizeof(T) == 2)
+        store_guessed<format>(value, rounded, span.first + row, place - static_cast<T*>(tensor));
     }
   }
 
@@ -167,7 +172,7 @@ __global__ void __launch_bounds__(kThreads) attention_forward(const __grid_const
     }
   }
   FOR_PATCH(i, j) output[i][j] = total[i] == 0 ? 0.f : output[i][j] / total[i];
-  block.store(output, block.rows(args.output));
+  block.template store<Fp8Format::e4m3>(output, args.output, args.rounded);
 }
 
 // dO . O, with a warp for each token and head.
@@ -243,8 +248,8 @@ __global__ void __launch_bounds__(kThreads) attention_backward(const __grid_cons
     block.add_weighted(d_own, d_s, of_keys ? q : k, first);
     if (of_keys) block.add_weighted(d_v, p, d_output, first);
   }
-  block.store(d_own, block.rows(args.d_qkv, of_keys ? 1 : 0, 3));
-  if (of_keys) block.store(d_v, block.rows(args.d_qkv, 2, 3));
+  block.template store<Fp8Format::e5m2>(d_own, args.d_qkv, args.rounded, of_keys ? 1 : 0, 3);
+  if (of_keys) block.template store<Fp8Format::e5m2>(d_v, args.d_qkv, args.rounded, 2, 3);
 }
 
 unsigned blocks_of(const AttentionProblem& problem) {

@@ -68,4 +68,20 @@ struct Extent : kernels::Fp8Extent {
   }
 };
 
+// Neighbouring values of a row, from element `index` of the matrix on. Without `fits` the scale is known to serve.
+template <Fp8Format format, int count>
+__device__ __forceinline__ void store_guessed(const float (&values)[count], const kernels::Fp8Guess& into, int64_t row,
+                                              int64_t index) {
+  if (!into.bytes) return;
+  const float inverse_scale = __fdividef(1, into.rows[row].scale);
+  if constexpr (count == 1) {
+    into.bytes[index] = two_fp8<format>(values[0] * inverse_scale, 0);
+  } else {
+    to_fp8<format>(values, inverse_scale).store(into.bytes + index);
+  }
+  Extent extent;
+  extent.add(values);
+  if (into.fits) into.fits[row].note(extent.largest * inverse_scale, format);
+}
+
 }  // namespace engine::cuda

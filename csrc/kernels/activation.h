@@ -2,6 +2,8 @@
 #pragma once
 
 #include "kernels/activation_table.h"
+#include "kernels/dropout.h"
+#include "kernels/fp8.h"
 
 namespace engine::kernels {
 
@@ -11,13 +13,16 @@ struct Matrix {
   int64_t stride = 0;
 };
 
-// output = curve(input), times `up` for a gated activation.
+// output = dropout(curve(input), times `up` for a gated activation). The FP8 forms are written on Hopper, for aligned
+// rows of a half type.
 struct Activate {
   Activation activation;
   Type type;
   int64_t rows, columns;
   Matrix input, up, output;
   Matrix slope;  // optional: takes the curve's slope
+  Dropout dropout;
+  Fp8Guess rounded;  // the output in e4m3
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;
@@ -33,6 +38,9 @@ struct ActivateBackward {
   Matrix d_input, d_up, output;
   void* partials;  // [parts, columns, or 2 columns if gated]: column sums of the gradients, fp64 for fp64, else fp32
   int64_t parts;
+  Dropout dropout;
+  Fp8Guess rounded_gradients;  // side by side, in e5m2
+  Fp8Guess rounded_output;
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;

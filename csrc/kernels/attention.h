@@ -5,6 +5,7 @@
 
 #include "kernels/band.h"
 #include "kernels/dropout.h"
+#include "kernels/fp8.h"
 #include "kernels/sequences.h"
 
 namespace engine::kernels {
@@ -40,6 +41,7 @@ struct AttentionForward {
   AttentionProblem problem;
   void* output;        // [tokens, heads, head_size]
   float* log_sum_exp;  // [heads, tokens]
+  Fp8Guess rounded;    // the output in e4m3, on Hopper
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;
@@ -51,8 +53,9 @@ struct AttentionBackward {
   const float* log_sum_exp;
   const void* d_output;
   void* d_qkv;
-  float* row_dots;  // [heads, tokens], scratch for d_output . output on a GPU
-  float* d_scores;  // [count, heads, max_length, max_length], zeroed; null unless the bias wants a gradient
+  Fp8Guess rounded;  // d_qkv in e5m2, on Hopper
+  float* row_dots;   // [heads, tokens], scratch for d_output . output on a GPU
+  float* d_scores;   // [count, heads, max_length, max_length], zeroed; null unless the bias wants a gradient
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;

@@ -84,7 +84,7 @@ struct Fp8Guess {
 
 // Guesses the scales of a result from the linear op that comes before it, and clears their fits.
 struct GuessRows {
-  enum class Of { attended, gated, d_qkv };
+  enum class Of { attended, activated, gated, gradient };  // a squared activation counts as gated
 
   Of result;
   int64_t rows, depth;
@@ -93,12 +93,13 @@ struct GuessRows {
   Fp8Row* into;
   Fp8Fit* fits;
 
-  HOST_DEVICE Fp8Format format() const { return result == Of::d_qkv ? Fp8Format::e5m2 : Fp8Format::e4m3; }
+  HOST_DEVICE Fp8Format format() const { return result == Of::gradient ? Fp8Format::e5m2 : Fp8Format::e4m3; }
   HOST_DEVICE void guess(int64_t row) const {
     const float typical = input[row].norm * weight->row_norm / sqrtf(float(depth));  // of that op's output
-    const float most = result == Of::attended ? 8 * typical
-                       : result == Of::gated  ? 16 * typical * typical
-                                              : 1024 * typical;
+    const float most = result == Of::attended    ? 8 * typical
+                       : result == Of::activated ? 32 * typical
+                       : result == Of::gated     ? 16 * typical * typical
+                                                 : 1024 * typical;
     into[row] = {fp8_scale(most, format()), 0}, fits[row] = {};
   }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/attention.h"
-#include "kernels/fp8.h"
 #include "kernels/rotary.h"
 
 namespace engine::kernels {
@@ -11,7 +10,6 @@ constexpr int kHopperMostHeadSize = 128;
 
 struct HopperAttentionForward {
   AttentionForward args;
-  Fp8Guess rounded;  // the output in e4m3
   void* scratch;
 
   int64_t scratch_bytes() const;
@@ -20,8 +18,7 @@ struct HopperAttentionForward {
 
 struct HopperAttentionBackward {
   AttentionBackward args;
-  Rotary rotary;     // none, or one that suits_hopper(), which dQ and dK are turned back by
-  Fp8Guess rounded;  // d_qkv in e5m2
+  Rotary rotary;  // none, or one that suits_hopper(), which dQ and dK are turned back by
   void* scratch;
 };
 

@@ -67,11 +67,14 @@ std::pair<ops::Operand, ops::Operand> Backward::activation_gradient(const ops::O
         d_fed.values, weights.linear(kOutput).weight, kept, activation, keep, recompute, d_bias, scratch);
     return {{d_wide}, {recomputed}};
   }
-  const Tensor d_activated = ops::dropped(through(kOutput, d_fed, {}, scratch), activation_dropout, scratch);
-  const Tensor d_wide = scratch.take(kept.sizes(), call.type), recomputed = recompute ? d_activated : Tensor();
+  const Tensor d_activated = through(kOutput, d_fed, {}, scratch);
+  ops::Operand d_wide{scratch.take(kept.sizes(), call.type)}, recomputed{recompute ? d_activated : Tensor()};
+  if (fp8) d_wide.fp8 = fp8->guess_gradient(kOutput, d_fed.fp8, kept.size(1));
+  if (fp8 && recompute) recomputed.fp8 = fp8->room_for_input(kOutput);
   ops::activate_backward(activation, d_activated, ops::operands_in(kept, activation), false,
-                         {ops::operands_in(d_wide, activation), recomputed, d_bias}, scratch);
-  return {{d_wide}, {recompute ? ops::dropped(recomputed, activation_dropout, scratch) : Tensor()}};
+                         {ops::operands_in(d_wide.values, activation), recomputed.values, d_bias}, scratch,
+                         {activation_dropout, recomputed.fp8.guess(), d_wide.fp8.guess()});
+  return {d_wide, recomputed};
 }
 
 void Backward::attention_gradient(Tensor d_middle) {
@@ -88,7 +91,9 @@ void Backward::attention_gradient(Tensor d_middle) {
   const bool below_qkv = request.input_wanted || (normed && (d[kOuterNorm].weight || d[kOuterNorm].bias));
   if (!below_qkv && !reads_input(kQkv) && !d[kQkv].bias && !call.bias_is_learned) return;
 
-  const ops::Fp8 rounded = fp8 && attention.takes_guesses(saved.qkv) ? fp8->guess_d_qkv(d_projected.fp8) : ops::Fp8();
+  const ops::Fp8 rounded = fp8 && attention.rounds_gradient(saved.qkv)
+                               ? fp8->guess_gradient(kAttentionOutput, d_projected.fp8, saved.qkv.size(1))
+                               : ops::Fp8();
   const auto [d_attention, d_bias] =
       ops::attention_gradient(through(kAttentionOutput, d_projected, {}, scratch), saved.qkv, saved.attended, attention,
                               call.bias_is_learned, d[kQkv].bias, scratch, rounded.guess());

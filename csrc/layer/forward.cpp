@@ -47,14 +47,13 @@ ops::Operand Forward::attend(bool for_backward) {
   } else {
     saved.qkv = ops::project_qkv(input.values, weights.linear(kQkv), attention, kept);
   }
-  const ops::Fp8 rounded = fp8 && attention.takes_guesses(saved.qkv) ? fp8->guess_attended() : ops::Fp8();
+  const ops::Fp8 rounded = fp8 && attention.rounds_output() ? fp8->guess_attended() : ops::Fp8();
   saved.attended = ops::attention(saved.qkv, attention, kept, rounded.guess());
   return {saved.attended.output, rounded};
 }
 
 ops::Operand Forward::activate(bool for_backward) {
   const ops::Context& kept = for_backward && !config.recomputes_activation() ? fresh : scratch;
-  const ops::Context& for_output = activation_dropout.key ? scratch : kept;
   const ops::Operand input = saved.attention_norm.operand();
   ops::Activated& activated = saved.activated;
   if (fp8 && fuses_activation_gradient) {
@@ -62,13 +61,15 @@ ops::Operand Forward::activate(bool for_backward) {
     return fp8->linear_activation(input, activated.kept);
   }
   if (fp8 || adapters.are_on(kIntermediate)) {
-    activated = {for_output.take({x.size(0), config.intermediate_size}, call.type),
-                 project(kIntermediate, input, fresh)};
-    ops::activate(config.activation, ops::operands_in(activated.kept, config.activation), activated.output);
-  } else {
-    activated = ops::linear_activation(input.values, weights.linear(kIntermediate), config.activation,
-                                       for_backward ? keep : ops::Keep::nothing, for_output, fresh);
+    activated = {kept.take({x.size(0), config.intermediate_size}, call.type), project(kIntermediate, input, fresh)};
+    const ops::Fp8 rounded = fp8 ? fp8->guess_activated() : ops::Fp8();
+    ops::activate(config.activation, ops::operands_in(activated.kept, config.activation), activated.output, {},
+                  {activation_dropout, rounded.guess()});
+    return {activated.output, rounded};
   }
+  activated =
+      ops::linear_activation(input.values, weights.linear(kIntermediate), config.activation,
+                             for_backward ? keep : ops::Keep::nothing, activation_dropout.key ? scratch : kept, fresh);
   activated.output = ops::dropped(activated.output, activation_dropout, kept);
   return {activated.output};
 }

@@ -21,9 +21,16 @@ Fp8Forward::Fp8Forward(const LayerConfig& config, const Call& call, const Weight
   }
 }
 
+ops::Fp8 Fp8Forward::guess_activated() {
+  using Of = kernels::GuessRows::Of;
+  const bool is_linear = !is_gated(config_.activation) && ops::bounds_closely(config_.activation);
+  return products_.guessed(is_linear ? Of::activated : Of::gated, input_rows_, weights_[kIntermediate],
+                           config_.intermediate_size);
+}
+
 ops::Fp8 Fp8Forward::operand(Step step, const ops::Operand& input) {
   const ops::Fp8 fp8 = ops::rounded(input, Fp8Format::e4m3, scratch_);
-  if (step == kQkv) input_rows_ = fp8.rows;
+  input_rows_ = fp8.rows;
   if (!saved_) return fp8;
   Fp8Saved::OfStep& kept = saved_->of[step];
   kept.rows = fp8.rows;
@@ -58,6 +65,12 @@ ops::Fp8Linear::ActivationGradient Fp8Backward::activation_gradient(const ops::F
                                                saved_.of[kOutput].rows,
                                                {weights_[kIntermediate].copy, kept.scalar_type(), intermediate_bias_}},
                                               recompute, d_bias);
+}
+
+ops::Fp8 Fp8Backward::room_for_input(Step step) const {
+  const Tensor& rows = saved_.of[step].rows;
+  if (rows.is_cpu() || !waiting_[step].d_weight) return {};  // on the CPU, `supply` rounds it
+  return ops::Fp8::empty(rows.size(0), weights_[step].outputs(), Fp8Format::e4m3, scratch_, rows);
 }
 
 void Fp8Backward::supply(Step step, const ops::Operand& input) {

@@ -19,10 +19,11 @@ class Fp8Forward {
   Tensor project_qkv(const ops::Operand& input, const ops::Attention& attention, const ops::Context& context) {
     return products_.project_qkv(operand(kQkv, input), weights_[kQkv], attention, context);
   }
-  // Room for the attention's output, after the QKV projection.
+  // Room for the output of the attention, or of the activation, that follows the last product.
   ops::Fp8 guess_attended() {
     return products_.guessed(kernels::GuessRows::Of::attended, input_rows_, weights_[kQkv], config_.hidden_size);
   }
+  ops::Fp8 guess_activated();
   ops::Operand linear_activation(const ops::Operand& input, const Tensor& kept) {
     return products_.linear_activation(operand(kIntermediate, input), weights_[kIntermediate], config_.activation,
                                        kept);
@@ -38,7 +39,7 @@ class Fp8Forward {
   const ops::Context &fresh_, &scratch_;
   ops::Fp8Linear products_;
   std::array<ops::Fp8Weight, kSteps> weights_;
-  Tensor input_rows_;  // of the QKV projection
+  Tensor input_rows_;  // of the last product
 };
 
 class Fp8Backward {
@@ -55,11 +56,13 @@ class Fp8Backward {
                                                          const Tensor& kept, bool recompute,
                                                          const ops::Gradient& d_bias);
 
-  // Room for the gradient of the QKV, from that of the projection after the attention.
-  ops::Fp8 guess_d_qkv(const ops::Fp8& d_projected) {
-    const ops::Fp8Weight& weight = weights_[kAttentionOutput];
-    return products_.guessed(kernels::GuessRows::Of::d_qkv, d_projected.rows, weight, 3 * weight.outputs());
+  // Room for the gradient of what the attention, or the activation, before the op `step` has read.
+  ops::Fp8 guess_gradient(Step step, const ops::Fp8& d_output, int64_t columns) {
+    return products_.guessed(kernels::GuessRows::Of::gradient, d_output.rows, weights_[step], columns);
   }
+
+  // Room for the op's input with forward's scales, for a kernel that recomputes it. Empty where `supply` reads none.
+  ops::Fp8 room_for_input(Step step) const;
 
   // The op's input, which is read only if forward did not keep its FP8 form.
   void supply(Step step, const ops::Operand& input);

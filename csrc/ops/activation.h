@@ -25,8 +25,15 @@ struct Operands {
 // The operands that a linear op's output holds, as views of it.
 Operands operands_in(const Tensor& pre_activation, Activation activation);
 
+// What a pass does besides: the dropout after the activation, and the FP8 forms of its results.
+struct ActivationExtras {
+  Dropout dropout;
+  kernels::Fp8Guess output, gradients;
+};
+
 // `slope`, where it is defined, takes the derivative of an activation that is not gated.
-void activate(Activation activation, const Operands& operands, const Tensor& output, const Tensor& slope = {});
+void activate(Activation activation, const Operands& operands, const Tensor& output, const Tensor& slope = {},
+              const ActivationExtras& extras = {});
 
 // Where `activate_backward` leaves its results. It skips those that are undefined.
 struct ActivationResults {
@@ -37,6 +44,6 @@ struct ActivationResults {
 
 // With `input_is_slope`, the input is what `activate` left in `slope`, and the output cannot be recomputed.
 void activate_backward(Activation activation, const Tensor& d_output, const Operands& operands, bool input_is_slope,
-                       const ActivationResults& results, const Context& context);
+                       const ActivationResults& results, const Context& context, const ActivationExtras& extras = {});
 
 }  // namespace engine::ops

@@ -28,7 +28,8 @@ kernels::AttentionProblem problem_of(const Tensor& qkv, const Attention& attenti
 }
 
 AttentionGradients general_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
-                                    const Attention& attention, bool bias_wanted, const Context& context) {
+                                    const Attention& attention, bool bias_wanted, const Context& context,
+                                    const kernels::Fp8Guess& rounded) {
   const Batch& batch = attention.batch;
   AttentionGradients result{context.take(qkv.sizes(), qkv.scalar_type()), {}};
   if (bias_wanted) {
@@ -40,7 +41,7 @@ AttentionGradients general_gradient(const Tensor& d_output, const Tensor& qkv, c
   const Tensor row_dots = context.temporary(attended.log_sum_exp.sizes(), at::kFloat);
   launch(kernels::AttentionBackward{problem_of(qkv, attention), pointer(attended.output),
                                     pointer<float>(attended.log_sum_exp), pointer(d_output), pointer(result.d_qkv),
-                                    pointer<float>(row_dots), pointer<float>(result.d_bias)},
+                                    rounded, pointer<float>(row_dots), pointer<float>(result.d_bias)},
          context.device);
   return result;
 }
@@ -62,10 +63,10 @@ Tensor hopper_gradient(const Tensor& d_output, const Tensor& qkv, const Attended
                        const Gradient& d_qkv_bias, const Context& context, const kernels::Fp8Guess& rounded) {
   const Tensor d_qkv = context.take(qkv.sizes(), qkv.scalar_type());
   const kernels::Rotary rotary = attention.rotary_of(qkv);
-  const kernels::HopperAttentionBackward call{{problem_of(qkv, attention), pointer(attended.output),
-                                               pointer<float>(attended.log_sum_exp), pointer(d_output), pointer(d_qkv)},
-                                              rotary.suits_hopper() ? rotary : kernels::Rotary{},
-                                              rounded};
+  const kernels::HopperAttentionBackward call{
+      {problem_of(qkv, attention), pointer(attended.output), pointer<float>(attended.log_sum_exp), pointer(d_output),
+       pointer(d_qkv), rounded},
+      rotary.suits_hopper() ? rotary : kernels::Rotary{}};
   Tensor partials;
   if (is_long(call.args.problem)) {
     launch_with_scratch(kernels::HopperLongAttentionBackward{call}, context);
@@ -105,17 +106,17 @@ AttentionChoice choose_attention(const AttentionKind& kind) {
 }
 
 Attended attention(const Tensor& qkv, const Attention& attention, const Context& context,
-                   [[maybe_unused]] const kernels::Fp8Guess& rounded) {
+                   const kernels::Fp8Guess& rounded) {
   const int64_t tokens = qkv.size(0);
   if (in_library(attention.path)) return library_attention(qkv, attention);
   Attended result{context.take({tokens, qkv.size(1) / 3}, qkv.scalar_type()),
                   context.take({attention.heads, tokens}, at::kFloat),
                   {}};
   const kernels::AttentionForward args{problem_of(qkv, attention), pointer(result.output),
-                                       pointer<float>(result.log_sum_exp)};
+                                       pointer<float>(result.log_sum_exp), rounded};
 #ifdef WITH_SM90
   if (attention.path == AttentionPath::hopper)
-    return launch_with_scratch(kernels::HopperAttentionForward{args, rounded}, context), result;
+    return launch_with_scratch(kernels::HopperAttentionForward{args}, context), result;
 #endif
   if (tokens) launch(args, context.device);
   return result;
@@ -123,13 +124,14 @@ Attended attention(const Tensor& qkv, const Attention& attention, const Context&
 
 AttentionGradients attention_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
                                       const Attention& attention, bool bias_wanted, const Gradient& d_qkv_bias,
-                                      const Context& context, [[maybe_unused]] const kernels::Fp8Guess& rounded) {
+                                      const Context& context, const kernels::Fp8Guess& rounded) {
 #ifdef WITH_SM90
   if (attention.path == AttentionPath::hopper)
     return {hopper_gradient(d_output, qkv, attended, attention, d_qkv_bias, context, rounded), {}};
 #endif
-  const auto gradient = in_library(attention.path) ? library_attention_gradient : general_gradient;
-  AttentionGradients result = gradient(d_output, qkv, attended, attention, bias_wanted, context);
+  AttentionGradients result = in_library(attention.path)
+                                  ? library_attention_gradient(d_output, qkv, attended, attention, bias_wanted, context)
+                                  : general_gradient(d_output, qkv, attended, attention, bias_wanted, context, rounded);
   rotate(result.d_qkv, attention, true);
   column_sums(result.d_qkv, d_qkv_bias, context);
   const Tensor& bias = attention.batch.bias;

@@ -57,9 +57,12 @@ struct Attention {
   kernels::Rotary rotary_for(int64_t hidden) const {
     return {float(rotary_theta), int(hidden / heads), pointer<int32_t>(batch.positions), pointer<float>(frequencies)};
   }
-  // Whether its results may be given an Fp8Guess. Hopper's kernels fill it in, and on the CPU `rounded` does.
-  bool takes_guesses(const Tensor& qkv) const {
-    return qkv.is_cpu() || (path == AttentionPath::hopper && (!rotary_theta || rotary_of(qkv).suits_hopper()));
+  // Whether its output, or its gradient, may be given an Fp8Guess. Our kernels fill it in, and on the CPU `rounded`
+  // does.
+  bool rounds_output() const { return !in_library(path); }
+  bool rounds_gradient(const Tensor& qkv) const {
+    const bool is_turned_afterwards = rotary_theta && !(path == AttentionPath::hopper && rotary_of(qkv).suits_hopper());
+    return qkv.is_cpu() || (rounds_output() && !is_turned_afterwards);
   }
 };
 

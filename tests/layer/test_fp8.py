@@ -37,11 +37,12 @@ def error(ours, exact):
     return ((ours.double() - exact).norm() / exact.norm()).item()
 
 
-def kept_by(layer, x):
+def kept_by(layer, x, **arguments):
     """QKV, the attention's output, the activation's slope or input, and each linear op's FP8 operands."""
-    call = extension().Call(*call_of(layer._handle, layer._weights(), x))
+    call = extension().Call(*call_of(layer._handle, layer._weights(), x, **arguments))
     saved = extension().layer_forward(layer.layer_id, call, True)[1]
     kept = SimpleNamespace(qkv=saved[3], attended=saved[4], wide=saved[10], inputs=[], scales=[], weights=[])
+    kept.normed, kept.activated = saved[8], saved[11]
     for step in range(4):
         rows, columns, weight, (scale, *_) = saved[13 + 5 * step : 17 + 5 * step]
         kept.scales.append(rows[:, :1])
@@ -86,8 +87,53 @@ def test_a_guessed_scale_stays_only_if_it_holds_its_row_closely(device, factor, 
         assert (spare.median() > 1) == ((factor, bias) == (1, 0))
 
 
+@pytest.mark.parametrize(("factor", "bias"), [(1, 0), (2**-12, 0), (1, 300)], ids=["serves", "too-large", "too-small"])
+@pytest.mark.parametrize("activation", ["gelu", "squared_relu"])
+def test_an_activation_beside_dropout_writes_its_own_fp8(device, factor, bias, activation):
+    """With an adapter after it, the layer keeps the activation's values."""
+    layer = fp8_layer(device, activation=activation, intermediate_size=400, rates={"activation_dropout": 0.2})
+    with torch.no_grad():
+        layer.inter_w[1:] *= factor  # the first row keeps the weight's range, and its bias shuts it
+        layer.inter_b.zero_()[0], layer.inter_b[-1] = -100, bias
+    x, call = random_input(layer, 3, 70), {"training": True, "key": torch.tensor([5], device=device)}
+    adapter = random_adapter(layer, "output")
+    kept, values = kept_by(layer, x, **call), kept_by(layer, x, adapters=[adapter], **call).activated
+    assert_identical(kept.inputs[3], rounded(values, E4M3, scale=kept.scales[3]))
+    spare = kept.scales[3] / least_scale(values, E4M3)
+    assert spare.min() >= 1 and spare.max() <= 2**8
+    assert (spare.median() > 1) == ((factor, bias) == (1, 0))
+
+
+@pytest.mark.parametrize("activation", ["gelu", "squared_relu"])
+def test_an_activation_that_is_recomputed_beside_dropout_gives_the_same_bits(device, activation):
+    layer = fp8_layer(device, activation=activation, intermediate_size=400, rates={"activation_dropout": 0.2})
+    x = random_input(layer, 3, 70)
+    kept = results_of(layer, x)
+    layer.set_options(gelu_checkpoint=True)
+    assert_identical(results_of(layer, x), kept)
+
+
+def test_the_general_attention_writes_its_own_fp8(device):
+    layer = fp8_layer(device, 80, 4)
+    x = random_input(layer, 3, 70)
+    assert "general" in layer.explain(x)
+    kept = kept_by(layer, x)
+    assert_identical(kept.inputs[1], rounded(kept.attended, E4M3, scale=kept.scales[1]))
+    assert not list(faults(layer, x, {}))
+
+
+@pytest.mark.parametrize("fields", [{}, MODERN], ids=["bert", "modern"])
+@pytest.mark.parametrize("hidden", [1040, 2304])
+def test_a_norm_that_several_warps_share_finds_its_rows_largest(device, hidden, fields):
+    layer = fp8_layer(device, hidden, hidden // 8, **{**fields, "intermediate_size": 64})
+    x = random_input(layer, 2, 20)
+    kept = kept_by(layer, x, adapters=[random_adapter(layer, "intermediate")])
+    assert torch.equal(kept.scales[2].double(), least_scale(kept.normed, E4M3))
+    assert not list(faults(layer, x, {}))
+
+
 @pytest.mark.parametrize("length", [70, 600, 1100])
-@pytest.mark.parametrize("fields", [{}, {"rotary_theta": 1e4}])
+@pytest.mark.parametrize("fields", [{}, {"rotary_theta": 1e4}, {"hidden_size": 80, "heads": 4}])
 def test_attention_brings_a_gradient_to_tokens_whose_own_is_tiny(device, length, fields):
     """Their guessed scales are far too small. FP8 costs a token some 13%, and saturation would cost it all."""
     layer = fp8_layer(device, pre_layer_norm=True, **fields)

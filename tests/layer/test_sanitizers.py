@@ -29,8 +29,9 @@ for hidden, window in [(128, None), (128, 64), (48, 5)]:
     layer = make_layer("cuda", hidden, dtype="bf16", **{**MODERN, "intermediate_size": 200, "window": window})
     layer(random_input(layer, sum(lengths)), cu_seqlens=offsets(lengths, "cuda")).sum().backward()
 fp8.LEAST_WORK = 0
-for fields in ({}, MODERN):
-    layer = make_layer("cuda", 128, dtype="bf16", fp8=True, intermediate_size=208, **fields)
+passes = {"hidden_size": 1040, "heads": 52, "gelu_checkpoint": True, "rates": {"activation_dropout": 0.1}}
+for fields in (passes, {**MODERN, **passes}, {}, MODERN):
+    layer = make_layer("cuda", dtype="bf16", fp8=True, intermediate_size=208, **fields)
     layer(random_input(layer, sum(lengths)), cu_seqlens=offsets(lengths, "cuda")).sum().backward()
 trainer = engine.initialize(layer, {"precision": "fp8", "optimizer": {"name": "muon"}})
 trainer.train_step(lambda x: layer(x).square().mean(), torch.randn(2, 1100, 128))
@@ -66,9 +67,9 @@ layer = make_layer("cuda", 64, 1, dtype="bf16", rotary_theta=1e4, window=64, act
 with torch.no_grad():
     layer(random_input(layer, 44, 64))
 fp8.LEAST_WORK = 0
-for fields in ({}, MODERN):
-    layer = make_layer("cuda", 64, 1, dtype="bf16", fp8=True, intermediate_size=208, **fields).requires_grad_(False)
-    layer(random_input(layer, 2, 70)).sum().backward()
+for sizes, fields in [((64, 1), {}), ((64, 1), MODERN), ((1040, 10), {"gelu_checkpoint": True})]:
+    layer = make_layer("cuda", *sizes, dtype="bf16", fp8=True, intermediate_size=208, **fields).requires_grad_(False)
+    layer(random_input(layer, 2, 70 if sizes[0] == 64 else 3)).sum().backward()
 for columns in (128, 1100):
     x, weight = (torch.randn(rows, columns, device="cuda", requires_grad=True) for rows in (21, 2))
     layer_norm(x, *weight, 1e-5).sum().backward()

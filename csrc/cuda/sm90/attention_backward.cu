@@ -84,7 +84,7 @@ void HopperShortAttentionBackward::on_cuda(const Gpu& gpu) const {
                               layout.relays_per_head};
   const int blocks = std::min<int64_t>(layout.work.most_runs() * problem.heads, gpu.multiprocessors);
   dispatch_kernel(problem, [&](auto tag, auto drops, auto strips) {
-    cuda::dispatch_flag(rounded.bytes, [&](auto rounds) {
+    cuda::dispatch_flag(args.rounded.bytes, [&](auto rounds) {
       constexpr auto kernel =
           hopper_attention_backward<typename decltype(tag)::type, drops.value, strips.value, rounds.value>;
       launch<Shared<strips.value>, kernel>(blocks, Sizes<strips.value>::kThreads, parameters, gpu);

@@ -15,7 +15,6 @@ struct Parameters {
   TileSource qkv;
   kernels::AttentionForward args;
   Work work;
-  kernels::Fp8Guess rounded;
 };
 
 template <int strips>
@@ -203,7 +202,7 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles<strips>& t
       state.keys.release(used);
     }
 
-    const OwnRows own_rows(p.rounded, item, query);
+    const OwnRows own_rows(p.args.rounded, item, query);
     float share[2];
     UNROLLED(half, 2) {
       const float total = cuda::warp_sum<4>(softmax.total[half]);
@@ -267,7 +266,7 @@ int64_t HopperAttentionForward::scratch_bytes() const {
 void HopperAttentionForward::on_cuda(const Gpu& gpu) const {
   using namespace sm90;
   const AttentionProblem& problem = args.problem;
-  const Parameters parameters{tiles_of(problem, problem.qkv, 3), args, work_of(*this), rounded};
+  const Parameters parameters{tiles_of(problem, problem.qkv, 3), args, work_of(*this)};
   if (parameters.work.plan) make_plan(parameters.work, {}, {}, gpu);
   const int blocks = std::min<int64_t>(parameters.work.most_runs() * problem.heads, gpu.multiprocessors);
   dispatch_kernel(problem, [&](auto tag, auto drops, auto strips) {

@@ -22,7 +22,7 @@ struct GradientParameters {
             call.args,
             work,
             Angles::of(call.rotary, true),
-            call.rounded};
+            call.args.rounded};
   }
 
   // This head's columns of d_qkv, from the sequence's token `row` on. `part` is 0, 1 or 2 for Q, K or V.
