@@ -107,15 +107,20 @@ inline void bind_layer(pybind11::module_& module) {
       "layer_forward",
       [](int64_t id, const Call& call, bool for_backward) {
         ForwardResult result = registry.find(id)->forward(call, for_backward);
-        return std::pair(result.output, result.saved.flatten());
+        std::vector<Tensor> saved;
+        result.saved.move_onto(saved);
+        return std::pair(result.output, saved);
       },
       WithoutGil());
   module.def(
       "layer_backward",
       [](int64_t id, const Call& call, const Tensor& d_output, const Optional& output, const OptionalTensors& saved,
          bool input_wanted, const std::vector<bool>& weights_wanted) {
-        BackwardResult result = registry.find(id)->backward(
-            call, {d_output, output.value_or(Tensor()), Saved::from(saved), input_wanted, {weights_wanted, {}, false}});
+        std::vector<Tensor> list;
+        for (const Optional& tensor : saved) list.push_back(tensor.value_or(Tensor()));
+        BackwardRequest request{
+            d_output, output.value_or(Tensor()), Saved::from(list), input_wanted, {weights_wanted, {}, false}};
+        BackwardResult result = registry.find(id)->backward(call, request);
         return std::tuple(result.d_x, result.d_bias, result.d_parameters);
       },
       WithoutGil());

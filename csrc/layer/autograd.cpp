@@ -55,7 +55,7 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
     variable_list saved;
     pending.call.each_tensor([&](Tensor& tensor) { saved.push_back(std::move(tensor)); });
     saved.push_back(config.normalize_invertible && !config.pre_layer_norm ? output : Tensor());
-    for (const std::optional<Tensor>& tensor : own.flatten()) saved.push_back(tensor.value_or(Tensor()));
+    own.move_onto(saved);
     context->save_for_backward(std::move(saved));
     ops::Kept<Pending>::put(context, std::move(pending));
     return output;
@@ -64,13 +64,13 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
   static variable_list backward(AutogradContext* context, const variable_list& d_output) {
     const Pending& pending = ops::Kept<Pending>::in(context);
     const variable_list saved = context->get_saved_variables();
-    auto next = saved.begin();
+    const Tensor* next = saved.data();
     Call call = pending.call;
     call.each_tensor([&](Tensor& tensor) { tensor = *next++; });
 
     BackwardRequest request{d_output[0],
                             *next,
-                            Saved::from({next + 1, saved.end()}),
+                            Saved::from({next + 1, saved.data() + saved.size()}),
                             context->needs_input_grad(0),
                             {{}, pending.destinations ? pending.destinations() : OptionalTensors(), true}};
     for (size_t i = 0; i < call.parameters.tensors.size(); ++i) {
@@ -79,7 +79,7 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
     Relay* below = request.input_wanted ? relay_below(call) : nullptr;
     if (pending.relay) request.d_output_rounded = pending.relay->take(d_output[0]);
     if (below) request.rounded_wanted = below->forms;
-    BackwardResult result = pending.layer->backward(call, std::move(request));
+    BackwardResult result = pending.layer->backward(call, request);
     if (below) below->put(result.d_x, result.d_x_rounded);
 
     variable_list gradients{result.d_x, result.d_bias};

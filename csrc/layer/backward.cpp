@@ -2,9 +2,9 @@
 
 namespace engine {
 
-Backward::Backward(const Pass::Setting& setting, BackwardRequest given)
+Backward::Backward(const Pass::Setting& setting, BackwardRequest& request)
     : Pass(setting, !setting.call.fp8),
-      request(std::move(given)),
+      request(request),
       d_output(matrix(request.d_output)),
       d(call.parameters, layout, request.weights, call.type, fresh),
       d_adapters(adapters, call.parameters, request.weights, fresh),

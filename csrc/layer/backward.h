@@ -27,7 +27,7 @@ struct BackwardResult {
 
 class Backward : Pass {
  public:
-  Backward(const Pass::Setting& setting, BackwardRequest request);
+  Backward(const Pass::Setting& setting, BackwardRequest& request);
 
   BackwardResult run();
 
@@ -46,7 +46,7 @@ class Backward : Pass {
   Tensor through(Step step, const ops::Operand& d_output, const Tensor& addend, const ops::Context& context);
   void add_weight_gradient(Step step, const ops::Operand& d_output, const ops::Operand& input);
 
-  BackwardRequest request;
+  BackwardRequest& request;
   Saved& saved = request.saved;
   const Tensor d_output;
   WeightGradients d;

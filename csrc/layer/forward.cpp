@@ -31,7 +31,7 @@ ForwardResult Forward::run(bool for_backward) {
   if (config.recomputes_activation() || saved.fp8.of[kOutput].input.defined()) saved.activated.output.reset();
   if (saved.fp8.of[kQkv].input.defined()) saved.outer_norm.output.reset();
   if (saved.fp8.of[kIntermediate].input.defined()) saved.attention_norm.output.reset();
-  return {output, for_backward ? saved : Saved{}};
+  return {std::move(output), for_backward ? std::move(saved) : Saved{}};
 }
 
 ops::Operand Forward::attend(bool for_backward) {

@@ -51,18 +51,20 @@ std::vector<std::optional<Slot>> Saved::layout(const LayerConfig& config, const 
   return slots;
 }
 
-OptionalTensors Saved::flatten() {
-  OptionalTensors flat;
-  for (const Tensor* tensor : all()) flat.push_back(tensor->defined() ? std::optional(*tensor) : std::nullopt);
-  return flat;
+void Saved::move_onto(std::vector<Tensor>& list) {
+  const auto slots = all();
+  list.reserve(list.size() + slots.size());
+  for (Tensor* tensor : slots) list.push_back(std::move(*tensor));
 }
 
-Saved Saved::from(const OptionalTensors& flat) {
+Saved Saved::from(at::ArrayRef<Tensor> list) {
   Saved saved;
   const auto slots = saved.all();
-  TORCH_INTERNAL_ASSERT(flat.size() == slots.size());
+  TORCH_INTERNAL_ASSERT(list.size() == slots.size());
   // A saved-tensor hook, such as one that offloads, may hand them back with other strides.
-  for (size_t i = 0; i < slots.size(); ++i) *slots[i] = ops::dense(flat[i].value_or(Tensor()));
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (list[i].defined()) *slots[i] = ops::dense(list[i]);
+  }
   return saved;
 }
 

@@ -43,10 +43,10 @@ struct Saved {
   Fp8Saved fp8;
 
   // A list of fixed length, for save_for_backward.
-  OptionalTensors flatten();
-  static Saved from(const OptionalTensors& flat);
+  void move_onto(std::vector<Tensor>& list);
+  static Saved from(at::ArrayRef<Tensor> list);
 
-  // What `flatten` will give, for torch.compile.
+  // What that list will hold, for torch.compile.
   static std::vector<std::optional<Slot>> layout(const LayerConfig& config, const Call& call);
 
  private:

@@ -14,12 +14,12 @@ ForwardResult BertTransformerLayer::forward(const Call& call, bool for_backward)
   return Forward(setting_of(call)).run(for_backward);
 }
 
-BackwardResult BertTransformerLayer::backward(const Call& call, BackwardRequest request) {
+BackwardResult BertTransformerLayer::backward(const Call& call, BackwardRequest& request) {
   const Tensor& given = request.d_output;
   TORCH_CHECK_VALUE(given.sizes() == call.x.sizes() && given.options().type_equal(call.x.options()),
                     "the output's gradient must be ", call.x.toString(), " ", call.x.sizes(), "; got ",
                     given.toString(), " ", given.sizes());
-  return Backward(setting_of(call), std::move(request)).run();
+  return Backward(setting_of(call), request).run();
 }
 
 std::optional<at::ScalarType> BertTransformerLayer::rounds_gradient_to(const Call& call) const {

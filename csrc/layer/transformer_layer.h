@@ -18,7 +18,7 @@ class BertTransformerLayer {
   const LayerConfig& config() const { return config_; }
 
   ForwardResult forward(const Call& call, bool for_backward);
-  BackwardResult backward(const Call& call, BackwardRequest request);
+  BackwardResult backward(const Call& call, BackwardRequest& request);
 
   // The type of the `d_output_rounded` that the call's backward can use, if it can.
   std::optional<at::ScalarType> rounds_gradient_to(const Call& call) const;

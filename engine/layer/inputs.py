@@ -32,16 +32,17 @@ def check_batch(
 
 def typed_input(config: TransformerConfig, x: Tensor, weight: Tensor) -> tuple[Tensor, torch.dtype]:
     """`x` in the type of the residual, and the type to compute in."""
-    device, dtype, wide = x.device, weight.dtype, config.fp32_residual and config.pre_layer_norm
-    if device != weight.device:
-        raise ValueError(f"the input must be on {weight.device}, as the weights are; got {device}")
-    if x.is_floating_point() and not x.is_meta and torch.is_autocast_enabled(kind := device.type):
+    given, dtype, wide = x.dtype, weight.dtype, config.fp32_residual and config.pre_layer_norm
+    if x.device != weight.device:
+        raise ValueError(f"the input must be on {weight.device}, as the weights are; got {x.device}")
+    kind = "cuda" if x.is_cuda else "cpu"  # `device.type` takes microseconds, and C++ refuses any other device
+    if torch.is_autocast_enabled(kind) and given.is_floating_point:
         dtype = torch.get_autocast_dtype(kind)
-    elif x.dtype != dtype and not (wide and x.dtype == torch.float32):
+    elif given != dtype and not (wide and given == torch.float32):
         also = ", or torch.float32" if wide and dtype != torch.float32 else ""
-        raise TypeError(f"outside autocast the input must be {dtype}, as the weights are{also}; got {x.dtype}")
+        raise TypeError(f"outside autocast the input must be {dtype}, as the weights are{also}; got {given}")
     residual = torch.float32 if wide else dtype
-    return x if x.dtype == residual else x.to(residual), dtype
+    return x if given == residual else x.to(residual), dtype
 
 
 def _check_rotary(name: str, given: Tensor, config: TransformerConfig) -> None:

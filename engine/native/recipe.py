@@ -65,7 +65,7 @@ def _host_rules(target: Target) -> dict[str, list[str]]:
         kernels += [f"-DCPU_CAPABILITY={vectors}", f"-DCPU_CAPABILITY_{vectors}"]
     # at::parallel_for is OpenMP code in a header. Its runtime is the one that torch has loaded, so none is linked.
     kernels += ["-Xpreprocessor", "-fopenmp"] if sys.platform == "darwin" else ["-fopenmp"]
-    return {"host": [*host, "-O1"], "cpu": [*host, *kernels]}
+    return {"host": [*host, "-O2"], "cpu": [*host, *kernels]}
 
 
 def _cuda_rules(target: Target) -> dict[str, list[str]]:
