@@ -19,6 +19,7 @@ class QueryRowsMask {
     const uint32_t that_byte_of_both = 0x40 + 0x11 * byte;
     bits_ = __byte_perm(__byte_perm(words[0], words[1], that_byte_of_both),
                         __byte_perm(words[2], words[3], that_byte_of_both), 0x5410);
+    asm volatile("" : "+r"(bits_)::"memory");  // keeps the drawing here
   }
 
   // Two elements at a time: prmt spreads a byte's top bit over half a word.

@@ -1,7 +1,6 @@
 // At head size 64 the softmax and the dropout take longer than the products, so the aim is to keep every scheduler
 // issuing. A block has two teams that work apart, or one for heads above 64. In each, one warp loads, and two
-// warpgroups take 64 queries each through the keys, 64 at a time. A warp draws its mask while the tensor cores compute
-// its scores.
+// warpgroups take 64 queries each through the keys, 64 at a time.
 #include "cuda/sm90/attention_dropout.cuh"
 #include "cuda/sm90/attention_results.cuh"
 
@@ -162,19 +161,22 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles<strips>& t
     // A tile that ends by here needs no mask.
     const int unmasked =
         problem.bias.values.data || problem.band.has_window() ? 0 : min(query + problem.band.right, item.length);
-    auto&& q = held<strips == 2>(tiles.q[queries.slot()][group], warp);  // two teams leave no registers for it
     Accumulator scores;
     Strips<strips> output;
     Softmax softmax;
     QueryRowsMask mask;
-    const auto start_scores = [&](int key) {
-      row_dots<T>(scores, q, tiles.k[keys.slot()]);
-      commit_products();
+    // The mask is drawn before the products start, since drawing it while they run takes 5% to 20% longer in all.
+    const auto begin_tile = [&](int key) {
       if constexpr (drops) mask.draw(problem.dropout, seed, item, query, key);
+      state.keys.wait_full(keys);
+      begin_products();
     };
-    state.keys.wait_full(keys);
-    begin_products();
-    start_scores(own.begin);
+    const auto start_scores = [&] {
+      row_dots<T>(scores, tiles.q[queries.slot()][group], tiles.k[keys.slot()]);
+      commit_products();
+    };
+    begin_tile(own.begin);
+    start_scores();
     output.clear();
     wait_products(scores);
     for (int key = own.begin;;) {
@@ -194,10 +196,9 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles<strips>& t
         pass_over(key, loaded.end);
         break;
       }
-      state.keys.wait_full(keys);
-      begin_products();
+      begin_tile(key);
       add_product<T>(output, weights, tiles.v[used.slot()]);
-      start_scores(key);
+      start_scores();
       wait_products(scores, output);
       state.keys.release(used);
     }
