@@ -109,8 +109,10 @@ struct Block {
       if (row >= into.length || column >= into.width) continue;
       T* place = into.data + row * into.stride + column;
       const float value[] = {float(*place = T(values[i][j]))};
-      if constexpr (sizeof(T) == 2)
-        store_guessed<format>(value, rounded, span.first + row, place - static_cast<T*>(tensor));
+      if constexpr (sizeof(T) == 2) {
+        const int token = span.first + row;
+        store_guessed<format>(value, rounded, token, guessed_scale(rounded, token), place - static_cast<T*>(tensor));
+      }
     }
   }
 

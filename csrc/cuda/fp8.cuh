@@ -68,12 +68,17 @@ struct Extent : kernels::Fp8Extent {
   }
 };
 
+// Best read well before `store_guessed`, since it takes long to come.
+__device__ __forceinline__ float guessed_scale(const kernels::Fp8Guess& of, int64_t row) {
+  return of.bytes ? of.rows[row].scale : 0;
+}
+
 // Neighbouring values of a row, from element `index` of the matrix on. Without `fits` the scale is known to serve.
 template <Fp8Format format, int count>
 __device__ __forceinline__ void store_guessed(const float (&values)[count], const kernels::Fp8Guess& into, int64_t row,
-                                              int64_t index) {
+                                              float scale, int64_t index) {
   if (!into.bytes) return;
-  const float inverse_scale = __fdividef(1, into.rows[row].scale);
+  const float inverse_scale = __fdividef(1, scale);
   if constexpr (count == 1) {
     into.bytes[index] = two_fp8<format>(values[0] * inverse_scale, 0);
   } else {
