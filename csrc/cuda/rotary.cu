@@ -18,7 +18,9 @@ __global__ void __launch_bounds__(kThreads) rotate(const __grid_constant__ Rotat
   const int first_token = blockIdx.x * kTokens, tokens = min(kTokens, args.sequences.tokens - first_token);
   const int packs = ceil_div(pairs, kPack);
 
-  if (threadIdx.x < packs * kPack) frequencies[threadIdx.x] = args.rotary.frequency(first_pair + threadIdx.x);
+  if (const int pair = threadIdx.x; pair < kPairs) {
+    frequencies[pair] = pair < pairs ? args.rotary.frequency(first_pair + pair) : 0;
+  }
   if (const int token = kThreads - 1 - threadIdx.x; token < tokens) {
     positions[token] = args.rotary.position(args.sequences, first_token + token) * (args.backward ? -1.f : 1.f);
   }

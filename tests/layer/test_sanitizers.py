@@ -28,6 +28,8 @@ for hidden, dtype, pre in [(128, "bf16", False), (64, "fp16", True), (38, "fp32"
 for hidden, window in [(128, None), (128, 64), (48, 5)]:
     layer = make_layer("cuda", hidden, dtype="bf16", **{**MODERN, "intermediate_size": 200, "window": window})
     layer(random_input(layer, sum(lengths)), cu_seqlens=offsets(lengths, "cuda")).sum().backward()
+own = {"frequencies": torch.rand(12, device="cuda"), "cu_seqlens": offsets(lengths, "cuda")}
+layer(random_input(layer, sum(lengths)), **own).sum().backward()
 fp8.LEAST_WORK = 0
 passes = {"hidden_size": 1040, "heads": 52, "gelu_checkpoint": True, "rates": {"activation_dropout": 0.1}}
 for fields in (passes, {**MODERN, **passes}, {}, MODERN):
