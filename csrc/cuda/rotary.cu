@@ -1,6 +1,5 @@
 // A block takes some tokens and up to 64 pairs of every head. It works out their angles once, for all the heads.
-#include "cuda/common.cuh"
-#include "cuda/unrolled.cuh"
+#include "cuda/fp8.cuh"
 #include "kernels/rotary.h"
 
 namespace engine::kernels {
@@ -10,9 +9,22 @@ using namespace cuda;
 
 constexpr int kThreads = 256, kTokens = 16, kPairs = 64;
 
+// The first `count` values of a pack, which starts at element `index` of the gradient.
 template <class T>
+__device__ __forceinline__ void store_rounded(const Pack<T>& pack, int count, bool aligned, const Fp8Guess& into,
+                                              int token, float scale, int64_t index) {
+  float values[kPack];
+  widen<T>(reinterpret_cast<const uint4&>(pack), values);
+  if (aligned) return store_guessed<Fp8Format::e5m2>(values, into, token, scale, index);
+  UNROLLED(j, kPack) {
+    const float value[] = {values[j]};
+    if (j < count) store_guessed<Fp8Format::e5m2>(value, into, token, scale, index + j);
+  }
+}
+
+template <class T, bool rounds>
 __global__ void __launch_bounds__(kThreads) rotate(const __grid_constant__ Rotate args, bool aligned) {
-  __shared__ float frequencies[kPairs], positions[kTokens];
+  __shared__ float frequencies[kPairs], positions[kTokens], scales[kTokens];
   __shared__ Pack<float> cosines[kTokens][kPairs / kPack], sines[kTokens][kPairs / kPack];
   const int half = args.rotary.head_size / 2, first_pair = blockIdx.y * kPairs, pairs = min(kPairs, half - first_pair);
   const int first_token = blockIdx.x * kTokens, tokens = min(kTokens, args.sequences.tokens - first_token);
@@ -23,6 +35,7 @@ __global__ void __launch_bounds__(kThreads) rotate(const __grid_constant__ Rotat
   }
   if (const int token = kThreads - 1 - threadIdx.x; token < tokens) {
     positions[token] = args.rotary.position(args.sequences, first_token + token) * (args.backward ? -1.f : 1.f);
+    if (rounds) scales[token] = guessed_scale(args.rounded, first_token + token);
   }
   __syncthreads();
   for (int i = threadIdx.x; i < tokens * packs * kPack; i += kThreads) {
@@ -31,19 +44,31 @@ __global__ void __launch_bounds__(kThreads) rotate(const __grid_constant__ Rotat
             &cosines[token][pack].at[within]);
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < tokens * 2 * args.heads * packs; i += kThreads) {
-    const int pack = i % packs, head = i / packs % (2 * args.heads), token = i / packs / (2 * args.heads);
-    T* first =
-        static_cast<T*>(args.qkv) + (int64_t(first_token + token) * 3 * args.heads + head) * 2 * half + first_pair;
-    const Pack<T> a = load_pack(first, pack * kPack, pairs, aligned);
-    const Pack<T> b = load_pack(first + half, pack * kPack, pairs, aligned);
-    const Pack<float> cosine = cosines[token][pack], sine = sines[token][pack];
-    float turned[2][kPack];
-    UNROLLED(j, kPack) {
-      turned[0][j] = float(a.at[j]) * cosine.at[j] - float(b.at[j]) * sine.at[j];
-      turned[1][j] = float(b.at[j]) * cosine.at[j] + float(a.at[j]) * sine.at[j];
+  const int heads = (rounds ? 3 : 2) * args.heads;  // those of V are only rounded
+  for (int i = threadIdx.x; i < tokens * heads * packs; i += kThreads) {
+    const int pack = i % packs, head = i / packs % heads, token = i / packs / heads, pair = pack * kPack;
+    const int64_t start = (int64_t(first_token + token) * 3 * args.heads + head) * 2 * half + first_pair;
+    T* first = static_cast<T*>(args.qkv) + start;
+    Pack<T> sides[2];
+    UNROLLED(side, 2) sides[side] = load_pack(first + side * half, pair, pairs, aligned);
+    if (!rounds || head < 2 * args.heads) {
+      const Pack<float> cosine = cosines[token][pack], sine = sines[token][pack];
+      float turned[2][kPack];
+      UNROLLED(j, kPack) {
+        const float a = float(sides[0].at[j]), b = float(sides[1].at[j]);
+        turned[0][j] = a * cosine.at[j] - b * sine.at[j];
+        turned[1][j] = b * cosine.at[j] + a * sine.at[j];
+      }
+      UNROLLED(side, 2) {
+        sides[side] = narrow<T>(turned[side]);
+        store_pack(first + side * half, pair, pairs, aligned, sides[side]);
+      }
     }
-    UNROLLED(side, 2) store_pack(first + side * half, pack * kPack, pairs, aligned, narrow<T>(turned[side]));
+    if constexpr (rounds) {
+      UNROLLED(side, 2)
+        store_rounded(sides[side], pairs - pair, aligned, args.rounded, first_token + token, scales[token],
+                      start + side * half + pair);
+    }
   }
 }
 
@@ -53,7 +78,9 @@ void Rotate::on_cuda(const Gpu& gpu) const {
   const dim3 blocks(ceil_div(sequences.tokens, kTokens), ceil_div(rotary.head_size / 2, kPairs));
   const bool aligned = rotary.head_size % (2 * kPack) == 0 && is_aligned(qkv);
   dispatch_up_to_fp32(type, [&](auto tag) {
-    rotate<typename decltype(tag)::type><<<blocks, kThreads, 0, gpu.stream>>>(*this, aligned);
+    using T = typename decltype(tag)::type;
+    const auto kernel = rounded.bytes ? rotate<T, sizeof(T) == 2> : rotate<T, false>;
+    kernel<<<blocks, kThreads, 0, gpu.stream>>>(*this, aligned);
   });
   check_launch("rotate");
 }

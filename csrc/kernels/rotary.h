@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "kernels/fp8.h"
 #include "kernels/sequences.h"
 
 namespace engine::kernels {
@@ -36,7 +37,8 @@ struct Rotate {
   Sequences sequences;
   int heads;
   Rotary rotary;
-  bool backward;  // the other way, as a gradient goes
+  bool backward;     // the other way, as a gradient goes
+  Fp8Guess rounded;  // for all of that gradient, V's too; not written on the CPU
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;

@@ -91,7 +91,7 @@ void Backward::attention_gradient(Tensor d_middle) {
   const bool below_qkv = request.input_wanted || (normed && (d[kOuterNorm].weight || d[kOuterNorm].bias));
   if (!below_qkv && !reads_input(kQkv) && !d[kQkv].bias && !call.bias_is_learned) return;
 
-  const ops::Fp8 rounded = fp8 && attention.rounds_gradient(saved.qkv)
+  const ops::Fp8 rounded = fp8 && attention.rounds_gradient()
                                ? fp8->guess_gradient(kAttentionOutput, d_projected.fp8, saved.qkv.size(1))
                                : ops::Fp8();
   const auto [d_attention, d_bias] =

@@ -63,9 +63,10 @@ Tensor hopper_gradient(const Tensor& d_output, const Tensor& qkv, const Attended
                        const Gradient& d_qkv_bias, const Context& context, const kernels::Fp8Guess& rounded) {
   const Tensor d_qkv = context.take(qkv.sizes(), qkv.scalar_type());
   const kernels::Rotary rotary = attention.rotary_of(qkv);
+  const bool is_turned_afterwards = rotary.theta && !rotary.suits_hopper();
   const kernels::HopperAttentionBackward call{
       {problem_of(qkv, attention), pointer(attended.output), pointer<float>(attended.log_sum_exp), pointer(d_output),
-       pointer(d_qkv), rounded},
+       pointer(d_qkv), is_turned_afterwards ? kernels::Fp8Guess{} : rounded},
       rotary.suits_hopper() ? rotary : kernels::Rotary{}};
   Tensor partials;
   if (is_long(call.args.problem)) {
@@ -76,7 +77,7 @@ Tensor hopper_gradient(const Tensor& d_output, const Tensor& qkv, const Attended
     kernel.bias_partials = pointer<float>(partials);
     launch_with_scratch(kernel, context);
   }
-  if (!rotary.suits_hopper()) rotate(d_qkv, attention, true);
+  if (is_turned_afterwards) rotate_gradient(d_qkv, attention, rounded);
   partials.defined() ? finish_sums(partials, d_qkv_bias, context) : column_sums(d_qkv, d_qkv_bias, context);
   return d_qkv;
 }
@@ -131,8 +132,9 @@ AttentionGradients attention_gradient(const Tensor& d_output, const Tensor& qkv,
 #endif
   AttentionGradients result = in_library(attention.path)
                                   ? library_attention_gradient(d_output, qkv, attended, attention, bias_wanted, context)
-                                  : general_gradient(d_output, qkv, attended, attention, bias_wanted, context, rounded);
-  rotate(result.d_qkv, attention, true);
+                                  : general_gradient(d_output, qkv, attended, attention, bias_wanted, context,
+                                                     attention.rotary_theta ? kernels::Fp8Guess{} : rounded);
+  rotate_gradient(result.d_qkv, attention, rounded);
   column_sums(result.d_qkv, d_qkv_bias, context);
   const Tensor& bias = attention.batch.bias;
   if (bias_wanted)

@@ -60,10 +60,7 @@ struct Attention {
   // Whether its output, or its gradient, may be given an Fp8Guess. Our kernels fill it in, and on the CPU `rounded`
   // does.
   bool rounds_output() const { return !in_library(path); }
-  bool rounds_gradient(const Tensor& qkv) const {
-    const bool is_turned_afterwards = rotary_theta && !(path == AttentionPath::hopper && rotary_of(qkv).suits_hopper());
-    return qkv.is_cpu() || (rounds_output() && !is_turned_afterwards);
-  }
+  bool rounds_gradient() const { return rounds_output() || rotary_theta; }
 };
 
 struct Attended {

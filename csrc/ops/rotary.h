@@ -9,7 +9,10 @@ namespace engine::ops {
 // The QKV that `attention` takes: x W^T + b, rotated.
 Tensor project_qkv(const Tensor& x, const Linear& weights, const Attention& attention, const Context& context);
 
-// In place, for a QKV that was made otherwise. `backward` turns the other way.
-void rotate(const Tensor& qkv, const Attention& attention, bool backward = false);
+// In place, for a QKV that was made otherwise.
+void rotate(const Tensor& qkv, const Attention& attention);
+
+// In place, the other way. Where it turns anything, it fills in `rounded`.
+void rotate_gradient(const Tensor& d_qkv, const Attention& attention, const kernels::Fp8Guess& rounded);
 
 }  // namespace engine::ops

@@ -122,6 +122,15 @@ def test_the_general_attention_writes_its_own_fp8(device):
     assert not list(faults(layer, x, {}))
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("head_size", [20, 24, 48, 64, 136, 144])
+def test_a_gradient_that_is_turned_back_apart_is_rounded_whole(device, dtype, head_size):
+    """On Hopper these follow the general attention, ours and the library's, in whole packs of 8 pairs and in parts."""
+    layer = fp8_layer(device, 4 * head_size, 4, dtype=dtype, rotary_theta=1e4, intermediate_size=64)
+    frequencies = torch.rand(head_size // 2, device=device)
+    assert not list(faults(layer, random_input(layer, 3, 70), {"frequencies": frequencies}))
+
+
 @pytest.mark.parametrize("fields", [{}, MODERN], ids=["bert", "modern"])
 @pytest.mark.parametrize("hidden", [1040, 2304])
 def test_a_norm_that_several_warps_share_finds_its_rows_largest(device, hidden, fields):
@@ -133,10 +142,11 @@ def test_a_norm_that_several_warps_share_finds_its_rows_largest(device, hidden, 
 
 
 @pytest.mark.parametrize("length", [70, 600, 1100])
-@pytest.mark.parametrize("fields", [{}, {"rotary_theta": 1e4}, {"hidden_size": 80, "heads": 4}])
-def test_attention_brings_a_gradient_to_tokens_whose_own_is_tiny(device, length, fields):
+@pytest.mark.parametrize("theta", [None, 1e4])
+@pytest.mark.parametrize("sizes", [(128, 2), (96, 2), (80, 4)], ids=str)
+def test_attention_brings_a_gradient_to_tokens_whose_own_is_tiny(device, length, theta, sizes):
     """Their guessed scales are far too small. FP8 costs a token some 13%, and saturation would cost it all."""
-    layer = fp8_layer(device, pre_layer_norm=True, **fields)
+    layer = fp8_layer(device, *sizes, pre_layer_norm=True, rotary_theta=theta)
     x = random_input(layer, 1, length)
     d_output = torch.randn_like(x) * 2.0 ** torch.randint(-40, -5, (1, length, 1), device=device).to(x)
     d_output[:, ::32] = torch.randn_like(x[:, ::32])

@@ -32,7 +32,8 @@ own = {"frequencies": torch.rand(12, device="cuda"), "cu_seqlens": offsets(lengt
 layer(random_input(layer, sum(lengths)), **own).sum().backward()
 fp8.LEAST_WORK = 0
 passes = {"hidden_size": 1040, "heads": 52, "gelu_checkpoint": True, "rates": {"activation_dropout": 0.1}}
-for fields in (passes, {**MODERN, **passes}, {}, MODERN):
+turned = {**MODERN, "hidden_size": 96, "normalize_invertible": True}
+for fields in (passes, {**MODERN, **passes}, turned, {}, MODERN):
     layer = make_layer("cuda", dtype="bf16", fp8=True, intermediate_size=208, **fields)
     layer(random_input(layer, sum(lengths)), cu_seqlens=offsets(lengths, "cuda")).sum().backward()
 trainer = engine.initialize(layer, {"precision": "fp8", "optimizer": {"name": "muon"}})
@@ -69,9 +70,9 @@ layer = make_layer("cuda", 64, 1, dtype="bf16", rotary_theta=1e4, window=64, act
 with torch.no_grad():
     layer(random_input(layer, 44, 64))
 fp8.LEAST_WORK = 0
-for sizes, fields in [((64, 1), {}), ((64, 1), MODERN), ((1040, 10), {"gelu_checkpoint": True})]:
+for sizes, fields in [((64, 1), {}), ((64, 1), MODERN), ((48, 1), MODERN), ((1040, 10), {"gelu_checkpoint": True})]:
     layer = make_layer("cuda", *sizes, dtype="bf16", fp8=True, intermediate_size=208, **fields).requires_grad_(False)
-    layer(random_input(layer, 2, 70 if sizes[0] == 64 else 3)).sum().backward()
+    layer(random_input(layer, 2, 70 if sizes[0] <= 64 else 3)).sum().backward()
 for columns in (128, 1100):
     x, weight = (torch.randn(rows, columns, device="cuda", requires_grad=True) for rows in (21, 2))
     layer_norm(x, *weight, 1e-5).sum().backward()
