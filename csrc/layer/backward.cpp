@@ -99,13 +99,19 @@ void Backward::attention_gradient(Tensor d_middle) {
                               call.bias_is_learned, d[kQkv].bias, scratch, rounded.guess());
   result.d_bias = d_bias;
   const ops::Operand d_qkv = received(kQkv, {d_attention, rounded});
-  if (reads_input(kQkv) && !saved.fp8.of[kQkv].input.defined()) {
-    if (normed && config.normalize_invertible) {
-      saved.outer_norm = ops::layer_norm(x, weights.norm(kOuterNorm), call.type, scratch);
-    }
-    add_weight_gradient(kQkv, d_qkv, {normed ? saved.outer_norm.output : rounded_input(scratch)});
-  }
+  if (reads_input(kQkv) && !saved.fp8.of[kQkv].input.defined()) add_weight_gradient(kQkv, d_qkv, qkv_input());
   if (below_qkv) input_gradient(d_qkv, d_sum.d_residual);
+}
+
+ops::Operand Backward::qkv_input() {
+  if (!config.has_input_norm()) return {rounded_input(scratch)};
+  if (config.normalize_invertible) {
+    ops::Norm norm = weights.norm(kOuterNorm);
+    // Both, as in forward: FP8 alone is rounded from fp32, and could come to other scales than those that were kept.
+    if (fp8 && d[kQkv].weight) norm.forms = ops::Forms::both;
+    saved.outer_norm = ops::layer_norm(x, norm, call.type, scratch);
+  }
+  return saved.outer_norm.operand();
 }
 
 void Backward::input_gradient(const ops::Operand& d_qkv, const Tensor& d_residual) {

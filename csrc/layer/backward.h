@@ -38,6 +38,8 @@ class Backward : Pass {
 
   // The gradient of the activation's input, and its output where that is to be recomputed.
   std::pair<ops::Operand, ops::Operand> activation_gradient(const ops::Operand& d_fed, bool recompute);
+  // Of the QKV product, recomputed where forward dropped it.
+  ops::Operand qkv_input();
   void input_gradient(const ops::Operand& d_qkv, const Tensor& d_residual);
 
   // For the linear op `step` and its adapters, from the gradient of its output.

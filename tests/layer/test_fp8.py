@@ -113,6 +113,16 @@ def test_an_activation_that_is_recomputed_beside_dropout_gives_the_same_bits(dev
     assert_identical(results_of(layer, x), kept)
 
 
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_norm_that_is_recomputed_keeps_the_scale_of_each_token(device, adapted):
+    """A spike makes a token's scale several times the others', which its share of the weight's gradient would show."""
+    layer = fp8_layer(device, pre_layer_norm=True, normalize_invertible=True)
+    x = random_input(layer, 3, 70)
+    x.detach()[:, ::2, 9] = 30
+    assert len(kept_by(layer, x).scales[0].unique()) > 1
+    assert not list(faults(layer, x, {"adapters": [random_adapter(layer, "query")] * adapted}))
+
+
 def test_the_general_attention_writes_its_own_fp8(device):
     layer = fp8_layer(device, 80, 4)
     x = random_input(layer, 3, 70)
