@@ -13,16 +13,11 @@ struct GradientParameters {
   kernels::AttentionBackward args;
   Work work;
   Angles angles;
-  kernels::Fp8Guess in_fp8;
 
   static GradientParameters of(const kernels::HopperAttentionBackward& call, const Work& work) {
     const kernels::AttentionProblem& problem = call.args.problem;
-    return {tiles_of(problem, problem.qkv, 3),
-            tiles_of(problem, call.args.d_output, 1),
-            call.args,
-            work,
-            Angles::of(call.rotary, true),
-            call.args.rounded};
+    return {tiles_of(problem, problem.qkv, 3), tiles_of(problem, call.args.d_output, 1), call.args, work,
+            Angles::of(call.rotary, true)};
   }
 
   // This head's columns of d_qkv, from the sequence's token `row` on. `part` is 0, 1 or 2 for Q, K or V.

@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(2 * Sizes<strips>::kRunLength)
   __shared__ Tile staging[Sizes<strips>::kOwners];
   const int warp = threadIdx.x / 32;
   for_each_rows(p.work, [&](const Item& item, int row) {
-    const OwnRows own_rows(p.in_fp8, item, row);
+    const OwnRows own_rows(p.args.rounded, item, row);
     Strips<strips> d_q;
     UNROLLED(s, strips) p.d_q[(p.first_tile(item) + row / kSide) * strips + s].load(d_q.strip[s], warp % 4);
     p.write_gradient<T, 0>(item, row, d_q, own_rows, staging[warp / 4], warp % 4);

@@ -84,7 +84,7 @@ class KeyOwner {
       }
     }
     if (own_tile < tiles_in(item)) sum_last_tile([] {});
-    const OwnRows own_rows(p_.in_fp8, item, key);
+    const OwnRows own_rows(p_.args.rounded, item, key);
     Tile& staging = shared_.v[owner_][0];
     p_.write_gradient<T, 1>(item, key, d_k, own_rows, staging, warp_);
     p_.write_gradient<T, 2>(item, key, d_v, own_rows, staging, warp_);
