@@ -1,6 +1,7 @@
 #include "ops/attention.h"
 
 #include <cmath>
+#include <tuple>
 
 #include "kernels/hopper_attention.h"
 #include "ops/attention_library.h"
@@ -25,6 +26,11 @@ kernels::AttentionProblem problem_of(const Tensor& qkv, const Attention& attenti
           {values(batch.bias), stride(0), stride(1), stride(2), stride(3)},
           batch.band,
           attention.dropout};
+}
+
+// Whether the attention's own kernel does that, under rotary positions.
+bool turns_gradient_back(const Tensor& qkv, const Attention& attention) {
+  return attention.path == AttentionPath::hopper && attention.rotary_of(qkv).suits_hopper();
 }
 
 AttentionGradients general_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
@@ -59,27 +65,26 @@ bool is_long(const kernels::AttentionProblem& problem) {
   return problem.band.is_full() && problem.sequences.max_length > (problem.head_size > 64 ? 256 : 1024);
 }
 
-Tensor hopper_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended, const Attention& attention,
-                       const Gradient& d_qkv_bias, const Context& context, const kernels::Fp8Guess& rounded) {
+// d_qkv, and parts of its column sums if they are wanted and the kernel has them.
+std::pair<Tensor, Tensor> hopper_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
+                                          const Attention& attention, bool sums_wanted, const Context& context,
+                                          const kernels::Fp8Guess& rounded) {
   const Tensor d_qkv = context.take(qkv.sizes(), qkv.scalar_type());
-  const kernels::Rotary rotary = attention.rotary_of(qkv);
-  const bool is_turned_afterwards = rotary.theta && !rotary.suits_hopper();
   const kernels::HopperAttentionBackward call{
       {problem_of(qkv, attention), pointer(attended.output), pointer<float>(attended.log_sum_exp), pointer(d_output),
-       pointer(d_qkv), is_turned_afterwards ? kernels::Fp8Guess{} : rounded},
-      rotary.suits_hopper() ? rotary : kernels::Rotary{}};
+       pointer(d_qkv), rounded},
+      turns_gradient_back(qkv, attention) ? attention.rotary_of(qkv) : kernels::Rotary{}};
   Tensor partials;
   if (is_long(call.args.problem)) {
     launch_with_scratch(kernels::HopperLongAttentionBackward{call}, context);
   } else {
     kernels::HopperShortAttentionBackward kernel{call};
-    if (d_qkv_bias && !rotary.theta) partials = context.temporary({kernel.bias_parts(), 1, qkv.size(1)}, at::kFloat);
+    if (sums_wanted && !attention.rotary_theta)
+      partials = context.temporary({kernel.bias_parts(), 1, qkv.size(1)}, at::kFloat);
     kernel.bias_partials = pointer<float>(partials);
     launch_with_scratch(kernel, context);
   }
-  if (is_turned_afterwards) rotate_gradient(d_qkv, attention, rounded);
-  partials.defined() ? finish_sums(partials, d_qkv_bias, context) : column_sums(d_qkv, d_qkv_bias, context);
-  return d_qkv;
+  return {d_qkv, partials};
 }
 #endif
 
@@ -126,16 +131,23 @@ Attended attention(const Tensor& qkv, const Attention& attention, const Context&
 AttentionGradients attention_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
                                       const Attention& attention, bool bias_wanted, const Gradient& d_qkv_bias,
                                       const Context& context, const kernels::Fp8Guess& rounded) {
+  // The kernel that writes the gradient last rounds it.
+  const bool is_turned_afterwards = attention.rotary_theta && !turns_gradient_back(qkv, attention);
+  const kernels::Fp8Guess rounded_at_once = is_turned_afterwards ? kernels::Fp8Guess{} : rounded;
+  AttentionGradients result;
+  Tensor partials;
+  if (in_library(attention.path)) {
+    result = library_attention_gradient(d_output, qkv, attended, attention, bias_wanted, context);
 #ifdef WITH_SM90
-  if (attention.path == AttentionPath::hopper)
-    return {hopper_gradient(d_output, qkv, attended, attention, d_qkv_bias, context, rounded), {}};
+  } else if (attention.path == AttentionPath::hopper) {
+    std::tie(result.d_qkv, partials) =
+        hopper_gradient(d_output, qkv, attended, attention, bool(d_qkv_bias), context, rounded_at_once);
 #endif
-  AttentionGradients result = in_library(attention.path)
-                                  ? library_attention_gradient(d_output, qkv, attended, attention, bias_wanted, context)
-                                  : general_gradient(d_output, qkv, attended, attention, bias_wanted, context,
-                                                     attention.rotary_theta ? kernels::Fp8Guess{} : rounded);
-  rotate_gradient(result.d_qkv, attention, rounded);
-  column_sums(result.d_qkv, d_qkv_bias, context);
+  } else {
+    result = general_gradient(d_output, qkv, attended, attention, bias_wanted, context, rounded_at_once);
+  }
+  if (is_turned_afterwards) rotate_gradient(result.d_qkv, attention, rounded);
+  partials.defined() ? finish_sums(partials, d_qkv_bias, context) : column_sums(result.d_qkv, d_qkv_bias, context);
   const Tensor& bias = attention.batch.bias;
   if (bias_wanted)
     result.d_bias = result.d_bias.to(at::kFloat).sum_to_size(bias.sizes()).to(bias.scalar_type()).contiguous();
