@@ -3,11 +3,13 @@
 
 #include "cuda/fp8_weights.cuh"
 #include "cuda/sm90/fp8_transpose.cuh"
+#include "cuda/sm90/overlap.cuh"
 
 namespace engine::kernels {
 namespace {
 
 using namespace cuda;
+using sm90::begin_short_kernel, sm90::launch_early;
 using sm90::gemm::TransposeJobs, sm90::gemm::Transposer;
 
 constexpr int kThreads = kPartThreads, kWarps = kThreads / 32;
@@ -51,6 +53,7 @@ __device__ __forceinline__ void for_each_pack(const T* row, int start, int colum
 // first, as in the norm.
 template <class T, Fp8Format format, int held>
 __global__ void __launch_bounds__(kThreads) round_rows(const RoundRows args) {
+  begin_short_kernel();
   const int64_t row = args.rows - 1 - (int64_t(blockIdx.x) * kWarps + threadIdx.x / 32);
   if (row < 0 || (args.fits && Fp8Fit(args.fits[row]).serves())) return;
   const T* from = static_cast<const T*>(args.values) + row * args.columns;
@@ -79,6 +82,7 @@ auto for_width(int64_t columns) {
 }
 
 __global__ void __launch_bounds__(kThreads) bound_rows(const BoundRows args) {
+  begin_short_kernel();
   float largest = 0;
   for (int64_t begin = 0; begin < args.bias_size; begin += kFp8Part) {
     largest = fmaxf(largest, round_part(args.bias, begin, args.bias_size, nullptr, 1).largest);
@@ -88,6 +92,7 @@ __global__ void __launch_bounds__(kThreads) bound_rows(const BoundRows args) {
 }
 
 __global__ void __launch_bounds__(kThreads) guess_rows(const GuessRows args) {
+  begin_short_kernel();
   const int64_t row = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (row < args.rows) args.guess(row);
 }
@@ -97,7 +102,7 @@ constexpr int kShareBlocks = 8, kShareThreads = 1024;
 
 __global__ void __cluster_dims__(kShareBlocks, 1, 1) __launch_bounds__(kShareThreads)
     share_scales(const ShareScales args) {
-  cudaTriggerProgrammaticLaunchCompletion();  // the GEMM that follows may set itself up meanwhile
+  begin_short_kernel();
   constexpr int kStride = kShareBlocks * kShareThreads;
   __shared__ int of_warp[32];
   const auto cluster = cooperative_groups::this_cluster();
@@ -136,24 +141,20 @@ void RoundRows::on_cuda(const Gpu& gpu) const {
     using T = typename decltype(tag)::type;
     const auto kernel =
         format == Fp8Format::e4m3 ? for_width<T, Fp8Format::e4m3>(columns) : for_width<T, Fp8Format::e5m2>(columns);
-    kernel<<<ceil_div(rows, kWarps), kThreads, 0, gpu.stream>>>(*this);
+    launch_early("round_rows", kernel, ceil_div(rows, kWarps), kThreads, 0, gpu, *this);
   });
-  check_launch("round_rows");
 }
 
 void GuessRows::on_cuda(const Gpu& gpu) const {
-  guess_rows<<<ceil_div(rows, kThreads), kThreads, 0, gpu.stream>>>(*this);
-  check_launch("guess_rows");
+  launch_early("guess_rows", guess_rows, ceil_div(rows, kThreads), kThreads, 0, gpu, *this);
 }
 
 void BoundRows::on_cuda(const Gpu& gpu) const {
-  bound_rows<<<ceil_div(rows, kThreads), kThreads, 0, gpu.stream>>>(*this);
-  check_launch("bound_rows");
+  launch_early("bound_rows", bound_rows, ceil_div(rows, kThreads), kThreads, 0, gpu, *this);
 }
 
 void ShareScales::on_cuda(const Gpu& gpu) const {
-  share_scales<<<kShareBlocks, kShareThreads, 0, gpu.stream>>>(*this);
-  check_launch("share_scales");
+  launch_early("share_scales", share_scales, kShareBlocks, kShareThreads, 0, gpu, *this);
 }
 
 void Transpose::on_cuda(const Gpu& gpu) const {

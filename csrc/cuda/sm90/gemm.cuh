@@ -9,6 +9,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "cuda/sm90/gemm_mainloop.cuh"
+#include "cuda/sm90/overlap.cuh"
 
 namespace engine::sm90::gemm {
 
@@ -152,13 +153,10 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
 template <class Epilogue, class Operands, class Schedule>
 void launch(const Operands& operands, const Schedule& schedule, const typename Epilogue::Arguments& arguments,
             const Gpu& gpu) {
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
   const dim3 grid(kCluster * std::min(schedule.tiles(), gpu.multiprocessors / kCluster));
-  const cudaLaunchConfig_t config{grid, kThreads, sizeof(Block<Epilogue>), gpu.stream, &overlap, 1};
   constexpr auto kernel = hopper_gemm<Epilogue, Operands, Schedule>;
-  reserve_shared_memory<kernel>(config.dynamicSmemBytes, gpu);
-  check(cudaLaunchKernelEx(&config, kernel, operands, schedule, arguments), "hopper_gemm");
+  reserve_shared_memory<kernel>(sizeof(Block<Epilogue>), gpu);
+  launch_early("hopper_gemm", kernel, grid, kThreads, sizeof(Block<Epilogue>), gpu, operands, schedule, arguments);
 }
 
 }  // namespace engine::sm90::gemm
