@@ -9,8 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.modern_peers import Attend, flash_window, flex_window
 from benchmarks.timing import Step, compare, graphed, hardware, print_header, print_row
-from engine.native import extension
-from engine.ops.dropout import draw_key
+from bert_engine.native import extension
+from bert_engine.ops.dropout import draw_key
 
 TOKENS, HIDDEN = 16384, 1024
 

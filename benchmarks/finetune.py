@@ -16,7 +16,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-import engine
+import bert_engine
 from benchmarks.timing import Step, compare, default_device, hardware, print_header, print_row
 
 BATCH, SHORTEST, LONGEST = 32, 16, 128
@@ -45,7 +45,7 @@ def both_models(device: torch.device, family: str, layers: int | None, lora: boo
         targets = ["query", "value"] if family == "Bert" else "all-linear"
         settings = peft.LoraConfig(r=16, lora_alpha=32, target_modules=targets, task_type="SEQ_CLS")
         unchanged = peft.get_peft_model(unchanged, settings)
-    return {"unchanged": unchanged, "swapped": engine.replace_layers(copy.deepcopy(unchanged))}
+    return {"unchanged": unchanged, "swapped": bert_engine.replace_layers(copy.deepcopy(unchanged))}
 
 
 def training_step(model: nn.Module, batches: list[dict[str, Tensor]], device: torch.device) -> Step:

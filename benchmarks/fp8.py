@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-import engine
+import bert_engine
 from benchmarks import masked_lm, peers
 from benchmarks.kernels import kernel_times
 from benchmarks.masked_lm import Text
 from benchmarks.timing import Step, compare, graphed, hardware, print_header, print_row
-from engine.layer import fp8
+from bert_engine.layer import fp8
 
 GPU = torch.device("cuda")
 RUNS = [("bert-large", 512), ("bert-base", 512), ("modernbert-base", 1024), ("modernbert-large", 1024)]
@@ -61,7 +61,7 @@ def steps(arguments: argparse.Namespace) -> None:
 
 def layer_step(name: str, tokens: int, in_fp8: bool) -> Step:
     with GPU:
-        layer = engine.create_layer({**LAYERS[name], "dtype": "bf16", "fp8": in_fp8})
+        layer = bert_engine.create_layer({**LAYERS[name], "dtype": "bf16", "fp8": in_fp8})
         dtype = torch.float32 if layer.config.fp32_residual else torch.bfloat16
         x = torch.randn(tokens // 512, 512, layer.config.hidden_size, dtype=dtype, requires_grad=True)
     return graphed(peers.forward_and_backward(layer, layer, x))

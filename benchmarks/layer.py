@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import engine
+import bert_engine
 from benchmarks import peers
 from benchmarks.timing import Step, compare, default_device, graphed, hardware, print_header, print_row
 
@@ -39,10 +39,10 @@ NAMES = (OURS, OURS_TUNED, COMPILED, HUGGING_FACE, DEEPSPEED)
 def our_layer(x: Tensor, keep: Tensor | None = None, **options: bool) -> Step:
     """A stack packs once for all its layers, so packing is outside the step."""
     hidden = x.shape[-1]
-    layer = engine.create_layer({"hidden_size": hidden, "heads": hidden // peers.HEAD_SIZE, **options}).to(x)
+    layer = bert_engine.create_layer({"hidden_size": hidden, "heads": hidden // peers.HEAD_SIZE, **options}).to(x)
     if keep is None:
         return peers.forward_and_backward(layer, layer, x)
-    packed, packing = engine.pack(x.detach(), keep)
+    packed, packing = bert_engine.pack(x.detach(), keep)
     forward = functools.partial(layer, cu_seqlens=packing.cu_seqlens, max_seqlen=packing.max_seqlen)
     return peers.forward_and_backward(forward, layer, packed.requires_grad_())
 

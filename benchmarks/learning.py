@@ -23,23 +23,23 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks import learning_peer
 from benchmarks.timing import default_device, hardware, print_header, print_row
-from engine.data.batches import validation_batches
-from engine.data.corpus import Corpus, prepare_corpus
-from engine.models import hf_config
-from engine.models.bert import Bert
-from engine.models.hf_weights import as_hugging_face
-from engine.models.pretrained import CONFIG_FILE, WEIGHTS_FILE
-from engine.runtime.engine import initialize
-from engine.runtime.world import join_world
-from engine.tasks import load_config
-from engine.tasks.masked_lm.config import Config
-from engine.tasks.masked_lm.task import MaskedLM, from_nothing
-from engine.training import origin
-from engine.training.architecture import with_architecture
-from engine.training.resume import with_total_steps
-from engine.training.run import on_this_device, repeatable
-from engine.training.signals import StopRequests
-from engine.training.steps import Stepper, Validator, micro_batches
+from bert_engine.data.batches import validation_batches
+from bert_engine.data.corpus import Corpus, prepare_corpus
+from bert_engine.models.bert import Bert
+from bert_engine.models.huggingface import hf_config
+from bert_engine.models.huggingface.hf_weights import as_hugging_face
+from bert_engine.models.huggingface.pretrained import CONFIG_FILE, WEIGHTS_FILE
+from bert_engine.runtime.distributed.world import join_world
+from bert_engine.runtime.engine import initialize
+from bert_engine.tasks import load_config
+from bert_engine.tasks.masked_lm.config import Config
+from bert_engine.tasks.masked_lm.task import MaskedLM, from_nothing
+from bert_engine.training import origin
+from bert_engine.training.architecture import with_architecture
+from bert_engine.training.checkpoints.resume import with_total_steps
+from bert_engine.training.run import on_this_device, repeatable
+from bert_engine.training.signals import StopRequests
+from bert_engine.training.steps import Stepper, Validator, micro_batches
 
 _EIGHT_LAYERS = "model.hidden_size=512 model.heads=8 model.num_hidden_layers=8 model.max_position_embeddings=128"
 _ROWS = "data.seq_length=128 train.batch_size=256 train.micro_batch_size=256"

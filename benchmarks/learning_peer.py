@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.modern_peers import Size, TunedModernBert, everywhere
 from benchmarks.timing import graphed
-from engine.data.corpus import Corpus
+from bert_engine.data.corpus import Corpus
 
 STEPS, ROWS, LENGTH, RATE, DECAY, WARMUP = 1800, 128, 128, 5e-3, 0.01, 0.05
 SIZE = Size(hidden=512, intermediate=1344, layers=8, heads=8)

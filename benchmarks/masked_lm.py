@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-import engine
+import bert_engine
 from benchmarks.timing import Step, graphed, print_header, print_row
-from engine.layer.packing import trust
-from engine.native.cache import cache_folder
+from bert_engine.layer.packing import trust
+from bert_engine.native.cache import cache_folder
 
 RATE, CLIPPING = 1e-4, 1.0
 
@@ -38,7 +38,7 @@ def engine_step(model: nn.Module, text: Text) -> Step:
     positions = torch.arange(seq, device=device).repeat(batch)
     starts = trust(torch.arange(0, text.ids.numel() + 1, seq, dtype=torch.int32, device=device))
     settings = {"device": str(device), "optimizer": {"lr": RATE}, "gradient_clipping": CLIPPING}
-    trainer, types = engine.initialize(model, settings), torch.zeros_like(positions)
+    trainer, types = bert_engine.initialize(model, settings), torch.zeros_like(positions)
     trainer.owns_weights = True
 
     def loss(ids: Tensor, masked: Tensor, labels: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def pretraining(config: str, batch: int, seq: int, changes: Mapping[str, Any]) -
     settings |= {"engine.optimizer.name": "adamw"}  # as the peers have
     settings |= {"train.steps": 30, "train.log_every": 5, "train.batch_size": batch, "train.micro_batch_size": batch}
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        result = engine.train(config, settings | {"output": folder})
+        result = bert_engine.train(config, settings | {"output": folder})
         lines = [json.loads(line) for line in (result.output / "metrics.jsonl").read_text().splitlines()]
     lines = [line for line in lines if "tokens_per_second" in line][2:]
     speed = statistics.median(line["tokens_per_second"] for line in lines)

@@ -16,8 +16,8 @@ from benchmarks import masked_lm, modern_peers
 from benchmarks.masked_lm import Text
 from benchmarks.modern_peers import VOCABULARY, Size
 from benchmarks.timing import Step, compare, hardware
-from engine.models.build import build_model
-from engine.models.keys import config_from_keys
+from bert_engine.models.build import build_model
+from bert_engine.models.keys import config_from_keys
 
 GPU = torch.device("cuda")
 BASE, LARGE = Size(768, 1152, 22, 12), Size(1024, 2624, 28, 16)

@@ -7,7 +7,7 @@ import argparse
 
 import torch
 
-import engine
+import bert_engine
 from benchmarks.kernels import ceilings, kernel_times
 from benchmarks.options import forward_and_backward
 from benchmarks.timing import hardware, print_header, print_row
@@ -17,12 +17,14 @@ from benchmarks.timing import hardware, print_header, print_row
 BYTES = {"norm_forward": 6, "norm_backward": 16}
 
 
-def modern_layer(hidden: int) -> engine.TransformerLayer:
+def modern_layer(hidden: int) -> bert_engine.TransformerLayer:
     flags = dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias"), False)
     flags |= dict.fromkeys(("pre_layer_norm", "fp32_residual"), True)
     rates = dict.fromkeys(("attn_dropout_ratio", "hidden_dropout_ratio"), 0)
     sizes = {"hidden_size": hidden, "heads": hidden // 64, "intermediate_size": hidden * 3 // 2, "window": 64}
-    return engine.create_layer({**flags, **rates, **sizes, "activation": "geglu", "rotary_theta": 1e4, "dtype": "bf16"})
+    return bert_engine.create_layer(
+        {**flags, **rates, **sizes, "activation": "geglu", "rotary_theta": 1e4, "dtype": "bf16"}
+    )
 
 
 def main() -> None:

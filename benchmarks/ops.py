@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import engine
+import bert_engine
 from benchmarks.timing import Step, compare, default_device, graphed, hardware, print_header, print_row
 
 Function = Callable[..., Tensor]
@@ -69,14 +69,16 @@ def _gated(curve: Function) -> Function:
 
 def cases(narrow: int, wide: int) -> Iterator[Case]:
     for approximate, curve in [("tanh", "gelu_tanh"), ("none", "gelu")]:
-        block = engine.FusedDenseGeluDense(narrow, wide, narrow, approximate=approximate)
+        block = bert_engine.FusedDenseGeluDense(narrow, wide, narrow, approximate=approximate)
         yield Case(f"FusedDenseGeluDense, {curve}", block, _two_layers(CURVES[curve]), [narrow])
     for name, function in CURVES.items():
-        yield Case(f"FusedLinear, {name}", engine.FusedLinear(narrow, wide, True, name), _activated(function), [narrow])
-    yield Case("FusedDense", engine.FusedDense(narrow, wide), F.linear, [narrow])
+        yield Case(
+            f"FusedLinear, {name}", bert_engine.FusedLinear(narrow, wide, True, name), _activated(function), [narrow]
+        )
+    yield Case("FusedDense", bert_engine.FusedDense(narrow, wide), F.linear, [narrow])
     for name, function in GATES.items():
         gated = Gated(wide, narrow)
-        gated.function = getattr(engine, f"{name}_linear")
+        gated.function = getattr(bert_engine, f"{name}_linear")
         yield Case(f"{name}_linear", gated, _gated(function), [wide, wide])
 
 

@@ -9,7 +9,7 @@ import sys
 import torch
 from torch import Tensor, nn
 
-import engine
+import bert_engine
 from benchmarks.timing import Step, compare, default_device, graphed, hardware, print_header, print_row
 
 MODELS = {"BERT-base": (768, 12), "BERT-large": (1024, 24)}
@@ -25,7 +25,7 @@ class Weights(nn.Module):
         with default_device():
             self.words = nn.Embedding(50368 if gated else 30528, hidden)
             config = {"hidden_size": hidden, "heads": hidden // 64, **modern}
-            self.layers = nn.ModuleList(engine.create_layer(config) for _ in range(layers))
+            self.layers = nn.ModuleList(bert_engine.create_layer(config) for _ in range(layers))
             self.scale = nn.Parameter(torch.ones(()))
 
     def half_precision_parameters(self) -> list[Tensor]:
@@ -41,7 +41,7 @@ def stand_in_backward(parameters: list[nn.Parameter]) -> Step:
 
 
 def engine_step(weights: Weights, name: str) -> Step:
-    trainer = engine.initialize(weights, {"precision": "bf16", "optimizer": {"name": name}})
+    trainer = bert_engine.initialize(weights, {"precision": "bf16", "optimizer": {"name": name}})
     trainer.owns_weights = True
     fill = stand_in_backward(list(weights.parameters()))
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-import engine
+import bert_engine
 from benchmarks.timing import Step, compare, default_device, hardware, print_header, print_row
-from engine.native import extension
+from bert_engine.native import extension
 
 MEMORY_FLAGS = ("gelu_checkpoint", "normalize_invertible")
 CHOICES = {
@@ -33,8 +33,8 @@ def kept_bytes(layer: Callable[[Tensor], Tensor], x: Tensor) -> int:
     return sum(event.self_cpu_memory_usage + event.self_device_memory_usage for event in profile.events())
 
 
-def our_layer(hidden: int, device: torch.device, flags: tuple[str, ...]) -> engine.TransformerLayer:
-    layer = engine.create_layer({"hidden_size": hidden, "heads": hidden // 64, "dtype": "bf16"}).to(device)
+def our_layer(hidden: int, device: torch.device, flags: tuple[str, ...]) -> bert_engine.TransformerLayer:
+    layer = bert_engine.create_layer({"hidden_size": hidden, "heads": hidden // 64, "dtype": "bf16"}).to(device)
     layer.set_options(**dict.fromkeys(flags, True))
     return layer
 

@@ -15,17 +15,17 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from engine.data.batches import Batch, Batches, validation_batches
-from engine.data.corpus import prepare_corpus
-from engine.models import hf_config
-from engine.models.bert import Bert
-from engine.models.hf_weights import as_hugging_face
-from engine.tasks import load_config, task_named
-from engine.training import origin
-from engine.training.config import RunConfig
-from engine.training.resume import with_total_steps
-from engine.training.run import run
-from engine.training.steps import made_ahead, micro_batches
+from bert_engine.data.batches import Batch, Batches, validation_batches
+from bert_engine.data.corpus import prepare_corpus
+from bert_engine.models.bert import Bert
+from bert_engine.models.huggingface import hf_config
+from bert_engine.models.huggingface.hf_weights import as_hugging_face
+from bert_engine.tasks import load_config, task_named
+from bert_engine.training import origin
+from bert_engine.training.checkpoints.resume import with_total_steps
+from bert_engine.training.config import RunConfig
+from bert_engine.training.run import run
+from bert_engine.training.steps import made_ahead, micro_batches
 
 SMALL_BERT = [
     *("model.hidden_size=256", "model.heads=4", "model.num_hidden_layers=4", "model.max_position_embeddings=128"),

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-import engine
+import bert_engine
 from benchmarks import masked_lm, peers
 from benchmarks.masked_lm import Text
 from benchmarks.timing import Step, compare, default_device, hardware
-from engine.models.bert import Bert, BertConfig
+from bert_engine.models.bert import Bert
+from bert_engine.models.config import EncoderConfig
 
 
 class Case(NamedTuple):
@@ -33,9 +34,9 @@ CPU_CASES = [Case("BERT-base", 768, 12, 4, 128)]
 
 
 def ours(case: Case, text: Text) -> Step:
-    layer = engine.TransformerConfig(hidden_size=case.hidden, heads=case.hidden // peers.HEAD_SIZE)
+    layer = bert_engine.TransformerConfig(hidden_size=case.hidden, heads=case.hidden // peers.HEAD_SIZE)
     with text.ids.device:
-        model = Bert(BertConfig(layer=layer, num_hidden_layers=case.layers))
+        model = Bert(EncoderConfig(layer=layer, num_hidden_layers=case.layers))
     return masked_lm.engine_step(model, text)
 
 

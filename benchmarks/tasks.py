@@ -29,13 +29,13 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-import engine
+import bert_engine
 from benchmarks import tasks_peers as peers
 from benchmarks.timing import default_device, hardware, print_header, print_row
-from engine.data.files import File
-from engine.tasks.finetuning.inference import Inference
-from engine.tasks.finetuning.opening import Opened
-from engine.tasks.predict import write_predictions
+from bert_engine.data.files import File
+from bert_engine.tasks.finetuning.inference import Inference
+from bert_engine.tasks.finetuning.opening import Opened
+from bert_engine.tasks.predict import write_predictions
 
 
 class Ours(NamedTuple):
@@ -80,7 +80,9 @@ class Bench:
     def ours(self, task: str, family: str, file: Path, settings: Mapping[str, Any]) -> Ours:
         usual = {"model.init_from": str(self.model(family)), "data.train": file, "output": self.new_path()}
         with _alone():
-            result = engine.train(task, {**usual, "train.valid_every": 10**6, "train.keep_best": False, **settings})
+            result = bert_engine.train(
+                task, {**usual, "train.valid_every": 10**6, "train.keep_best": False, **settings}
+            )
         found = Ours.read(result.output)
         shutil.rmtree(result.output)
         return found
@@ -182,7 +184,7 @@ def command(bench: Bench) -> None:
     """Two whole commands, which also give the speed of their steps."""
     model, run, saved = bench.model("bert"), bench.new_path(), bench.new_path()
     keys = [f"model.init_from={model}", f"data.train={bench.train}", "data.label_column=category"]
-    ours, steps = _command("engine", "finetune", "classify", *keys, f"output={run}").seconds, Ours.read(run)
+    ours, steps = _command("bert_engine", "finetune", "classify", *keys, f"output={run}").seconds, Ours.read(run)
     peer = _command(peers.__name__, model, bench.train, saved).seconds
     _compare("Banking77, BERT-base", 32 / float((saved / peers.STEP_FILE).read_text()), steps)
     cells = [f"{peer:.1f}", f"{ours:.1f}", f"{peer / ours:.1f}x", f"{steps.seconds:.1f} s of ours in steps"]
@@ -191,7 +193,7 @@ def command(bench: Bench) -> None:
 
 def cpu(bench: Bench) -> None:
     """In CPU-seconds on one thread, which other programs on the machine disturb least."""
-    from engine.training.steps import Step
+    from bert_engine.training.steps import Step
 
     torch.set_num_threads(1)
     steps, ends, learn = bench.options.cpu_steps, [], Step.learn
@@ -224,8 +226,8 @@ def scaling(bench: Bench) -> None:
     for copies in (1, 10):
         file, run = bench.table(["text", "label"], bench.rows * copies), bench.new_path()
         keys = [f"model.init_from={model}", f"data.train={file}", "train.epochs=1", f"output={run}"]
-        used["finetune"].append(_command("engine", "finetune", "classify", *keys))
-        used["predict"].append(_command("engine", "predict", run, file, "--output", bench.new_path(".jsonl")))
+        used["finetune"].append(_command("bert_engine", "finetune", "classify", *keys))
+        used["predict"].append(_command("bert_engine", "predict", run, file, "--output", bench.new_path(".jsonl")))
     for name, (few, many) in used.items():
         cells = [f"{few.cpu_seconds:.1f}", f"{many.cpu_seconds:.1f}", f"{many.cpu_seconds / few.cpu_seconds:.1f}x"]
         note = f"{many.memory / few.memory:.2f}x the memory"

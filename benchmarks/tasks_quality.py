@@ -20,14 +20,14 @@ import numpy as np
 import torch
 import transformers
 
-import engine
+import bert_engine
 from benchmarks import tasks_peers as peers
 from benchmarks.timing import default_device, hardware, print_header, print_row
-from engine.data.files import File
-from engine.tasks import load_config
-from engine.tasks.evaluate import evaluate
-from engine.tasks.tag.conll import read_conll
-from engine.tasks.tag.entities import Scheme, score_entities
+from bert_engine.data.files import File
+from bert_engine.tasks import load_config
+from bert_engine.tasks.evaluate import evaluate
+from bert_engine.tasks.tag.conll import read_conll
+from bert_engine.tasks.tag.entities import Scheme, score_entities
 
 NAMES = {"classify": "Banking77, accuracy", "tag": "WNUT 17, F1"}
 
@@ -42,7 +42,7 @@ def ours(task: str, seed: int, options: argparse.Namespace, output: Path) -> flo
     train, test = files_of(task, options)
     own = {"data.valid": test} | ({"data.label_column": "category"} if task == "classify" else {})
     usual = {"model.init_from": options.model, "data.train": train, "engine.seed": seed, "train.keep_best": False}
-    engine.train(task, usual | own | {"output": output})
+    bert_engine.train(task, usual | own | {"output": output})
     return evaluate(str(output), str(test))["accuracy" if task == "classify" else "f1"]
 
 

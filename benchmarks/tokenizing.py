@@ -18,12 +18,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from engine.data.batches import Batches
-from engine.data.config import DataConfig
-from engine.data.corpus import prepare_corpus
-from engine.data.files import Layout, Text, find_source
-from engine.data.store.tokens import FRAME, write_store
-from engine.data.tokenizers.tokenizer import load_tokenizer
+from bert_engine.data.batches import Batches
+from bert_engine.data.config import DataConfig
+from bert_engine.data.corpus import prepare_corpus
+from bert_engine.data.files import Layout, Text, find_source
+from bert_engine.data.store.tokens import FRAME, write_store
+from bert_engine.data.tokenizers.tokenizer import load_tokenizer
 
 R = TypeVar("R")
 

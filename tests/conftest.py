@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from engine.layer import fp8
+from bert_engine.layer import fp8
 
 
 def pytest_collection_modifyitems(items):

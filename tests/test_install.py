@@ -18,7 +18,7 @@ def python(*arguments, **options):
 
 
 def test_the_layer_imports_nothing_of_the_training_run():
-    program = "import sys, engine; engine.create_layer({'hidden_size': 8, 'heads': 1}); print(*sys.modules)"
+    program = "import sys, bert_engine; bert_engine.create_layer({'hidden_size': 8, 'heads': 1}); print(*sys.modules)"
     loaded = set(python("-c", program, cwd=ROOT).split())
     assert "torch" in loaded
     assert not loaded & {"pydantic", "tokenizers", "transformers", "matplotlib", "rich", "safetensors"}
@@ -33,14 +33,15 @@ def test_the_create_layer_example():
 @pytest.mark.slow
 def test_a_wheel_runs_the_quickstart_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    for folder in ("bert_engine", "engine", "csrc", "configs"):
+    for folder in ("engine", "csrc", "configs"):
         shutil.copytree(ROOT / folder, source / folder)
     for file in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, source)
     python("-m", "build", "--no-isolation", "--outdir", tmp_path, source)  # the wheel is made from the sdist
     python("-m", "zipfile", "--extract", next(tmp_path.glob("*.whl")), site)
     shutil.rmtree(source)
-    shipped = {path.relative_to(site / "engine") for path in site.glob("engine/csrc/**/*.*")}
+    assert {path.name for path in site.iterdir() if not path.name.endswith("-info")} == {"bert_engine"}
+    shipped = {path.relative_to(site / "bert_engine") for path in site.glob("bert_engine/csrc/**/*.*")}
     assert shipped == {path.relative_to(ROOT) for path in ROOT.glob("csrc/**/*.*")}
 
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": os.pathsep.join([str(site), *sys.path[1:]])}}

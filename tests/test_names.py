@@ -1,4 +1,4 @@
-"""`bert_engine`, where `engine` means this package and where it means a file of the user's."""
+"""`bert_engine` is an ordinary package, whatever files of their own users have."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.pretrain.runs import ROOT, Run, write_corpus
+from tests.training.runs import ROOT, Run, write_corpus
 
 SCRIPT = """
 import pickle
@@ -30,7 +30,7 @@ def beside_their_engine(tmp_path):
     (tmp_path / "engine.py").write_text('OWNER = "the user"\n')
 
     def python(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+        environment = os.environ | {"PYTHONPATH": str(ROOT / "engine"), "OMP_NUM_THREADS": "1"}
         done = subprocess.run(
             [sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
         )
@@ -40,19 +40,9 @@ def beside_their_engine(tmp_path):
     return python
 
 
-def test_both_names_give_the_same_objects():
-    import bert_engine.compat.deepspeed
-    from bert_engine.errors import UserError
-
-    import bert_engine
-    import engine.compat.deepspeed
-    import engine.errors
-
-    assert bert_engine is engine and UserError is engine.errors.UserError
-    assert sys.modules["bert_engine.compat.deepspeed"] is engine.compat.deepspeed
-    assert engine.compat.deepspeed.__spec__.name == "engine.compat.deepspeed"
-    with pytest.raises(ModuleNotFoundError, match=r"bert_engine\.nothing"):
-        import bert_engine.nothing
+def test_importing_the_package_leaves_the_import_system_alone(beside_their_engine):
+    program = "import builtins, sys; then = builtins.__import__, list(sys.meta_path); import bert_engine.cli"
+    beside_their_engine("-c", f"{program}; assert then == (builtins.__import__, sys.meta_path)")
 
 
 def test_the_commands_run_with_or_without_their_file(beside_their_engine, tmp_path):

@@ -8,11 +8,11 @@ import pytest
 import torch
 import yaml
 
-import engine
-from engine import cli
-from engine.tasks import load_config
+import bert_engine
+from bert_engine import cli
+from bert_engine.tasks import load_config
 
-RELEASE = yaml.safe_load(Path(__file__).with_name("release_1.yaml").read_text(encoding="utf-8"))
+RELEASE = yaml.safe_load(Path(__file__).parent.joinpath("stored/release-1/interface.yaml").read_text(encoding="utf-8"))
 GIVEN = {key: RELEASE["keys"][key] for key in ("data.train", "output")}
 COMMANDS = [
     "pretrain quickstart",
@@ -30,7 +30,7 @@ COMMANDS = [
 @pytest.mark.parametrize("entry", RELEASE["names"], ids=lambda entry: entry.partition("(")[0])
 def test_a_name_takes_the_arguments_that_it_took_with_the_same_defaults(entry):
     name, is_called, arguments = entry.partition("(")
-    found = operator.attrgetter(name)(engine)
+    found = operator.attrgetter(name)(bert_engine)
     if not is_called:
         return
     then, now = inspect.signature(eval(f"lambda {arguments[:-1]}: None")), inspect.signature(found).parameters
@@ -47,12 +47,12 @@ def test_a_name_takes_the_arguments_that_it_took_with_the_same_defaults(entry):
 
 
 def test_what_the_calls_return_keeps_its_attributes():
-    layer = engine.create_layer({"hidden_size": 8, "heads": 2})
+    layer = bert_engine.create_layer({"hidden_size": 8, "heads": 2})
     names = "attn_qkvw attn_qkvb attn_ow attn_ob attn_nw attn_nb inter_w inter_b output_w output_b norm_w norm_b"
     assert " ".join(layer.state_dict()) == names
-    _, packing = engine.pack(torch.ones(2, 3, 8), torch.ones(2, 3))
+    _, packing = bert_engine.pack(torch.ones(2, 3, 8), torch.ones(2, 3))
     assert packing._fields == ("cu_seqlens", "max_seqlen", "positions", "shape")
-    trainer = engine.initialize(layer, {"device": "cpu", "accumulation_steps": 1, "schedule": {"total_steps": 2}})
+    trainer = bert_engine.initialize(layer, {"device": "cpu", "accumulation_steps": 1, "schedule": {"total_steps": 2}})
     trainer.backward(trainer(torch.ones(2, 3, 8)).sum())
     report = trainer.step().result()
     assert {"step", "loss", "gradient_norm", "rate", "loss_scale", "skipped", "skipped_steps"} <= set(dir(report))
@@ -61,7 +61,7 @@ def test_what_the_calls_return_keeps_its_attributes():
 
 
 def test_a_model_in_our_own_layout_gives_the_guesses_that_it_gave(capsys):
-    model = Path(__file__).parent / "models/own-layout-v1"
+    model = Path(__file__).parent / "stored/release-1/own-layout"
     assert cli.main(["fill-mask", str(model), "ba [MASK] bi", "--top", "3"]) == 0
     assert capsys.readouterr().out.splitlines()[-1] == "  fi 15.9%  me 10.3%  na 6.8%"
 

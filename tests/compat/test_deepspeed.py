@@ -7,8 +7,8 @@ import pickle
 import pytest
 import torch
 
-import engine
-from engine.compat.deepspeed import DeepSpeedTransformerConfig, DeepSpeedTransformerLayer
+import bert_engine
+from bert_engine.compat.deepspeed import DeepSpeedTransformerConfig, DeepSpeedTransformerLayer
 from tests.layer.reference import assert_same_to_rounding, make_layer, reference, results_of
 
 SIZES = {"hidden_size": 64, "heads": 2}
@@ -57,7 +57,7 @@ def test_bad_configs(tmp_path):
 def test_the_config_may_be_filled_in_afterwards_and_create_layer_takes_it():
     config = DeepSpeedTransformerConfig()
     config.hidden_size, config.heads, config.test_gemm, config.gelu_checkpoint = 64, 2, True, True
-    layer = engine.create_layer(config)
+    layer = bert_engine.create_layer(config)
     assert isinstance(layer, DeepSpeedTransformerLayer)
     assert layer.config is config
     ours = layer._handle.config

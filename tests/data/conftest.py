@@ -1,7 +1,7 @@
 import pytest
 
-from engine.data.config import DataConfig
-from engine.data.corpus import prepare_corpus
+from bert_engine.data.config import DataConfig
+from bert_engine.data.corpus import prepare_corpus
 from tests.data.samples import TRAINERS
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from engine.data.batches.batch import IGNORED
-from engine.data.batches.randomness import permute, seed_key
-from engine.data.batches.steps import Batches, validation_batches
-from engine.data.config import DataConfig
-from engine.data.store.tokens import FORMAT_VERSION, TokenStore
-from engine.data.tokenizers.tokenizer import load_tokenizer
-from engine.training.steps import made_ahead
+from bert_engine.data.batches.batch import IGNORED
+from bert_engine.data.batches.randomness import permute, seed_key
+from bert_engine.data.batches.steps import Batches, validation_batches
+from bert_engine.data.config import DataConfig
+from bert_engine.data.store.tokens import FORMAT_VERSION, TokenStore
+from bert_engine.data.tokenizers.tokenizer import load_tokenizer
+from bert_engine.training.steps import made_ahead
 from tests.data.samples import WORDS, prose, stored_ids, write
 
 RECIPES = [{}, {"whole_word_mask": True}, {"next_sentence": True}, {"whole_word_mask": True, "next_sentence": True}]
@@ -222,7 +222,7 @@ def test_validation_is_one_fixed_bounded_pass(make, monkeypatch):
     config = DataConfig(train="unused", seq_length=64)
     first, second = (validation_batches(corpus.train, corpus.tokenizer, config) for _ in range(2))
     assert first.batch_size == first.rows_per_epoch and torch.equal(first.batch(0).buffer, second.batch(0).buffer)
-    monkeypatch.setattr("engine.data.batches.steps.MAX_VALIDATION_TOKENS", 640)
+    monkeypatch.setattr("bert_engine.data.batches.steps.MAX_VALIDATION_TOKENS", 640)
     assert validation_batches(corpus.train, corpus.tokenizer, config).batch_size == 10
 
 

@@ -13,10 +13,10 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from engine.data.config import DataConfig
-from engine.data.corpus import prepare_corpus
-from engine.data.store import split
-from engine.errors import UserError
+from bert_engine.data.config import DataConfig
+from bert_engine.data.corpus import prepare_corpus
+from bert_engine.data.store import split
+from bert_engine.support.errors import UserError
 from tests.data.samples import prose, stored_ids, stored_texts, write
 
 
@@ -44,7 +44,7 @@ def test_text_is_tokenized_once_wherever_it_lies(prepare, text, tmp_path):
 
 def test_text_that_was_not_touched_is_not_read_again(prepare, text, monkeypatch):
     prepare(text)
-    monkeypatch.setattr("engine.data.fingerprints._hash", lambda path: pytest.fail(f"{path} was read"))
+    monkeypatch.setattr("bert_engine.data.fingerprints._hash", lambda path: pytest.fail(f"{path} was read"))
     assert prepare(text).train.documents == 100
 
 
@@ -84,7 +84,7 @@ def test_a_damaged_store_is_made_again(prepare, text, tmp_path, name):
 @pytest.mark.parametrize("large", [False, True])
 @pytest.mark.parametrize("name", ["train/tokens.bin", "train/offsets.bin", "valid/counts.bin", "train/store.json"])
 def test_changed_bytes_in_a_store_are_found(prepare, text, tmp_path, monkeypatch, name, large):
-    monkeypatch.setattr("engine.data.store.tokens.ALWAYS_CHECKED_BYTES", 0 if large else 1 << 30)
+    monkeypatch.setattr("bert_engine.data.store.tokens.ALWAYS_CHECKED_BYTES", 0 if large else 1 << 30)
     prepare(text)
     path = next(tmp_path.glob(f"run/cache/tokens-*/{name}"))
     content, status = path.read_bytes(), path.stat()
@@ -96,9 +96,9 @@ def test_changed_bytes_in_a_store_are_found(prepare, text, tmp_path, monkeypatch
 
 
 def test_a_large_store_that_was_not_touched_is_not_read_through(prepare, text, monkeypatch):
-    monkeypatch.setattr("engine.data.store.tokens.ALWAYS_CHECKED_BYTES", 0)
+    monkeypatch.setattr("bert_engine.data.store.tokens.ALWAYS_CHECKED_BYTES", 0)
     prepare(text)
-    monkeypatch.setattr("engine.data.store.tokens.checksum", lambda path: pytest.fail(f"{path} was read"))
+    monkeypatch.setattr("bert_engine.data.store.tokens.checksum", lambda path: pytest.fail(f"{path} was read"))
     assert not tokenized(prepare, text)
 
 
@@ -128,8 +128,8 @@ def test_of_several_at_once_only_one_does_the_work(prepare, text):
 KILLED = """
 import itertools, os, signal, sys
 from pathlib import Path
-from engine.data import config, corpus
-from engine.data.store import spool, tokenizing
+from bert_engine.data import config, corpus
+from bert_engine.data.store import spool, tokenizing
 
 tokenizing.BATCH_CHARS, spool.COMMIT_SECONDS = 1, 0
 commits, write_json = itertools.count(), spool.write_json
@@ -157,14 +157,14 @@ def test_a_full_disk_gets_a_message_and_the_next_try_works(prepare, text, monkey
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match=r"No space left .* data.cache"):
-        patch.setattr("engine.data.store.tokens.sync", full)
+        patch.setattr("bert_engine.data.store.tokens.sync", full)
         prepare(text)
     assert stored_texts(prepare(text)) == prose(100)
 
 
 def test_a_bounded_sample_of_whole_documents_is_held_out_with_all_its_copies(prepare, tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.data.store.spool._BLOCK_DOCUMENTS", 50)
-    monkeypatch.setattr("engine.data.store.spool._BLOCK_TOKENS", 999)
+    monkeypatch.setattr("bert_engine.data.store.spool._BLOCK_DOCUMENTS", 50)
+    monkeypatch.setattr("bert_engine.data.store.spool._BLOCK_TOKENS", 999)
     monkeypatch.setattr(split, "_CANDIDATES", 40)
     documents = prose(300) * 2
     text = write(tmp_path / "a.txt", documents)
@@ -218,7 +218,7 @@ def test_a_tokenizer_that_does_not_know_the_text_gets_a_warning(prepare, tmp_pat
 
 
 def test_progress_comes_as_plain_lines_where_there_is_no_terminal(text, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("engine.data.progress._SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("bert_engine.support.progress._SECONDS_BETWEEN_LINES", 0)
     for show in (False, True):
         prepare_corpus(DataConfig(train=text), tmp_path / str(show), show_progress=show)
         assert capsys.readouterr().err == "Tokenizing data.train: 100% of 0 MB\n" * show

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from engine.errors import UserError
+from bert_engine.support.errors import UserError
 from tests.data.samples import stored_texts, write
 
 

@@ -9,8 +9,8 @@ import zipfile
 
 import pytest
 
-from engine.data.files.documents import CHUNK_CHARS
-from engine.errors import UserError
+from bert_engine.data.files.documents import CHUNK_CHARS
+from bert_engine.support.errors import UserError
 from tests.data.samples import prose, stored_ids, stored_texts, write
 
 DOCUMENTS = ['A café, "quoted";\nits second line.', "第二 document 🙂", "The last one."]
@@ -154,7 +154,7 @@ def test_a_line_without_a_blank_loses_nothing(prepare, tmp_path):
 
 
 def test_memory_does_not_grow_with_the_length_of_a_line(prepare, tmp_path, tokenizer_files, monkeypatch):
-    monkeypatch.setattr("engine.data.store.tokenizing.BATCH_CHARS", 1 << 16)
+    monkeypatch.setattr("bert_engine.data.store.tokenizing.BATCH_CHARS", 1 << 16)
     words, peaks = "ba" + " " * 98, []
     for count in (30_000, 150_000):
         path = write(tmp_path / "a.txt", [words * count])

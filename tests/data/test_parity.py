@@ -9,9 +9,9 @@ import transformers
 from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
-from engine.cli import main
-from engine.data.tokenizers import load_tokenizer
-from engine.errors import UserError
+from bert_engine.cli import main
+from bert_engine.data.tokenizers import load_tokenizer
+from bert_engine.support.errors import UserError
 from tests.data.samples import mixed, stored_ids, write, write_records
 
 BERT_SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -61,7 +61,7 @@ def agreed(prepare, tmp_path):
 @pytest.mark.hub
 @pytest.mark.parametrize(("name", "settings"), PUBLISHED)
 def test_published_tokenizers_with_edited_settings(agreed, tmp_path, monkeypatch, name, settings):
-    monkeypatch.setattr("engine.data.files.documents.CHUNK_CHARS", 100)
+    monkeypatch.setattr("bert_engine.data.files.documents.CHUNK_CHARS", 100)
     try:
         hf_hub_download(name, "config.json")
     except Exception as error:

@@ -5,14 +5,14 @@ import shutil
 import pytest
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
-import engine
+import bert_engine
 from tests.data.samples import write
-from tests.pretrain.runs import Run, assert_same_run, write_corpus
+from tests.training.runs import Run, assert_same_run, write_corpus
 
 
 @pytest.fixture
 def new_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.training.plot.Plot.draw", lambda self: None)
+    monkeypatch.setattr("bert_engine.training.logging.plot.Plot.draw", lambda self: None)
     corpus = write_corpus(tmp_path)
     return lambda name, **settings: Run(corpus, tmp_path / name, settings)
 
@@ -36,7 +36,7 @@ def test_tables_in_memory_train_as_their_file_does(new_run, tmp_path):
     tables = [data_set, datasets.DatasetDict(train=data_set, test=data_set), pandas.DataFrame({"text": texts})]
     for number, table in enumerate(tables):
         run = new_run(f"memory{number}")
-        engine.train(run.config, run.settings | {"data.train": table})
+        bert_engine.train(run.config, run.settings | {"data.train": table})
         assert_same_run(run, expected)
 
 

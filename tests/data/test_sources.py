@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from engine.data.batches import Batches, validation_batches
-from engine.data.batches.mixture import deal
-from engine.data.config import DataConfig
-from engine.data.corpus import prepare_corpus
-from engine.errors import UserError
-from engine.validation import validate
+from bert_engine.data.batches import Batches, validation_batches
+from bert_engine.data.batches.mixture import deal
+from bert_engine.data.config import DataConfig
+from bert_engine.data.corpus import prepare_corpus
+from bert_engine.support.errors import UserError
+from bert_engine.support.validation import validate
 from tests.data.samples import stored_texts, write, write_records
 
 SPLITS = ["train", "validation", "test"]

@@ -7,8 +7,8 @@ import random
 import pytest
 from xopen import xopen
 
-from engine.data.files import File, Layout, Text, find_source, open_table
-from engine.errors import UserError
+from bert_engine.data.files import File, Layout, Text, find_source, open_table
+from bert_engine.support.errors import UserError
 from tests.data.samples import stored_texts
 
 TEXTS = ["one café", 'two, "quoted"\nlines', "three"]
@@ -140,7 +140,7 @@ SAVERS = {
 
 @pytest.mark.parametrize("name", SAVERS)
 def test_each_format_gives_its_documents_and_its_records(prepare, tmp_path, data_set, monkeypatch, name):
-    monkeypatch.setattr("engine.data.files.json_tables._BLOCK_CHARS", 7)
+    monkeypatch.setattr("bert_engine.data.files.json_tables._BLOCK_CHARS", 7)
     (tmp_path / "text").mkdir()
     SAVERS[name](data_set, tmp_path / "text" / name)
     assert stored_texts(prepare(tmp_path / "text")) == TEXTS

@@ -5,9 +5,9 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
-from engine.data.tokenizers.tokenizer import load_tokenizer
-from engine.data.tokenizers.words import Boundaries
-from engine.errors import UserError
+from bert_engine.data.tokenizers.tokenizer import load_tokenizer
+from bert_engine.data.tokenizers.words import Boundaries
+from bert_engine.support.errors import UserError
 from tests.data.samples import prose, stored_ids, stored_texts, write
 
 TYPED = "ba [MASK] ko [SEP] <s> mi</s> <mask> [CLS] <pad>"

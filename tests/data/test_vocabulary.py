@@ -1,9 +1,9 @@
 import pytest
 from transformers import AutoTokenizer
 
-from engine.data.files import File, Layout, Text
-from engine.data.tokenizers import vocabulary
-from engine.errors import UserError
+from bert_engine.data.files import File, Layout, Text
+from bert_engine.data.tokenizers import vocabulary
+from bert_engine.support.errors import UserError
 from tests.data.samples import SCRIPTS, mixed, prose, stored_ids, write, write_records
 
 KINDS = ["uncased", "cased", "bpe"]

@@ -4,9 +4,9 @@ import itertools
 
 import torch
 
-import engine
-from engine.layer.adapters import Adapter
-from engine.ops.dropout import draw_key
+import bert_engine
+from bert_engine.layer.adapters import Adapter
+from bert_engine.ops.dropout import draw_key
 from tests.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, assert_as_accurate_as_torch
 from tests.layer.in_pytorch import reference
 
@@ -25,8 +25,8 @@ MODERN = {
 def make_layer(device="cpu", hidden_size=128, heads=2, dropout=0.0, rates=None, **fields):
     """With random biases and norms, since zeros and ones hide faults, and weights that make attention matter."""
     fields = {"attn_dropout_ratio": dropout, "hidden_dropout_ratio": dropout, **fields}
-    config = engine.TransformerConfig(hidden_size=hidden_size, heads=heads, **fields)
-    layer = engine.TransformerLayer(config, **(rates or {})).to(device)
+    config = bert_engine.TransformerConfig(hidden_size=hidden_size, heads=heads, **fields)
+    layer = bert_engine.TransformerLayer(config, **(rates or {})).to(device)
     with torch.no_grad():
         for name, parameter in layer.named_parameters():
             if parameter.dim() == 2:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from engine.ops.loans import Loan, lend
+from bert_engine.ops.loans import Loan, lend
 from tests.layer.reference import (
     MODERN,
     assert_identical,

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from engine.native import extension
+from bert_engine.native import extension
 from tests.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, assert_as_accurate_as_torch
 from tests.layer.dropout_masks import attention_factors
 from tests.layer.in_pytorch import rotated

@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
-from engine.native import extension
-from engine.ops.dropout import draw_key, draw_keys
+from bert_engine.native import extension
+from bert_engine.ops.dropout import draw_key, draw_keys
 from tests.layer import dropout_masks
 
 LENGTH = HEAD_SIZE = 64

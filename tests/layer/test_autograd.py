@@ -9,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-import engine
+import bert_engine
 from tests.layer.reference import (
     MODERN,
     assert_identical,
@@ -218,7 +218,7 @@ def test_cu_seqlens_edited_in_place_under_inference_mode(layer, source):
     x = random_input(layer.eval(), 2, 150)
     expected = layer(x.flatten(0, 1), cu_seqlens=offsets([10, 290], x.device))
     with torch.inference_mode():
-        rows, packing = engine.pack(x, torch.ones(2, 150))
+        rows, packing = bert_engine.pack(x, torch.ones(2, 150))
         cu_seqlens = packing.cu_seqlens if source == "pack" else offsets([150, 150], x.device)
         layer(rows, cu_seqlens=cu_seqlens)
         cu_seqlens[1] = 10

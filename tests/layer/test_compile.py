@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-import engine
-from engine.layer import compiled
-from engine.layer.functional import call_of
+import bert_engine
+from bert_engine.layer import compiled
+from bert_engine.layer.functional import call_of
 from tests.layer.reference import (
     MODERN,
     assert_same_to_rounding,
@@ -114,8 +114,8 @@ def test_pack_and_unpack_compile_too(device):
     x, keep = random_input(layer, 3, 9), torch.rand(3, 9, device=device).round().long()
 
     def run(x):
-        packed, packing = engine.pack(x, keep)
-        return engine.unpack(layer(packed, cu_seqlens=packing.cu_seqlens, max_seqlen=packing.max_seqlen), packing)
+        packed, packing = bert_engine.pack(x, keep)
+        return bert_engine.unpack(layer(packed, cu_seqlens=packing.cu_seqlens, max_seqlen=packing.max_seqlen), packing)
 
     fast = torch.compile(run, fullgraph=True, backend="aot_eager")
     assert_same_to_rounding(results_of(layer, x, run=fast), results_of(layer, x, run=run), x.dtype)

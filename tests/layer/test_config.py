@@ -7,33 +7,35 @@ import numpy as np
 import pytest
 import torch
 
-import engine
+import bert_engine
 
 SIZES = {"hidden_size": 16, "heads": 2}
 
 
 def test_the_defaults_are_berts():
-    config = engine.TransformerConfig(**SIZES)
+    config = bert_engine.TransformerConfig(**SIZES)
     assert (config.intermediate_size, config.activation, config.pre_layer_norm) == (64, "gelu", False)
     assert (config.attn_dropout_ratio, config.hidden_dropout_ratio, config.layer_norm_eps) == (0.1, 0.1, 1e-12)
 
 
 def test_it_is_keyword_only_and_immutable():
     with pytest.raises(TypeError):
-        engine.TransformerConfig(16, 2)
+        bert_engine.TransformerConfig(16, 2)
     with pytest.raises(dataclasses.FrozenInstanceError):
-        engine.TransformerConfig(**SIZES).heads = 4
+        bert_engine.TransformerConfig(**SIZES).heads = 4
 
 
 def test_a_subclass_may_add_fields():
-    named = dataclasses.make_dataclass("Named", [("name", str, "")], bases=(engine.TransformerConfig,), frozen=True)
-    assert engine.create_layer(named(**SIZES, name="first")).config.name == "first"
+    named = dataclasses.make_dataclass(
+        "Named", [("name", str, "")], bases=(bert_engine.TransformerConfig,), frozen=True
+    )
+    assert bert_engine.create_layer(named(**SIZES, name="first")).config.name == "first"
 
 
 def test_values_of_numpy_torch_and_our_enum_are_taken_as_meant():
-    given = {"hidden_size": np.int64(16), "dtype": torch.bfloat16, "activation": engine.Activation.ReLU}
-    layer = engine.create_layer({**SIZES, **given})
-    assert layer.config == engine.TransformerConfig(**SIZES, dtype="bf16", activation="relu")
+    given = {"hidden_size": np.int64(16), "dtype": torch.bfloat16, "activation": bert_engine.Activation.ReLU}
+    layer = bert_engine.create_layer({**SIZES, **given})
+    assert layer.config == bert_engine.TransformerConfig(**SIZES, dtype="bf16", activation="relu")
     assert layer.norm_w.dtype == torch.bfloat16
 
 
@@ -65,18 +67,18 @@ def test_values_of_numpy_torch_and_our_enum_are_taken_as_meant():
 )
 def test_a_bad_value_is_refused_by_name(name, value):
     with pytest.raises(ValueError, match=f"{name} must be .*; got"):
-        engine.TransformerConfig(**{**SIZES, name: value})
+        bert_engine.TransformerConfig(**{**SIZES, name: value})
 
 
 def test_rotary_positions_need_an_even_head_size():
     with pytest.raises(ValueError, match="rotary_theta must be None for the odd head size 7"):
-        engine.TransformerConfig(hidden_size=14, heads=2, rotary_theta=10000)
+        bert_engine.TransformerConfig(hidden_size=14, heads=2, rotary_theta=10000)
 
 
 def test_a_files_text_is_read_by_each_fields_rule():
     given = {"window": "6.4e1", "rotary_theta": "1e4", "norm": " RMS", "mlp_bias": "off"}
-    expected = engine.TransformerConfig(**SIZES, window=64, rotary_theta=10000, norm="rms", mlp_bias=False)
-    assert engine.create_layer({**SIZES, **given}).config == expected
+    expected = bert_engine.TransformerConfig(**SIZES, window=64, rotary_theta=10000, norm="rms", mlp_bias=False)
+    assert bert_engine.create_layer({**SIZES, **given}).config == expected
 
 
 @pytest.mark.parametrize(
@@ -89,8 +91,8 @@ def test_a_files_text_is_read_by_each_fields_rule():
 @pytest.mark.parametrize("as_path", [str, lambda path: path])
 def test_from_a_file(tmp_path, name, text, as_path):
     (tmp_path / name).write_bytes(text.encode())
-    expected = engine.TransformerConfig(**SIZES, layer_norm_eps=1e-5, pre_layer_norm=True)
-    assert engine.create_layer(as_path(tmp_path / name)).config == expected
+    expected = bert_engine.TransformerConfig(**SIZES, layer_norm_eps=1e-5, pre_layer_norm=True)
+    assert bert_engine.create_layer(as_path(tmp_path / name)).config == expected
 
 
 @pytest.mark.parametrize(
@@ -111,18 +113,18 @@ def test_a_bad_file_is_refused_with_its_name(tmp_path, text, message):
     if text is not None:
         path.write_text(text)
     with pytest.raises(ValueError, match=message) as refusal:
-        engine.create_layer(path)
+        bert_engine.create_layer(path)
     assert "layer.yaml" in str(refusal.value)
 
 
 @pytest.mark.parametrize("key", ["fp16", "seed", "local_rank"])
 def test_a_mapping_with_deepspeeds_keys_is_pointed_to_its_class(key):
     with pytest.raises(ValueError, match=f"{key}.*DeepSpeedTransformerConfig"):
-        engine.create_layer({**SIZES, key: 0})
+        bert_engine.create_layer({**SIZES, key: 0})
 
 
 def test_what_is_no_config():
     with pytest.raises(TypeError, match="got int"):
-        engine.create_layer(16)
+        bert_engine.create_layer(16)
     with pytest.raises(TypeError, match="create_layer"):
-        engine.TransformerLayer(SIZES)
+        bert_engine.TransformerLayer(SIZES)

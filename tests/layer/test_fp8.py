@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from engine.layer import compiled, fp8
-from engine.layer.eager import back_to_back
-from engine.layer.functional import call_of
-from engine.native import extension
-from engine.ops.loans import Loan, lend
+from bert_engine.layer import compiled, fp8
+from bert_engine.layer.eager import back_to_back
+from bert_engine.layer.functional import call_of
+from bert_engine.native import extension
+from bert_engine.ops.loans import Loan, lend
 from tests.layer.fp8_products import E4M3, E5M2, least_scale, rounded
 from tests.layer.reference import (
     MODERN,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import engine
+import bert_engine
 from tests.layer.reference import (
     MODERN,
     assert_matches_reference,
@@ -93,7 +93,7 @@ def test_positions_keep_the_distances_of_a_batch_with_holes_when_it_is_packed(ba
     x, keep = random_input(layer, 2, 40), torch.rand(2, 40, device=backend) > 0.4
 
     def packed(x):
-        rows, packing = engine.pack(x, keep)
+        rows, packing = bert_engine.pack(x, keep)
         return layer(rows, cu_seqlens=packing.cu_seqlens, positions=packing.positions % 40)
 
     padded = results_of(layer, x, run=lambda x: layer(x, keep)[keep])

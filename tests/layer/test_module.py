@@ -8,8 +8,8 @@ import pickle
 import pytest
 import torch
 
-import engine
-from engine.native import extension
+import bert_engine
+from bert_engine.native import extension
 from tests.layer.reference import (
     assert_identical,
     assert_matches_reference,
@@ -21,7 +21,9 @@ from tests.layer.reference import (
 
 
 def test_parameters_have_deepspeeds_names_and_berts_initial_values():
-    layer = engine.create_layer({"hidden_size": 64, "heads": 2, "intermediate_size": 96, "initializer_range": 0.05})
+    layer = bert_engine.create_layer(
+        {"hidden_size": 64, "heads": 2, "intermediate_size": 96, "initializer_range": 0.05}
+    )
     assert {name: list(tensor.shape) for name, tensor in layer.state_dict().items()} == {
         "attn_qkvw": [192, 64], "attn_qkvb": [192], "attn_ow": [64, 64], "attn_ob": [64],
         "attn_nw": [64], "attn_nb": [64], "inter_w": [96, 64], "inter_b": [96],
@@ -39,26 +41,26 @@ def test_a_thousand_layers_leave_nothing_behind(device):
         return torch.cuda.memory_allocated() if device.type == "cuda" else 0
 
     def use_one():
-        layer = engine.TransformerLayer(config).to(device)
-        assert layer.layer_id in engine.live_layers()
+        layer = bert_engine.TransformerLayer(config).to(device)
+        assert layer.layer_id in bert_engine.live_layers()
         layer(x).sum().backward()
 
-    config, x = engine.TransformerConfig(hidden_size=8, heads=1), torch.randn(1, 2, 8, device=device)
+    config, x = bert_engine.TransformerConfig(hidden_size=8, heads=1), torch.randn(1, 2, 8, device=device)
     use_one()
     gc.collect()
-    before = engine.live_layers(), allocated()
+    before = bert_engine.live_layers(), allocated()
     for _ in range(1000):
         use_one()
-    assert (engine.live_layers(), allocated()) == before
+    assert (bert_engine.live_layers(), allocated()) == before
 
 
 def test_a_layer_lives_until_its_last_backward():
     layer = make_layer()
     layer_id, output = layer.layer_id, layer(random_input(layer, 1, 2))
     del layer
-    assert layer_id in engine.live_layers()
+    assert layer_id in bert_engine.live_layers()
     del output
-    assert layer_id not in engine.live_layers()
+    assert layer_id not in bert_engine.live_layers()
     with pytest.raises(ValueError, match=f"no layer has the id {layer_id}"):
         extension().destroy_layer(layer_id)
 
@@ -108,7 +110,7 @@ def test_torchs_default_type_changes_nothing(device, default):
 def test_built_on_the_meta_device(device, assign):
     source = make_layer(device)
     with torch.device("meta"):
-        layer = engine.create_layer(source.config)
+        layer = bert_engine.create_layer(source.config)
     assert all(parameter.is_meta for parameter in layer.parameters())
     if not assign:
         layer.to_empty(device=device).reset_parameters()

@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
-import engine
-from engine.layer.functional import run_layer
-from engine.layer.parameters import parameter_layout
-from engine.ops.loans import Loan, lend
+import bert_engine
+from bert_engine.layer.functional import run_layer
+from bert_engine.layer.parameters import parameter_layout
+from bert_engine.migrations import load_pickle
+from bert_engine.ops.loans import Loan, lend
 from tests.layer.reference import assert_same_to_rounding, make_layer, random_input, results_of
 
 
@@ -54,11 +55,11 @@ def test_tied_parts_add_into_one_lent_buffer(device):
 
 
 def test_layers_that_release_1_pickled_give_its_output_with_its_dropout():
-    stored = torch.load(Path(__file__).with_name("layers-v1.pt"), weights_only=False)
+    stored = load_pickle(Path(__file__).parents[1] / "stored/release-1/layers.pt")
     torch.manual_seed(1)
     output = stored["stack"](stored["x"])
     torch.testing.assert_close(output, stored["output"])
     output.square().sum().backward()
     assert all(parameter.grad is not None for parameter in stored["stack"].parameters())
     fields = {"intermediate_size": 8, "activation": "geglu", "pre_layer_norm": True, "gelu_checkpoint": True}
-    assert stored["stack"][0].config == engine.TransformerConfig(hidden_size=8, heads=2, **fields)
+    assert stored["stack"][0].config == bert_engine.TransformerConfig(hidden_size=8, heads=2, **fields)

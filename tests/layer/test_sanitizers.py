@@ -15,9 +15,9 @@ pytestmark = [
 
 LAYERS = """
 import torch
-import engine
-from engine.layer import fp8
-from engine.layer.packing import packed_states, packing_of, padded_states
+import bert_engine
+from bert_engine.layer import fp8
+from bert_engine.layer.packing import packed_states, packing_of, padded_states
 from tests.layer.reference import MODERN, make_layer, offsets, random_input
 
 lengths = [3, 0, 530, 70, 129]
@@ -36,7 +36,7 @@ turned = {**MODERN, "hidden_size": 96, "normalize_invertible": True}
 for fields in (passes, {**MODERN, **passes}, turned, {}, MODERN):
     layer = make_layer("cuda", dtype="bf16", fp8=True, intermediate_size=208, **fields)
     layer(random_input(layer, sum(lengths)), cu_seqlens=offsets(lengths, "cuda")).sum().backward()
-trainer = engine.initialize(layer, {"precision": "fp8", "optimizer": {"name": "muon"}})
+trainer = bert_engine.initialize(layer, {"precision": "fp8", "optimizer": {"name": "muon"}})
 trainer.train_step(lambda x: layer(x).square().mean(), torch.randn(2, 1100, 128))
 layer = make_layer("cuda", 264, heads=3, dtype="bf16", dropout=0.1)
 x = random_input(layer, 13, 129).float()
@@ -54,9 +54,9 @@ print("finished")
 KERNELS = """
 import itertools
 import torch
-from engine.layer import fp8
-from engine.native import extension
-from engine.ops.norm import layer_norm
+from bert_engine.layer import fp8
+from bert_engine.native import extension
+from bert_engine.ops.norm import layer_norm
 from tests.layer.reference import MODERN, make_layer, offsets, random_input
 
 native, key, lengths = extension(), torch.tensor([7], device="cuda"), [3, 0, 530, 70, 129]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-import engine
+import bert_engine
 from tests.layer.reference import assert_identical, make_layer, results_of
 
 SAVED = {
@@ -16,7 +16,7 @@ SAVED = {
 }
 MODULES = {
     "layer": lambda device: make_layer(device, dropout=0.1),
-    "op": lambda device: engine.FusedDenseGeluDense(128, 40, 128).to(device),
+    "op": lambda device: bert_engine.FusedDenseGeluDense(128, 40, 128).to(device),
 }
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import engine
+import bert_engine
 from tests.layer.reference import (
     assert_identical,
     assert_matches_reference,
@@ -179,8 +179,8 @@ def test_a_packed_batch_gives_the_rows_of_the_masked_one(backend, dtype):
     x, keep = random_input(layer, 4, 70), keep_mask(backend)
 
     def through_packing(x):
-        packed, packing = engine.pack(x, keep)
-        return engine.unpack(layer(packed, cu_seqlens=packing.cu_seqlens, max_seqlen=packing.max_seqlen), packing)
+        packed, packing = bert_engine.pack(x, keep)
+        return bert_engine.unpack(layer(packed, cu_seqlens=packing.cu_seqlens, max_seqlen=packing.max_seqlen), packing)
 
     masked = results_of(layer, x, run=lambda x: layer(x, keep) * keep[..., None])
     assert_same_to_rounding(results_of(layer, x, run=through_packing), masked, layer.inter_w.dtype)

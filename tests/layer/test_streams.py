@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import engine
+import bert_engine
 from benchmarks.timing import graphed
 from tests.layer.reference import (
     MODERN,
@@ -46,11 +46,11 @@ def test_a_gpu_that_is_not_the_current_one(dtype):
 def test_a_stack_never_waits_once_its_mask_or_packing_is_known(dtype):
     layer = make_layer("cuda", dtype=dtype, dropout=0.1)
     x, keep = random_input(layer, 2, 70), torch.rand(2, 70, device="cuda").round().long()
-    packed, packing = engine.pack(x, keep)
+    packed, packing = bert_engine.pack(x, keep)
     layer(x, keep)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        output = layer(layer(x, keep), keep) + engine.unpack(layer(packed, cu_seqlens=packing.cu_seqlens), packing)
+        output = layer(layer(x, keep), keep) + bert_engine.unpack(layer(packed, cu_seqlens=packing.cu_seqlens), packing)
         output.sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -95,4 +95,4 @@ def test_each_replay_of_a_graph_has_new_dropout_and_new_inputs(monkeypatch, repe
 def test_pack_refuses_to_be_captured():
     x = torch.ones(2, 3, 4, device="cuda")
     with pytest.raises(RuntimeError, match="cannot be captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        engine.pack(x + 1, x[..., 0])
+        bert_engine.pack(x + 1, x[..., 0])

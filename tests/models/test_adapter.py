@@ -9,13 +9,13 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from engine.models.adapter import peft_files
-from engine.models.config import Lora
-from engine.models.hf_weights import as_hugging_face
-from engine.models.pretrained import Pretrained
+from bert_engine.models.adapter import peft_files
+from bert_engine.models.config import Lora
+from bert_engine.models.huggingface.hf_weights import as_hugging_face
+from bert_engine.models.huggingface.pretrained import Pretrained
 from tests.models.families import TEXT_FAMILIES, both_batches, saved
+from tests.models.swap.models import relative_error
 from tests.models.test_families import HEADS, export, our_results, their_results
-from tests.swap.models import relative_error
 
 
 def with_adapters(folder, family, head, dropout=0.0):

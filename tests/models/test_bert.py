@@ -7,12 +7,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from engine import TransformerConfig
-from engine.errors import UserError
-from engine.models import hf_config
-from engine.models.bert import Bert, BertConfig
-from engine.models.hf_weights import as_hugging_face, load_hugging_face
-from engine.models.pretrained import Pretrained
+from bert_engine import TransformerConfig
+from bert_engine.models.bert import Bert
+from bert_engine.models.config import EncoderConfig
+from bert_engine.models.huggingface import hf_config
+from bert_engine.models.huggingface.hf_weights import as_hugging_face, load_hugging_face
+from bert_engine.models.huggingface.pretrained import Pretrained
+from bert_engine.support.errors import UserError
 
 VOCABULARY = 75
 SIZES = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24, "num_hidden_layers": 2}
@@ -69,7 +70,7 @@ def test_an_imported_model_gives_transformers_logits_and_exports_unchanged(tmp_p
 def test_packed_pairs_give_transformers_loss_and_gradients(tmp_path, device, name):
     theirs = make_theirs(name, tmp_path)
     source = Pretrained.find(tmp_path)
-    ours = Bert(BertConfig(**vars(source.config) | {"next_sentence": True})).eval()
+    ours = Bert(EncoderConfig(**vars(source.config) | {"next_sentence": True})).eval()
     assert load_hugging_face(ours, source.read_weights(), name) == ([], {}, [], [])
 
     keep = torch.arange(12) < torch.tensor([[12], [5], [8]])
@@ -152,7 +153,9 @@ def test_a_model_that_cannot_be_taken_faithfully_is_refused(tmp_path, damage, me
 def test_positions_start_from_small_sinusoids_or_from_noise():
     def positions(init):
         layer = TransformerConfig(hidden_size=64, heads=2)
-        return Bert(BertConfig(layer=layer, num_hidden_layers=1, vocab_size=8, position_init=init)).positions.detach()
+        return Bert(
+            EncoderConfig(layer=layer, num_hidden_layers=1, vocab_size=8, position_init=init)
+        ).positions.detach()
 
     waves, noise = positions("sinusoidal"), positions("normal")
     torch.testing.assert_close(waves[:9, 0], 0.04 * torch.arange(9.0).sin())
@@ -165,7 +168,7 @@ def test_a_seed_gives_the_parameters_that_stored_runs_began_with_in_their_order(
     layer = TransformerConfig(hidden_size=16, heads=2)
     torch.manual_seed(3)
     model = Bert(
-        BertConfig(layer=layer, num_hidden_layers=1, vocab_size=64, position_init="normal", next_sentence=True)
+        EncoderConfig(layer=layer, num_hidden_layers=1, vocab_size=64, position_init="normal", next_sentence=True)
     )
     names = [name for name, _ in model.named_parameters()]
     assert names[:7] == [
@@ -186,6 +189,6 @@ def test_a_seed_gives_the_parameters_that_stored_runs_began_with_in_their_order(
 
 def test_a_sequence_longer_than_the_position_table_is_refused():
     layer = TransformerConfig(hidden_size=8, heads=2)
-    model = Bert(BertConfig(layer=layer, num_hidden_layers=1, vocab_size=8, max_position_embeddings=4))
+    model = Bert(EncoderConfig(layer=layer, num_hidden_layers=1, vocab_size=8, max_position_embeddings=4))
     with pytest.raises(ValueError, match="up to 4 tokens; got 5"):
         model.logits(torch.zeros(1, 5, dtype=torch.long), torch.arange(1))

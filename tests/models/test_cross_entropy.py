@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from engine.ops.cross_entropy import linear_cross_entropy
+from bert_engine.ops.cross_entropy import linear_cross_entropy
 from tests.accuracy import GRADIENT_FACTOR, assert_as_accurate_as_torch
 
 HIDDEN = 16

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from engine.ops.embedding import embedding_sum
-from engine.ops.loans import Loan, lend
+from bert_engine.ops.embedding import embedding_sum
+from bert_engine.ops.loans import Loan, lend
 from tests.accuracy import GRADIENT_FACTOR, assert_as_accurate_as_torch
 
 ROWS = (300, 40, 2)

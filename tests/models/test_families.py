@@ -8,14 +8,14 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from engine.errors import UserError
-from engine.models import hf_config
-from engine.models.build import build_model
-from engine.models.encoder import Tokens
-from engine.models.hf_weights import as_hugging_face, notices
-from engine.models.pretrained import Pretrained
+from bert_engine.models.build import build_model
+from bert_engine.models.encoder import Tokens
+from bert_engine.models.huggingface import hf_config
+from bert_engine.models.huggingface.hf_weights import as_hugging_face, notices
+from bert_engine.models.huggingface.pretrained import Pretrained
+from bert_engine.support.errors import UserError
 from tests.models.families import TEXT_FAMILIES, VOCABULARY, both_batches, edit_config, saved
-from tests.swap.models import relative_error
+from tests.models.swap.models import relative_error
 
 HEADS = {"masked_lm": "ForMaskedLM", "classify": "ForSequenceClassification", "tag": "ForTokenClassification"}
 HEADS["none"] = "Model"

@@ -5,15 +5,15 @@ import math
 import pytest
 import torch
 
-from engine.errors import UserError
-from engine.models.build import build_model
-from engine.models.config import LocalAttention
-from engine.models.hf_weights import as_hugging_face
-from engine.models.keys import DEFAULTS, config_from_keys, keys_of
-from engine.models.pretrained import Pretrained
+from bert_engine.models.build import build_model
+from bert_engine.models.config import LocalAttention
+from bert_engine.models.huggingface.hf_weights import as_hugging_face
+from bert_engine.models.huggingface.pretrained import Pretrained
+from bert_engine.models.keys import DEFAULTS, config_from_keys, keys_of
+from bert_engine.support.errors import UserError
 from tests.models.families import VOCABULARY, both_batches, edit_config, saved
+from tests.models.swap.models import relative_error
 from tests.models.test_families import export
-from tests.swap.models import relative_error
 
 SMALL = {"family": "modernbert", "hidden_size": 64, "heads": 2, "num_hidden_layers": 4}
 OLD_KEYS = ("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta")

@@ -5,11 +5,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-import engine
-from engine.training.plot import Plot
+import bert_engine
+from bert_engine.training.logging.plot import Plot
 from tests.models.families import TEXT_FAMILIES, saved
-from tests.pretrain.runs import Run, stop, write_corpus
-from tests.swap.models import batch
+from tests.models.swap.models import batch
+from tests.training.runs import Run, stop, write_corpus
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def test_a_run_goes_on_from_it_on_longer_rows(tmp_path, run_from, capsys, device
     for (name, old), new in zip(before.named_parameters(), after.parameters(), strict=True):
         if old.shape == new.shape and old.dim() == 2 and "contact_head" not in name:
             assert 0 < (new - old).abs().max() < 0.02, name
-    engine.replace_layers(after).train()(**batch("ForMaskedLM", lengths=(24, 5))).loss.backward()
+    bert_engine.replace_layers(after).train()(**batch("ForMaskedLM", lengths=(24, 5))).loss.backward()
     assert after.get_input_embeddings().weight.grad.any()
 
 

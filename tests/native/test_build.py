@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from engine.errors import UserError
-from engine.native import build as building
-from engine.native.cache import library_path
-from engine.native.target import Target
+from bert_engine.native import build as building
+from bert_engine.native.cache import library_path
+from bert_engine.native.target import Target
+from bert_engine.support.errors import UserError
 from tests.native.tools import program, use_nvcc
 
 CPU = Target(())
@@ -76,7 +76,7 @@ def test_a_killed_build_does_not_block_the_next(answer, tmp_path):
     compiler, started = tmp_path / "slow-compiler", tmp_path / "started"
     program(compiler, f"""[ "$1" = --version ] && exec c++ --version; touch '{started}'; sleep 3; exit 1""")
     script = (
-        "import pathlib, sys; from engine.native import build, target;"
+        "import pathlib, sys; from bert_engine.native import build, target;"
         "build.shipped = lambda _: pathlib.Path(sys.argv[1]); build.build(target.Target(()))"
     )
     command, environment = (

@@ -6,12 +6,12 @@ import shutil
 import pytest
 import torch
 
-from engine.errors import UserError
-from engine.native import extension, recipe, toolchain
-from engine.native.build import build
-from engine.native.doctor import doctor
-from engine.native.target import Target
-from engine.native.trial import try_building
+from bert_engine.native import extension, recipe, toolchain
+from bert_engine.native.build import build
+from bert_engine.native.doctor import doctor
+from bert_engine.native.target import Target
+from bert_engine.native.trial import try_building
+from bert_engine.support.errors import UserError
 from tests.native.tools import program, use_nvcc
 
 
@@ -74,7 +74,7 @@ def test_an_nvcc_that_would_fail_is_refused(monkeypatch, tmp_path, version, arch
 @pytest.mark.parametrize(("version", "slow"), [("12.6", True), ("12.8", True), ("12.9", False)])
 def test_an_nvcc_that_makes_slow_hopper_code_is_named(h100_without_nvcc, monkeypatch, tmp_path, capsys, version, slow):
     monkeypatch.setattr(torch.version, "cuda", "12.8")
-    monkeypatch.setattr("engine.native.doctor.try_building", lambda _: None)
+    monkeypatch.setattr("bert_engine.native.doctor.try_building", lambda _: None)
     use_nvcc(monkeypatch, tmp_path, version)
     doctor()
     assert (f"SLOW: nvcc {version} serializes" in capsys.readouterr().out) == slow
@@ -100,7 +100,7 @@ def test_a_kernel_compiles_beside_a_c_library_that_declares_rsqrt(monkeypatch, t
     monkeypatch.setenv("CXX", str(program(tmp_path / "g++", script)))
     monkeypatch.setattr(torch.version, "cuda", toolchain.nvcc_version(shutil.which("nvcc")))
     monkeypatch.setattr(recipe, "_link_flags", lambda _: ["-shared"])  # This torch may have no CUDA libraries.
-    monkeypatch.setattr("engine.native.trial._HOST", b"")
+    monkeypatch.setattr("bert_engine.native.trial._HOST", b"")
     try_building(Target((80,)))
 
 

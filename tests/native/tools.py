@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from engine.native import toolchain
+from bert_engine.native import toolchain
 
 _REAL_VERSION = toolchain.nvcc_version
 

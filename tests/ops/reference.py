@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-import engine
-from engine.ops.dense import feed_forward, linear
+import bert_engine
+from bert_engine.ops.dense import feed_forward, linear
 from tests.accuracy import GRADIENT_FACTOR, assert_as_accurate_as_torch
 
 CURVES = {
@@ -67,7 +67,7 @@ def two_layers(name):
 
 def _gated(name):
     return Op(
-        getattr(engine, f"{name}_linear"),
+        getattr(bert_engine, f"{name}_linear"),
         lambda x, y, weight, bias: F.linear(GATES[name](x) * y, weight, bias),
         lambda leading, *features: [(*leading, features[0]), *_dense_shapes(leading, *features)],
     )
@@ -76,15 +76,15 @@ def _gated(name):
 GATED = {f"{name}_linear": _gated(name) for name in GATES}
 # One of each kind of chain.
 KINDS = {
-    "dense": Op(engine.fused_dense_function, F.linear, _dense_shapes),
+    "dense": Op(bert_engine.fused_dense_function, F.linear, _dense_shapes),
     "linear_gelu": activated("gelu"),
-    "dense_gelu_dense": two_layers("gelu_tanh")._replace(ours=engine.fused_dense_gelu_dense_function),
+    "dense_gelu_dense": two_layers("gelu_tanh")._replace(ours=bert_engine.fused_dense_gelu_dense_function),
     "glu_linear": GATED["glu_linear"],
 }
 EVERY_OP = {
     **KINDS,
     **GATED,
-    "no_bias": Op(engine.dense_no_bias_function, F.linear, lambda *sizes: _dense_shapes(*sizes)[:2]),
+    "no_bias": Op(bert_engine.dense_no_bias_function, F.linear, lambda *sizes: _dense_shapes(*sizes)[:2]),
     **{f"linear_{name}": activated(name) for name in CURVES | GATES},
     **{f"two_layers_{name}": two_layers(name) for name in CURVES | GATES},
 }

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-import engine
-from engine.native import extension
-from engine.ops.dense import feed_forward, linear
+import bert_engine
+from bert_engine.native import extension
+from bert_engine.ops.dense import feed_forward, linear
 from tests.accuracy import GRADIENT_FACTOR, assert_as_accurate_as_torch
 from tests.ops.reference import CURVES, EVERY_OP, GATES, KINDS, assert_matches_reference, results
 
@@ -12,7 +12,7 @@ TYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 def test_the_reference_and_the_enum_cover_the_table():
     names = extension().activation_names()
-    assert {name for name in names if not extension().is_gated(name)} == set(CURVES) == set(engine.Activation)
+    assert {name for name in names if not extension().is_gated(name)} == set(CURVES) == set(bert_engine.Activation)
     assert {name for name in names if extension().is_gated(name)} == set(GATES)
 
 

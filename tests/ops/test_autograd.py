@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from engine.ops.loans import Loan, lend
+from bert_engine.ops.loans import Loan, lend
 from tests.accuracy import GRADIENT_FACTOR, assert_as_accurate_as_torch
 from tests.ops.reference import KINDS, assert_same, results
 

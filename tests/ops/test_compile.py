@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-import engine
-from engine.ops.chain_calls import KEEP_FASTEST, KEEP_NOTHING
+import bert_engine
+from bert_engine.ops.chain_calls import KEEP_FASTEST, KEEP_NOTHING
 from tests.ops.reference import KINDS, assert_same, results, two_layers
 
 OPS = {**KINDS, "two_layers_swiglu": two_layers("swiglu")}
@@ -38,7 +38,9 @@ def test_compiled_with_some_gradients_or_none(wanted):
 @pytest.mark.slow
 def test_modules_under_inductor_and_autocast(device):
     model = torch.nn.Sequential(
-        engine.FusedDense(8, 16), engine.FusedLinear(16, 8, activation="smelu"), engine.FusedDenseGeluDense(8, 32, 8)
+        bert_engine.FusedDense(8, 16),
+        bert_engine.FusedLinear(16, 8, activation="smelu"),
+        bert_engine.FusedDenseGeluDense(8, 32, 8),
     ).to(device)
     x = torch.randn(3, 5, 8, device=device)
     autocast = torch.autocast(device.type, torch.bfloat16)
@@ -52,10 +54,10 @@ def test_modules_under_inductor_and_autocast(device):
 
 def test_the_apex_calls_compile(device):
     def both_ways(x, weight1, bias1, weight2, bias2):
-        output1, output2, gelu_in = engine.ops.linear_gelu_linear_forward(x, weight1, bias1, weight2, bias2)
-        gradients = engine.ops.linear_gelu_linear_backward(x, gelu_in, output1, weight1, weight2, output2)
-        output = engine.ops.linear_bias_forward(x, weight1, bias1)
-        return *gradients, *engine.ops.linear_bias_backward(x, weight1, output)
+        output1, output2, gelu_in = bert_engine.ops.linear_gelu_linear_forward(x, weight1, bias1, weight2, bias2)
+        gradients = bert_engine.ops.linear_gelu_linear_backward(x, gelu_in, output1, weight1, weight2, output2)
+        output = bert_engine.ops.linear_bias_forward(x, weight1, bias1)
+        return *gradients, *bert_engine.ops.linear_bias_backward(x, weight1, output)
 
     arguments = KINDS["dense_gelu_dense"].arguments(device=device)
     assert_same(compiled(both_ways)(*arguments), both_ways(*arguments))

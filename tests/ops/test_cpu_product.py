@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import engine
+import bert_engine
 from tests.layer import reference as layers
 from tests.ops.reference import KINDS, assert_matches_reference, assert_same, results
 
@@ -45,11 +45,11 @@ def test_a_layer_with_sequences_of_several_blocks_matches_float64(causal):
 
 def test_a_nan_stays_in_its_row_and_leaves_no_trace():
     x, weight, bias = dense_arguments(50, 40, 37)
-    clean = engine.fused_dense_function(x, weight, bias)
-    spoilt = engine.fused_dense_function(x.index_fill(0, torch.tensor([3]), torch.nan), weight, bias)
+    clean = bert_engine.fused_dense_function(x, weight, bias)
+    spoilt = bert_engine.fused_dense_function(x.index_fill(0, torch.tensor([3]), torch.nan), weight, bias)
     assert spoilt[3].isnan().all()
     assert_same(spoilt[4:], clean[4:])
-    assert_same(engine.fused_dense_function(x, weight, bias), clean)
+    assert_same(bert_engine.fused_dense_function(x, weight, bias), clean)
 
 
 @pytest.mark.parametrize("product", ["own"], indirect=True)

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-import engine
-from engine.native.toolchain import find_compiler
-from engine.ops.loans import Loan, lend
+import bert_engine
+from bert_engine.native.toolchain import find_compiler
+from bert_engine.ops.loans import Loan, lend
 from tests.ops.reference import KINDS, assert_matches_reference, assert_same, results, two_layers
 
 pytestmark = pytest.mark.gpu
@@ -57,7 +57,7 @@ def test_results_repeat_bit_for_bit(op, dtype):
 
 def test_timed_algorithms_add_once_and_reach_nobody_else():
     options = {"hidden_size": 384, "heads": 6, "attn_dropout_ratio": 0, "hidden_dropout_ratio": 0}
-    default, timed = (engine.create_layer({**options, "test_gemm": flag}).cuda() for flag in (False, True))
+    default, timed = (bert_engine.create_layer({**options, "test_gemm": flag}).cuda() for flag in (False, True))
     timed.load_state_dict(default.state_dict())
     x, d_output = torch.randn(2, 111, 21, 384, device="cuda")  # short, so that the attention repeats too
 
@@ -131,7 +131,7 @@ def test_a_failed_cublas_call_is_an_error(tmp_path):
     """A library that is loaded first stands in for cuBLASLt's product, and answers CUBLAS_STATUS_EXECUTION_FAILED."""
     (tmp_path / "fails.cpp").write_text('extern "C" int cublasLtMatmul() { return 13; }')
     subprocess.run([*find_compiler(), "-shared", "-fPIC", "fails.cpp", "-o", "fails.so"], cwd=tmp_path, check=True)
-    program = "import engine, torch; engine.FusedDense(8, 8).cuda()(torch.ones(4, 8, device='cuda'))"
+    program = "import bert_engine, torch; bert_engine.FusedDense(8, 8).cuda()(torch.ones(4, 8, device='cuda'))"
     environment = {**os.environ, "LD_PRELOAD": str(tmp_path / "fails.so")}
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert "RuntimeError: cuBLASLt failed in a matrix product" in done.stderr

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-import engine
-from engine.ops.dense import linear
+import bert_engine
+from bert_engine.ops.dense import linear
 from tests.ops.reference import KINDS, assert_matches_reference, assert_same, results
 
 kinds = pytest.mark.parametrize("op", KINDS.values(), ids=KINDS)
@@ -76,7 +76,7 @@ def test_the_halves_of_one_tensor_as_x_and_y(dtype, device):
 
 
 X, W, B = torch.ones(2, 8), torch.ones(5, 8), torch.ones(5)
-dense, two_layers = engine.fused_dense_function, engine.fused_dense_gelu_dense_function
+dense, two_layers = bert_engine.fused_dense_function, bert_engine.fused_dense_gelu_dense_function
 WRONG_CALLS = [
     (dense, (X[:, :7], W, B), ValueError, r"input must be \[\.\.\., 8\].*got \[2, 7\]"),
     (dense, (X[0, 0], W, B), ValueError, r"input must be \[\.\.\., features\]"),
@@ -93,9 +93,14 @@ WRONG_CALLS = [
     (linear, (X, W, B, "glu"), ValueError, "even out_features; got 5"),
     (two_layers, (X, W, B, W, B), ValueError, r"weight2 must be \[out_features, 5\].*got \[5, 8\]"),
     (two_layers, (X, W, B, None, None), TypeError, "weight2 must be a tensor"),
-    (engine.glu_linear, (X, X[:1], W, B), ValueError, r"y must be .*\[2, 8\].*got \[1, 8\]"),
-    (engine.ops.linear_bias_backward, (X, W, X), ValueError, r"d_output must be .*\[2, 5\].*got \[2, 8\]"),
-    (engine.ops.linear_gelu_linear_backward, (X, X, X[:, :5], W, W.T, X), ValueError, r"gelu_in must be .*\[2, 5\]"),
+    (bert_engine.glu_linear, (X, X[:1], W, B), ValueError, r"y must be .*\[2, 8\].*got \[1, 8\]"),
+    (bert_engine.ops.linear_bias_backward, (X, W, X), ValueError, r"d_output must be .*\[2, 5\].*got \[2, 8\]"),
+    (
+        bert_engine.ops.linear_gelu_linear_backward,
+        (X, X, X[:, :5], W, W.T, X),
+        ValueError,
+        r"gelu_in must be .*\[2, 5\]",
+    ),
 ]
 
 

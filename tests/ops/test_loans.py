@@ -5,10 +5,10 @@ import copy
 import torch
 from torch import nn
 
-import engine
-from engine.ops.cross_entropy import linear_cross_entropy
-from engine.ops.embedding import embedding_sum
-from engine.ops.norm import layer_norm
+import bert_engine
+from bert_engine.ops.cross_entropy import linear_cross_entropy
+from bert_engine.ops.embedding import embedding_sum
+from bert_engine.ops.norm import layer_norm
 from tests.layer.reference import make_layer
 
 
@@ -18,7 +18,7 @@ class EveryOp(nn.Module):
     def __init__(self):
         super().__init__()
         self.table, self.scale = nn.Parameter(torch.randn(24, 16)), nn.Parameter(torch.rand(16))
-        self.layer, self.dense = make_layer(hidden_size=16), engine.FusedDense(16, 16)
+        self.layer, self.dense = make_layer(hidden_size=16), bert_engine.FusedDense(16, 16)
 
     def loss(self, ids):
         x = layer_norm(embedding_sum([self.table], [ids]), self.scale, None, 1e-5)
@@ -32,7 +32,7 @@ class EveryOp(nn.Module):
 def test_autograd_grad_inside_a_forward_gives_the_gradients_and_leaves_grad_alone(device):
     plain, ids = EveryOp().to(device), torch.randint(24, (9,), device=device)
     model = copy.deepcopy(plain)
-    trainer = engine.initialize(model, {"device": device.type, "precision": "fp32"})
+    trainer = bert_engine.initialize(model, {"device": device.type, "precision": "fp32"})
     loss = trainer(ids)
     assert not any(parameter.grad.any() for parameter in model.parameters())
     trainer.backward(loss)

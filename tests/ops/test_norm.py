@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from engine.ops.dropout import dropout
-from engine.ops.norm import layer_norm
+from bert_engine.ops.dropout import dropout
+from bert_engine.ops.norm import layer_norm
 from tests.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, assert_as_accurate_as_torch
 
 FP32, BF16 = torch.float32, torch.bfloat16

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from engine import initialize
-from engine.errors import UserError
-from engine.runtime.world import join_world
+from bert_engine import initialize
+from bert_engine.runtime.distributed.world import join_world
+from bert_engine.support.errors import UserError
 from tests.runtime.toys import batch, count, layer_gradients, micro_step, toy_trainer, train, weights
 
 
@@ -34,7 +34,7 @@ def uneven_shares(world, folder):
         pieces = zip(owners, x.chunk(3), labels.chunk(3), strict=True)
         mine = [piece for owner, *piece in pieces if owner % world.size == world.rank]
         for piece in mine:
-            trainer.accumulate(trainer.module, *piece, share=count(piece[1]) / count(labels), last=piece is mine[-1])
+            trainer.accumulate(trainer.module, *piece, weight=count(piece[1]) / count(labels), last=piece is mine[-1])
         reports.append(trainer.update().result())
     return outcome(trainer, reports)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from engine import create_layer, initialize
+from bert_engine import create_layer, initialize
 from tests.runtime.toys import WIDTH, Toy, assert_identical, batch, micro_step, toy_trainer, train, weights
 
 SETTINGS = {"lr": 0.003, "betas": (0.9, 0.98), "eps": 1e-4, "weight_decay": 0.1}

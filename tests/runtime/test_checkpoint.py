@@ -9,13 +9,13 @@ import pytest
 import torch
 from torch import nn
 
-from engine import initialize
-from engine.errors import UserError
-from engine.runtime import checkpoint
-from engine.runtime.checkpoint import DamagedCheckpoint
+from bert_engine import initialize
+from bert_engine.runtime import checkpoint
+from bert_engine.runtime.checkpoint import DamagedCheckpoint
+from bert_engine.support.errors import UserError
 from tests.runtime.toys import assert_identical, batch, micro_step, toy_trainer, train, weights
 
-VERSION_1 = Path(__file__).parent / "checkpoint-v1"
+VERSION_1 = Path(__file__).parents[1] / "stored/release-1/checkpoint"
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from engine import initialize
-from engine.ops import loans
+from bert_engine import initialize
+from bert_engine.ops import loans
 from tests.runtime.edits import TRACEABLE_EDITS, UNTRACEABLE_EDITS
 from tests.runtime.toys import Borrower, Toy, assert_identical, batch, micro_step, toy_trainer, train, weights
 
@@ -37,10 +37,10 @@ def test_a_loss_function_and_its_graph_follow_edits_too(device, edit):
     trainer.owns_weights = edit not in UNTRACEABLE_EDITS
     x, labels = (tensor.to(device) for tensor in batch(1))
     for _ in range(2):
-        trainer.accumulate(trainer.module, x, labels, share=1, last=True, graph="only")
+        trainer.accumulate(trainer.module, x, labels, weight=1, last=True, graph="only")
         trainer.update()
     EDITS[edit](trainer.module, trainer.module.borrower.weight)
-    trainer.accumulate(trainer.module, x, labels, share=1, last=True, graph="only")
+    trainer.accumulate(trainer.module, x, labels, weight=1, last=True, graph="only")
     with torch.autocast(device.type, torch.bfloat16):
         expected = trainer.module(x, labels).item()
     assert trainer.update().result().loss == expected
@@ -103,7 +103,7 @@ def test_a_backward_through_weights_that_were_updated_since_is_refused():
 
 def test_a_dropped_engine_frees_the_model(device):
     trainer = initialize(Toy(), {"device": device})
-    trainer.accumulate(trainer.module, *(tensor.to(device) for tensor in batch(0)), share=1, last=True, graph="only")
+    trainer.accumulate(trainer.module, *(tensor.to(device) for tensor in batch(0)), weight=1, last=True, graph="only")
     trainer.update()
     parameter = weakref.ref(trainer.module.head.weight)
     del trainer

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from engine import initialize
-from engine.errors import UserError
-from engine.runtime import checkpoint
+from bert_engine import initialize
+from bert_engine.runtime import checkpoint
+from bert_engine.support.errors import UserError
 from tests.runtime.toys import Toy, assert_identical, toy_trainer, train, weights
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from engine import initialize
+from bert_engine import initialize
 from tests.runtime.toys import assert_identical, batch, count, toy_trainer, weights
 
 pytestmark = pytest.mark.gpu
@@ -19,7 +19,7 @@ def run_steps(trainer, loss_of, steps, graphs):
         rows = sum(len(inputs[0]) for inputs in micro_batches)
         for inputs in micro_batches:
             size = len(inputs[0])
-            trainer.accumulate(loss_of, *inputs, share=size / rows, last=False, graph=size if graphs else None)
+            trainer.accumulate(loss_of, *inputs, weight=size / rows, last=False, graph=size if graphs else None)
         reports.append(trainer.update())
     return reports
 
@@ -119,7 +119,7 @@ def test_a_new_size_captures_no_earlier_one_again_and_a_smaller_one_needs_no_war
 
 
 def test_graphs_that_gave_up_their_memory_are_captured_anew(monkeypatch):
-    monkeypatch.setattr("engine.runtime.graphs._LARGEST_KEPT_POOL", 0)
+    monkeypatch.setattr("bert_engine.runtime.graphs._LARGEST_KEPT_POOL", 0)
     trainers = {graph: toy_trainer("cuda", dropout=0.3) for graph in (False, True)}
     for graph, trainer in trainers.items():
         for step, rows in enumerate([50, 50, 200, 50, 400, 200, 50]):
@@ -149,7 +149,7 @@ def test_a_graph_is_not_used_for_another_constant_function_or_mode():
 
 
 def test_too_many_sizes_run_without_a_graph(monkeypatch):
-    monkeypatch.setattr("engine.runtime.graphs._MOST_GRAPHS", 2)
+    monkeypatch.setattr("bert_engine.runtime.graphs._MOST_GRAPHS", 2)
     trainer = toy_trainer("cuda")
     with pytest.warns(UserWarning, match="further sizes run without one"):
         reports = [trainer.train_step(trainer.module, *batch(0, rows), graph=True) for rows in (9, 8, 7, 6)]

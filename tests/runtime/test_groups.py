@@ -7,11 +7,11 @@ import torch
 import transformers
 from torch import nn
 
-from engine import initialize, replace_layers
-from engine.errors import UserError
-from engine.models.build import build_model
-from engine.models.keys import config_from_keys
-from engine.runtime.optimizers.roles import find_roles
+from bert_engine import initialize, replace_layers
+from bert_engine.models.build import build_model
+from bert_engine.models.keys import config_from_keys
+from bert_engine.runtime.optimizers.roles import find_roles
+from bert_engine.support.errors import UserError
 from tests.runtime.toys import Toy, batch, layer_stack, toy_trainer, train, weights
 
 SIZES = {"vocab_size": 20, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "pad_token_id": 0}

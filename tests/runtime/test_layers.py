@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-import engine
-from engine.runtime.config import LAYER_OPTIONS
+import bert_engine
+from bert_engine.runtime.config import LAYER_OPTIONS
 from tests.accuracy import GRADIENT_FACTOR, assert_as_accurate_as_torch
 from tests.layer.reference import make_layer
 from tests.runtime.toys import Toy, assert_identical, layer_stack, weights
@@ -18,12 +18,12 @@ def loss_of(output):
 
 
 def trained(device, graph=None, **config):
-    trainer = engine.initialize(layer_stack(dropout=0.1), {"device": device, "precision": "bf16", **config})
+    trainer = bert_engine.initialize(layer_stack(dropout=0.1), {"device": device, "precision": "bf16", **config})
     for step in range(3):
         for rows in (3, 2):
             x = torch.randn(rows, 9, 128, generator=torch.Generator().manual_seed(step)).to(device)
             trainer.accumulate(
-                lambda x: loss_of(trainer.module(x)), x, share=rows / 5, last=False, graph=graph and rows
+                lambda x: loss_of(trainer.module(x)), x, weight=rows / 5, last=False, graph=graph and rows
             )
         assert not trainer.update().result().skipped
     return weights(trainer)
@@ -32,7 +32,7 @@ def trained(device, graph=None, **config):
 def assert_accumulates_as_plain_autocast(model, x):
     """`x` holds two micro-batches."""
     plain, exact = copy.deepcopy(model), copy.deepcopy(model)
-    trainer = engine.initialize(model, {"device": x.device, "precision": "bf16", "accumulation_steps": 2})
+    trainer = bert_engine.initialize(model, {"device": x.device, "precision": "bf16", "accumulation_steps": 2})
     for part in x:
         trainer.backward(loss_of(trainer(part)))
         (loss_of(exact(part)) / 2).backward()
@@ -63,7 +63,7 @@ def test_gradients_add_up_even_for_weights_tied_within_a_layer(backend, tied):
 
 def test_a_hook_on_a_weight_sees_and_changes_its_gradient(device):
     model = layer_stack()
-    trainer = engine.initialize(model, {"device": device, "precision": "bf16"})
+    trainer = bert_engine.initialize(model, {"device": device, "precision": "bf16"})
     model[0].inter_w.register_hook(torch.tril)
     trainer.backward(loss_of(trainer(torch.randn(3, 9, 128))))
     assert model[0].inter_w.grad.any() and not model[0].inter_w.grad.triu(1).any()
@@ -73,13 +73,13 @@ def test_a_hook_on_a_weight_sees_and_changes_its_gradient(device):
 def test_a_flag_is_set_on_every_layer_where_it_is_given_and_only_there(flag):
     model = layer_stack()
     for config, expected in [({flag: True}, True), ({}, True), ({flag: False}, False)]:
-        engine.initialize(model, {"device": "cpu", **config})
+        bert_engine.initialize(model, {"device": "cpu", **config})
         assert [getattr(layer.config, flag) for layer in model] == [expected] * 2
 
 
 def test_gradient_checkpointing_keeps_less_and_trains_bit_for_bit_the_same(backend):
     def bytes_kept(on):
-        trainer = engine.initialize(layer_stack(), {"device": backend, "gradient_checkpointing": on})
+        trainer = bert_engine.initialize(layer_stack(), {"device": backend, "gradient_checkpointing": on})
         x, kept = torch.randn(2, 9, 128, device=backend), []
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda t: t):
             trainer(x)
@@ -101,14 +101,16 @@ def test_graphs_train_the_layers_bit_for_bit_as_eager_steps_do(monkeypatch, hopp
 
 def test_options_that_nothing_takes_are_not_ignored_in_silence():
     with pytest.warns(UserWarning, match="gelu_checkpoint: no effect, since Toy has none"):
-        engine.initialize(Toy(), {"device": "cpu", "gelu_checkpoint": True, "test_gemm": False})
+        bert_engine.initialize(Toy(), {"device": "cpu", "gelu_checkpoint": True, "test_gemm": False})
 
 
 def test_an_unchanged_hugging_face_model_trains_with_its_own_gradient_checkpointing(device):
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 20, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     model = transformers.BertForMaskedLM(transformers.BertConfig(num_hidden_layers=1, **sizes))
-    trainer = engine.initialize(model, {"device": device, "gradient_checkpointing": True, "optimizer": {"lr": 0.01}})
+    trainer = bert_engine.initialize(
+        model, {"device": device, "gradient_checkpointing": True, "optimizer": {"lr": 0.01}}
+    )
     assert model.bert.encoder.layer[0].gradient_checkpointing
     ids, losses = torch.randint(20, (4, 8)), []
     for _ in range(20):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from engine import initialize
+from bert_engine import initialize
 from tests.runtime.toys import assert_identical, batch, count, toy_trainer, train, weights
 
 Pair = namedtuple("Pair", "x labels")

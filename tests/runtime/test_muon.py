@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from engine import create_layer, initialize
-from engine.errors import UserError
-from engine.native import extension
-from engine.runtime import checkpoint
+from bert_engine import create_layer, initialize
+from bert_engine.native import extension
+from bert_engine.runtime import checkpoint
+from bert_engine.support.errors import UserError
 from tests.runtime.test_optimizer import Bag
 from tests.runtime.toys import assert_identical, toy_trainer, train, weights
 
@@ -84,7 +84,7 @@ def test_a_gradient_of_zeros_only_decays(device):
 
 def test_cutting_the_matrices_of_a_shape_into_batches_changes_nothing(monkeypatch):
     whole = toy_trainer(optimizer={"name": "muon"})
-    monkeypatch.setattr("engine.runtime.optimizers.muon._MOST_ELEMENTS", 64)
+    monkeypatch.setattr("bert_engine.runtime.optimizers.muon._MOST_ELEMENTS", 64)
     cut = toy_trainer(optimizer={"name": "muon"})
     assert train(cut, 3) == train(whole, 3)
     assert_identical(weights(cut), weights(whole))

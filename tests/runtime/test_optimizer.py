@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from engine import initialize
-from engine.ops import loans
-from engine.runtime.config import ScheduleConfig, read_config
+from bert_engine import initialize
+from bert_engine.ops import loans
+from bert_engine.runtime.config import ScheduleConfig, read_config
 from tests.accuracy import GRADIENT_FACTOR, assert_as_accurate_as_torch
 from tests.runtime.toys import assert_identical
 
@@ -109,7 +109,7 @@ def test_the_update_itself_rounds_the_copies_and_clears_the_gradients(device, na
         copies[:] = loans.compute_weights(list(bag), dtype)
         return bag(gradients_of(bag, 1))
 
-    trainer.accumulate(loss_of, share=1, last=True)
+    trainer.accumulate(loss_of, weight=1, last=True)
     assert not trainer.update().result().skipped
     assert_identical(copies, [parameter.to(dtype) for parameter in bag])
     assert not any(parameter.grad.any() for parameter in bag)

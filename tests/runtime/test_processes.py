@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine.errors import UserError
-from engine.runtime.world import World, join_world
+from bert_engine.runtime.distributed.world import World, join_world
+from bert_engine.support.errors import UserError
 from tests.runtime.in_processes import frozen_within_a_step
 from tests.runtime.toys import (
     assert_identical,

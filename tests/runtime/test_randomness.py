@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from engine import initialize
+from bert_engine import initialize
 from tests.runtime.toys import assert_identical, batch, micro_step, toy_trainer, train, weights
 
 

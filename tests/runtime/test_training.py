@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from engine import initialize
-from engine.errors import UserError
-from engine.runtime.reports import Diverged
+from bert_engine import initialize
+from bert_engine.runtime.reports import Diverged
+from bert_engine.support.errors import UserError
 from tests.runtime.toys import Toy, assert_identical, batch, count, micro_step, toy_trainer, train, weights
 
 
@@ -123,7 +123,7 @@ def test_any_cut_into_micro_batches_gives_the_step_of_one_batch(device):
     for step, sizes in enumerate([[24], [1, 20, 3], [10, 10, 4]]):
         x, labels = (tensor.to(device) for tensor in batch(step))
         for piece in zip(x.split(sizes), labels.split(sizes), strict=True):
-            cut.accumulate(cut.module, *piece, share=count(piece[1]) / count(labels), last=False)
+            cut.accumulate(cut.module, *piece, weight=count(piece[1]) / count(labels), last=False)
         assert cut.update().result().loss == pytest.approx(train(whole, 1)[0].loss, abs=1e-6)
     torch.testing.assert_close(weights(cut), weights(whole))
 

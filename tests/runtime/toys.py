@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from engine import create_layer, initialize
-from engine.ops import loans
+from bert_engine import create_layer, initialize
+from bert_engine.ops import loans
 
 WIDTH, CLASSES = 16, 5
 

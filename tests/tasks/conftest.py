@@ -2,8 +2,8 @@ import functools
 
 import pytest
 
-from tests.pretrain.conftest import _no_plot  # noqa: F401
 from tests.tasks.toys import Run, labelled, paired, save_model, tagged, write
+from tests.training.conftest import _no_plot  # noqa: F401
 
 
 @pytest.fixture(scope="session")

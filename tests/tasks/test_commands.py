@@ -9,9 +9,9 @@ import pytest
 import torch
 import transformers
 
-from engine.cli import main
-from engine.tasks.classify.problem import Classify
-from engine.tasks.finetuning import cells
+from bert_engine.cli import main
+from bert_engine.tasks.classify.problem import Classify
+from bert_engine.tasks.finetuning import cells
 from tests.tasks.toys import TOPICS, evaluate, labelled, predict, refusal, tagged, wordpiece, write
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from engine.cli import main
-from engine.tasks.embed import loss as losses
-from engine.tasks.embed.loss import ContrastiveLoss
+from bert_engine.cli import main
+from bert_engine.tasks.embed import loss as losses
+from bert_engine.tasks.embed.loss import ContrastiveLoss
 from tests.tasks.toys import WORDS, evaluate, paired, predict, problem_of, read, refusal, write
 
 PROMPTS = {"query": "query: ", "document": "passage: "}

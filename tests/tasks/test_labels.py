@@ -2,8 +2,8 @@
 
 import pytest
 
-from engine.errors import UserError
-from engine.tasks.finetuning.problem import Start
+from bert_engine.support.errors import UserError
+from bert_engine.tasks.finetuning.problem import Start
 from tests.tasks.toys import problem_of, read, write
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from engine.tasks.classify.metrics import score_classes, score_numbers, score_sets
-from engine.tasks.embed import retrieval
-from engine.tasks.finetuning.examples import Ragged
-from engine.tasks.tag.entities import Scheme, find_entities, parse_tag, score_entities
+from bert_engine.tasks.classify.metrics import score_classes, score_numbers, score_sets
+from bert_engine.tasks.embed import retrieval
+from bert_engine.tasks.finetuning.examples import Ragged
+from bert_engine.tasks.tag.entities import Scheme, find_entities, parse_tag, score_entities
 
 NAMES = list("abcdefg")
 

@@ -8,12 +8,12 @@ import sys
 import pytest
 import torch
 
-import engine
-from engine.runtime.engine import Engine
-from engine.tasks import load_config
-from engine.training.steps import Step
-from tests.pretrain.runs import ROOT, assert_same_run, wait_until
+import bert_engine
+from bert_engine.runtime.engine import Engine
+from bert_engine.tasks import load_config
+from bert_engine.training.steps import Step
 from tests.tasks.toys import evaluate, labelled, paired, predict, tagged, write
+from tests.training.runs import ROOT, assert_same_run, wait_until
 
 TASKS = ["classify", "tag", "embed"]
 ROWS = {"classify": labelled(78), "tag": tagged(78), "embed": paired(78, negatives=2)}
@@ -67,9 +67,11 @@ def test_two_processes_give_the_loss_and_gradient_of_one_and_count_each_example_
         for name, most in (("two", 9), ("one", None))
     )
     script = tmp_path / "runs.py"
-    script.write_text(f"from engine.cli import main\nassert not any(map(main, {[run.arguments() for run in several]}))")
+    script.write_text(
+        f"from bert_engine.cli import main\nassert not any(map(main, {[run.arguments() for run in several]}))"
+    )
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "engine")}
     subprocess.run([sys.executable, *torchrun, script], env=environment, check=True, timeout=600)
     for run, expected in zip(several, alone, strict=True):
         assert_same_steps(run, expected.finish())
@@ -79,7 +81,7 @@ def test_two_processes_give_the_loss_and_gradient_of_one_and_count_each_example_
 
 @pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_both_passes_of_a_contrastive_batch_have_the_same_dropout(in_batches_of_64, monkeypatch, graphs):
-    from engine.tasks.embed.task import EmbedTask
+    from bert_engine.tasks.embed.task import EmbedTask
 
     first, second, preview = [], [], Engine.preview
     latest = torch.zeros(64, 32, device="cuda" if graphs else "cpu")  # A graph can leave its result only in a tensor.
@@ -159,7 +161,7 @@ def test_a_table_in_memory_trains_as_its_file_does(new_run, task):
         features = datasets.Features(tokens=datasets.List(datasets.Value("string")), ner_tags=tags)
         table = datasets.Dataset.from_list([features.encode_example(row) for row in ROWS[task]], features)
     run, from_file = (new_run(task, ROWS[task], name) for name in "ab")
-    engine.train(task, run.settings | {"data.train": table})
+    bert_engine.train(task, run.settings | {"data.train": table})
     assert_same_run(run, from_file.finish())
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from engine.data.files import File
-from engine.errors import UserError
-from engine.tasks.tag.conll import read_conll
-from engine.tasks.tag.words import sentence_lengths
+from bert_engine.data.files import File
+from bert_engine.support.errors import UserError
+from bert_engine.tasks.tag.conll import read_conll
+from bert_engine.tasks.tag.words import sentence_lengths
 from tests.tasks.toys import WORDS, problem_of, read, tagged, write
 
 CLEAN = "ba\tB-X\nbe\tI-X\n#bi\tO\n\n#\tB-Y\nbo\tO\n"

@@ -8,14 +8,14 @@ import tokenizers
 import torch
 import transformers
 
-from engine.cli import main
-from engine.data.files import File
-from engine.data.tokenizers import load_tokenizer
-from engine.tasks import load_config, task_named
-from engine.tasks.finetuning.problem import Start
+from bert_engine.cli import main
+from bert_engine.data.files import File
+from bert_engine.data.tokenizers import load_tokenizer
+from bert_engine.tasks import load_config, task_named
+from bert_engine.tasks.finetuning.problem import Start
 from tests.models.families import tiny
-from tests.pretrain.runs import WORDS
-from tests.pretrain.runs import Run as Pretraining
+from tests.training.runs import WORDS
+from tests.training.runs import Run as Pretraining
 
 TOPICS = {"sport": WORDS[:8], "news": WORDS[8:16], "art": WORDS[16:24]}
 FILLERS = WORDS[24:]

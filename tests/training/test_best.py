@@ -4,11 +4,11 @@ import signal
 
 import pytest
 
-from engine.cli import main
-from engine.tasks.masked_lm.task import MaskedLM
-from engine.training.signals import Stopped
-from engine.training.task import Scores
-from tests.pretrain.runs import assert_same_run, stop
+from bert_engine.cli import main
+from bert_engine.tasks.masked_lm.task import MaskedLM
+from bert_engine.training.signals import Stopped
+from bert_engine.training.task import Scores
+from tests.training.runs import assert_same_run, stop
 
 SETTINGS = {"engine.schedule": "{name: constant, warmup_ratio: 0}", "train.valid_every": 1, "train.keep_checkpoints": 1}
 

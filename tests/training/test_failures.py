@@ -12,13 +12,13 @@ import tracemalloc
 
 import pytest
 
-from engine.cli import main
-from engine.runtime import checkpoint
-from engine.training import metrics, plot
-from engine.training.board import Board
-from engine.training.folder import RunFolder
-from tests.pretrain.forks import Forks
-from tests.pretrain.runs import ROOT, assert_same_run, before_micro_batch, scale_losses, stop, wait_until
+from bert_engine.cli import main
+from bert_engine.runtime import checkpoint
+from bert_engine.training.folder import RunFolder
+from bert_engine.training.logging import metrics, plot
+from bert_engine.training.logging.board import Board
+from tests.training.forks import Forks
+from tests.training.runs import ROOT, assert_same_run, before_micro_batch, scale_losses, stop, wait_until
 
 
 def full_disk(*_, **__):
@@ -154,7 +154,7 @@ def test_a_template_damaged_during_the_run_is_named_and_can_be_mended(new_run, m
 @pytest.fixture
 def of_release_1(new_run):
     run = new_run(**{"model.hidden_size": 4, "model.num_hidden_layers": 1, "train.steps": 3})
-    shutil.copytree(ROOT / "tests/pretrain/run-v1", run.output)
+    shutil.copytree(ROOT / "tests/stored/release-1/run", run.output)
     return run
 
 

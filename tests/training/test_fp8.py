@@ -4,13 +4,13 @@ import pytest
 import torch
 import transformers
 
-import engine
-from engine.cli import main
-from engine.ops.loans import fp8_copies
+import bert_engine
+from bert_engine.cli import main
+from bert_engine.ops.loans import fp8_copies
 from tests.layer.fp8_products import E4M3, rounded
 from tests.layer.reference import MODERN, assert_identical, make_layer
-from tests.pretrain.runs import assert_same_run, save_source, stop
 from tests.runtime.edits import TRACEABLE_EDITS, UNTRACEABLE_EDITS
+from tests.training.runs import assert_same_run, save_source, stop
 
 pytestmark = pytest.mark.usefixtures("small_fp8")
 FP8 = {"engine.precision": "fp8", "model.intermediate_size": 32}
@@ -19,7 +19,7 @@ FP8 = {"engine.precision": "fp8", "model.intermediate_size": 32}
 def trained(device, graph=None, **settings):
     torch.manual_seed(0)
     model = torch.nn.Sequential(make_layer(dropout=0.1), make_layer(**MODERN))
-    trainer = engine.initialize(model, {"device": str(device), **settings})
+    trainer = bert_engine.initialize(model, {"device": str(device), **settings})
     for x in torch.randn(3, 2, 40, 128):
         trainer.accumulate(lambda x: model(x).square().mean(), x[:1], graph=graph and "first")
         trainer.train_step(lambda x: model(x).square().mean(), x[1:], graph=graph and "second")
@@ -43,7 +43,7 @@ def test_the_optimizer_writes_the_weights_that_a_layer_would_round(device, rule)
     """At this rate the scales change from step to step. One weight is frozen, and the last step is skipped."""
     layer = make_layer(hidden_size=48, heads=3, **{**MODERN, "intermediate_size": 208})
     layer.attn_ow.requires_grad_(False)
-    trainer = engine.initialize(
+    trainer = bert_engine.initialize(
         layer, {"device": str(device), "precision": "fp8", "optimizer": {"name": rule, "lr": 1}}
     )
     matrices, x, scales = [p for p in layer.parameters() if p.dim() == 2], torch.randn(2, 40, 48, device=device), set()
@@ -61,7 +61,7 @@ def test_the_optimizer_writes_the_weights_that_a_layer_would_round(device, rule)
 
 def swapped_bert():
     sizes = {"hidden_size": 112, "num_attention_heads": 2, "intermediate_size": 128, "num_hidden_layers": 2}
-    return engine.replace_layers(transformers.BertModel(transformers.BertConfig(**sizes, initializer_range=0.1)))
+    return bert_engine.replace_layers(transformers.BertModel(transformers.BertConfig(**sizes, initializer_range=0.1)))
 
 
 def pieces_of(layer):
@@ -82,7 +82,7 @@ def test_separate_q_k_and_v_share_one_copy(device, rule, frozen):
     pieces = pieces_of(model.encoder.layer[1])
     for piece in pieces[3 - frozen :]:
         piece.requires_grad_(False).data = piece.data.bfloat16()
-    trainer = engine.initialize(
+    trainer = bert_engine.initialize(
         model, {"device": str(device), "precision": "fp8", "optimizer": {"name": rule, "lr": 0.3}}
     )
     trainer.owns_weights = True
@@ -101,7 +101,7 @@ def test_a_tied_matrix_is_not_taken_for_the_stack_that_it_lies_in(device, owner,
     model = swapped_bert()
     first, other = (model.encoder.layer[index].attention.self for index in (0, owner))
     getattr(other, name).weight = first.query.weight
-    trainer = engine.initialize(model, {"device": str(device), "precision": "fp8"})
+    trainer = bert_engine.initialize(model, {"device": str(device), "precision": "fp8"})
     assert_loans_change_nothing(trainer, torch.randint(1000, (2, 30), device=device))
 
 
@@ -114,7 +114,7 @@ def test_an_edited_weight_reaches_its_fp8_copy(device, edit, frozen):
     layer, x = make_layer(**MODERN), torch.randn(2, 40, 128, device=device)
     if frozen:
         layer.attn_ow.requires_grad_(False).data = layer.attn_ow.data.bfloat16()
-    trainer = engine.initialize(layer, {"device": str(device), "precision": "fp8"})
+    trainer = bert_engine.initialize(layer, {"device": str(device), "precision": "fp8"})
     trainer.train_step(lambda x: layer(x).square().mean(), x)
     before = trainer.preview(layer, x)
     EDITS[edit](layer, layer.attn_ow)
@@ -130,24 +130,24 @@ def test_a_checkpoint_and_a_module_move_between_precisions(tmp_path, first, seco
     other = trained("cpu", precision=second)
     other.load_checkpoint(tmp_path / "checkpoint")
     assert_identical(weights_of(other), weights_of(trainer))
-    again = engine.initialize(trainer.module, {"device": "cpu", "precision": second})
+    again = bert_engine.initialize(trainer.module, {"device": "cpu", "precision": second})
     assert [layer.config.fp8 for layer in again.module] == [second == "fp8"] * 2
 
 
 def test_a_module_without_our_layers_is_told():
     with pytest.warns(UserWarning, match="fp8 is bf16 here"):
-        engine.initialize(torch.nn.Linear(16, 16), {"device": "cpu", "precision": "fp8"})
+        bert_engine.initialize(torch.nn.Linear(16, 16), {"device": "cpu", "precision": "fp8"})
 
 
 def test_a_swapped_model_takes_fp8(device):
     model, ids = swapped_bert().to(device).eval(), torch.randint(1000, (2, 30), device=device)
     with torch.autocast(device.type, torch.bfloat16):
-        half, fp8 = (engine.replace_layers(model, fp8=on)(ids).last_hidden_state.float() for on in (False, True))
+        half, fp8 = (bert_engine.replace_layers(model, fp8=on)(ids).last_hidden_state.float() for on in (False, True))
     assert 0.01 < (fp8 - half).norm() / half.norm() < 0.1
 
 
 def test_a_swapped_model_sees_a_hook_that_edits_a_layers_output_without_a_trace(device):
-    model = engine.replace_layers(swapped_bert().to(device).eval(), fp8=True)
+    model = bert_engine.replace_layers(swapped_bert().to(device).eval(), fp8=True)
     ids, outputs = torch.randint(1000, (2, 30), device=device), []
     for hook in (lambda _, __, output: output * 2, lambda _, __, output: (output.data.mul_(2), None)[1]):
         with model.encoder.layer[0].register_forward_hook(hook), torch.autocast(device.type, torch.bfloat16):

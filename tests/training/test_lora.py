@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
-from engine.cli import main
-from engine.models.pretrained import Pretrained
-from engine.runtime.checkpoint import read_weights
-from tests.pretrain.runs import assert_same_run, before_step, save_source, stop, transformers_loss
+from bert_engine.cli import main
+from bert_engine.models.huggingface.pretrained import Pretrained
+from bert_engine.runtime.checkpoint import read_weights
+from tests.training.runs import assert_same_run, before_step, save_source, stop, transformers_loss
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@
 
 import pytest
 
-from engine.cli import main
-from tests.pretrain.runs import serve_as_hub
+from bert_engine.cli import main
 from tests.tasks.toys import Run, labelled, paired, save_model, tagged, write
+from tests.training.runs import serve_as_hub
 
 
 @pytest.mark.parametrize(("task", "rows"), [("classify", labelled), ("tag", tagged), ("embed", paired)])

@@ -1,4 +1,4 @@
-"""`engine.train`, from a script and in a notebook."""
+"""`bert_engine.train`, from a script and in a notebook."""
 
 import os
 import signal
@@ -9,15 +9,15 @@ import pytest
 import torch
 import yaml
 
-import engine
-from engine.training.signals import Stopped
-from tests.pretrain.runs import assert_same_run, before_micro_batch, stop
+import bert_engine
+from bert_engine.training.signals import Stopped
+from tests.training.runs import assert_same_run, before_micro_batch, stop
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def train(run, **more):
-    return engine.train(run.config, run.settings | more)
+    return bert_engine.train(run.config, run.settings | more)
 
 
 def test_it_gives_the_run_of_the_command_and_its_last_metrics(new_run):
@@ -33,7 +33,7 @@ def test_the_config_may_be_a_mapping_which_stays_as_it_was_and_any_thread_may_ca
     run = new_run()
     config = yaml.safe_load(run.config.read_text())
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(engine.train, config, run.settings | {"train.steps": 2}).result().metrics["step"] == 2
+        assert pool.submit(bert_engine.train, config, run.settings | {"train.steps": 2}).result().metrics["step"] == 2
     assert config == yaml.safe_load(run.config.read_text())
 
 
@@ -101,14 +101,3 @@ def test_the_seconds_add_up_the_steps_across_a_stop(new_run, monkeypatch):
     seconds = {record["step"]: record["seconds"] for record in run.records("loss")}
     assert sorted(set(seconds.values())) == list(seconds.values()) and seconds[1] > 0
     assert [record["seconds"] for record in run.records("valid_loss")] == [seconds[3], seconds[6]]
-
-
-def test_the_entry_points_of_release_1_still_run(new_run):
-    from engine.pretrain.config_files import load_config
-    from engine.pretrain.export import export
-    from engine.pretrain.fill_mask import fill_mask
-    from engine.pretrain.run import pretrain
-
-    run = new_run()
-    pretrain(load_config(run.config, run.arguments()[2:]))
-    assert len(list(fill_mask(str(export(run.output, 4)), ["ba [MASK]"], top=2))) == 2

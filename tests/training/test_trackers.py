@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from tests.pretrain.runs import stop
+from tests.training.runs import stop
 
 
 @pytest.fixture(autouse=True)

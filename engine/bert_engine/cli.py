@@ -1,0 +1,188 @@
+"""The `bert-engine` command. Each subcommand imports what it needs, so that help and config errors come at once."""
+
+import argparse
+import errno
+import gc
+import io
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from bert_engine.support.errors import UserError, printable
+from bert_engine.support.resources import shipped
+
+
+def program() -> int:
+    """`main`, as a whole process. Full collections, in the imports and at the exit, would take a second for nothing."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    try:
+        return main()
+    finally:
+        gc.freeze()
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit code."""
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    # argparse closes a list of positional arguments at the first flag, so it does not know KEY=VALUE after one.
+    if rest and ("overrides" not in options or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.overrides = [*getattr(options, "overrides", ()), *rest]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # File names and tokens may lie outside the locale.
+    try:
+        return options.run(options) or 0
+    except UserError as error:
+        return _fail(str(error), 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 128 + signal.SIGINT)
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    finally:
+        _drop_what_nobody_reads()
+
+
+def _fail(message: str, code: int) -> int:
+    with suppress(OSError):
+        print(f"bert-engine: {message}", file=sys.stderr, flush=True)
+    return code
+
+
+def _drop_what_nobody_reads() -> None:
+    """Python would try to write it again at its exit, and end with an error and another exit code."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _train(options: argparse.Namespace) -> int:
+    from bert_engine.tasks import load_config, task_named
+
+    config = load_config(options.config, options.overrides)
+
+    from bert_engine.training.run import run
+    from bert_engine.training.signals import Stopped
+
+    try:
+        run(task_named(config.task.name), config)
+    except Stopped as stop:
+        return stop.exit_code
+    return 0
+
+
+def _prepare(options: argparse.Namespace) -> None:
+    from bert_engine.tasks import load_config
+
+    config = load_config(options.config, options.overrides)
+
+    from bert_engine.tasks.prepare import prepare
+
+    prepare(config)
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    from bert_engine.tasks.evaluate import evaluate
+
+    if (scores := evaluate(options.model, options.file, options.overrides)) is not None:
+        print(json.dumps(scores))
+
+
+def _predict(options: argparse.Namespace) -> None:
+    from bert_engine.tasks.predict import predict
+
+    predict(options.model, options.file, options.output, options.overrides)
+
+
+def _export(options: argparse.Namespace) -> None:
+    from bert_engine.tasks import task_named
+    from bert_engine.training.export import export
+
+    print(export(task_named, options.folder, options.step, options.output))
+
+
+def _fill_mask(options: argparse.Namespace) -> None:
+    from bert_engine.tasks import task_named
+    from bert_engine.tasks.masked_lm.fill_mask import fill_mask
+    from bert_engine.training.export import as_model
+
+    with as_model(task_named, options.model) as model:
+        for line in fill_mask(model, options.texts, options.top):
+            print(printable(line))
+
+
+def _build(options: argparse.Namespace) -> None:
+    from bert_engine.native.build import build
+    from bert_engine.native.target import Target
+
+    print(build(Target.named(options.arch) if options.arch else Target.of_this_machine()))
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    from bert_engine.native.doctor import doctor
+
+    return doctor()
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0; got {text}")
+    return int(text)
+
+
+def _version() -> str:
+    try:
+        return metadata.version("bert-engine")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="bert-engine", description="Trains BERT-style encoders, fast.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[argparse.Namespace], int | None], summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    names = ", ".join(sorted(path.stem for path in shipped("configs").glob("*.yaml")))
+    for with_config in (
+        command("pretrain", _train, "train a model on text, or go on from the last checkpoint"),
+        command("finetune", _train, "train a model for classes, tags or embeddings, or go on likewise"),
+        command("prepare", _prepare, "only fetch what a run needs, and tokenize its pretraining text"),
+    ):
+        with_config.add_argument("config", metavar="CONFIG", help=f"a YAML file, or one of {names}")
+        with_config.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in train.steps=200")
+
+    evaluate = command("evaluate", _evaluate, "score a model on a file; the last line is JSON")
+    predict = command("predict", _predict, "write a model's result for each row of a file")
+    for with_file in (evaluate, predict):
+        with_file.add_argument("model", metavar="FOLDER", help="a run's output, a model, or a Hugging Face name")
+        with_file.add_argument("file", metavar="FILE", help="in any form that data.train takes")
+        with_file.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in data.text_column=q")
+    predict.add_argument("--output", type=Path, required=True, metavar="OUT", help="JSON Lines, or .npy for embeddings")
+
+    export = command("export", _export, "write a Hugging Face folder from a checkpoint, and print its path")
+    export.add_argument("folder", metavar="RUN", type=Path, help="a run's output folder")
+    export.add_argument("--step", type=int, metavar="N", help="default: the last that is kept")
+    export.add_argument("--output", type=Path, metavar="FOLDER", help="default: RUN/model-N")
+
+    fill_mask = command("fill-mask", _fill_mask, "show a model's guesses for each [MASK]")
+    fill_mask.add_argument("model", metavar="FOLDER", help="a model, a run, a checkpoint, or a Hugging Face name")
+    fill_mask.add_argument("texts", metavar="TEXT", nargs="+", help="as in 'Paris is the [MASK] of France.'")
+    fill_mask.add_argument("--top", type=_positive, default=5, metavar="N", help="guesses a mask (default: 5)")
+
+    build = command("build", _build, "build the extension ahead of its first use, and print its path")
+    build.add_argument("--arch", nargs="+", action="extend", help="as in sm_90; default: this machine's GPUs, if any")
+    command("doctor", _doctor, "say what was found on this machine, and how to mend what is missing")
+    return parser

@@ -1,0 +1,63 @@
+"""The `data` section of a run's config."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
+
+from bert_engine.data.files import Documents, Held, Quoting
+from bert_engine.support.validation import Settings
+
+
+def _as_path(value: Any) -> Any:
+    if value == "":
+        raise ValueError("must be a path; got nothing")
+    return value
+
+
+def _as_list(value: Any) -> list[str | Held]:
+    sources = value if isinstance(value, list | tuple) else [value]
+    if not sources or not all(Held.takes(one) or (isinstance(one, str | Path | Held) and one) for one in sources):
+        raise ValueError(f"must be a file, folder or glob, a data set, or a list of them; got {value!r:.80}")
+    return [Held(one) if Held.takes(one) else one if isinstance(one, Held) else str(one) for one in sources]
+
+
+def _as_names(sources: tuple[str | Held, ...]) -> list[str]:
+    return [str(source) for source in sources]
+
+
+Folder = Annotated[Path, BeforeValidator(_as_path), AfterValidator(Path.expanduser)]
+Sources = Annotated[tuple[str | Held, ...], BeforeValidator(_as_list), PlainSerializer(_as_names, when_used="json")]
+VocabType = Literal["uncased", "cased", "bpe"]
+
+
+class DataConfig(Settings, arbitrary_types_allowed=True):
+    train: Sources
+    valid: Sources | None = None
+    weights: tuple[float, ...] | None = None
+    text_column: str = Field(default="text", min_length=1)
+    pair_column: str | None = Field(default=None, min_length=1)
+    label_column: str = Field(default="label", min_length=1)
+    documents: Documents = "auto"
+    quoting: Quoting = "auto"
+    tokenizer: str | None = Field(default=None, min_length=1)
+    vocab_size: int = Field(default=30522, ge=16, le=2**24)
+    vocab_type: VocabType = "uncased"
+    seq_length: int = Field(default=512, ge=4, le=2**20)
+    mask_ratio: float = Field(default=0.15, gt=0, le=1)
+    valid_mask_ratio: float | None = Field(default=None, gt=0, le=1)
+    whole_word_mask: bool = False
+    cache: Folder | None = None
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> "DataConfig":
+        if self.weights is None:
+            return self
+        if len(self.weights) != len(self.train):
+            raise ValueError(
+                f"data.weights must have one number for each of the {len(self.train)} entries of data.train; "
+                f"got {len(self.weights)}"
+            )
+        if min(self.weights) < 0 or not any(self.weights):
+            raise ValueError(f"data.weights must be 0 or more, and not all 0; got {list(self.weights)}")
+        return self

@@ -1,0 +1,42 @@
+"""A Hugging Face data set by its name, through the `datasets` library."""
+
+import os
+import re
+from pathlib import Path
+
+from bert_engine.data.files.finding import PLAIN_SUFFIXES
+from bert_engine.data.files.parts import File, InMemory, Part, content_suffix
+from bert_engine.data.files.tables import TABLE_SUFFIXES
+from bert_engine.support.errors import UserError
+
+_NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)/[\w.-]+)(:(?P<subset>[\w.-]*))?(:(?P<split>\w+))?", re.ASCII)
+
+
+def names_data_set(source: str) -> bool:
+    """OWNER/NAME[:SUBSET[:SPLIT]], unless that looks more like a mistyped path."""
+    found = _NAME.fullmatch(source)
+    if not found or os.path.lexists(found["owner"]):
+        return False
+    return content_suffix(Path(found["name"])) not in (PLAIN_SUFFIXES | TABLE_SUFFIXES) - {""}
+
+
+def load_splits(source: str, key: str) -> dict[str, list[Part]]:
+    """The parts of each split, or of the one that `source` names."""
+    found = _NAME.fullmatch(source)
+    assert found
+    not_here = f"{key}: no file or folder matches {source} (from the working folder, {Path.cwd()})"
+    try:
+        import datasets
+    except ImportError:
+        raise UserError(f"{not_here}; if it is a Hugging Face data set, run: pip install datasets") from None
+    try:
+        loaded = datasets.load_dataset(found["name"], found["subset"] or None, split=found["split"])
+    except Exception as error:  # Those of the network, of the hub and of each format.
+        reason = " ".join(str(error).split())
+        raise UserError(
+            f"{not_here}, and Hugging Face did not give it as a data set (OWNER/NAME[:SUBSET[:SPLIT]]): {reason:.600}"
+        ) from None
+    return {
+        str(split): [File(Path(file["filename"])) for file in data.cache_files] or [InMemory.of(data, source)]
+        for split, data in (loaded if isinstance(loaded, dict) else {found["split"]: loaded}).items()
+    }

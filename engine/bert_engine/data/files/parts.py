@@ -1,0 +1,130 @@
+"""The parts that a source of text consists of: files, and tables in memory."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+from bert_engine.data.files.decoding import open_text
+from bert_engine.support.errors import UserError
+
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".snappy")
+_DIGEST_ROWS = 1024
+
+
+def content_suffix(path: Path) -> str:
+    """`.csv` for Part1.CSV.gz."""
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+
+
+@dataclass
+class File:
+    path: Path
+    _opened: IO[bytes] | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    @property
+    def suffix(self) -> str:
+        return content_suffix(self.path)
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    @property
+    def position(self) -> int:
+        """How many of its bytes the latest reader has taken."""
+        file = self._opened
+        return self.size if file is None or file.closed else os.lseek(file.fileno(), 0, os.SEEK_CUR)
+
+    def open(self) -> IO[bytes]:
+        try:
+            self._opened = self.path.open("rb")
+        except OSError as error:
+            raise UserError(f"cannot read {self.path}: {error.strerror}") from None
+        return self._opened
+
+    @contextmanager
+    def text(self, errors: str = "strict") -> Iterator[IO[str]]:
+        with self.open() as file, open_text(file, errors) as text:
+            yield text
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Each line with its number, from 1, and without its line end."""
+        with self.text() as text:
+            for number, line in enumerate(text, 1):
+                yield number, line.rstrip("\n").lstrip("\ufeff")  # Files that were joined keep their byte order marks.
+
+
+@dataclass(eq=False)
+class InMemory:
+    name: str
+    table: Any  # a pyarrow.Table
+    suffix: str = ".arrow"
+    size: int = 0
+    position: int = 0
+
+    @classmethod
+    def of(cls, value: Any, name: str) -> "InMemory":
+        """From a `datasets.Dataset`, or a table of pandas or pyarrow."""
+        import pyarrow
+
+        try:
+            if hasattr(value, "with_format"):
+                table = value.with_format("arrow")[:]  # In the order that a shuffle or a selection has given it.
+                return cls(name, table.replace_schema_metadata(value.features.arrow_schema.metadata))
+            if hasattr(value, "iloc"):
+                return cls(name, pyarrow.table([_array(cells) for _, cells in value.items()], [*map(str, value)]))
+            return cls(name, pyarrow.table(value))
+        except (pyarrow.ArrowException, TypeError, ValueError, NotImplementedError, AttributeError) as error:
+            raise UserError(f"{name}: cannot read this {type(value).__name__} as a table: {error}") from None
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the values, however they lie in memory."""
+        content = hashlib.sha256(repr(self.table.column_names).encode())
+        for start in range(0, len(self.table), _DIGEST_ROWS):
+            content.update(ascii(self.table.slice(start, _DIGEST_ROWS).to_pydict()).encode())
+        return content.hexdigest()
+
+
+def _array(cells: Any) -> Any:
+    """A column of pandas may mix numbers with texts, which then all are texts, as in a CSV."""
+    import pyarrow
+
+    try:
+        return pyarrow.array(cells)
+    except pyarrow.ArrowException:
+        return pyarrow.array(cells.astype("string"))
+
+
+class Held:
+    """A table, or a `DatasetDict` of them, as the value of a config's key."""
+
+    def __init__(self, value: Any) -> None:
+        self._tables = dict(value) if isinstance(value, Mapping) else {"": value}
+
+    @staticmethod
+    def takes(value: Any) -> bool:
+        tables = list(value.values()) if isinstance(value, Mapping) else [value]
+        return bool(tables) and all(hasattr(table, "columns") or hasattr(table, "with_format") for table in tables)
+
+    @cached_property
+    def splits(self) -> dict[str, list["Part"]]:
+        return {
+            str(split): [InMemory.of(table, f"the {split or type(table).__name__} table in memory")]
+            for split, table in self._tables.items()
+        }
+
+    def __str__(self) -> str:
+        return "<table in memory>"
+
+
+Part = File | InMemory

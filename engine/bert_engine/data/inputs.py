@@ -1,0 +1,48 @@
+"""The text that a config names: which parts are trained on, which validate, and how they are read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from bert_engine.data.config import DataConfig
+from bert_engine.data.files import Layout, Part, Source, find_source
+from bert_engine.data.files.finding import ANY_TEXT, BY_SUFFIX, Rules, real
+from bert_engine.data.files.sources import unseen
+from bert_engine.data.fingerprints import digest, digest_parts
+from bert_engine.support.errors import UserError
+
+
+@dataclass(frozen=True)
+class Inputs:
+    train: list[Source]  # One for each entry of data.train. No part is in two of them, or in `valid` too.
+    valid: list[Part]
+    layout: Layout
+    passed_over: list[str]
+
+    @property
+    def train_parts(self) -> list[Part]:
+        return [part for source in self.train for part in source.parts]
+
+    def digests(self, cache: Path) -> tuple[str, str]:
+        """Of the training text, and of the validation text."""
+        train, valid = (digest(digest_parts(parts, cache), self.layout) for parts in (self.train_parts, self.valid))
+        return train, valid
+
+
+def find_inputs(config: DataConfig, outside: list[Path], rules: Rules = BY_SUFFIX) -> Inputs:
+    rules = ANY_TEXT if config.documents == "files" else rules
+    named = [find_source(config.valid, "data.valid", "validation", outside, rules)] if config.valid else []
+    train = [find_source(entry, "data.train", "train", outside, rules) for entry in config.train]
+    own_validation = [part for source in train for part in source.validation]
+    passed_over = [name for source in train + named for name in source.passed_over]
+    seen: set[object] = set()
+    valid = unseen(named[0].parts, seen) if named else []
+    for source in train:
+        source.parts = unseen(source.parts, seen)
+    if named:
+        passed_over += [part.name for part in unseen(own_validation, set(seen))]
+    else:
+        valid = unseen(own_validation, seen)
+    if not any(source.parts for source in train):
+        raise UserError("every file of data.train is also in data.valid; leave data.valid out to hold out a sample")
+    passed_over = [name for name in dict.fromkeys(passed_over) if real(Path(name)) not in seen]
+    return Inputs(train, valid, Layout(config.text_column, config.documents, config.quoting), passed_over)

@@ -1,0 +1,192 @@
+"""A tokenizer of transformers, as training uses it."""
+
+import hashlib
+import json
+import re
+from array import array
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from bert_engine.data.tokenizers.reading import read_as_it_is, read_tokenizer
+from bert_engine.data.tokenizers.special import USUAL_NAMES, SpecialIds, settle_roles
+
+__all__ = ["SpecialIds", "Tokenizer", "load_tokenizer"]
+
+_PROBE = "The Cat's café, ＡＢ 12.5 мой ป่า 東京都に住む 한국어"  # noqa: RUF001
+_PROBE_TOKENS = 500
+_PLAIN_CLASS = "PreTrainedTokenizerFast"  # It takes tokenizer.json as it is, in transformers 4 and 5.
+
+
+class Tokenizer:
+    """`transformers` is that library's object, and `backend` its Rust part, which one written in Python lacks."""
+
+    def __init__(self, transformers: Any, name: str, masked_lm: bool = True) -> None:
+        self.transformers, self.name = transformers, name
+        vocabulary: dict[str, int] = transformers.get_vocab()
+        self.special = settle_roles(transformers, vocabulary, name, masked_lm)
+        self.vocab_size = max(vocabulary.values()) + 1
+        self.mask_token = self.token(self.special.mask)
+        self.backend: Any = transformers.backend_tokenizer if transformers.is_fast else None
+        self._lift_limits()
+        if self.backend and not self.backend.encode("").ids:
+            frame = [(self.token(index), index) for index in (self.special.sep, self.special.cls)]
+            self.backend.post_processor = tokenizers.processors.BertProcessing(*frame)
+
+        self.is_special = np.zeros(self.vocab_size, dtype=bool)
+        self.is_special[[index for index, token in transformers.added_tokens_decoder.items() if token.special]] = True
+        self.is_special[[index for index in self.special if index is not None]] = True
+        # These give a batch its form, so a text that spells one must not become it.
+        self._reserved = self.is_special & transformers.split_special_tokens
+        self._reserved[list(self.special[:4])] = True
+        if self.special.unk is not None:
+            self._reserved[self.special.unk] = False
+
+    def token(self, index: int) -> str:
+        return self.transformers.convert_ids_to_tokens(index) or ""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same ids, wherever they were loaded from."""
+        added = sorted(self.transformers.added_tokens_decoder.items())
+        essence: list[Any] = [self.special, self.transformers.split_special_tokens]
+        essence += [(index, token.content, token.lstrip, token.rstrip, token.single_word) for index, token in added]
+        if self._rules:
+            essence.append(self._rules)
+        else:  # Its rules are code, which shows only in what it does.
+            tokens = sorted(self.transformers.get_vocab().items())
+            words = "".join(token for token, _ in tokens[:: len(tokens) // _PROBE_TOKENS + 1])
+            essence += [tokens, [self.ids(text) for text in (_PROBE, *re.findall(".{1,40}", words + words.upper()))]]
+        return hashlib.sha256(json.dumps(essence, sort_keys=True).encode()).hexdigest()
+
+    def ids(self, text: str) -> list[int]:
+        """Those of transformers, with no frame, on this thread alone."""
+        self._lift_limits()
+        if self.backend:
+            return self.backend.encode(text, add_special_tokens=False).ids
+        return self.transformers.encode(text, add_special_tokens=False, verbose=False)
+
+    def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of all texts end to end, and where each text ends. A typed cls, sep, pad or mask stays text."""
+        self._lift_limits()
+        if self.backend:
+            ids, ends = _joined(one.ids for one in self.backend.encode_batch_fast(texts, add_special_tokens=False))
+        else:
+            ids, ends = _joined(map(self.ids, texts))
+        typed = np.unique(np.searchsorted(ends, np.flatnonzero(self._reserved[ids]), side="right")).tolist()
+        if not typed:
+            return ids, ends
+        each = [own.tolist() for own in np.split(ids, ends[:-1])]
+        for index, own in zip(typed, self._as_text([texts[index] for index in typed]), strict=True):
+            each[index] = own
+        return _joined(each)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """One sequence for a model, in which [MASK] and <mask> stand for the mask token."""
+        masks = "|".join(map(re.escape, [self.mask_token, *USUAL_NAMES["mask"]]))
+        ids, ends = self.encode(re.split(rf"\s*(?:{masks})", text))
+        return [self.special.cls, *np.insert(ids, ends[:-1], self.special.mask).tolist(), self.special.sep]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.transformers.decode(list(ids), clean_up_tokenization_spaces=False).strip()
+
+    def save(self, folder: Path, max_length: int | None = None) -> None:
+        """Writes the files from which `AutoTokenizer` and `load_tokenizer` get these very ids.
+
+        A model's config.json has a say in how they are read, so it should be there first.
+        """
+        self._lift_limits()
+        if max_length is not None:
+            self.transformers.model_max_length = max_length
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self.transformers.save_pretrained(folder)
+        except Exception as error:  # The Rust part reports a full disk as a bare Exception.
+            raise error if isinstance(error, OSError) else OSError(str(error)) from None
+        if type(self.transformers).__name__ == "TokenizersBackend" or not self._is_in(folder):
+            self._pin(folder)
+
+    def _is_in(self, folder: Path) -> bool:
+        try:
+            return Tokenizer(read_as_it_is(folder), self.name, masked_lm=False).fingerprint == self.fingerprint
+        except ValueError:
+            return False
+
+    def _pin(self, folder: Path) -> None:
+        """transformers rebuilds a tokenizer by the rules of its class, or of its model's. This forbids other rules."""
+        path, name = folder / "tokenizer_config.json", type(self.transformers).__name__
+        settings = json.loads(path.read_bytes())
+        if self._rules:
+            typed = ["token_type_ids"] * any(self.backend.encode("a", "b").type_ids)
+            settings.setdefault("model_input_names", ["input_ids", *typed, "attention_mask"])
+            settings["tokenizer_class"] = _PLAIN_CLASS
+        else:  # Beside a ModernBERT, only an auto_map makes it heed the class. It needs no trust for one of its own.
+            settings["auto_map"] = {"AutoTokenizer": [f"tokenization.{name}", None]}
+            # A subclass: trust marks a class as custom code, and transformers can then no longer save one of its own.
+            code = f"import transformers\n\n\nclass {name}(transformers.{name}):\n    pass\n"
+            (folder / "tokenization.py").write_text(code)
+        path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+    @cached_property
+    def _rules(self) -> str | None:
+        """A digest of the backend's steps, unless one of them is Python's."""
+        try:
+            steps = (self.backend.normalizer, self.backend.pre_tokenizer, self.backend.model)
+            return hashlib.sha256(b"".join(step.__getstate__() for step in steps if step is not None)).hexdigest()
+        except Exception:
+            return None
+
+    def _lift_limits(self) -> None:
+        """A file may have them, and transformers leaves those of its last call in the backend."""
+        if self.backend and (self.backend.truncation or self.backend.padding):
+            self.backend.no_truncation()
+            self.backend.no_padding()
+
+    @cached_property
+    def _literal(self) -> Any:
+        """A copy of the backend that does not look for the reserved tokens."""
+        if not self._rules:
+            return None
+        rules = json.loads(self.backend.to_str())
+        for token in rules["added_tokens"]:
+            token["special"] = bool(self._reserved[token["id"]])
+        copy = tokenizers.Tokenizer.from_str(json.dumps(rules))
+        copy.encode_special_tokens = True
+        return copy
+
+    def _as_text(self, texts: list[str]) -> Iterable[list[int]]:
+        if self._literal:
+            return (
+                self._spell_out(one.ids) for one in self._literal.encode_batch_fast(texts, add_special_tokens=False)
+            )
+        names = [self.token(index) for index in np.flatnonzero(self._reserved).tolist()]
+        inside = re.compile("|".join(f"(?<={re.escape(name[0])})(?={re.escape(name[1:])})" for name in names))
+        return (self._spell_out([index for part in inside.split(text) for index in self.ids(part)]) for text in texts)
+
+    def _spell_out(self, ids: list[int]) -> list[int]:
+        """A SentencePiece model has "<s>" in its own vocabulary, and finds it in text whatever it is told."""
+        spelled = []
+        for index in ids:
+            if self._reserved[index]:
+                letters = self.transformers.convert_tokens_to_ids(list(self.token(index)))
+                spelled += [letter for letter in letters if letter is not None and not self._reserved[letter]]
+            else:
+                spelled.append(index)
+        return spelled
+
+
+def _joined(each: Iterable[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    collected, ends = array("I"), []
+    for ids in each:
+        collected.fromlist(ids)
+        ends.append(len(collected))
+    return np.asarray(collected), np.array(ends, dtype=np.int64)
+
+
+def load_tokenizer(source: str | Path, masked_lm: bool = True) -> Tokenizer:
+    """From a Hugging Face name or folder, a run's folder, a vocab.txt or a tokenizer.json."""
+    return Tokenizer(read_tokenizer(str(source)), str(source), masked_lm)

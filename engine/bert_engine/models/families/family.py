@@ -1,0 +1,177 @@
+"""Family: all that transformers knows of one kind of encoder. The defaults are BERT's, and a family overrides them."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from bert_engine.models.config import EncoderConfig
+from bert_engine.models.families.layout import Layout
+from bert_engine.models.families.values import Values
+from bert_engine.native import extension
+
+Weights = dict[str, Tensor]
+Role = Literal["input", "residual", "classifier"]  # `residual` matrices write to the residual stream
+
+
+class Dropouts(NamedTuple):
+    attention: float
+    attention_output: float
+    activation: float
+    output: float
+
+
+class Head(NamedTuple):
+    """Pooling, dropout, dense, activation, norm, dropout, output. The strings are the names of their modules."""
+
+    output: str
+    dense: str | None = None
+    activation: str = "gelu"  # one of the layer's, or tanh
+    norm: str | None = None
+    dense_bias: bool = True
+    dropout_before: float = 0.0
+    dropout: float = 0.0
+    pooling: str = "first"  # or mean; or late, the mean of the tokens' logits
+    word_bias: str | None = None  # the decoder's bias, which is a parameter's name
+
+
+class Family:
+    model_type: str
+    title: str
+    classes: str  # how transformers' class names start
+    prefix: str  # the attribute that holds the encoder under a head
+    layout: Layout
+
+    # For the swap: the classes of the layer and of the module that loops over the layers.
+    layer_class = "{}Layer"
+    stack_class: str | None = "{}Encoder"
+    has_text = True
+    score_bias: str | None = None  # the third argument of a layer, where that is added to the attention scores
+    rotary = False
+    # Its layers return tuples, its stack collects the hidden states by itself, and keywords do not reach either.
+    old_interface = False
+
+    # Their names, from the bare encoder: of the list of layers, and of each other parameter or module of `Encoder`.
+    layers = "encoder.layer"
+    names: Mapping[str, str] = {
+        "words": "embeddings.word_embeddings.weight",
+        "positions": "embeddings.position_embeddings.weight",
+        "token_types": "embeddings.token_type_embeddings.weight",
+        "norm": "embeddings.LayerNorm",
+    }
+    beside: tuple[str, ...] = ("pooler",)  # modules of the bare encoder that its hidden states do not pass through
+    next_sentence_head: str | None = None
+    decoder_has_bias = True  # False where the head adds it
+    absent: tuple[str, ...] = ()  # biases that the layer's config asks for, and this family lacks
+
+    # For fields of TransformerConfig and EncoderConfig: their key, and what they assume where it is missing.
+    keys: Mapping[str, tuple[str, Any]] = {
+        "hidden_size": ("hidden_size", 768),
+        "heads": ("num_attention_heads", 12),
+        "intermediate_size": ("intermediate_size", 3072),
+        "activation": ("hidden_act", "gelu"),
+        "attn_dropout_ratio": ("attention_probs_dropout_prob", 0.1),
+        "hidden_dropout_ratio": ("hidden_dropout_prob", 0.1),
+        "layer_norm_eps": ("layer_norm_eps", 1e-12),
+        "initializer_range": ("initializer_range", 0.02),
+        "num_hidden_layers": ("num_hidden_layers", 12),
+        "vocab_size": ("vocab_size", 30522),
+        "max_position_embeddings": ("max_position_embeddings", 512),
+        "type_vocab_size": ("type_vocab_size", 2),
+        "pad_token_id": ("pad_token_id", 0),
+        "tied": ("tie_word_embeddings", True),
+    }
+    # Any other value makes another model.
+    fixed: Mapping[str, Any] = {
+        "position_embedding_type": "absolute",
+        "is_decoder": False,
+        "add_cross_attention": False,
+    }
+    # The keys to keep in `EncoderConfig.extras`, with their defaults.
+    extras: Mapping[str, Any] = {"classifier_dropout": None}
+
+    @property
+    def model_loops(self) -> bool:
+        """The bare encoder loops over its layers by itself."""
+        return self.stack_class == "{}Model"
+
+    def read(self, values: Values, fields: Values) -> dict[str, Any]:
+        """The fields that `keys` does not give, from a config.json and the `fields` that it does give."""
+        return {}
+
+    def write(self, config: EncoderConfig) -> dict[str, Any]:
+        """The inverse of `read`."""
+        return {}
+
+    def extra(self, config: EncoderConfig, key: str) -> Any:
+        return config.extras.get(key, self.extras[key])
+
+    def renamed(self, weights: Weights, config: EncoderConfig) -> Weights:
+        """A checkpoint's weights as transformers' modules hold them."""
+        return weights
+
+    def draw(self, weight: Tensor, role: Role, config: EncoderConfig) -> None:
+        weight.normal_(std=config.layer.initializer_range)
+
+    def layer_config(self, config: EncoderConfig, index: int) -> dict[str, Any]:
+        """The fields in which a layer differs from `config.layer`."""
+        return {}
+
+    def dropouts(self, config: EncoderConfig) -> Dropouts:
+        hidden, layout = config.layer.hidden_dropout_ratio, self.layout
+        sites = (layout.attention_output_dropout, layout.activation_dropout, layout.output_dropout)
+        return Dropouts(config.layer.attn_dropout_ratio, *(hidden if site else 0.0 for site in sites))
+
+    def embedding_dropout(self, config: EncoderConfig) -> float:
+        return config.layer.hidden_dropout_ratio if config.embedding_dropout is None else config.embedding_dropout
+
+    def word_scales(self, config: EncoderConfig, ids: Tensor, cu_seqlens: Tensor) -> Tensor | None:
+        """A factor for each token's word embedding."""
+        return None
+
+    def masked_lm(self, config: EncoderConfig) -> Head:
+        activation = "gelu" if extension().is_gated(config.layer.activation) else config.layer.activation
+        inner = "cls.predictions.transform"
+        return Head(
+            "cls.predictions.decoder",
+            f"{inner}.dense",
+            activation,
+            f"{inner}.LayerNorm",
+            word_bias="cls.predictions.bias",
+        )
+
+    def classify(self, config: EncoderConfig) -> Head:
+        return Head("classifier", f"{self.prefix}.pooler.dense", "tanh", dropout=self.classifier_dropout(config))
+
+    def tag(self, config: EncoderConfig) -> Head:
+        return Head("classifier", dropout=self.classifier_dropout(config))
+
+    def classifier_dropout(self, config: EncoderConfig) -> float:
+        own = config.extras.get("classifier_dropout")
+        return config.layer.hidden_dropout_ratio if own is None else own
+
+    def head(self, config: EncoderConfig) -> Head:
+        """That of `config`, which must have one."""
+        return {"masked_lm": self.masked_lm, "classify": self.classify, "tag": self.tag}[config.head](config)
+
+    def rotation(self, attention: Any) -> tuple[float | None, int | None]:
+        """For the swap: the theta and the window of one of transformers' attention modules."""
+        return None, None
+
+    def frequencies(self, model: Any) -> Tensor | None:
+        """For the swap: those of the rotation, where a bare encoder of transformers' stores its own."""
+        return None
+
+    def running_layers(self, model: Any) -> list[Any]:
+        """For the swap: those that a bare encoder loops over."""
+        return list(model.layers)
+
+    def idle_mask(self, placeholder: Tensor) -> Any:
+        """For the swap: the mask to give a bare encoder that loops, so that it builds none of its own."""
+        return placeholder
+
+
+def keys_with(*, without: tuple[str, ...] = (), **changes: Any) -> dict[str, tuple[str, Any]]:
+    """BERT's `keys`, with other defaults, or with other pairs of a key and its default."""
+    keys = {field: pair for field, pair in Family.keys.items() if field not in without}
+    return keys | {field: new if isinstance(new, tuple) else (keys[field][0], new) for field, new in changes.items()}

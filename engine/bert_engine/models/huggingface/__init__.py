@@ -1,0 +1,1 @@
+"""Our models to and from Hugging Face's folders."""

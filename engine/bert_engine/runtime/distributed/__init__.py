@@ -1,0 +1,1 @@
+"""Training on several processes, on top of torch.distributed."""

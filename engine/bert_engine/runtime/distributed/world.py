@@ -1,0 +1,167 @@
+"""The processes of a run, and this one's device."""
+
+import atexit
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from bert_engine.support.errors import UserError
+
+T = TypeVar("T")
+
+PEER_TIMEOUT = 1800.0  # seconds
+# For work of any length, such as tokenizing. A process that dies closes its connections, which ends any wait.
+_PATIENCE = timedelta(days=365)
+
+
+class PeerTimeout(UserError):
+    """Another process has not answered in time."""
+
+
+@dataclass(frozen=True)
+class World:
+    """Its collectives run on the CPU, so none of them waits for a GPU. Every process must make the same calls."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    group: Any = None  # None outside torchrun
+    patient_group: Any = None  # the same processes, with no time-out
+    timeout: float = PEER_TIMEOUT
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def distributed(self) -> bool:
+        return self.group is not None
+
+    def gather(self, value: T) -> list[T]:
+        """Each process's `value`, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            with self.waiting():
+                dist.all_gather_object(values, value, self.group)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        """Whether `flag` is set in any process."""
+        if self.size == 1:
+            return flag
+        votes = torch.tensor(int(flag))
+        with self.waiting():
+            dist.all_reduce(votes, group=self.group)
+        return bool(votes)
+
+    def on_all(self, action: Callable[[], T], patient: bool = False) -> T:
+        """Runs `action` in every process. A UserError in one is raised in all. `patient` lifts the time-out."""
+        world = replace(self, group=self.patient_group) if patient else self
+        try:
+            result = action()
+        except PeerTimeout:
+            raise
+        except UserError as error:
+            world.gather(error)
+            raise
+        for failure in world.gather(None):
+            if failure is not None:
+                raise failure
+        return result
+
+    def on_main(self, action: Callable[[], T], patient: bool = False) -> T:
+        """Runs `action` in the first process, while the others wait. All get its result, or its UserError."""
+        result: Any = self.on_all(action if self.is_main else lambda: None, patient)
+        return self.gather(result)[0]
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around any collective: says what gloo's time-out means."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not re.search("timed out|timeout", str(error), re.IGNORECASE):
+                raise
+            raise PeerTimeout(
+                f"process {self.rank} gave up waiting for another, which hangs or is too slow. Training can go on from "
+                f"its last checkpoint; to wait for longer, raise peer_timeout (now {self.timeout:g} seconds)"
+            ) from error
+
+
+def join_world(device: str = "auto", home: torch.device | None = None, timeout: float = PEER_TIMEOUT) -> World:
+    """Starts torch's process group under torchrun, unless there is one. `home` is where the model is now."""
+    started = dist.is_available() and dist.is_initialized()
+    chosen = _choose_device(device, home)
+    if not started and not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        return World(chosen)
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
+    with _connecting():
+        if not started:
+            dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo", timeout=timedelta(seconds=timeout))
+            atexit.register(_leave)
+        groups = [_side_group(dist.group.WORLD, limit) for limit in (timedelta(seconds=timeout), _PATIENCE)]
+    world = World(chosen, dist.get_rank(), dist.get_world_size(), groups[0], groups[1], timeout)
+    if chosen.type == "cuda" and dist.get_backend() == "nccl":
+        _check_gpus_differ(world)
+    return world
+
+
+@contextmanager
+def _connecting() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise UserError(
+            "the processes cannot reach each other. Check that all have started. On several machines, set "
+            "GLOO_SOCKET_IFNAME on each to the network interface that joins them, such as eth0: without it gloo takes "
+            f"the host name's address, which is often a loopback one. ({str(error).splitlines()[0]:.300})"
+        ) from error
+
+
+def _choose_device(name: str, home: torch.device | None) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    index = None if name == "auto" else torch.device(name).index
+    if (index or 0) >= count:
+        found = f"{count}, numbered from 0" if count else "none"
+        raise UserError(
+            f"device is {name}, but of GPUs torch finds {found}; use auto or cpu, or ask `bert-engine doctor`"
+        )
+    if index is not None:
+        return torch.device("cuda", index)
+    if "LOCAL_RANK" in os.environ:
+        # A scheduler may show each process its own GPU alone.
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % count)
+    return home if home and home.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
+
+
+def _check_gpus_differ(world: World) -> None:
+    gpus = world.gather(str(torch.cuda.get_device_properties(world.device).uuid))
+    if len(set(gpus)) < world.size:
+        raise UserError(
+            f"each process needs a GPU of its own; got {world.size} processes on {len(set(gpus))}. "
+            "Lower torchrun's --nproc-per-node, and leave device at auto"
+        )
+
+
+@functools.lru_cache(maxsize=4)
+def _side_group(default_group: object, timeout: timedelta) -> Any:
+    """Cached by the default group too, since it does not outlive that."""
+    return dist.new_group(backend="gloo", timeout=timeout)
+
+
+def _leave() -> None:
+    _side_group.cache_clear()
+    # NCCL's shutdown may wait for the other processes, which after an error here would be waiting for this one.
+    if dist.is_initialized() and (dist.get_backend() == "gloo" or dist.get_world_size() == 1):
+        dist.destroy_process_group()

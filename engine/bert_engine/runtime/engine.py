@@ -1,0 +1,353 @@
+"""The Engine: trains any module with the fused optimizer, in mixed precision, on one device or several."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from bert_engine.native import extension
+from bert_engine.ops.loans import lend
+from bert_engine.runtime import checkpoint, checks, preparation, state
+from bert_engine.runtime.config import ConfigSource, read_config
+from bert_engine.runtime.distributed.world import join_world
+from bert_engine.runtime.graphs import Graphs
+from bert_engine.runtime.inputs import is_data, mapped, moved, outline
+from bert_engine.runtime.optimizers.optimizer import Optimizer
+from bert_engine.runtime.parameters import Parameters
+from bert_engine.runtime.precision import HALF_TYPES, resolved, set_precision
+from bert_engine.runtime.randomness import Position, Randomness
+from bert_engine.runtime.reports import PendingReport
+
+T = TypeVar("T")
+LossFunction = Callable[..., Tensor]
+
+
+@dataclass
+class _Progress:
+    """How far this process is into a step."""
+
+    micro_batches: int = 0  # finished ones
+    forwards: Counter[str] = field(default_factory=Counter)  # in this micro-batch, by kind
+    begun: bool = False  # a backward has run
+    reduced: bool = False  # the gradients are sums over all processes
+    graphed: bool = False  # a micro-batch has run from a CUDA graph
+
+
+class Engine:
+    """Made by `initialize`. Hand `train_step` a loss function; or call it, then `backward`, then `step`."""
+
+    def __init__(self, module: nn.Module, config: ConfigSource = None) -> None:
+        checks.check_kind(module)
+        self.module, self.config = module, read_config(config)
+        home = next((parameter.device for parameter in module.parameters()), None)
+        self.world = join_world(self.config.device, home, self.config.peer_timeout)
+        self.world.on_all(extension, patient=True)
+        self.device = self.world.device
+        self.precision = resolved(self.config.precision, self.device)
+        set_precision(module, self.precision, self.device)
+        self.steps = 0  # finished ones, skipped or not
+        self.owns_weights = False  # the caller's promise to edit none through `.data`, which saves a pass over them
+        self._seed, self._randomness = self.config.seed, Randomness(self.device)
+        self._progress = _Progress()
+        self._optimizer = Optimizer(self.config, self.device, dynamic_loss_scale=self.precision == "fp16")
+        self._parameters = Parameters(module, self.world, self.precision, self._optimizer)
+        preparation.set_layer_options(module, self.config.layer_options())
+        self._weight = torch.zeros((), dtype=torch.float64, device=self.device)  # where graphs read a micro-batch's
+        self._graphs, self._graphs_generation = Graphs(self.device), -1
+        self._eval_mode, self._lending = checks.EvalModeWarning(module), False
+
+    # With a loss function.
+
+    def train_step(
+        self, loss_of: LossFunction, *inputs: Any, weight: float | Tensor = 1, graph: Hashable = None
+    ) -> PendingReport:
+        """`accumulate` for a step's last or only micro-batch, and `update`. One graph holds both."""
+        weight = checks.checked_weight(weight, self.device)
+        if not (_counts(weight) and self._uses_graph(graph, inputs)):
+            self.accumulate(loss_of, *inputs, weight=weight, last=True)
+            return self.update()
+        self._optimizer.set_step(self.steps)
+        self._run_micro_batch(loss_of, inputs, weight, graph, last=True, updates=True)
+        return self._end_step()
+
+    def accumulate(
+        self,
+        loss_of: LossFunction,
+        *inputs: Any,
+        weight: float | Tensor = 1,
+        last: bool = False,
+        graph: Hashable = None,
+    ) -> None:
+        """The forward and backward of `loss_of(*inputs)`, a mean over `weight` items.
+
+        Any number may come before an `update`. `last` starts the sum over the processes, so `update` must follow.
+        `graph` runs it from a CUDA graph: True, or a key that tells apart all that the graph would bake in.
+        """
+        weight = checks.checked_weight(weight, self.device)
+        if _counts(weight):
+            graph = graph if self._uses_graph(graph, inputs) else None
+            self._run_micro_batch(loss_of, inputs, weight, graph, last=last, updates=False)
+            self._parameters.mark_gathered()
+        self._progress.begun = True
+        self._end_micro_batch()
+
+    def update(self) -> PendingReport:
+        """Ends the step. Every process calls it, also one that had no micro-batch."""
+        self._follow_module(untraceable_edits=False)
+        if not self._progress.reduced:
+            self._backward([], 0, last=True)
+        self._optimizer.set_step(self.steps)
+        if self._progress.graphed:
+            with self._randomness.turn():
+                self._graphs.run(None, self._optimizer.launch, (), family="update")
+        else:
+            self._optimizer.launch()
+        return self._end_step()
+
+    def preview(self, function: Callable[..., T], *inputs: Any, ahead: int = 0, graph: Hashable = None) -> T:
+        """`function(*inputs)` without gradients, and with the dropout of the micro-batch `ahead` after the next."""
+        self._follow_module(untraceable_edits=not (self.owns_weights or self._lending))
+        count = 1 if ahead else self._progress.forwards["training"] + 1
+        position = (self.steps, self._progress.micro_batches + ahead, self.world.rank, True, count)
+        with torch.no_grad(), self._seeded(position), self._computing():
+            if not self._uses_graph(graph, inputs):
+                return function(*moved(inputs, self.device))
+            result = self._replay("preview", function, function, inputs, graph)
+            return mapped(lambda item: item.clone() if is_data(item) else item, result)
+
+    def abandon_step(self) -> None:
+        """Goes back to the end of the last finished step."""
+        self._parameters.clear_gradients()
+        self._start_step()
+
+    @property
+    def can_capture(self) -> bool:
+        return self.device.type == "cuda" and not self.world.distributed
+
+    # The three calls, for a loop that computes its loss itself.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's forward, on the Engine's device, in its precision and with its random numbers."""
+        args, kwargs = moved((args, kwargs), self.device)
+        self._follow_module(untraceable_edits=not self.owns_weights)
+        recording = torch.is_grad_enabled()
+        if recording:
+            self._eval_mode.note_forward(self._modes())
+        if self.module.training:
+            position = self._next_position("training" if recording else "rehearsal")
+            position = self._randomness.repeated(position, rehearsal=not recording)
+        else:
+            position = self._next_position("evaluation")
+        with self._seeded(position), self._computing():
+            return self.module(*args, **kwargs)
+
+    def backward(self, loss: Tensor, weight: float | Tensor = 1) -> None:
+        """`loss` is a mean over `weight` items. A step follows the mean over all items, on all devices."""
+        weight = checks.checked_weight(weight, self.device)
+        losses = [checks.checked_loss(loss).to(self.device)] if _counts(weight) else []
+        self._parameters.follow_module()
+        self._eval_mode.note_backward()
+        self._begin(weight)
+        self._backward(losses, weight, last=self._progress.micro_batches + 1 >= self.config.accumulation_steps)
+        self._parameters.mark_gathered()
+
+    def step(self) -> PendingReport | None:
+        """Ends a micro-batch. Each `accumulation_steps`-th call updates the weights, and returns that step's report."""
+        if not self._progress.begun and self.world.size == 1:
+            raise RuntimeError(
+                "step() needs a backward(loss) of the Engine's before it; loss.backward() does not count"
+            )
+        self._begin(0)
+        self._end_micro_batch()
+        return self.update() if self._progress.micro_batches >= self.config.accumulation_steps else None
+
+    # For either.
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """For calls of the module that have no effect on training, and need no other process."""
+        modes = [(module, module.training) for module in self.module.modules()]
+        self._follow_module(untraceable_edits=True)
+        self.module.eval()
+        try:
+            with torch.no_grad(), self._seeded(self._next_position("evaluation")), self._computing():
+                yield
+        finally:
+            for module, mode in modes:
+                module.training = mode
+
+    def save_checkpoint(
+        self, folder: checkpoint.Folder, notes: Mapping[str, Any] | None = None, frozen: bool = True
+    ) -> None:
+        """Every process calls it, and the first one writes. `notes` is JSON of the caller's.
+
+        Without `frozen`, weights that were never trained are left out, and a module must have them to load it.
+        """
+        self._parameters.follow_module()
+        progress, half_done = self._progress, self.world.any(self._progress.begun)
+        tensors = state.collect(self._parameters, self.world, frozen, half_done, summed=progress.reduced)
+        own = {
+            "seed": self._seed,
+            "micro_batches": progress.micro_batches,
+            "half_done": half_done,
+            "scalars": self._optimizer.scalars_to_save(),
+            "optimizer": self.config.optimizer.model_dump(),
+            "schedule": self.config.schedule.model_dump(),
+        }
+        self.world.on_main(
+            lambda: checkpoint.write_checkpoint(folder, step=self.steps, engine=own, notes=dict(notes or {}), **tensors)
+        )
+
+    def load_checkpoint(self, folder: checkpoint.Folder) -> dict[str, Any]:
+        """Every process calls it, however many saved. Returns the notes. An error leaves the Engine as it was."""
+        self._parameters.follow_module()
+        read = functools.partial(state.read, folder, self._parameters, self.config.optimizer.name)
+        manifest, weights, tensors = self.world.on_all(read)
+        self.module.load_state_dict(weights, strict=not manifest.left_out)
+        self._follow_module(untraceable_edits=True)
+        state.load_optimizer(self._parameters, tensors, self.world)
+        self._optimizer.load_scalars(manifest.engine["scalars"])
+        self.steps, self._seed = manifest.step, manifest.engine["seed"]
+        self._start_step()
+        self._progress = _Progress(manifest.engine["micro_batches"], begun=manifest.engine["half_done"])
+        if self._progress.begun:
+            self._parameters.mark_gathered()
+        return manifest.notes
+
+    def _run_micro_batch(
+        self,
+        loss_of: LossFunction,
+        inputs: Sequence[Any],
+        weight: float | Tensor,
+        graph: Hashable,
+        *,
+        last: bool,
+        updates: bool,
+    ) -> None:
+        def work(*inputs: Any) -> None:
+            with self._computing():
+                loss = loss_of(*inputs)
+            self._backward([checks.checked_loss(loss)], self._weight, last)
+            if updates:
+                self._optimizer.launch()
+
+        self._follow_module(untraceable_edits=not self.owns_weights)
+        self._eval_mode.note_forward(self._modes())
+        self._eval_mode.note_backward()
+        self._weight.fill_(weight)
+        # Processes come here unequally often, so they cannot agree on a guess. Weights below 1 are shares of a step.
+        if self.steps == 0 and not self._progress.begun and self.world.size == 1:
+            self._optimizer.expect_weight(self._weight.clamp(min=1))
+        with self._seeded(self._next_position("training")):
+            if graph is None:
+                work(*moved(inputs, self.device))
+            else:
+                self._replay("step" if updates else "micro-batch", loss_of, work, inputs, graph)
+                self._progress.graphed = True
+
+    def _uses_graph(self, graph: Hashable, inputs: Sequence[Any]) -> bool:
+        """The inputs are checked on any device, so that a program which runs on a CPU also does on a GPU."""
+        if graph is None or graph is False:
+            return False
+        data: list[Any] = []
+        outline(tuple(inputs), data)
+        for item in data:
+            if graph is True and not isinstance(item, Tensor):
+                raise TypeError(f"graph=True cannot see the sizes of a {type(item).__name__}; pass them as graph=key")
+        # A graph's copy of an input would take that input's gradient.
+        return self.can_capture and not any(getattr(item, "requires_grad", False) for item in data)
+
+    def _replay(self, kind: str, function: Any, work: Callable[..., T], inputs: Sequence[Any], graph: Hashable) -> T:
+        """With a key of the caller's, a function that is made anew for each call is still the same."""
+        identity = function if graph is True else _code_of(function)
+        return self._graphs.run(graph, work, inputs, family=(kind, identity, self._modes()))
+
+    def _follow_module(self, *, untraceable_edits: bool) -> None:
+        self._parameters.follow_module()
+        self._parameters.round_copies(always=untraceable_edits)
+        if self._graphs_generation != self._parameters.generation:
+            self._graphs = Graphs(self.device, always_warm_up=bool(self.config.test_gemm))
+            self._graphs_generation = self._parameters.generation
+
+    def _modes(self) -> tuple[bool, ...]:
+        return tuple([module.training for module in self._parameters.modules])
+
+    def _next_position(self, kind: str) -> Position:
+        """A second forward of a micro-batch gets other dropout than the first, and an evaluation shifts neither."""
+        progress = self._progress
+        progress.forwards[kind] += 1
+        return self.steps, progress.micro_batches, self.world.rank, kind == "training", progress.forwards[kind]
+
+    def _seeded(self, position: Position) -> AbstractContextManager[None]:
+        return self._randomness.seeded((self._seed, *position))
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        half_type, nested = HALF_TYPES.get(self.precision), self._lending
+        # No cache of casts, which a CUDA graph cannot have.
+        autocast = torch.autocast(self.device.type, half_type, enabled=half_type is not None, cache_enabled=False)
+        self._lending = True
+        try:
+            with autocast, lend({} if nested else self._parameters.loans):
+                yield
+        finally:
+            self._lending = nested
+
+    def _begin(self, weight: float | Tensor) -> None:
+        """The very first micro-batch is all that there is to guess a step's weight from."""
+        if self.steps == 0 and not self._progress.begun:
+            total = torch.zeros((), device=self.device) + weight * self.config.accumulation_steps
+            if self.world.size > 1:
+                with self.world.waiting():
+                    dist.all_reduce(total)
+            self._optimizer.expect_weight(total)
+        self._progress.begun = True
+
+    def _backward(self, losses: list[Tensor], weight: float | Tensor, last: bool) -> None:
+        parameters = self._parameters
+        if self._progress.reduced and not self.world.is_main:
+            parameters.clear_gradients()  # A further backward: what was summed already must count once.
+        losses = [self._optimizer.weigh(loss, weight) for loss in losses]
+        with self._randomness.turn(), lend(parameters.loans):  # A recomputed forward sets the generators.
+            if last and parameters.reduction:
+                parameters.backward_and_sum(losses)
+                self._progress.reduced = True
+            elif losses:
+                torch.autograd.backward(losses)
+
+    def _end_micro_batch(self) -> None:
+        self._progress.micro_batches += 1
+        self._progress.forwards.clear()
+
+    def _end_step(self) -> PendingReport:
+        report = self._optimizer.report()
+        self._parameters.mark_updated()
+        self.steps += 1
+        self._start_step()
+        self._optimizer.raise_if_diverged()
+        return report
+
+    def _start_step(self) -> None:
+        self._progress = _Progress()
+        self._randomness.forget_rehearsals()
+
+
+def initialize(model: nn.Module, config: ConfigSource = None) -> Engine:
+    """An Engine that trains `model`, which it moves to its device. Under torchrun it joins the other processes."""
+    return Engine(model, config)
+
+
+def _counts(weight: float | Tensor) -> bool:
+    return isinstance(weight, Tensor) or weight > 0
+
+
+def _code_of(function: Any) -> Hashable:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__code__", function)

@@ -1,0 +1,79 @@
+"""Muon, as torch's with `match_rms_adamw`. The matrices of one shape are orthogonalized together."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bert_engine.native import extension
+from bert_engine.runtime.optimizers.rule import Rule, Treatment, table_row
+from bert_engine.runtime.slots import Slot
+
+_ITERATIONS = 5
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
+_ADAMW_RMS = 0.2  # of a typical AdamW direction
+_MOST_ELEMENTS = 2**26  # in one batch: enough to fill a GPU, and its scratch stays at 512 MB
+
+
+class Muon(Rule):
+    keeps_variance = False
+
+    def __init__(self, members: Sequence[tuple[Slot, Treatment]]) -> None:
+        super().__init__(members)
+        counts: Counter[tuple[int, int]] = Counter()
+        for slot, treatment in members:
+            counts[len(slot.weight) // treatment.blocks, slot.weight.shape[1]] += treatment.blocks
+        device = members[0][0].weight.device
+        self._directions = {
+            shape: torch.zeros(count, *shape, dtype=torch.bfloat16, device=device) for shape, count in counts.items()
+        }
+        # A CPU gains nothing from a batch that its caches do not hold.
+        most = _MOST_ELEMENTS if device.type == "cuda" else _MOST_ELEMENTS // 64
+        self._batches = [
+            batch
+            for stack in self._directions.values()
+            for batch in stack.chunk(min(len(stack), math.ceil(stack.numel() / most)))
+        ]
+
+    def rows(self) -> Iterator[Any]:
+        """One for each matrix."""
+        places = {stack.shape[1:]: iter(stack) for stack in self._directions.values()}
+        for slot, treatment in self._members:
+            assert slot.gradient is not None and slot.mean is not None
+            blocks = zip(slot.gradient.chunk(treatment.blocks), slot.mean.chunk(treatment.blocks), strict=True)
+            for block, (gradient, mean) in enumerate(blocks):
+                yield table_row(
+                    treatment,
+                    direction=next(places[gradient.shape]),
+                    direction_gain=_ADAMW_RMS * math.sqrt(max(gradient.shape)),
+                    updates=None if block else slot.updates,
+                    gradient=gradient,
+                    mean=mean,
+                    **slot.weights(block, treatment.blocks),
+                )
+
+    def apply(self, kernels: Any) -> None:
+        """A direction that the step does not update is orthogonalized all the same, and never read."""
+        kernels.apply_MuonMomentum()
+        kernels.apply_MuonNormalize()
+        for batch in self._batches:
+            _orthogonalize(batch)
+        kernels.apply_MuonWeights()
+
+
+def _orthogonalize(stack: Tensor) -> None:
+    """Newton-Schulz in place. A tall matrix is multiplied from the right, which saves transposing it."""
+    product = extension().batched_product
+    count, rows, columns = stack.shape
+    tall, side = rows > columns, min(rows, columns)
+    gram, polynomial = (stack.new_empty(count, side, side) for _ in range(2))
+    spares, x = [torch.empty_like(stack) for _ in range(2)], stack
+    for iteration in range(_ITERATIONS):
+        into = stack if iteration == _ITERATIONS - 1 else spares[iteration % 2]
+        product(gram, *((x.mT, x) if tall else (x, x.mT)), gram, alpha=1, beta=0)
+        product(polynomial, gram, gram, gram, alpha=_QUINTIC, beta=_CUBIC)
+        product(into, *((x, polynomial) if tall else (polynomial, x)), x, alpha=1, beta=_LINEAR)
+        x = into

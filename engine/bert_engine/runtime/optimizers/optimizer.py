@@ -1,0 +1,113 @@
+"""Drives the fused optimizer, whose rate, step and loss scale live on the device."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from bert_engine.native import extension
+from bert_engine.runtime.config import EngineConfig
+from bert_engine.runtime.optimizers.adamw import AdamW
+from bert_engine.runtime.optimizers.groups import assign
+from bert_engine.runtime.optimizers.lamb import Lamb
+from bert_engine.runtime.optimizers.muon import Muon
+from bert_engine.runtime.optimizers.rule import Rule
+from bert_engine.runtime.reports import PendingReport, Scalars
+from bert_engine.runtime.slots import Slot
+
+_RULES: dict[str, type[Rule]] = {"adamw": AdamW, "lamb": Lamb, "muon": Muon}
+_FIRST_LOSS_SCALE = 2.0**16
+_MOST_SKIPPED_IN_A_ROW = 32  # enough for the loss scale to fall from its highest to 1
+# Steps between an update and the look at its report. Fixed, so that all processes stop at the same step.
+_REPORT_LAG = 8
+_SAVED = ("step", "nominal_weight", "skipped_steps", "skipped_in_a_row")
+_SAVED_FOR_FP16 = ("loss_scale", "steps_at_this_scale")
+
+
+class Optimizer:
+    def __init__(self, config: EngineConfig, device: torch.device, dynamic_loss_scale: bool) -> None:
+        self._config, settings = config, config.optimizer
+        lowest_trust, highest_trust = settings.trust_ratio or (0, math.inf)
+        self._settings = extension().UpdateSettings(
+            peak_rate=settings.lr,
+            beta1=settings.betas[0],
+            beta2=settings.betas[1],
+            eps=settings.eps,
+            bias_correction=settings.bias_correction,
+            lowest_trust=lowest_trust,
+            highest_trust=highest_trust,
+            momentum=settings.momentum,
+            clipping=config.gradient_clipping or 0,
+            dynamic_loss_scale=dynamic_loss_scale,
+        )
+        self._first = Scalars(loss_scale=_FIRST_LOSS_SCALE if dynamic_loss_scale else 1)
+        self._saved = _SAVED + _SAVED_FOR_FP16 if dynamic_loss_scale else _SAVED
+        self._scalars = torch.tensor(self._first, dtype=torch.float64, device=device)
+        self._scalar = dict(zip(Scalars._fields, self._scalars, strict=True))
+        self._unchecked: deque[PendingReport] = deque()
+        self._rules: list[Rule] = []
+
+    def bind(self, module: nn.Module, slots: Sequence[Slot], totals: Tensor) -> None:
+        """Gives each trained slot the state that its rule keeps, and makes the kernels' table of them."""
+        treatments = assign(module, self._config.optimizer, check=not self._rules)
+        native, members, rows = extension(), defaultdict(list), []
+        for slot in slots:
+            if slot.gradient is not None:
+                treatment = treatments[id(slot.parameter)]
+                slot.allocate_moments(_RULES[treatment.rule].keeps_variance)
+                members[treatment.rule].append((slot, treatment))
+            elif slot.has_copies():
+                rows.append(native.OptimizedParameter(**slot.weights()))
+        self._rules = [_RULES[name](takers) for name, takers in members.items()]
+        rows += [row for rule in self._rules for row in rule.rows()]
+        self._kernels, self._totals = native.Optimizer(rows, self._settings, self._scalars, totals), totals
+
+    def round_copies(self) -> None:
+        self._kernels.round_copies()
+
+    def expect_weight(self, total: Tensor) -> None:
+        """Sets the count by which backward divides, from a guess at a step's total weight. Later steps may raise it."""
+        self._scalar["nominal_weight"].copy_(torch.where(total > 0, total.log2().floor().exp2(), 1))
+
+    def weigh(self, loss: Tensor, weight: float | Tensor) -> Tensor:
+        """Counts a micro-batch into the step's totals, and returns the multiple of `loss` to differentiate."""
+        weights, weighted_losses = self._totals
+        weights.add_(weight)
+        if isinstance(weight, Tensor):
+            weighted_losses.add_(torch.where(weight == 0, 0, loss.detach() * weight))  # A mean over nothing is NaN.
+        else:
+            weighted_losses.add_(loss.detach(), alpha=weight)
+        # A product, since handing `backward` a gradient to start from makes torch import sympy, which takes seconds.
+        return loss * (self._scalar["loss_scale"] / self._scalar["nominal_weight"] * weight)
+
+    def set_step(self, step: int) -> None:
+        self._scalar["schedule_factor"].fill_(self._config.schedule.factor(step))
+
+    def launch(self) -> None:
+        """The update's work on the device, which a CUDA graph may hold. It comes between `set_step` and `report`."""
+        self._kernels.measure()
+        self._kernels.decide()
+        for rule in self._rules:
+            rule.apply(self._kernels)
+        self._kernels.finish()
+
+    def report(self) -> PendingReport:
+        self._unchecked.append(PendingReport(self._scalars))
+        return self._unchecked[-1]
+
+    def raise_if_diverged(self) -> None:
+        if len(self._unchecked) > _REPORT_LAG:
+            report = self._unchecked.popleft().result()
+            if report.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+                raise report.diverged()
+
+    def scalars_to_save(self) -> dict[str, float]:
+        return {name: self._scalar[name].item() for name in self._saved}
+
+    def load_scalars(self, saved: dict[str, float]) -> None:
+        """A loss scale is taken only from fp16 to fp16."""
+        scalars = self._first._replace(**{name: saved[name] for name in self._saved if name in saved})
+        self._scalars.copy_(torch.tensor(scalars, dtype=torch.float64))
+        self._unchecked.clear()

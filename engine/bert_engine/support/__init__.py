@@ -1,0 +1,1 @@
+"""What every part needs: errors, config validation, whole files, locks and progress."""

@@ -1,0 +1,33 @@
+"""What a run can train. A task is a package here with `config.Config`, which needs no torch, and `task.TASK`."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bert_engine.support.errors import UserError
+from bert_engine.support.validation import validate
+from bert_engine.training.config import RunConfig
+from bert_engine.training.config_files import parse_overrides, read_values
+
+if TYPE_CHECKING:
+    from bert_engine.training.task import Task
+
+NAMES = ("masked_lm", "classify", "tag", "embed")
+
+
+def load_config(config: str | Path | Mapping[str, Any], overrides: Sequence[str] | Mapping[str, Any] = ()) -> RunConfig:
+    """From a YAML file, a shipped config's name or nested mappings, with `key=value` texts or dotted keys on top."""
+    values = read_values(config, overrides if isinstance(overrides, Mapping) else parse_overrides(overrides))
+    source = "the config" if isinstance(config, Mapping) else str(config)
+    section = values.get("task")
+    name = str((section.get("name") if isinstance(section, Mapping) else None) or NAMES[0]).lower()
+    if name not in NAMES:
+        raise UserError(f"{source}: task.name must be one of {', '.join(NAMES)}; got {name!r:.80}")
+    return validate(importlib.import_module(f"{__name__}.{name}.config").Config, values, source)
+
+
+def task_named(name: str) -> "type[Task[Any]]":
+    if name not in NAMES:
+        raise UserError(f"this bert-engine has no task {name}; upgrade it")
+    return importlib.import_module(f"{__name__}.{name}.task").TASK

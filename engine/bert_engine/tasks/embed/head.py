@@ -1,0 +1,103 @@
+"""From an encoder's states to one vector a sequence, as a `Recipe` says."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from bert_engine.models.huggingface.pretrained import WEIGHTS_FILE
+from bert_engine.models.pooling import first_places, mean_tokens, rows_of, sequence_of_tokens
+from bert_engine.support.errors import UserError
+from bert_engine.tasks.embed.recipe import Module, Recipe
+from bert_engine.tasks.finetuning.packing import Packed
+
+TORCH_FILE = "pytorch_model.bin"
+
+
+class SentenceHead(nn.Module):
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self._recipe = recipe
+        self.later = nn.Sequential(*(_Dense(one) if one.kind == "Dense" else _Normalize() for one in recipe.later))
+        for index, module in enumerate(recipe.later):
+            if module.kind == "Dense" and recipe.folder:
+                _load(self.later[index], recipe.folder / module.path)
+
+    def width(self, hidden: int) -> int:
+        widths = [module.settings["out_features"] for module in self._recipe.later if module.kind == "Dense"]
+        return widths[-1] if widths else hidden * len(self._recipe.pooling)
+
+    def forward(self, states: Tensor, batch: Packed) -> Tensor:
+        """In fp32. A recipe that does not pool the prompt needs `batch["skipped"]`: each sequence's tokens of it."""
+        with torch.autocast(states.device.type, enabled=False):
+            pooled = [self._pool(mode, states, batch).float() for mode in self._recipe.pooling]
+            return self.later(torch.cat(pooled, 1) if pooled[1:] else pooled[0])
+
+    def _pool(self, mode: str, states: Tensor, batch: Packed) -> Tensor:
+        starts, tokens, whole = batch["cu_seqlens"], len(states), self._recipe.pools_prompt
+        if mode == "mean" and whole:
+            return mean_tokens(states, starts)
+        if mode == "lasttoken":
+            return rows_of(states, starts[1:].long() - 1)
+        skipped = torch.zeros_like(starts[1:]) if whole else batch["skipped"]
+        if mode == "cls":
+            return rows_of(states, (first_places(starts, tokens) + skipped).clamp(max=tokens - 1))
+        owners, positions = sequence_of_tokens(starts, tokens), batch["position_ids"]
+        kept = (positions >= skipped[owners])[:, None]
+        if mode == "max":
+            values = states.float().masked_fill(~kept, -torch.inf)
+            places = owners[:, None].expand_as(values)
+            return values.new_zeros(len(skipped), values.shape[1]).scatter_reduce(
+                0, places, values, "amax", include_self=False
+            )
+        weights = kept * (positions[:, None] + 1.0) if mode == "weightedmean" else kept.float()
+        mean = mean_tokens(states * weights, starts) / mean_tokens(weights, starts).clamp(min=1e-9)
+        return mean * (starts.diff() - skipped).sqrt()[:, None] if mode == "mean_sqrt_len_tokens" else mean
+
+
+class _Normalize(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.normalize(x, dim=1)
+
+
+class _Dense(nn.Module):
+    """Its parameters have the names of sentence-transformers'."""
+
+    def __init__(self, module: Module) -> None:
+        super().__init__()
+        settings = module.settings
+        package, _, name = settings.get("activation_function", "torch.nn.Tanh").rpartition(".")
+        if not package.startswith("torch.nn") or not hasattr(nn, name) or settings.get("use_residual"):
+            raise UserError(f"the module {module.path} must be a linear layer with an activation of torch.nn, alone")
+        if settings.get("module_input_name", "sentence_embedding") != "sentence_embedding":
+            raise UserError(f"the module {module.path} must take the pooled embedding")
+        self.linear = nn.Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))
+        self.activation_function = getattr(nn, name)()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activation_function(self.linear(x))
+
+
+def _load(dense: nn.Module, folder: Path) -> None:
+    try:
+        safe = (folder / WEIGHTS_FILE).is_file()
+        dense.load_state_dict(
+            load_file(folder / WEIGHTS_FILE) if safe else torch.load(folder / TORCH_FILE, "cpu", weights_only=True)
+        )
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise UserError(f"cannot read the weights in {folder}: {error}") from None
+
+
+def dense_files(recipe: Recipe, state: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """The weights in a `SentenceHead`'s state, by their file."""
+    return {
+        f"{module.path}/{WEIGHTS_FILE}": {
+            name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)
+        }
+        for index, module in enumerate(recipe.later)
+        if module.kind == "Dense" and (prefix := f"later.{index}.")
+    }

@@ -1,0 +1,104 @@
+"""The columns of a table, and its cells as texts and as lists."""
+
+import ast
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from bert_engine.data.config import DataConfig
+from bert_engine.data.files import File, Part, Record, Table, open_table
+from bert_engine.support.errors import UserError
+
+T = TypeVar("T")
+
+_ITEM = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 1 << 19
+
+
+class Column:
+    """A key of `data`. While that has its default, the column is the first of the `usual` ones that a table has."""
+
+    def __init__(self, data: DataConfig, key: str, *usual: str) -> None:
+        self.key, given = f"data.{key}", getattr(data, key)
+        self.names = usual if usual and given == DataConfig.model_fields[key].default else (given,)
+
+    def found_in(self, table: Table) -> str | None:
+        present = {name.strip().casefold() for name in table.columns}
+        return next((name for name in self.names if name.strip().casefold() in present), None)
+
+
+def open_columns(
+    part: Part, data: DataConfig, *columns: Column, keep_blank: bool = False
+) -> tuple[Table | None, dict[str, str]]:
+    """The table, or None for plain text, and what to ask of its `records`."""
+    table = open_table(part, {name: name for column in columns for name in column.names}, data.quoting, keep_blank)
+    return table, {column.key: (table and column.found_in(table)) or column.names[0] for column in columns}
+
+
+def require_table(table: Table | None, part: Part) -> Table:
+    if table is None:
+        raise UserError(
+            f"{part.name} is plain text, and this task needs a table with named columns; "
+            "give the file the suffix of its format: .csv, .tsv, .jsonl, .json, .parquet or .arrow"
+        )
+    return table
+
+
+def cells_to_predict(part: Part, data: DataConfig, *columns: Column, lists: bool = False) -> Iterator[list[Any]]:
+    """The texts of every row, the empty ones too. Plain text has one a line. With `lists`, a text may be words."""
+    table, wanted = open_columns(part, data, *columns, keep_blank=True)
+    if table is None and len(columns) == 1 and isinstance(part, File):
+        yield from ([line] for _, line in part.lines())
+        return
+    for record in require_table(table, part).records(wanted):
+        words = as_list(record.values[0], quoted=True) if lists else None
+        if words is not None:
+            yield [[as_text(word, record, columns[0].key) for word in words]]
+        else:
+            yield [as_text(value, record, key) for value, key in zip(record.values, wanted, strict=True)]
+
+
+def as_text(value: Any, record: Record, key: str) -> str:
+    if isinstance(value, str):
+        # JSON can spell half of an emoji, which no tokenizer takes.
+        return value if value.isascii() else value.encode(errors="replace").decode()
+    if isinstance(value, list | dict | bytes):
+        raise UserError(f"{record.place}: {key} must name a column of text; got {value!r:.60}. Name another")
+    return "" if value is None or value != value else str(value)
+
+
+def as_list(value: Any, quoted: bool = False) -> list[Any] | None:
+    """A list, or the text that JSON, Python or numpy writes for one into a CSV. With `quoted`, only one of texts."""
+    if isinstance(value, list):
+        return value
+    text = value.strip() if isinstance(value, str) else ""
+    if not (text.startswith("[") and text.endswith("]")):
+        return None
+    inside = text[1:-1]
+    if _ITEM.sub("", inside).replace(",", "").strip():
+        return None if quoted else [item.strip() for item in inside.split("," if "," in inside else None)]
+    try:
+        return json.loads(text)
+    except ValueError:
+        pass
+    try:
+        return [ast.literal_eval(item) for item in _ITEM.findall(inside)]
+    except (SyntaxError, ValueError):
+        return None
+
+
+def in_chunks(rows: Iterable[Sequence[T]]) -> Iterator[list[Sequence[T]]]:
+    """Enough rows to keep a tokenizer's threads busy, and few enough that their memory does not count."""
+    rows = iter(rows)
+    while True:
+        chunk, characters = [], 0
+        for row in itertools.islice(rows, _CHUNK_ROWS):
+            chunk.append(row)
+            characters += sum(len(cell) if isinstance(cell, str | list) else 0 for cell in row)
+            if characters > _CHUNK_CHARACTERS:
+                break
+        if not chunk:
+            return
+        yield chunk

@@ -1,0 +1,106 @@
+"""From tags in BIO, BIOES or BILOU to entities, and their scores."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bert_engine.tasks.finetuning.scores import Counts
+from bert_engine.training.task import Scores
+
+_TAG = re.compile(r"([BIESLU])(?:[-_](.+))?", re.IGNORECASE)
+_SYNONYMS = {"L": "E", "U": "S"}
+
+
+class Tag(NamedTuple):
+    role: str  # Outside, Begins, Inside, Ends or Single
+    kind: str
+
+
+class Entity(NamedTuple):
+    kind: str
+    start: int  # in words
+    stop: int
+
+
+OUTSIDE = Tag("O", "")
+
+
+def parse_tag(name: str) -> Tag | None:
+    if name in ("O", "o"):
+        return OUTSIDE
+    match = _TAG.fullmatch(name)
+    if match is None:
+        return None
+    role = match[1].upper()
+    return Tag(_SYNONYMS.get(role, role), match[2] or "entity")
+
+
+class Scheme:
+    """A model's tags by id. Further ids are for those that it cannot give, such as an I- of a kind that had only B-.
+
+    Among names that follow no scheme, such as parts of speech, each word is an entity by itself.
+    """
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = tuple(names)
+        own = [tag for tag in map(parse_tag, names) if tag]
+        self._has_roles = len(own) == len(names)
+        if not self._has_roles:
+            own = [OUTSIDE if name == "O" else Tag("S", name) for name in names]
+        self.kinds = sorted({tag.kind for tag in own if tag != OUTSIDE})
+        self.tags = [*own, OUTSIDE, *(Tag(role, kind) for kind in self.kinds for role in "BIES")]
+        self._spelled = dict(zip(own, names, strict=True))
+
+    def find(self, name: str) -> int | None:
+        tag = parse_tag(name)
+        return self.tags.index(tag) if self._has_roles and tag in self.tags else None
+
+    def spell(self, tag: Tag) -> str:
+        return self._spelled.get(tag) or ("O" if tag == OUTSIDE else f"{tag.role}-{tag.kind}")
+
+    def read(self, ids: np.ndarray) -> list[Tag]:
+        """A word without a token has a negative id. It is outside, unless an entity goes on across it."""
+        tags = [self.tags[one] if one >= 0 else OUTSIDE for one in ids.tolist()]
+        known = np.flatnonzero(ids >= 0)
+        for gap in np.flatnonzero(np.diff(known) > 1):
+            before, after = known[gap], known[gap + 1]
+            if _goes_on(tags[before], tags[after]):
+                tags[before + 1 : after] = [Tag("I", tags[after].kind)] * (after - before - 1)
+        return tags
+
+
+def _goes_on(before: Tag, tag: Tag) -> bool:
+    return tag.role in "IE" and before.role in "BI" and tag.kind == before.kind
+
+
+def find_entities(tags: Iterable[Tag]) -> list[Entity]:
+    """A tag that cannot go on with the entity before it starts one, as in conlleval and seqeval."""
+    entities: list[Entity] = []
+    before = OUTSIDE
+    for place, tag in enumerate(tags):
+        if _goes_on(before, tag):
+            entities[-1] = entities[-1]._replace(stop=place + 1)
+        elif tag != OUTSIDE:
+            entities.append(Entity(tag.kind, place, place + 1))
+        before = tag
+    return entities
+
+
+def score_entities(sentences: Iterable[tuple[Sequence[Tag], Sequence[Tag]]]) -> Scores:
+    """From each sentence's actual and guessed tags. An entity is right if its kind and both its ends are."""
+    tallies: tuple[Counter[str], ...] = (Counter(), Counter(), Counter())
+    words = right_words = 0
+    for actual_tags, guessed_tags in sentences:
+        actual, guessed = set(find_entities(actual_tags)), set(find_entities(guessed_tags))
+        for tally, entities in zip(tallies, (actual, guessed, actual & guessed), strict=True):
+            tally.update(entity.kind for entity in entities)
+        words += len(actual_tags)
+        right_words += sum(one == other for one, other in zip(actual_tags, guessed_tags, strict=True))
+    kinds = sorted(tallies[0] | tallies[1])
+    counts = Counts(kinds, *(np.array([tally[kind] for kind in kinds], np.int64) for tally in tallies))
+    total = counts.pooled()
+    metrics = {"precision": total.precision.item(), "recall": total.recall.item(), "f1": total.f1.item()}
+    return Scores(metrics | {"accuracy": right_words / max(words, 1)}, counts.weakest("Weakest entity types"))

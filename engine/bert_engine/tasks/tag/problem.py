@@ -1,0 +1,178 @@
+"""Tags words."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bert_engine.data.files import Part, name_some
+from bert_engine.models.config import EncoderConfig
+from bert_engine.support.errors import UserError
+from bert_engine.tasks.finetuning.cells import in_chunks
+from bert_engine.tasks.finetuning.examples import Examples, Ragged
+from bert_engine.tasks.finetuning.labels import Labeller, Labels, Tally, as_number
+from bert_engine.tasks.finetuning.packing import IGNORED, Packed, Section, Shape
+from bert_engine.tasks.finetuning.problem import Problem, Row, join_examples, name_parts, rounded
+from bert_engine.tasks.tag import words as wording
+from bert_engine.tasks.tag.config import Config
+from bert_engine.tasks.tag.entities import OUTSIDE, Scheme, find_entities, parse_tag, score_entities
+from bert_engine.tasks.tag.sentences import Sentences
+from bert_engine.training.task import Scores
+
+_LONE_WORDS = 20  # So many sentences of one word each, and no other, are a file's layout and not its content.
+
+
+class Tagging(Problem[Config]):
+    """An example is a window of a sentence. Its `targets` have one id a word, in the `Scheme` of the labels."""
+
+    head = "tag"
+    metric = "f1"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        config, start = self.config, self.start
+        self._labeller = Labeller(config.task.labels, Labels(start.labels, start.name), self.learns, self.report)
+        self._sentences = Sentences(config.data, self._labeller)
+        self._scheme = Scheme(self._labeller.labels.names)
+
+    def read_examples(self, parts: Sequence[Part]) -> Examples:
+        tags = Tally()
+        sentences = (sentence for part in parts for sentence in self._sentences.tagged(part, tags) if sentence[0])
+        examples = join_examples(map(self._tagged_windows, in_chunks(sentences)), parts)
+        if len(examples["places"].values) == np.count_nonzero(examples["opens"].values) >= _LONE_WORDS:
+            raise UserError(
+                f"{name_parts(parts)}: every sentence has one word. A CoNLL file has empty lines between sentences "
+                "only, and a table has a list of words and a list of tags in each row"
+            )
+        if self.learns:
+            self._learn(tags, parts)
+        ids = np.array(list(map(self._id_of, self._labeller.names(tags), (tag.place for tag in tags.values()))))
+        return Examples(examples, targets=examples["targets"].holding(ids[examples["targets"].values].astype(np.int32)))
+
+    def _tagged_windows(self, sentences: Sequence[Row]) -> Examples:
+        codes = Ragged.of([tags for _, tags in sentences])
+        tokens = wording.tokenize_words(self.framer, [words for words, _ in sentences])
+        examples = wording.in_windows(self.framer, tokens, codes.lengths)
+        return Examples(examples, targets=examples["places"].holding(codes.values))
+
+    def _learn(self, tags: Tally, parts: Sequence[Part]) -> None:
+        task, labeller = self.config.task, self._labeller
+        if not task.labels and all(as_number(name) is not None for name in tags) and task.entities:
+            raise UserError(
+                f"{next(iter(tags.values())).place}: the tags are numbers, and the file does not say what they stand "
+                "for; name them in their order, as in task.labels=[O,B-PER,I-PER]"
+            )
+        labeller.learn(tags, self._sentences.class_names, lambda name: (name != "O", name[1:], name))
+        for name in labeller.labels.names if task.entities else ():
+            if parse_tag(name) is None:
+                raise UserError(
+                    f"{tags[name].place if name in tags else labeller.labels.origin}: the tag {name!r:.60} is neither "
+                    "O nor like B-PER, I-PER, E-PER or S-PER; mend it, or set task.entities=false for tags such as "
+                    "parts of speech"
+                )
+        self.keeps_head, self._scheme = labeller.keeps_head, Scheme(labeller.labels.names)
+        if not self._scheme.kinds:
+            raise UserError(f"{name_parts(parts)} has no tag but O, so there is nothing to learn; add some entities")
+
+    def _id_of(self, name: str, place: str) -> int:
+        labels = self._labeller.labels
+        unseen = self._scheme.find(name) if labels.find(name) is None else None
+        return labels.id_of(name, place) if unseen is None else unseen
+
+    def classes(self, examples: Examples) -> Ragged:
+        targets, kinds = examples["targets"], self._scheme.kinds
+        kind_of = np.array([-1 if tag == OUTSIDE else kinds.index(tag.kind) for tag in self._scheme.tags])
+        present = np.unique((targets.owners * len(kinds) + kind_of[targets.values])[kind_of[targets.values] >= 0])
+        return Ragged.cut(present % len(kinds), np.bincount(present // len(kinds), minlength=examples.count))
+
+    def describe(self) -> str:
+        return f"{len(self._scheme.names):,} tags, for {name_some(self._scheme.kinds)}"
+
+    def with_head(self, config: EncoderConfig) -> EncoderConfig:
+        return config.with_head("tag", self._scheme.names)
+
+    def loss_sections(self, examples: Examples, shape: Shape) -> Mapping[str, Section]:
+        firsts, has_token = _first_tokens(examples)
+        targets = np.full(examples.tokens, IGNORED)
+        targets[firsts] = self._learnable(examples)[has_token]
+        return {"targets": Section(targets, shape.tokens)}
+
+    def output_sections(self, examples: Examples, shape: Shape) -> Mapping[str, Section]:
+        firsts, _ = _first_tokens(examples)
+        return {"firsts": Section(firsts, len(firsts))}
+
+    def _learnable(self, examples: Examples) -> np.ndarray:
+        targets = examples["targets"].values.astype(np.int64)
+        return np.where(targets < len(self._scheme.names), targets, IGNORED)
+
+    def weight(self, examples: Examples) -> np.ndarray:
+        places = examples["places"]
+        return np.bincount(places.owners[places.values != wording.NO_TOKEN], minlength=examples.count)
+
+    def outputs(self, model: nn.Module, batch: Packed) -> Tensor:
+        """A row for each word that has a token."""
+        return batch.through(model)[batch["firsts"]]
+
+    def loss(self, model: nn.Module, batch: Packed) -> Tensor:
+        return _mean_loss(batch.through(model), batch["targets"])
+
+    def score(self, examples: Examples, outputs: Tensor) -> Scores:
+        logits, lengths = outputs.cpu(), wording.sentence_lengths(examples)
+        has_token = examples["places"].values != wording.NO_TOKEN
+        actual = Ragged.cut(examples["targets"].values, lengths)
+        guessed = actual.holding(self._guesses(examples, logits))
+        tags = self._scheme.tags
+        scores = score_entities(
+            ([tags[one] for one in actual[row]], self._scheme.read(guessed[row])) for row in range(len(actual))
+        )
+        loss = _mean_loss(logits.double(), torch.from_numpy(self._learnable(examples)[has_token])).item()
+        return scores._replace(metrics={"loss": loss, **scores.metrics})
+
+    def _guesses(self, examples: Examples, logits: Tensor) -> np.ndarray:
+        guesses = np.full(len(examples["places"].values), wording.NO_TOKEN)
+        guesses[examples["places"].values != wording.NO_TOKEN] = logits.argmax(1).numpy()
+        return guesses
+
+    def rows_to_predict(self, part: Part) -> Iterator[Row]:
+        return self._sentences.to_predict(part)
+
+    def prepare(self, rows: Sequence[Row]) -> Examples:
+        tokens, spans = wording.find_words(self.framer, [text for (text,) in rows])
+        examples = wording.in_windows(self.framer, tokens, spans.lengths)
+        return Examples(examples, spans=examples["places"].holding(spans.values))
+
+    def answers(self, rows: Sequence[Row], examples: Examples, outputs: Tensor) -> Iterable[Mapping[str, Any]]:
+        guesses = Ragged.cut(self._guesses(examples, outputs), wording.sentence_lengths(examples))
+        chances = np.full(len(guesses.values), np.nan)
+        chances[guesses.values != wording.NO_TOKEN] = rounded(outputs.softmax(1).amax(1))
+        spans, chances_of = guesses.holding(examples["spans"].values), guesses.holding(chances)
+        for row, (given,) in enumerate(rows):
+            text, tags = given if isinstance(given, str) else " ".join(given), self._scheme.read(guesses[row])
+            entities = []
+            for kind, first, stop in find_entities(tags):
+                start, end = int(spans[row][first, 0]), int(spans[row][stop - 1, 1])
+                start, end = end - len(text[start:end].lstrip()), start + len(text[start:end].rstrip())
+                score = round(float(np.nanmean(chances_of[row][first:stop])), 7)
+                if start < end:
+                    entities.append(
+                        {"label": kind, "text": text[start:end], "start": start, "end": end, "score": score}
+                    )
+            if isinstance(given, str):
+                yield {"entities": entities}
+            else:
+                yield {"tags": [self._scheme.spell(tag) for tag in tags], "entities": entities}
+
+
+def _first_tokens(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+    """Where each word that has a token begins among all tokens, and which words have one."""
+    places = examples["places"]
+    has_token = places.values != wording.NO_TOKEN
+    return (places.values + examples["ids"].offsets[places.owners])[has_token], has_token
+
+
+def _mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """0 where no word counts."""
+    return F.cross_entropy(logits, targets, reduction="sum") / (targets != IGNORED).sum().clamp(min=1)

@@ -1,0 +1,194 @@
+"""The schema of a run, to which each task adds. docs/configuration.md describes each key."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field, field_validator, model_validator
+
+from bert_engine.data.config import DataConfig, Folder
+from bert_engine.runtime.config import EngineConfig
+from bert_engine.support.errors import UserError
+from bert_engine.support.validation import Settings, validate
+
+# Keys of `bert_engine.initialize` that a run works out for itself, and from what.
+DERIVED_KEYS = {
+    "engine.accumulation_steps": "train.batch_size and train.micro_batch_size",
+    "engine.schedule.total_steps": "train.steps",
+}
+
+DROPOUT_KEYS = ("attn_dropout_ratio", "hidden_dropout_ratio")
+ROTARY_KEYS = ("window", "global_every", "rotary_theta", "local_rotary_theta")
+_SOURCES = ("data.train", "data.valid")  # A table in memory may be a mapping, as a DatasetDict is.
+
+Interval = Annotated[int, Field(gt=0)] | Literal["epoch"]
+ActivationName = Literal[
+    "gelu", "gelu_tanh", "relu", "leaky_relu", "squared_relu", "star_relu", "smelu", "silu", "glu", "geglu", "swiglu"
+]
+
+
+class TaskConfig(Settings):
+    name: str
+
+
+class LoraConfig(Settings):
+    rank: int = Field(default=16, gt=0)
+    alpha: float = Field(default=32, gt=0)
+    dropout: float = Field(default=0, ge=0, lt=1)
+
+
+class ModelConfig(Settings):
+    """The defaults are BERT's. A run takes the keys that were not given from `init_from`, or else from the family."""
+
+    family: Literal["bert", "modernbert"] = "bert"
+    hidden_size: int = Field(default=768, gt=0)
+    heads: int = Field(default=12, gt=0)
+    intermediate_size: int | None = Field(default=None, gt=0)
+    num_hidden_layers: int = Field(default=12, gt=0)
+    max_position_embeddings: int = Field(default=512, gt=0)
+    activation: ActivationName = "gelu"
+    pre_layer_norm: bool = False
+    layer_norm_eps: float = Field(default=1e-12, gt=0)
+    initializer_range: float = Field(default=0.02, gt=0)
+    attn_dropout_ratio: float = Field(default=0.1, ge=0, lt=1)
+    hidden_dropout_ratio: float = Field(default=0.1, ge=0, lt=1)
+    position_init: Literal["sinusoidal", "normal"] = "sinusoidal"
+    next_sentence: bool = False
+    window: int | None = Field(default=None, gt=0)
+    global_every: int | None = Field(default=None, gt=0)
+    rotary_theta: float | None = Field(default=None, gt=0)
+    local_rotary_theta: float | None = Field(default=None, gt=0)
+    init_from: str | None = Field(default=None, min_length=1)
+    lora: LoraConfig | None = None
+
+    @model_validator(mode="after")
+    def _describes_a_new_model(self) -> "ModelConfig":
+        if self.init_from is not None:
+            return self
+        if self.hidden_size % self.heads:
+            raise ValueError(f"model.heads ({self.heads}) must divide model.hidden_size ({self.hidden_size})")
+        if self.lora:
+            raise ValueError("model.lora needs model.init_from: it freezes the weights, and new ones know nothing")
+        for key in ROTARY_KEYS if self.family == "bert" else ():
+            if getattr(self, key) is not None:
+                raise ValueError(f"model.{key} needs model.family modernbert; the family is bert")
+        return self
+
+
+class TrainConfig(Settings):
+    """Exactly one of `steps` and `epochs` is None."""
+
+    steps: int | None = Field(default=10_000, gt=0)
+    epochs: float | None = Field(default=None, gt=0)
+    batch_size: int = Field(default=256, gt=0)
+    micro_batch_size: int = Field(default=32, gt=0)
+    cuda_graph: Literal["auto"] | bool = "auto"
+    log_every: int = Field(default=10, gt=0)
+    valid_every: Interval = 500
+    checkpoint_every: Interval = 500
+    keep_checkpoints: int = Field(default=3, gt=0)
+    keep_best: bool = True
+    report_to: tuple[Literal["wandb", "mlflow"], ...] = ()
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _one_or_several(cls, names: Any) -> Any:
+        if isinstance(names, str):
+            names = [name.strip().lower() for name in names.split(",")]
+        return () if names is None else names
+
+    @model_validator(mode="before")
+    @classmethod
+    def _epochs_replace_the_default_steps(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and values.get("epochs") is not None:
+            return {"steps": None, **values}
+        return values
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> "TrainConfig":
+        if (self.steps is None) == (self.epochs is None):
+            given = "neither" if self.steps is None else "both"
+            raise ValueError(f"train.steps or train.epochs must be given, and only one of them; got {given}")
+        return self
+
+
+class RunConfig(Settings):
+    task: TaskConfig = TaskConfig(name="masked_lm")
+    model: ModelConfig = ModelConfig()
+    data: DataConfig
+    engine: EngineConfig = EngineConfig.model_validate({})
+    train: TrainConfig = TrainConfig()
+    output: Folder = Path("runs/bert")
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> "RunConfig":
+        model, length = self.model, self.data.seq_length
+        is_known = model.family == "bert" or "max_position_embeddings" in model.model_fields_set
+        if model.init_from is None and is_known and length > model.max_position_embeddings:
+            raise ValueError(
+                f"data.seq_length ({length}) must be at most "
+                f"model.max_position_embeddings ({model.max_position_embeddings})"
+            )
+        given = _flatten(self.model_dump(exclude_unset=True, exclude_none=True))
+        for key, origin in DERIVED_KEYS.items():
+            if key in given:
+                raise ValueError(f"{key} cannot be set in a run: it follows from {origin}")
+        return self
+
+    @property
+    def total_steps(self) -> int:
+        """`train.steps`, once the run has worked it out from any `train.epochs`."""
+        assert self.train.steps is not None
+        return self.train.steps
+
+    def flat(self) -> dict[str, Any]:
+        """Every value as plain JSON data, by dotted key."""
+        return {key: value for key, value in _flatten(self.model_dump(mode="json")).items() if key not in DERIVED_KEYS}
+
+    def flat_defaults(self) -> dict[str, Any]:
+        """The same with the default of every key that has one."""
+        flat = _flatten(_with_defaults(self).model_dump(mode="json"))
+        return {key: value for key, value in flat.items() if key not in DERIVED_KEYS}
+
+    def updated(self: "C", changes: Mapping[str, Any]) -> "C":
+        """A validated copy with other values for some dotted keys."""
+        values = self.model_dump(exclude_unset=True)
+        for key, value in changes.items():
+            set_key(values, key, value)
+        return validate(type(self), values)
+
+
+C = TypeVar("C", bound=RunConfig)
+
+
+def set_key(values: dict[str, Any], key: str, value: Any) -> None:
+    """Sets a dotted key in nested mappings. A mapping is merged into the section that is there."""
+    if isinstance(value, Mapping) and value and key not in _SOURCES:
+        for name, item in value.items():
+            set_key(values, f"{key}.{name}", item)
+        return
+    *sections, name = key.split(".")
+    for depth, section in enumerate(sections, 1):
+        if values.get(section) is None:
+            values[section] = {}
+        values = values[section]
+        if not isinstance(values, dict):
+            raise UserError(f"cannot set {key}: {'.'.join(sections[:depth])} has a value, not keys of its own")
+    if isinstance(value, Mapping) and not value:
+        value = values.get(name) or {}
+    values[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _with_defaults(settings: Settings) -> Settings:
+    schema = type(settings)
+    required = [name for name, field in schema.model_fields.items() if field.is_required()]
+    sections = {name: value for name in required if isinstance(value := getattr(settings, name), Settings)}
+    return schema.model_construct(None, **{name: _with_defaults(section) for name, section in sections.items()})
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat

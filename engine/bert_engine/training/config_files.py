@@ -1,0 +1,72 @@
+"""A run's config from a YAML file and `key=value` overrides, and back."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bert_engine.support.errors import UserError
+from bert_engine.support.resources import shipped
+from bert_engine.support.yaml_mapping import parse, read_mapping
+from bert_engine.training.config import RunConfig, set_key
+
+_ALTERNATIVES = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+_ALTERNATIVES |= {"engine.schedule.warmup_ratio": "engine.schedule.warmup_steps"}
+
+
+def read_values(config: str | Path | Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A YAML file's, a shipped config's or the given ones. Without `output`, a run goes to runs/<the file's name>."""
+    values: dict[str, Any] = {}
+    if isinstance(config, Mapping):
+        for key, value in config.items():
+            set_key(values, key, value)
+    else:
+        path = _find(Path(config).expanduser())
+        values = {"output": Path("runs", path.stem), **read_mapping(path)}
+    for key, value in changes.items():
+        set_key(values, key, value)
+        # An override replaces the file's other way to say the same.
+        if value is not None and key in _ALTERNATIVES and _ALTERNATIVES[key] not in changes:
+            set_key(values, _ALTERNATIVES[key], None)
+    if values.get("data") is None:
+        values["data"] = {}  # So that the message names data.train.
+    return values
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    """Each `key=value` of a command line, by dotted key."""
+    return dict(map(_parse_override, overrides))
+
+
+def dump_config(config: RunConfig) -> str:
+    """YAML with every value, which `load_config` reads back."""
+    values: dict[str, Any] = {}
+    for key, value in config.flat().items():
+        set_key(values, key, value)
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def _find(path: Path) -> Path:
+    if path.exists() and not path.is_dir():
+        return path
+    known = {config.stem: config for config in sorted(shipped("configs").glob("*.yaml"))}
+    name = path.name.removesuffix(".yaml")
+    # configs/ is where a checkout has them, so that a command from the docs works anywhere.
+    if name in known and path.parent in (Path(), Path("configs")):
+        return known[name]
+    close = difflib.get_close_matches(name, known, n=1)
+    problem = "is a folder, not a config file" if path.is_dir() else "is neither a file nor a shipped config"
+    hint = f"did you mean {close[0]}? " if close else ""
+    raise UserError(f"{path} {problem}; {hint}the shipped ones are {', '.join(known)}")
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not key or not equals:
+        raise UserError(f"an override looks like train.steps=200; got {override!r}")
+    if text in ("", "null", "~"):
+        return key, None
+    # Anything else is taken as typed: to YAML, *.txt is an alias and "a #1" has a comment.
+    return key, parse(text, f"the value of {key}") if text[0] in "[{\"'" else text

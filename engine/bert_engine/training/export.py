@@ -1,0 +1,139 @@
+"""Writes a run's model as a Hugging Face folder.
+
+All of that folder but the trained weights is laid down before step 1, as the run's template. So neither a resumed run
+nor an export needs the model or the tokenizer that the run started from.
+"""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+
+from bert_engine.models.huggingface.pretrained import WEIGHTS_FILE, read_json
+from bert_engine.runtime.checkpoint import MANIFEST, read_manifest, read_weights
+from bert_engine.support.errors import UserError
+from bert_engine.training import lora
+from bert_engine.training.checkpoints.notes import Notes
+from bert_engine.training.checkpoints.template import check_template
+from bert_engine.training.checkpoints.weights import save_tensors
+from bert_engine.training.folder import RunFolder, files_under, replacing, writing
+from bert_engine.training.task import Task
+
+_CARRIED_FILE = "carried.safetensors"
+_STEP_KEY = "bert_engine_step"  # in the weights' metadata
+_SENTENCE_MODULES = "modules.json"
+
+
+def carry(template: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Weights that the run does not train, and that the model gets as they are."""
+    if tensors:
+        save_tensors(tensors, template / _CARRIED_FILE)
+
+
+def copy_sentence_transformers_files(source: Path, template: Path) -> None:
+    for file in _sentence_transformers_files(source):
+        _copy(file, template / file.relative_to(source))
+
+
+def finish(task: type[Task[Any]], folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], step: int) -> None:
+    """The model comes last, since it marks the run as finished."""
+    if adapters := lora.lora_of(notes):
+        check_template(folder.template, {lora.FROZEN_FILE: notes.template[lora.FROZEN_FILE]})
+        lora.write_adapter(state, adapters, folder.template, folder.adapter, {_STEP_KEY: str(step)})
+    write_model(task, folder, notes, state, step, folder.model)
+
+
+def write_model(
+    task: type[Task[Any]], folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], step: int, destination: Path
+) -> None:
+    """A new folder appears whole. In one that was exported before, files that someone has added stay."""
+    check_destination(destination)
+    check_template(folder.template, notes.template)
+    if adapters := lora.lora_of(notes):
+        state = lora.merged(state, adapters, folder.template)
+    carried, files = folder.template / _CARRIED_FILE, task.export(folder.template, state)
+    weights = {**(load_file(carried) if carried.exists() else {}), **files.pop(WEIGHTS_FILE)}
+    is_new = exported_step(destination) is None
+    target = destination.with_name(f".{destination.name}.partial") if is_new else destination
+    if is_new:
+        shutil.rmtree(target, ignore_errors=True)
+    for file in [folder.template / name for name in notes.template] or files_under(folder.template):
+        if file not in (carried, folder.template / lora.FROZEN_FILE):
+            _copy(file, target / file.relative_to(folder.template))
+    for name, tensors in files.items():
+        save_tensors(tensors, target / name)
+    save_tensors(weights, target / WEIGHTS_FILE, {_STEP_KEY: str(step)})
+    if is_new:
+        with writing(destination):
+            target.replace(destination)
+
+
+def exported_step(destination: Path, weights_file: str = WEIGHTS_FILE) -> int | None:
+    """None unless a run wrote the weights there."""
+    try:
+        with safe_open(destination / weights_file, "pt") as weights:
+            return int((weights.metadata() or {})[_STEP_KEY])
+    except (OSError, SafetensorError, KeyError):
+        return None
+
+
+def check_destination(destination: Path, weights_file: str = WEIGHTS_FILE) -> None:
+    taken = any(destination.iterdir()) if destination.is_dir() else destination.exists()
+    if taken and exported_step(destination, weights_file) is None:
+        raise UserError(f"{destination} holds files that bert-engine did not write, or damaged ones; move it away")
+
+
+def export(
+    task_named: Callable[[str], type[Task[Any]]], run: Path, step: int | None = None, destination: Path | None = None
+) -> Path:
+    """From a kept checkpoint, by default the last. The run may be going on meanwhile."""
+    folder = RunFolder(run)
+    kept = folder.kept_steps()
+    if not kept:
+        raise UserError(f"{run} must be the output folder of a run; there is no checkpoint in {folder.checkpoints}")
+    step = kept[-1] if step is None else step
+    if step not in kept:
+        raise UserError(f"{run} has no checkpoint of step {step}; it keeps those of {', '.join(map(str, kept))}")
+    if destination is not None and exported_step(destination) is not None:
+        raise UserError(f"{destination} holds a model already; move it away, or choose another folder")
+    destination = destination or run / f"model-{step}"
+    checkpoint = folder.checkpoint(step)
+    notes = Notes.from_json(read_manifest(checkpoint).notes, checkpoint)
+    write_model(task_named(notes.task), folder, notes, read_weights(checkpoint), step, destination.absolute())
+    return destination
+
+
+@contextmanager
+def as_model(task_named: Callable[[str], type[Task[Any]]], name: str) -> Iterator[str]:
+    """`name`, or a passing export where that is a checkpoint or a run that has not finished."""
+    path, step = Path(name).expanduser(), None
+    if (path / MANIFEST).is_file():
+        path, step = path.resolve().parents[1], read_manifest(path).step
+    elif not RunFolder(path).kept_steps() or RunFolder(path).model.exists():
+        yield name
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield str(export(task_named, path, step, Path(scratch, "model")))
+
+
+def _sentence_transformers_files(source: Path) -> Iterator[Path]:
+    if not (source / _SENTENCE_MODULES).is_file():
+        return
+    yield source / _SENTENCE_MODULES
+    yield from (*source.glob("sentence_*_config.json"), *source.glob("config_sentence_transformers.json"))
+    modules = {module.get("path") for module in read_json(source / _SENTENCE_MODULES)}
+    for module in source.iterdir():
+        if module.name in modules:
+            yield from files_under(module)
+
+
+def _copy(file: Path, to: Path) -> None:
+    with replacing(to) as draft:
+        to.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, draft)

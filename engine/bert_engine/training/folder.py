@@ -1,0 +1,164 @@
+"""A run's output folder: what lies where, and who may write there."""
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from bert_engine.runtime.checkpoint import remove_checkpoint
+from bert_engine.support.disk import sync
+from bert_engine.support.errors import UserError
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self._open_mark: int | None = None
+        self._locate(path)
+
+    def _locate(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.plot = path / "loss.png"
+        self.tensorboard = path / "tensorboard"
+        self.checkpoints = path / "checkpoints"
+        self.template = path / "template"  # all of `model` but the trained weights
+        self.model = path / "model"
+        self.adapter = path / "adapter"
+        self._mark = path / ".bert-engine-run"  # says that the files beside it are a run's, and is its lock
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}"
+
+    def kept_steps(self) -> list[int]:
+        """Those with a checkpoint, in ascending order."""
+        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.checkpoints.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def prune(self, latest: int, keep: int, spared: int | None = None) -> None:
+        """The last checkpoint up to step `spared` stays too.
+
+        Checkpoints after `latest` are damaged ones that the run went back from. They count for nothing.
+        """
+        steps = [step for step in self.kept_steps() if step <= latest]
+        with writing(self.checkpoints):
+            for step in set(steps[:-keep]) - set([step for step in steps if step <= (spared or 0)][-1:]):
+                remove_checkpoint(self.checkpoint(step))
+            for left_by_a_kill in self.checkpoints.glob(".step-*.partial"):
+                shutil.rmtree(left_by_a_kill)
+
+    def remove_checkpoints_after(self, last: int) -> None:
+        with writing(self.checkpoints):
+            for step in self.kept_steps():
+                if step > last:
+                    remove_checkpoint(self.checkpoint(step))
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Makes the folder this process's alone. The kernel frees the lock when the process ends, however it does."""
+        with writing(self.path):
+            existed = self.path.exists()
+            if existed and not self.path.is_dir():
+                raise UserError(f"output must be a folder; {self.path} is a file")
+            self._refuse_other_files()
+            self.path.mkdir(parents=True, exist_ok=True)
+            mark = self._mark.open("a")
+        with mark:
+            self._lock(mark.fileno())
+            try:
+                self._open_mark = mark.fileno()
+                yield
+            finally:
+                self._open_mark = None
+                if self.path.is_dir() and not self._is_adopted():
+                    self._mark.unlink(missing_ok=True)
+                    if not existed and not any(self.path.iterdir()):
+                        self.path.rmdir()
+
+    def follow(self, report: Callable[[str], None]) -> bool:
+        """Finds a claimed folder again after someone has moved it. Returns whether they had."""
+        if self._open_mark is None or self._holds_mark(self.path):
+            return False
+        moved = Path(f"/proc/self/fd/{self._open_mark}").resolve().parent
+        if not self._holds_mark(moved):
+            raise UserError(
+                f"{self.path} was deleted, or moved to another disk, during the run. "
+                "With output set to where it is, the same command goes on from the last checkpoint"
+            )
+        report(f"{self.path} was moved to {moved}; the run goes on there")
+        self._locate(moved)
+        return True
+
+    def _holds_mark(self, folder: Path) -> bool:
+        with suppress(OSError):
+            mark = folder / self._mark.name
+            return self._open_mark is not None and os.path.samestat(os.fstat(self._open_mark), mark.stat())
+        return False
+
+    @contextmanager
+    def new_template(self) -> Iterator[Path]:
+        """An empty folder to write it in. A start that is refused never gets this far."""
+        self._adopt()
+        shutil.rmtree(self.template, ignore_errors=True)  # of a start that never reached a checkpoint
+        with writing(self.template):
+            self.template.mkdir()
+            yield self.template
+            for path in files_under(self.template):
+                with path.open("rb") as file:
+                    sync(file)
+
+    def _adopt(self) -> None:
+        """From here on the files under the run's names count as its own."""
+        if not self._is_adopted():
+            with writing(self.path), self._mark.open("a") as mark:
+                mark.write("bert-engine writes in this folder.\n")
+                sync(mark)
+
+    def _lock(self, mark: int) -> None:
+        with writing(self.path), suppress(BlockingIOError):
+            fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.fstat(mark).st_nlink:  # A start that failed may just have removed this file.
+                return
+        raise UserError(f"another run is using {self.path}; stop it, or choose another output")
+
+    def _is_adopted(self) -> bool:
+        return self._mark.is_file() and self._mark.stat().st_size > 0
+
+    def _refuse_other_files(self) -> None:
+        ours = (self.config, self.metrics, self.plot, self.tensorboard, self.checkpoints, self.template, self.model)
+        taken = [path.name for path in ours if (any(path.iterdir()) if path.is_dir() else path.exists())]
+        if taken and not self._is_adopted():
+            raise UserError(
+                f"the run would overwrite {', '.join(taken)} in {self.path}, which it did not write; "
+                "choose another output"
+            )
+
+
+def files_under(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Puts a full disk or a missing permission into plain words."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a draft to write, which then takes the place of `path` whole or not at all."""
+    draft = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            yield draft
+            with draft.open("rb") as file:
+                sync(file)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,69 @@
+"""All the places that a run's numbers go to. One that fails gets one warning, and the training goes on."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from bert_engine.training.config import RunConfig
+from bert_engine.training.folder import RunFolder
+from bert_engine.training.logging.board import Board
+from bert_engine.training.logging.metrics import MetricsFile
+from bert_engine.training.logging.plot import Plot
+from bert_engine.training.logging.trackers import Tracker
+
+
+class Logs:
+    """The first process's, from the step that the run goes on from."""
+
+    def __init__(self, config: RunConfig, folder: RunFolder, step: int, warn: Callable[[str], None]) -> None:
+        self._warn, self._plot = warn, Plot(folder)
+        self._metrics_name, self._plot_name = str(folder.metrics), str(folder.plot)
+        self._failed: set[str] = set()
+        self._file: MetricsFile | None = None
+        self._sinks: dict[str, MetricsFile | Board | Tracker] = {}
+        with self._guarded(self._metrics_name):
+            self._sinks[self._metrics_name] = self._file = MetricsFile(folder.metrics, step)
+        if importlib.util.find_spec("tensorboard"):
+            with self._guarded(str(folder.tensorboard)):
+                self._sinks[str(folder.tensorboard)] = Board(folder.tensorboard, step)
+        for name in dict.fromkeys(config.train.report_to):
+            with self._guarded(name):
+                self._sinks[name] = Tracker(name, config, folder, step > 0, functools.partial(self._fail, name))
+
+    @property
+    def validated(self) -> bool:
+        """Whether the step that they were opened at has its validation."""
+        return bool(self._file and self._file.validated)
+
+    def write(self, record: Mapping[str, float]) -> None:
+        for name, sink in self._sinks.items():
+            with self._guarded(name):
+                sink.write(record)
+
+    def sync(self) -> None:
+        if self._file:
+            with self._guarded(self._metrics_name):
+                self._file.sync()
+
+    def plot(self) -> None:
+        with self._guarded(self._plot_name):
+            self._plot.draw()
+
+    def close(self, outcome: str) -> None:
+        for name, sink in self._sinks.items():
+            with self._guarded(name):
+                sink.close(outcome) if isinstance(sink, Tracker) else sink.close()
+
+    @contextmanager
+    def _guarded(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(name, error)
+
+    def _fail(self, name: str, error: Exception) -> None:
+        if name not in self._failed:
+            self._failed.add(name)
+            cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0] or type(error).__name__
+            self._warn(f"Warning: cannot log to {name}: {cause}. The training goes on")

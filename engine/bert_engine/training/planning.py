@@ -1,0 +1,103 @@
+"""What the first process settles before training: where the run starts, on which data, and for how long."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from bert_engine.models.config import Lora
+from bert_engine.models.huggingface.pretrained import Pretrained
+from bert_engine.support.errors import UserError
+from bert_engine.training import export, lora, origin
+from bert_engine.training.architecture import with_architecture
+from bert_engine.training.checkpoints.notes import Notes
+from bert_engine.training.checkpoints.resume import Resumption, before_decay, find_resumption
+from bert_engine.training.checkpoints.template import check_template, digest_files, digest_template
+from bert_engine.training.config import RunConfig
+from bert_engine.training.folder import RunFolder
+from bert_engine.training.task import Report, Task
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Small enough to send to the other processes."""
+
+    config: RunConfig  # with every value resolved
+    notes: Notes
+    first_step: int = 0  # that of the checkpoint to load
+    finished: bool = False
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    task: Task[Any]
+    model: nn.Module | None = None  # with the weights that a new run starts from
+
+
+def make_plan(kind: type[Task[Any]], config: RunConfig, folder: RunFolder, report: Report) -> Planned:
+    """A refusal changes no file of the run."""
+    export.check_destination(folder.model)
+    if config.model.lora:
+        export.check_destination(folder.adapter, lora.ADAPTER_FILE)
+    if resumption := find_resumption(folder, report):
+        return _plan_the_rest(kind, config, folder, resumption, report)
+    if export.exported_step(folder.model) is not None:
+        raise UserError(f"{folder.path} holds a finished model, but no checkpoint to go on from; choose another output")
+    return _plan_from_the_start(kind, config, folder, report)
+
+
+def _plan_from_the_start(kind: type[Task[Any]], config: RunConfig, folder: RunFolder, report: Report) -> Planned:
+    source = origin.find_source(config.model.init_from) if config.model.init_from else None
+    config = _with_architecture(kind, config, source)
+    with origin.seeded(config.engine.seed), ThreadPoolExecutor(1) as pool:
+        digest = pool.submit(digest_files, origin.weight_files(source)) if source else None
+        task, model = kind.begin(config, source, folder, report)
+        if source and config.model.lora:
+            lora.begin(model, Lora(**config.model.lora.model_dump()), source, folder.template)
+    config = _settle_steps(task)
+    notes = Notes(
+        config.flat(), task.fingerprints, digest.result() if digest else None, digest_template(folder.template)
+    )
+    return Planned(Plan(config, notes), task, model)
+
+
+def _plan_the_rest(
+    kind: type[Task[Any]], config: RunConfig, folder: RunFolder, resumption: Resumption, report: Report
+) -> Planned:
+    check_template(folder.template, resumption.notes.template)
+    then = resumption.notes
+    _check_source(config, resumption)
+    config = _with_architecture(kind, config, Pretrained.find(folder.template) if config.model.init_from else None)
+    resumption.check_config(config)
+    task = kind.reopen(config, folder, then.fingerprints, report)
+    config = _settle_steps(task)
+    last, resumption = resumption, before_decay(resumption, config, folder, report)
+    resumption.check_length(config, report)
+    if resumption is not last:
+        folder.remove_checkpoints_after(resumption.step)  # or the next start would take them for this run's
+    finished = export.exported_step(folder.model) == resumption.step == config.total_steps
+    notes = replace(resumption.notes, config=config.flat(), template=then.template or digest_template(folder.template))
+    return Planned(Plan(config, notes, resumption.step, finished), task)
+
+
+def _with_architecture(kind: type[Task[Any]], config: RunConfig, source: Pretrained | None) -> RunConfig:
+    if source is None:
+        return with_architecture(config, None)
+    return with_architecture(config, source.config, kind.default_seq_length(source.folder))
+
+
+def _check_source(config: RunConfig, resumption: Resumption) -> None:
+    """Under its old name the source is not read again, so it may be long gone."""
+    before, now = resumption.notes.config["model.init_from"], config.model.init_from
+    if now == before:
+        return
+    digest = digest_files(origin.weight_files(origin.find_source(now))) if now and before else None
+    if not digest or digest != resumption.notes.source_weights:
+        raise resumption.refusal(config, f"model.init_from was {before} and is now {now}, which is another model")
+
+
+def _settle_steps(task: Task[Any]) -> RunConfig:
+    if (epochs := task.config.train.epochs) is not None:
+        task.config = task.config.updated({"train.steps": task.steps_for(epochs), "train.epochs": None})
+    return task.config

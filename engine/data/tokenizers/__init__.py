@@ -1,6 +1,0 @@
-"""Reads, trains and saves tokenizers."""
-
-from engine.data.tokenizers.reading import has_tokenizer
-from engine.data.tokenizers.tokenizer import SpecialIds, Tokenizer, load_tokenizer
-
-__all__ = ["SpecialIds", "Tokenizer", "has_tokenizer", "load_tokenizer"]

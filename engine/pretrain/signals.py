@@ -1,3 +1,0 @@
-from engine.training.signals import Stopped
-
-__all__ = ["Stopped"]

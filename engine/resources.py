@@ -1,9 +1,0 @@
-"""Finds the folders that ship with the package."""
-
-from pathlib import Path
-
-
-def shipped(folder: str) -> Path:
-    """`csrc` or `configs`: inside the package when it came from a wheel, beside it in a checkout."""
-    package = Path(__file__).resolve().parent
-    return package / folder if (package / folder).is_dir() else package.parent / folder

@@ -1,0 +1,1 @@
+from tests.data.conftest import tokenizer_files  # noqa: F401

@@ -1,0 +1,77 @@
+"""Starts `bert-engine` as forks of a server that has done the imports, which take far longer than a tiny run."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import time
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_IMPORTED = [
+    "bert_engine.training.run",
+    "bert_engine.tasks.masked_lm.task",
+    "transformers.models.auto.tokenization_auto",
+]
+_IMPORTED += ["transformers.models.bert.tokenization_bert", "tensorboard.summary.writer.record_writer"]
+_IMPORTED += ["torch._dynamo"]  # DDP's
+
+
+def _command(arguments, log, variables):
+    import torch
+
+    from bert_engine.cli import main
+    from bert_engine.training.logging.plot import Plot
+
+    output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY)
+    sys.stdout, sys.stderr = (os.fdopen(os.dup2(output, stream), "w", buffering=1) for stream in (1, 2))
+    os.environ.update(variables)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    torch.set_num_threads(1)
+    Plot.draw = lambda self: None
+    sys.exit(main(arguments))
+
+
+class Forks:
+    """Like a Popen. With `size`, so many processes with torchrun's variables, but nobody to stop them."""
+
+    def __init__(self, arguments, log, size=None, **variables):
+        _CONTEXT.set_forkserver_preload(_IMPORTED)
+        ranks = [{}]
+        if size:
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                shared = {
+                    "MASTER_ADDR": "127.0.0.1",
+                    "MASTER_PORT": str(probe.getsockname()[1]),
+                    "WORLD_SIZE": str(size),
+                }
+            ranks = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
+        self.processes = [_CONTEXT.Process(target=_command, args=(arguments, log, variables | own)) for own in ranks]
+        for process in self.processes:
+            process.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self.wait()
+
+    def poll(self):
+        codes = [process.exitcode for process in self.processes]
+        return None if None in codes else next(filter(None, codes), 0)
+
+    def wait(self, timeout=300):
+        deadline = time.monotonic() + timeout
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        assert self.poll() is not None, f"still running after {timeout} s"
+        return self.poll()
+
+    def terminate(self):
+        for process in self.processes:
+            process.terminate()
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
