@@ -19,6 +19,7 @@ __all__ = ["SpecialIds", "Tokenizer", "load_tokenizer"]
 
 _PROBE = "The Cat's café, ＡＢ 12.5 мой ป่า 東京都に住む 한국어"  # noqa: RUF001
 _PROBE_TOKENS = 500
+_CHARACTERS_A_TOKEN = 32
 _PLAIN_CLASS = "PreTrainedTokenizerFast"  # It takes tokenizer.json as it is, in transformers 4 and 5.
 
 
@@ -46,6 +47,39 @@ class Tokenizer:
         if self.special.unk is not None:
             self._reserved[self.special.unk] = False
 
+    @property
+    def truncation_side(self) -> str:
+        return self.transformers.truncation_side
+
+    @property
+    def padding_side(self) -> str:
+        return self.transformers.padding_side
+
+    @property
+    def model_max_length(self) -> int:
+        """A huge number stands for no limit, as in transformers."""
+        return self.transformers.model_max_length
+
+    @property
+    def model_input_names(self) -> list[str]:
+        return self.transformers.model_input_names
+
+    def get_vocab(self) -> dict[str, int]:
+        return self.transformers.get_vocab()
+
+    def template(self, texts: int = 1) -> list[tuple[int | None, int]]:
+        """Returns the id and type of each special token around one text or two, with None for a text's id."""
+        probe = self.transformers(*["a"] * texts, return_special_tokens_mask=True)
+        types = probe.get("token_type_ids") or [0] * len(probe["input_ids"])
+        slots = zip(probe["input_ids"], types, probe["special_tokens_mask"], strict=True)
+        template: list[tuple[int | None, int]] = []
+        seen, per_text = 0, probe["special_tokens_mask"].count(0) // texts
+        for token, token_type, special in slots:
+            if special or seen % per_text == 0:
+                template.append((token if special else None, token_type))
+            seen += not special
+        return template
+
     def token(self, index: int) -> str:
         return self.transformers.convert_ids_to_tokens(index) or ""
 
@@ -70,9 +104,15 @@ class Tokenizer:
             return self.backend.encode(text, add_special_tokens=False).ids
         return self.transformers.encode(text, add_special_tokens=False, verbose=False)
 
-    def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids of all texts end to end, and where each text ends. A typed cls, sep, pad or mask stays text."""
+    def encode(self, texts: Sequence[str], limit: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of all texts end to end, and where each text ends. A typed cls, sep, pad or mask stays text.
+
+        With `limit`, the far end of a very long text is not read: more than `limit` of its tokens are returned, and
+        the `limit` of them that truncation keeps are those of the whole text.
+        """
         self._lift_limits()
+        size = _CHARACTERS_A_TOKEN * (limit or 0)
+        texts = [self._enough_of(text, size, limit) if limit and len(text) > size else text for text in texts]
         if self.backend:
             ids, ends = _joined(one.ids for one in self.backend.encode_batch_fast(texts, add_special_tokens=False))
         else:
@@ -84,6 +124,11 @@ class Tokenizer:
         for index, own in zip(typed, self._as_text([texts[index] for index in typed]), strict=True):
             each[index] = own
         return _joined(each)
+
+    def _enough_of(self, text: str, size: int, limit: int) -> str:
+        part = text[-size:] if self.truncation_side == "left" else text[:size]
+        enough = size >= len(text) or len(self.ids(part)) > 2 * limit
+        return part if enough else self._enough_of(text, 4 * size, limit)
 
     def encode_prompt(self, text: str) -> list[int]:
         """One sequence for a model, in which [MASK] and <mask> stand for the mask token."""
