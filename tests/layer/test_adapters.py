@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bert_engine.ops.loans import Loan, lend
+from bert_engine.ops.amp import ParameterBuffers, use_buffers
 from tests.layer.reference import (
     MODERN,
     assert_identical,
@@ -102,7 +102,7 @@ def test_gradients_are_added_into_lent_buffers(device):
     layer = make_layer(device, dtype="bf16", activation="geglu").requires_grad_(False)
     x, adapters = random_input(layer, 2, 9).detach(), [random_adapter(layer, target) for target in APART]
     buffers = {id(tensor): torch.ones_like(tensor) for tensor in tensors_of(adapters)}
-    with lend({key: Loan(None, buffer) for key, buffer in buffers.items()}):
+    with use_buffers({key: ParameterBuffers(None, buffer) for key, buffer in buffers.items()}):
         layer(x, adapters=adapters).float().sin().sum().backward()
     assert all(tensor.grad is None for tensor in tensors_of(adapters))
     expected = [gradient + 1 for gradient in results_with(layer, x, adapters)[1:]]

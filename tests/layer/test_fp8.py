@@ -11,7 +11,7 @@ from bert_engine.layer import compiled, fp8
 from bert_engine.layer.eager import back_to_back
 from bert_engine.layer.functional import call_of
 from bert_engine.native import extension
-from bert_engine.ops.loans import Loan, lend
+from bert_engine.ops.amp import ParameterBuffers, use_buffers
 from tests.layer.fp8_products import E4M3, E5M2, least_scale, rounded
 from tests.layer.reference import (
     MODERN,
@@ -180,7 +180,7 @@ def test_a_gradient_is_added_to_a_buffer_at_any_address(device, offset):
     x, weight = random_input(layer, 2, 50), layer.inter_w
     d_output, buffer = torch.randn_like(x), torch.ones(offset + weight.numel(), device=device)[offset:].view_as(weight)
     (expected,) = torch.autograd.grad(layer(x), weight, d_output)
-    with lend({id(weight): Loan(None, buffer)}):
+    with use_buffers({id(weight): ParameterBuffers(None, buffer)}):
         layer(x).backward(d_output)
     assert weight.grad is None and error(buffer - 1, expected.double()) < 2**-8
 

@@ -9,7 +9,7 @@ import bert_engine
 from bert_engine.layer.functional import run_layer
 from bert_engine.layer.parameters import parameter_layout
 from bert_engine.migrations import load_pickle
-from bert_engine.ops.loans import Loan, lend
+from bert_engine.ops.amp import ParameterBuffers, use_buffers
 from tests.layer.reference import assert_same_to_rounding, make_layer, random_input, results_of
 
 
@@ -26,7 +26,7 @@ def test_the_table_describes_the_modules_parameters():
     assert [row.name for row in table if row.role == "weight"] == ["attn_qkvw", "attn_ow", "inter_w", "output_w"]
 
 
-@pytest.mark.parametrize("way", ["eager", "lent", "compiled"])
+@pytest.mark.parametrize("way", ["eager", "buffers", "compiled"])
 def test_parts_give_the_results_of_whole_parameters(device, way):
     layer = make_layer(device, activation="swiglu")
     x, weights = random_input(layer, 2, 9), in_parts(layer)
@@ -36,10 +36,10 @@ def test_parts_give_the_results_of_whole_parameters(device, way):
     def run(x):
         return run_layer(layer._handle, weights, x, training=True)
 
-    with lend({key: Loan(None, buffer) for key, buffer in buffers.items() if way == "lent"}):
+    with use_buffers({key: ParameterBuffers(None, buffer) for key, buffer in buffers.items() if way == "buffers"}):
         output = (torch.compile(run, fullgraph=True, backend="aot_eager") if way == "compiled" else run)(x)
         output.backward(torch.arange(output.numel(), device=device).float().sin().view(output.shape))
-    gradients = [torch.cat([buffers[id(p)] if way == "lent" else p.grad for p in parts]) for parts in weights]
+    gradients = [torch.cat([buffers[id(p)] if way == "buffers" else p.grad for p in parts]) for parts in weights]
     assert_same_to_rounding([output, x.grad, *gradients], expected, x.dtype)
 
 
@@ -49,7 +49,7 @@ def test_tied_parts_add_into_one_lent_buffer(device):
     query, _, value = weights[0]
     weights[0], buffer = (query, query, value), torch.zeros_like(query)
     run_layer(layer._handle, weights, x, training=True).square().sum().backward()
-    with lend({id(query): Loan(None, buffer)}):
+    with use_buffers({id(query): ParameterBuffers(None, buffer)}):
         run_layer(layer._handle, weights, x, training=True).square().sum().backward()
     assert_same_to_rounding([buffer], [query.grad], x.dtype)
 

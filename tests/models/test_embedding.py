@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from bert_engine.ops.amp import ParameterBuffers, use_buffers
 from bert_engine.ops.embedding import embedding_sum
-from bert_engine.ops.loans import Loan, lend
 from tests.accuracy import GRADIENT_FACTOR, assert_as_accurate_as_torch
 
 ROWS = (300, 40, 2)
@@ -58,7 +58,7 @@ def test_a_lent_gradient_is_added_to_and_a_frozen_table_gets_none(device):
     expected = torch.autograd.grad(embedding_sum(tables, ids).sum(), tables)
     place = torch.ones_like(tables[0])
     tables[1].requires_grad_(False)
-    with lend({id(tables[0]): Loan(None, place)}):
+    with use_buffers({id(tables[0]): ParameterBuffers(None, place)}):
         embedding_sum(tables, ids).sum().backward()
     assert tables[0].grad is None and tables[1].grad is None
     assert torch.equal(place, expected[0] + 1) and torch.equal(tables[2].grad, expected[2])

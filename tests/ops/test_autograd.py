@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from bert_engine.ops.loans import Loan, lend
+from bert_engine.ops.amp import ParameterBuffers, use_buffers
 from tests.accuracy import GRADIENT_FACTOR, assert_as_accurate_as_torch
 from tests.ops.reference import KINDS, assert_same, results
 
@@ -108,7 +108,7 @@ def test_autocast_leaves_fp64_alone():
 
 
 @pytest.mark.parametrize("name", ["dense", "linear_gelu", "dense_gelu_dense"])
-def test_loans_supply_the_weights_and_take_their_gradients(name, device):
+def test_buffers_supply_the_weights_and_take_their_gradients(name, device):
     op = KINDS[name]
     function = torch.autocast(device.type, torch.bfloat16)(op.ours)
     x, *parameters = op.arguments(device=device)
@@ -119,9 +119,11 @@ def test_loans_supply_the_weights_and_take_their_gradients(name, device):
     # The odd offset is what a flat buffer of all the gradients gives.
     sums = [torch.ones(1 + p.numel(), device=device)[1:].view(p.shape) for p in parameters]
     copies = [other.detach().bfloat16() for other in others]
-    with lend({id(p): Loan(copy, into) for p, copy, into in zip(parameters, copies, sums, strict=True)}):
-        lent_output = function(x, *parameters)
-        lent_output.backward(d_output)
-    assert_same([lent_output, x.grad], [output, d_x])
+    with use_buffers(
+        {id(p): ParameterBuffers(copy, into) for p, copy, into in zip(parameters, copies, sums, strict=True)}
+    ):
+        buffered_output = function(x, *parameters)
+        buffered_output.backward(d_output)
+    assert_same([buffered_output, x.grad], [output, d_x])
     torch.testing.assert_close(sums, [1 + gradient for gradient in gradients])
     assert all(parameter.grad is None for parameter in parameters)

@@ -10,7 +10,7 @@ import torch
 
 import bert_engine
 from bert_engine.native.toolchain import find_compiler
-from bert_engine.ops.loans import Loan, lend
+from bert_engine.ops.amp import ParameterBuffers, use_buffers
 from tests.ops.reference import KINDS, assert_matches_reference, assert_same, results, two_layers
 
 pytestmark = pytest.mark.gpu
@@ -63,7 +63,7 @@ def test_timed_algorithms_add_once_and_reach_nobody_else():
 
     def gradients_added_to_ones(layer):
         sums = {id(parameter): torch.ones_like(parameter) for parameter in layer.parameters()}
-        with lend({key: Loan(None, into) for key, into in sums.items()}):
+        with use_buffers({key: ParameterBuffers(None, into) for key, into in sums.items()}):
             layer(x).backward(d_output)
         return list(sums.values())
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from bert_engine import initialize
-from bert_engine.ops import loans
+from bert_engine.ops import amp
 from tests.runtime.edits import TRACEABLE_EDITS, UNTRACEABLE_EDITS
 from tests.runtime.toys import Borrower, Toy, assert_identical, batch, micro_step, toy_trainer, train, weights
 
@@ -89,7 +89,7 @@ def test_outside_the_engine_gradients_go_through_autograd():
     trainer = toy_trainer()
     weight = trainer.module.borrower.weight
     micro_step(trainer, *batch(0))
-    assert loans.gradient_destinations([weight]) == [None]
+    assert amp.gradient_destinations([weight]) == [None]
     assert torch.autograd.grad(trainer(*batch(0)), weight)[0].any()
 
 

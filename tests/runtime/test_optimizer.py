@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from bert_engine import initialize
-from bert_engine.ops import loans
+from bert_engine.ops import amp
 from bert_engine.runtime.config import ScheduleConfig, read_config
 from tests.accuracy import GRADIENT_FACTOR, assert_as_accurate_as_torch
 from tests.runtime.toys import assert_identical
@@ -106,7 +106,7 @@ def test_the_update_itself_rounds_the_copies_and_clears_the_gradients(device, na
     copies = []
 
     def loss_of():
-        copies[:] = loans.compute_weights(list(bag), dtype)
+        copies[:] = amp.compute_weights(list(bag), dtype)
         return bag(gradients_of(bag, 1))
 
     trainer.accumulate(loss_of, weight=1, last=True)

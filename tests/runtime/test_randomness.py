@@ -64,20 +64,20 @@ def dropper(device):
 
 @pytest.mark.parametrize("order", [[0, 1, 2], [2, 0, 1]])
 @pytest.mark.parametrize("own_generator", [False, True])
-def test_a_forward_repeats_the_dropout_of_a_rehearsal_once_the_generator_is_put_back(device, order, own_generator):
+def test_a_forward_repeats_the_dropout_of_a_no_grad_one_once_the_generator_is_put_back(device, order, own_generator):
     generators = torch.cuda if own_generator and device.type == "cuda" else torch
-    trainer, x, states, rehearsed = dropper(device), torch.ones(128), [], []
+    trainer, x, states, earlier = dropper(device), torch.ones(128), [], []
     for _ in order:
         states.append(generators.get_rng_state())
         with torch.no_grad():
-            rehearsed.append(trainer(x))
-    assert len({tuple(output.tolist()) for output in (*rehearsed, trainer(x))}) == 4
+            earlier.append(trainer(x))
+    assert len({tuple(output.tolist()) for output in (*earlier, trainer(x))}) == 4
     for chunk in order:
         generators.set_rng_state(states[chunk])
-        assert_identical(output := trainer(x), rehearsed[chunk])
+        assert_identical(output := trainer(x), earlier[chunk])
         trainer.backward(output.sum())
     generators.set_rng_state(states[0])
-    assert_identical([trainer(x) for _ in order], rehearsed)
+    assert_identical([trainer(x) for _ in order], earlier)
 
 
 @pytest.mark.parametrize("graph", [False, True])

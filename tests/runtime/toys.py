@@ -5,19 +5,19 @@ import torch.nn.functional as F
 from torch import nn
 
 from bert_engine import create_layer, initialize
-from bert_engine.ops import loans
+from bert_engine.ops import amp
 
 WIDTH, CLASSES = 16, 5
 
 
-class _Borrow(torch.autograd.Function):
-    """A linear map that takes the Engine's loans, as the fused ops do."""
+class _FusedLinear(torch.autograd.Function):
+    """A linear map that takes the Engine's parameter buffers, as the fused ops do."""
 
     @staticmethod
     def forward(ctx, x, weight):
         kind = x.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-        ctx.weight, ctx.x, ctx.used = weight, x.detach().to(dtype), loans.compute_weights([weight], dtype)[0].to(dtype)
+        ctx.weight, ctx.x, ctx.used = weight, x.detach().to(dtype), amp.compute_weights([weight], dtype)[0].to(dtype)
         return ctx.x @ ctx.used.T
 
     @staticmethod
@@ -26,7 +26,7 @@ class _Borrow(torch.autograd.Function):
         if not ctx.needs_input_grad[1]:
             return d_input, None
         d_weight = d_output.T.float() @ ctx.x.float()
-        (destination,) = loans.gradient_destinations([ctx.weight])
+        (destination,) = amp.gradient_destinations([ctx.weight])
         if destination is None:
             return d_input, d_weight
         destination.add_(d_weight)
@@ -42,7 +42,7 @@ class Borrower(nn.Module):
         return [self.weight, self.weight]
 
     def forward(self, x):
-        return _Borrow.apply(x, self.weight)
+        return _FusedLinear.apply(x, self.weight)
 
 
 class Toy(nn.Module):

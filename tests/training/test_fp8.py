@@ -6,7 +6,7 @@ import transformers
 
 import bert_engine
 from bert_engine.cli import main
-from bert_engine.ops.loans import fp8_copies
+from bert_engine.ops.amp import fp8_copies
 from tests.layer.fp8_products import E4M3, rounded
 from tests.layer.reference import MODERN, assert_identical, make_layer
 from tests.runtime.edits import TRACEABLE_EDITS, UNTRACEABLE_EDITS
@@ -50,11 +50,11 @@ def test_the_optimizer_writes_the_weights_that_a_layer_would_round(device, rule)
     for factor in (1, 1, 1, 1, torch.nan):
         trainer.owns_weights = True
         trainer.train_step(lambda x, factor=factor: layer(x).square().mean() * factor, x)
-        lent = trainer.preview(lambda: [*fp8_copies(matrices, [1] * 4), layer(x)])
-        for matrix, (values, (scale, *_)) in zip(matrices, lent, strict=False):
+        copies = trainer.preview(lambda: [*fp8_copies(matrices, [1] * 4), layer(x)])
+        for matrix, (values, (scale, *_)) in zip(matrices, copies, strict=False):
             assert torch.equal(values.view(E4M3).double() * scale, rounded(matrix.bfloat16(), E4M3, by_row=False))
         with torch.no_grad(), torch.autocast(device.type, torch.bfloat16):
-            assert torch.equal(lent[-1], layer(x))
+            assert torch.equal(copies[-1], layer(x))
         scales.add(scale.item())
     assert len(scales) > 1
 
@@ -68,7 +68,7 @@ def pieces_of(layer):
     return [getattr(layer.attention.self, name).weight for name in ("query", "key", "value")]
 
 
-def assert_loans_change_nothing(trainer, ids):
+def assert_copies_change_nothing(trainer, ids):
     with torch.no_grad(), torch.autocast(ids.device.type, torch.bfloat16):
         unlent = trainer.module.eval()(ids)[0]
     assert torch.equal(trainer.preview(trainer.module, ids)[0], unlent)
@@ -92,7 +92,7 @@ def test_separate_q_k_and_v_share_one_copy(device, rule, frozen):
         trainer.train_step(lambda ids: model(ids)[0][..., 0].mean(), ids)
         ((values, (scale, *_)),) = trainer.preview(fp8_copies, pieces, [3])
         assert torch.equal(values.view(E4M3).double() * scale, rounded(torch.cat(pieces).bfloat16(), E4M3, False))
-    assert_loans_change_nothing(trainer, ids)
+    assert_copies_change_nothing(trainer, ids)
     assert sum(piece.dtype == torch.bfloat16 for piece in pieces) == frozen
 
 
@@ -102,7 +102,7 @@ def test_a_tied_matrix_is_not_taken_for_the_stack_that_it_lies_in(device, owner,
     first, other = (model.encoder.layer[index].attention.self for index in (0, owner))
     getattr(other, name).weight = first.query.weight
     trainer = bert_engine.initialize(model, {"device": str(device), "precision": "fp8"})
-    assert_loans_change_nothing(trainer, torch.randint(1000, (2, 30), device=device))
+    assert_copies_change_nothing(trainer, torch.randint(1000, (2, 30), device=device))
 
 
 EDITS = TRACEABLE_EDITS | UNTRACEABLE_EDITS | {"frozen": lambda layer, weight: weight.requires_grad_(False).mul_(40)}

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from bert_engine.layer.handle import LayerHandle
 from bert_engine.native import extension
-from bert_engine.ops import loans
+from bert_engine.ops import amp
 from bert_engine.support.torch_private import in_forward_mode
 
 _handover: ContextVar[Any] = ContextVar("handover", default=None)
@@ -44,11 +44,11 @@ def run(
     if forward_mode and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in (x, *parameters)):
         raise NotImplementedError("bert-engine's layer has no derivative in forward mode")
     native = extension()
-    call = native.Call(x, loans.compute_weights(parameters, dtype), parts, dtype, *rest)
+    call = native.Call(x, amp.compute_weights(parameters, dtype), parts, dtype, *rest)
     if call.fp8:
         call.handover = _handover.get()
-        if dtype == torch.bfloat16 and loans.are_active():
-            call.fp8_copies = loans.fp8_copies(parameters, parts)
+        if dtype == torch.bfloat16 and amp.are_active():
+            call.fp8_copies = amp.fp8_copies(parameters, parts)
     if not grad and not forward_mode:
         return native.layer_forward(handle.id, call, False)[0]
-    return native.layer(handle.id, call, parameters, loans.destinations_of(parameters))
+    return native.layer(handle.id, call, parameters, amp.destinations_of(parameters))

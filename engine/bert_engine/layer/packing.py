@@ -13,7 +13,7 @@ from bert_engine.layer.call import Call
 from bert_engine.layer.checked import CheckedOnce
 from bert_engine.layer.masks import keys_to_keep
 from bert_engine.native import extension
-from bert_engine.ops.loans import compute_dtype
+from bert_engine.ops.amp import compute_dtype
 
 
 class Packing(NamedTuple):

@@ -18,9 +18,9 @@ from bert_engine.models.families import family_of
 from bert_engine.models.modules import Dense, Norm
 from bert_engine.models.pooling import rows_of
 from bert_engine.models.relative import Rows
+from bert_engine.ops.amp import compute_dtype
 from bert_engine.ops.dropout import dropout
 from bert_engine.ops.embedding import embedding_sum
-from bert_engine.ops.loans import compute_dtype
 from bert_engine.support.torch_private import own_modules
 
 VOCABULARY_MULTIPLE = 64  # the decoder's GEMMs are several times slower at an odd size

@@ -1,4 +1,4 @@
-"""Runs a chain of linear, activation and linear under autograd, autocast and an Engine's loans."""
+"""Runs a chain of linear, activation and linear under autograd, autocast and an Engine's parameter buffers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from bert_engine.native import extension
+from bert_engine.ops import amp
 from bert_engine.ops import chain_calls as calls
-from bert_engine.ops import loans
 from bert_engine.ops.chain_calls import Inputs
 
 _NO_COPIES = (None,) * 4
@@ -39,11 +39,11 @@ def run(inputs: Inputs, activation: str | None) -> Tensor:
     if torch.compiler.is_compiling():
         return _run_traced(inputs, activation)
     dtype = _autocast_type(inputs.x)
-    if not loans.are_active():
+    if not amp.are_active():
         return extension().chain(inputs, activation, dtype, _NO_COPIES, None)
     parameters: Any = inputs[2:]
-    copies = _NO_COPIES if dtype is None else loans.compute_weights(parameters, dtype)
-    return extension().chain(inputs, activation, dtype, copies, loans.destinations_of(parameters))
+    copies = _NO_COPIES if dtype is None else amp.compute_weights(parameters, dtype)
+    return extension().chain(inputs, activation, dtype, copies, amp.destinations_of(parameters))
 
 
 def _run_traced(inputs: Inputs, activation: str | None) -> Tensor:

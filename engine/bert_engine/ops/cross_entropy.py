@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from bert_engine.native import extension
-from bert_engine.ops import loans
+from bert_engine.ops import amp
 from bert_engine.ops.lists import without_gaps
 
 
@@ -19,6 +19,6 @@ class Score(NamedTuple):
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, classes: int) -> Score:
     """The cross-entropy of `linear(x, weight, bias)[:, :classes]`. A negative label ignores its row."""
-    x, parameters = x.to(loans.compute_dtype(x)), without_gaps([weight, bias])
-    copies, destinations = loans.compute_weights(parameters, x.dtype), loans.destinations_of(parameters)
+    x, parameters = x.to(amp.compute_dtype(x)), without_gaps([weight, bias])
+    copies, destinations = amp.compute_weights(parameters, x.dtype), amp.destinations_of(parameters)
     return Score(*extension().cross_entropy(x, weight, bias, copies, labels, classes, destinations))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bert_engine.native import extension
-from bert_engine.ops import loans
+from bert_engine.ops import amp
 
 
 def embedding_sum(tables: Sequence[Tensor], ids: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
@@ -14,5 +14,5 @@ def embedding_sum(tables: Sequence[Tensor], ids: Sequence[Tensor], dtype: torch.
 
     An id outside its table is an error on the CPU. A GPU is not waited for, so there it gives a row of NaN.
     """
-    # Not the lent copies: a lookup reads so few rows that rounding only the sum costs nothing.
-    return extension().embedding(tables, ids, dtype or loans.compute_dtype(tables[0]), loans.destinations_of(tables))
+    # Not the half-precision copies: a lookup reads so few rows that rounding only the sum costs nothing.
+    return extension().embedding(tables, ids, dtype or amp.compute_dtype(tables[0]), amp.destinations_of(tables))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bert_engine.native import extension
-from bert_engine.ops.loans import destinations_of
+from bert_engine.ops.amp import destinations_of
 
 
 def layer_norm(

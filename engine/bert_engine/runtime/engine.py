@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bert_engine.native import extension
-from bert_engine.ops.loans import lend
+from bert_engine.ops.amp import use_buffers
 from bert_engine.runtime import checkpoint, checks, preparation, state
 from bert_engine.runtime.config import ConfigSource, read_config
 from bert_engine.runtime.distributed.world import join_world
@@ -60,7 +60,7 @@ class Engine:
         preparation.set_layer_options(module, self.config.layer_options())
         self._weight = torch.zeros((), dtype=torch.float64, device=self.device)  # where graphs read a micro-batch's
         self._graphs, self._graphs_generation = Graphs(self.device), -1
-        self._eval_mode, self._lending = checks.EvalModeWarning(module), False
+        self._eval_mode, self._is_computing = checks.EvalModeWarning(module), False
 
     # With a loss function.
 
@@ -104,7 +104,7 @@ class Engine:
             self._backward([], 0, last=True)
         self._optimizer.set_step(self.steps)
         if self._progress.graphed:
-            with self._randomness.turn():
+            with self._randomness.locked():
                 self._graphs.run(None, self._optimizer.launch, (), family="update")
         else:
             self._optimizer.launch()
@@ -112,7 +112,7 @@ class Engine:
 
     def preview(self, function: Callable[..., T], *inputs: Any, ahead: int = 0, graph: Hashable = None) -> T:
         """`function(*inputs)` without gradients, and with the dropout of the micro-batch `ahead` after the next."""
-        self._follow_module(untraceable_edits=not (self.owns_weights or self._lending))
+        self._follow_module(untraceable_edits=not (self.owns_weights or self._is_computing))
         count = 1 if ahead else self._progress.forwards["training"] + 1
         position = (self.steps, self._progress.micro_batches + ahead, self.world.rank, True, count)
         with torch.no_grad(), self._seeded(position), self._computing():
@@ -140,8 +140,8 @@ class Engine:
         if recording:
             self._eval_mode.note_forward(self._modes())
         if self.module.training:
-            position = self._next_position("training" if recording else "rehearsal")
-            position = self._randomness.repeated(position, rehearsal=not recording)
+            position = self._next_position("training" if recording else "no_grad")
+            position = self._randomness.repeated(position, no_grad=not recording)
         else:
             position = self._next_position("evaluation")
         with self._seeded(position), self._computing():
@@ -289,15 +289,15 @@ class Engine:
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        half_type, nested = HALF_TYPES.get(self.precision), self._lending
+        half_type, nested = HALF_TYPES.get(self.precision), self._is_computing
         # No cache of casts, which a CUDA graph cannot have.
         autocast = torch.autocast(self.device.type, half_type, enabled=half_type is not None, cache_enabled=False)
-        self._lending = True
+        self._is_computing = True
         try:
-            with autocast, lend({} if nested else self._parameters.loans):
+            with autocast, use_buffers({} if nested else self._parameters.buffers):
                 yield
         finally:
-            self._lending = nested
+            self._is_computing = nested
 
     def _begin(self, weight: float | Tensor) -> None:
         """The very first micro-batch is all that there is to guess a step's weight from."""
@@ -314,7 +314,7 @@ class Engine:
         if self._progress.reduced and not self.world.is_main:
             parameters.clear_gradients()  # A further backward: what was summed already must count once.
         losses = [self._optimizer.weigh(loss, weight) for loss in losses]
-        with self._randomness.turn(), lend(parameters.loans):  # A recomputed forward sets the generators.
+        with self._randomness.locked(), use_buffers(parameters.buffers):  # A recomputed forward sets the generators.
             if last and parameters.reduction:
                 parameters.backward_and_sum(losses)
                 self._progress.reduced = True
@@ -335,7 +335,7 @@ class Engine:
 
     def _start_step(self) -> None:
         self._progress = _Progress()
-        self._randomness.forget_rehearsals()
+        self._randomness.forget_no_grad_forwards()
 
 
 def initialize(model: nn.Module, config: ConfigSource = None) -> Engine:

@@ -1,4 +1,4 @@
-"""The FP8 copies of the fused layers' matrices, which the optimizer writes and the Engine lends."""
+"""The FP8 copies of the fused layers' matrices, which the optimizer writes and the layers read."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from bert_engine.native import extension
-from bert_engine.ops.loans import Fp8Copy
+from bert_engine.ops.amp import Fp8Copy
 from bert_engine.runtime.preparation import fused_layers
 from bert_engine.runtime.slots import Slot
 

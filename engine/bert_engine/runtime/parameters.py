@@ -123,7 +123,7 @@ class Parameters:
                 self._join_processes()
 
         self._optimizer.bind(self.module, self.slots, self.totals)
-        self.loans = {id(slot.parameter): slot.loan() for slot in self.slots}
+        self.buffers = {id(slot.parameter): slot.buffers() for slot in self.slots}
         self._has_copies = any(slot.has_copies() for slot in self.slots)
         trained = [slot for slot in self.slots if slot.gradient is not None]
         self._gradients = [cast(Tensor, slot.gradient) for slot in trained]

@@ -9,8 +9,8 @@ import torch
 
 Position = tuple[int, ...]
 
-_turns = threading.RLock()
-_whose_turn: list[object] = []
+_lock = threading.RLock()
+_holders: list[object] = []
 
 
 class Randomness:
@@ -21,26 +21,26 @@ class Randomness:
         if device.type == "cuda":
             torch.cuda.init()
             self._generators.insert(0, torch.cuda.default_generators[device.index])
-        self._rehearsed: dict[bytes, Position] = {}  # by a digest of each generator's state before it
+        self._no_grad_forwards: dict[bytes, Position] = {}  # by a digest of each generator's state before it
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Keeps Engines in other threads away from the generators."""
-        if _whose_turn[-1:] == [self]:  # Also true on the thread where autograd runs this Engine's backward.
+        if _holders[-1:] == [self]:  # Also true on the thread where autograd runs this Engine's backward.
             yield
             return
-        with _turns:
-            _whose_turn.append(self)
+        with _lock:
+            _holders.append(self)
             try:
                 yield
             finally:
-                _whose_turn.pop()
+                _holders.pop()
 
     @contextmanager
     def seeded(self, position: Position) -> Iterator[None]:
         """Inside, random numbers are a function of `position` alone. The caller's own streams then go on unmoved."""
         seed = int.from_bytes(_digest(repr(position).encode()), "little")
-        with self.turn():
+        with self.locked():
             states = [generator.get_state() for generator in self._generators]
             try:
                 for generator in self._generators:
@@ -50,26 +50,26 @@ class Randomness:
                 for generator, state in zip(self._generators, states, strict=True):
                     generator.set_state(state)
 
-    def repeated(self, position: Position, rehearsal: bool) -> Position:
-        """`position`, or that of the rehearsal before which the caller's generator was as it is again.
+    def repeated(self, position: Position, no_grad: bool) -> Position:
+        """Returns `position`, or that of an earlier `no_grad` forward if the caller has restored its RNG state.
 
-        A rehearsal is a forward in training mode without gradients. It and its repeats move the caller's generators on,
-        as a module's own dropout would, so that their state tells one rehearsal from the next.
+        A `no_grad` forward in training mode and its repeats move the caller's generators on, as a module's own dropout
+        would, so that their state tells one such forward from the next.
         """
-        if not rehearsal and not self._rehearsed:
+        if not no_grad and not self._no_grad_forwards:
             return position
-        with self.turn():
+        with self.locked():
             states = [_digest(generator.get_state().numpy().tobytes()) for generator in self._generators]
-            earlier = next((self._rehearsed[state] for state in states if state in self._rehearsed), None)
-            if rehearsal:
-                self._rehearsed |= dict.fromkeys(states, earlier or position)
-            if rehearsal or earlier:
+            earlier = next((self._no_grad_forwards[state] for state in states if state in self._no_grad_forwards), None)
+            if no_grad:
+                self._no_grad_forwards |= dict.fromkeys(states, earlier or position)
+            if no_grad or earlier:
                 for generator in self._generators:
                     torch.rand((), generator=generator, device=generator.device)
         return earlier or position
 
-    def forget_rehearsals(self) -> None:
-        self._rehearsed.clear()
+    def forget_no_grad_forwards(self) -> None:
+        self._no_grad_forwards.clear()
 
 
 def _digest(data: bytes) -> bytes:

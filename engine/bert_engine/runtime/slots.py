@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from bert_engine.ops.loans import Fp8Copy, Loan
+from bert_engine.ops.amp import Fp8Copy, ParameterBuffers
 
 # What a gradient buffer rests at. The optimizer tells an unused parameter by it: see csrc/kernels/optimizer.h.
 NO_GRADIENT = -0.0
@@ -63,7 +63,7 @@ class Slot:
         own = {kind: x if x is None or blocks == 1 else x.chunk(blocks)[block] for kind, x in whole.items()}
         return own | {"fp8_range": fp8_range}
 
-    def loan(self) -> Loan:
+    def buffers(self) -> ParameterBuffers:
         # In DDP's buckets a gradient of odd size may be misaligned for the kernels. Autograd then adds to it.
         aligned = self.gradient is not None and self.gradient.data_ptr() % 16 == 0
-        return Loan(self.copy, self.gradient if aligned else None, self.fp8)
+        return ParameterBuffers(self.copy, self.gradient if aligned else None, self.fp8)

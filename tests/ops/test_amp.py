@@ -1,4 +1,4 @@
-"""What autograd's users see while an Engine has lent the ops its gradient buffers."""
+"""What autograd's users see while the ops add into an Engine's gradient buffers."""
 
 import copy
 

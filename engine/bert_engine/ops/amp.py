@@ -1,7 +1,7 @@
-"""How an Engine hands the fused ops its half-precision weights and fp32 gradient buffers.
+"""Mixed precision: the fused ops read an Engine's half-precision weights, and add into its fp32 gradients.
 
-Loans hold only while the Engine runs a forward or a backward. At any other time the ops read the parameters
-themselves, and their gradients go through autograd.
+These buffers are in use only while the Engine runs a forward or a backward. At any other time the ops read the
+parameters themselves, and their gradients go through autograd.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,67 +27,67 @@ class Fp8Copy(NamedTuple):
         return self.bytes.chunk(len(self.of))[self.of.index(id(parameter))]
 
 
-class Loan(NamedTuple):
+class ParameterBuffers(NamedTuple):
     copy: Tensor | None  # the parameter's current value in the compute type
     gradient: Tensor | None  # fp32, contiguous, of the parameter's shape: a backward op adds into it
     fp8: Fp8Copy | None = None
 
 
-_NO_LOAN = Loan(None, None)
+_NO_BUFFERS = ParameterBuffers(None, None)
 # Not thread-local, since autograd runs a GPU's backward on a thread of its own.
-_loans: dict[int, Loan] = {}
+_active: dict[int, ParameterBuffers] = {}
 
 
 @contextmanager
-def lend(loans: Mapping[int, Loan]) -> Iterator[None]:
-    """`loans` is keyed by `id(parameter)`; the caller keeps those parameters alive."""
-    _loans.update(loans)
+def use_buffers(buffers: Mapping[int, ParameterBuffers]) -> Iterator[None]:
+    """`buffers` is keyed by `id(parameter)`; the caller keeps those parameters alive."""
+    _active.update(buffers)
     try:
         yield
     finally:
-        for key in loans:
-            _loans.pop(key, None)
+        for key in buffers:
+            _active.pop(key, None)
 
 
 def are_active() -> bool:
-    return bool(_loans)
+    return bool(_active)
 
 
 def compute_weights(parameters: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
-    """Each parameter's lent copy in `dtype`, or else the parameter itself, whatever its type."""
-    if not _loans:
+    """Returns each parameter's copy in `dtype`, or else the parameter itself, whatever its type."""
+    if not _active:
         return parameters
-    copies = [_loans.get(id(parameter), _NO_LOAN).copy for parameter in parameters]
+    copies = [_active.get(id(parameter), _NO_BUFFERS).copy for parameter in parameters]
     return [p if copy is None or copy.dtype != dtype else copy for p, copy in zip(parameters, copies, strict=True)]
 
 
 def fp8_copies(parameters: Sequence[Tensor], parts: Sequence[int]) -> list[tuple[Tensor, Tensor] | None]:
-    """For each count in `parts`, the bytes and the range of so many of `parameters`, where just these are lent."""
+    """Returns the FP8 bytes and range of each run of `parts` parameters, or None where the run has no copy."""
     ids = map(id, parameters)
     stacks = [tuple(islice(ids, count)) for count in parts]
-    lent = (_loans.get(stack[0], _NO_LOAN).fp8 if stack else None for stack in stacks)
-    return [copy[:2] if copy and copy.of == stack else None for copy, stack in zip(lent, stacks, strict=True)]
+    found = (_active.get(stack[0], _NO_BUFFERS).fp8 if stack else None for stack in stacks)
+    return [copy[:2] if copy and copy.of == stack else None for copy, stack in zip(found, stacks, strict=True)]
 
 
 def gradient_destinations(parameters: Sequence[Tensor]) -> list[Tensor | None]:
-    """Where a backward op adds each parameter's gradient. For one that has a place, it gives autograd None.
+    """Returns the buffer into which a backward op adds each parameter's gradient, in place of returning it.
 
     A gradient that a hook must see, or that `torch.autograd.grad` must return, goes through autograd.
     """
-    if not _loans or not backward_fills_every_grad():
+    if not _active or not backward_fills_every_grad():
         return [None] * len(parameters)
-    places = [_loans.get(id(parameter), _NO_LOAN).gradient for parameter in parameters]
+    places = [_active.get(id(parameter), _NO_BUFFERS).gradient for parameter in parameters]
     return [
         None if place is None or has_gradient_hooks(p) else place for p, place in zip(parameters, places, strict=True)
     ]
 
 
 def destinations_of(parameters: Sequence[Any]) -> Callable[[], list[Tensor | None]] | None:
-    """For an autograd function in C++, which asks at each backward."""
-    return partial(gradient_destinations, parameters) if _loans else None
+    """Binds `gradient_destinations` for an autograd function in C++, which calls it at each backward."""
+    return partial(gradient_destinations, parameters) if _active else None
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
-    """Autocast's type where that is on, and otherwise that of `x`."""
+    """Returns autocast's type where that is on, and otherwise that of `x`."""
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
