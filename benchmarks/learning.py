@@ -25,7 +25,7 @@ from benchmarks import learning_peer
 from benchmarks.timing import default_device, hardware, print_header, print_row
 from bert_engine.data.batches import validation_batches
 from bert_engine.data.corpus import Corpus, prepare_corpus
-from bert_engine.models.bert import Bert
+from bert_engine.models.heads.masked_lm import Bert
 from bert_engine.models.huggingface import hf_config
 from bert_engine.models.huggingface.hf_weights import as_hugging_face
 from bert_engine.models.huggingface.pretrained import CONFIG_FILE, WEIGHTS_FILE

@@ -15,15 +15,15 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from bert_engine.config.run import RunConfig
 from bert_engine.data.batches import Batch, Batches, validation_batches
 from bert_engine.data.corpus import prepare_corpus
-from bert_engine.models.bert import Bert
+from bert_engine.models.heads.masked_lm import Bert
 from bert_engine.models.huggingface import hf_config
 from bert_engine.models.huggingface.hf_weights import as_hugging_face
 from bert_engine.tasks import load_config, task_named
 from bert_engine.training import origin
 from bert_engine.training.checkpoints.resume import with_total_steps
-from bert_engine.training.config import RunConfig
 from bert_engine.training.run import run
 from bert_engine.training.steps import made_ahead, micro_batches
 

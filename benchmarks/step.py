@@ -13,8 +13,8 @@ import bert_engine
 from benchmarks import masked_lm, peers
 from benchmarks.masked_lm import Text
 from benchmarks.timing import Step, compare, default_device, hardware
-from bert_engine.models.bert import Bert
 from bert_engine.models.config import EncoderConfig
+from bert_engine.models.heads.masked_lm import Bert
 
 
 class Case(NamedTuple):

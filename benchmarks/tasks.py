@@ -33,9 +33,9 @@ import bert_engine
 from benchmarks import tasks_peers as peers
 from benchmarks.timing import default_device, hardware, print_header, print_row
 from bert_engine.data.files import File
-from bert_engine.tasks.finetuning.inference import Inference
-from bert_engine.tasks.finetuning.opening import Opened
-from bert_engine.tasks.predict import write_predictions
+from bert_engine.inference.finding import Opened
+from bert_engine.inference.predict import write_predictions
+from bert_engine.inference.predictor import Inference
 
 
 class Ours(NamedTuple):

@@ -84,7 +84,7 @@ def _prepare(options: argparse.Namespace) -> None:
 
     config = load_config(options.config, options.overrides)
 
-    from bert_engine.tasks.prepare import prepare
+    from bert_engine.training.prepare import prepare
 
     prepare(config)
 
@@ -97,7 +97,7 @@ def _evaluate(options: argparse.Namespace) -> None:
 
 
 def _predict(options: argparse.Namespace) -> None:
-    from bert_engine.tasks.predict import predict
+    from bert_engine.inference.predict import predict
 
     predict(options.model, options.file, options.output, options.overrides)
 

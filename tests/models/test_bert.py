@@ -8,8 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from bert_engine import TransformerConfig
-from bert_engine.models.bert import Bert
 from bert_engine.models.config import EncoderConfig
+from bert_engine.models.heads.masked_lm import Bert
 from bert_engine.models.huggingface import hf_config
 from bert_engine.models.huggingface.hf_weights import as_hugging_face, load_hugging_face
 from bert_engine.models.huggingface.pretrained import Pretrained

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from bert_engine.data.examples.examples import Ragged
+from bert_engine.data.examples.framing import Framer
+from bert_engine.data.examples.packing import Sizes, exact_shape, round_up
+from bert_engine.data.examples.sampling import Order, hold_out
 from bert_engine.data.tokenizers import load_tokenizer
 from bert_engine.models.huggingface.pretrained import Pretrained
-from bert_engine.tasks.finetuning.examples import Ragged
-from bert_engine.tasks.finetuning.framing import Framer
-from bert_engine.tasks.finetuning.packing import Sizes, exact_shape, round_up
-from bert_engine.tasks.finetuning.sampling import Order, hold_out
 from tests.tasks.toys import LIMIT, WORDS, labelled, paired, problem_of, read, tagged, write
 
 

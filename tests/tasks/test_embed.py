@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from bert_engine.cli import main
-from bert_engine.tasks.embed import loss as losses
-from bert_engine.tasks.embed.loss import ContrastiveLoss
+from bert_engine.losses import in_batch as losses
+from bert_engine.losses.in_batch import ContrastiveLoss
 from tests.tasks.toys import WORDS, evaluate, paired, predict, problem_of, read, refusal, write
 
 PROMPTS = {"query": "query: ", "document": "passage: "}

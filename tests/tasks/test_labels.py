@@ -3,7 +3,7 @@
 import pytest
 
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.finetuning.problem import Start
+from bert_engine.tasks.base import Start
 from tests.tasks.toys import problem_of, read, write
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from bert_engine.tasks.classify.metrics import score_classes, score_numbers, score_sets
-from bert_engine.tasks.embed import retrieval
-from bert_engine.tasks.finetuning.examples import Ragged
+from bert_engine.data.examples.examples import Ragged
+from bert_engine.metrics import retrieval
+from bert_engine.metrics.classes import score_classes, score_numbers, score_sets
 from bert_engine.tasks.tag.entities import Scheme, find_entities, parse_tag, score_entities
 
 NAMES = list("abcdefg")

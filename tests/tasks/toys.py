@@ -12,7 +12,7 @@ from bert_engine.cli import main
 from bert_engine.data.files import File
 from bert_engine.data.tokenizers import load_tokenizer
 from bert_engine.tasks import load_config, task_named
-from bert_engine.tasks.finetuning.problem import Start
+from bert_engine.tasks.base import Start
 from tests.models.families import tiny
 from tests.training.runs import WORDS
 from tests.training.runs import Run as Pretraining

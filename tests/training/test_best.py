@@ -6,8 +6,8 @@ import pytest
 
 from bert_engine.cli import main
 from bert_engine.tasks.masked_lm.task import MaskedLM
+from bert_engine.training.datasets.base import Scores
 from bert_engine.training.signals import Stopped
-from bert_engine.training.task import Scores
 from tests.training.runs import assert_same_run, stop
 
 SETTINGS = {"engine.schedule": "{name: constant, warmup_ratio: 0}", "train.valid_every": 1, "train.keep_checkpoints": 1}

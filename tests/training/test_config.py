@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from bert_engine.config.files import dump_config
+from bert_engine.config.run import TrainConfig
 from bert_engine.support.errors import UserError
 from bert_engine.support.validation import validate
 from bert_engine.tasks import load_config
-from bert_engine.training.config import TrainConfig
-from bert_engine.training.config_files import dump_config
 
 MINIMAL = "data:\n  train: corpus\n"
 CLEAN = MINIMAL + "engine:\n  optimizer:\n    lr: 0.0001\ntrain:\n  steps: 10000\nmodel:\n  pre_layer_norm: true\n"
@@ -149,7 +149,7 @@ def test_a_dump_has_every_value_and_loads_again(load):
 def test_a_shipped_config_is_found_by_name(tmp_path, monkeypatch):
     (tmp_path / "shipped").mkdir()
     (tmp_path / "shipped" / "tiny.yaml").write_text(MINIMAL)
-    monkeypatch.setattr("bert_engine.training.config_files.shipped", lambda _: tmp_path / "shipped")
+    monkeypatch.setattr("bert_engine.config.files.shipped", lambda _: tmp_path / "shipped")
     monkeypatch.chdir(tmp_path)
     for name in ("tiny", "tiny.yaml", "configs/tiny.yaml"):
         assert load_config(name).output == Path("runs/tiny")

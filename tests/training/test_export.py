@@ -9,8 +9,8 @@ import transformers
 
 from bert_engine.cli import main
 from bert_engine.data.tokenizers import load_tokenizer
-from bert_engine.models.bert import Bert
 from bert_engine.models.config import EncoderConfig
+from bert_engine.models.heads.masked_lm import Bert
 from bert_engine.models.huggingface.pretrained import Pretrained
 from bert_engine.runtime.checkpoint import read_weights
 

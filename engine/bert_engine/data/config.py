@@ -31,22 +31,30 @@ Sources = Annotated[tuple[str | Held, ...], BeforeValidator(_as_list), PlainSeri
 VocabType = Literal["uncased", "cased", "bpe"]
 
 
-class DataConfig(Settings, arbitrary_types_allowed=True):
-    train: Sources
-    valid: Sources | None = None
-    weights: tuple[float, ...] | None = None
+class ReadingConfig(Settings):
+    """How a file becomes a model's input, in a run and for a trained model alike."""
+
     text_column: str = Field(default="text", min_length=1)
     pair_column: str | None = Field(default=None, min_length=1)
     label_column: str = Field(default="label", min_length=1)
     documents: Documents = "auto"
     quoting: Quoting = "auto"
     tokenizer: str | None = Field(default=None, min_length=1)
-    vocab_size: int = Field(default=30522, ge=16, le=2**24)
-    vocab_type: VocabType = "uncased"
     seq_length: int = Field(default=512, ge=4, le=2**20)
     mask_ratio: float = Field(default=0.15, gt=0, le=1)
     valid_mask_ratio: float | None = Field(default=None, gt=0, le=1)
     whole_word_mask: bool = False
+
+
+class _SourcesConfig(Settings, arbitrary_types_allowed=True):
+    train: Sources
+    valid: Sources | None = None
+    weights: tuple[float, ...] | None = None
+
+
+class DataConfig(ReadingConfig, _SourcesConfig):
+    vocab_size: int = Field(default=30522, ge=16, le=2**24)
+    vocab_type: VocabType = "uncased"
     cache: Folder | None = None
 
     @model_validator(mode="after")

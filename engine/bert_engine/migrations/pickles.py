@@ -9,6 +9,9 @@ _OLD_PACKAGE = "engine"
 # A stored module and name, both without the package, and where that is today. All else has stayed in its place.
 _MOVED: dict[tuple[str, str], tuple[str, str]] = {
     ("models.bert", "BertConfig"): ("models.config", "EncoderConfig"),
+    ("models.bert", "Bert"): ("models.heads.masked_lm", "Bert"),
+    ("models.heads", "SequenceClassifier"): ("models.heads.classifiers", "SequenceClassifier"),
+    ("models.heads", "TokenClassifier"): ("models.heads.classifiers", "TokenClassifier"),
 }
 _OUR_FOLDERS = ("compat", "layer", "models", "ops")
 

@@ -11,6 +11,7 @@ from bert_engine.layer.adapters import Adapter
 from bert_engine.models.config import EncoderConfig, Lora
 from bert_engine.models.encoder import Encoder
 from bert_engine.models.families import family_of
+from bert_engine.models.heads import HEADS
 from bert_engine.models.huggingface.hf_names import layer_path, names_of
 
 # For each target: the layer's weight, which piece of its rows, and of how many.
@@ -26,7 +27,6 @@ _PLACES = {
     "output": ("output_w", 0, 1),
 }
 _TRAINED = ("head", "head_norm", "classifier", "pooler", "next_sentence")  # The decoder is as large as the embeddings.
-_TASK_TYPES = {"classify": "SEQ_CLS", "tag": "TOKEN_CLS", "none": "FEATURE_EXTRACTION"}
 _PEFT_PREFIX = "base_model.model."
 
 
@@ -97,7 +97,7 @@ def peft_files(
     modules = {"classifier" if name.startswith("classifier.") else name.rpartition(".")[0] for name in heads}
     settings = {
         "peft_type": "LORA",
-        "task_type": _TASK_TYPES.get(config.head),
+        "task_type": HEADS[config.head].peft_task,
         "base_model_name_or_path": base_name,
         "r": config.lora.rank,
         "lora_alpha": config.lora.alpha,

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from bert_engine.layer.config import TransformerConfig
 
-HeadKind = Literal["masked_lm", "classify", "tag", "none"]
+HeadKind = str  # a key of models.heads.HEADS
 
 
 class LocalAttention(NamedTuple):

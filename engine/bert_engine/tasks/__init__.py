@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bert_engine.config.files import parse_overrides, read_values
+from bert_engine.config.run import RunConfig
 from bert_engine.support.errors import UserError
 from bert_engine.support.validation import validate
-from bert_engine.training.config import RunConfig
-from bert_engine.training.config_files import parse_overrides, read_values
 
 if TYPE_CHECKING:
-    from bert_engine.training.task import Task
+    from bert_engine.training.datasets.base import Task
 
 NAMES = ("masked_lm", "classify", "tag", "embed")
 

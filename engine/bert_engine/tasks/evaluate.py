@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from bert_engine.config.files import parse_overrides
 from bert_engine.data.files import find_source, name_some
+from bert_engine.inference.finding import Opened
+from bert_engine.inference.predictor import Inference, say
 from bert_engine.models.huggingface.pretrained import Pretrained
-from bert_engine.tasks.finetuning.inference import Inference, say
-from bert_engine.tasks.finetuning.opening import Opened
-from bert_engine.tasks.finetuning.problem import name_parts
+from bert_engine.tasks.base import name_parts
 from bert_engine.tasks.masked_lm import evaluation
-from bert_engine.training.config_files import parse_overrides
 
 
 def evaluate(model: str, file: str, overrides: Sequence[str] = ()) -> dict[str, float]:

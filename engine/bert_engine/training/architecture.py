@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from bert_engine.config.run import DROPOUT_KEYS, ROTARY_KEYS, C
 from bert_engine.models.config import EncoderConfig
 from bert_engine.models.keys import DEFAULTS, config_from_keys, keys_of, takes_next_sentence
 from bert_engine.support.errors import UserError
-from bert_engine.training.config import DROPOUT_KEYS, ROTARY_KEYS, C
 
 
 def with_architecture(config: C, source: EncoderConfig | None, usual_length: int | None = None) -> C:

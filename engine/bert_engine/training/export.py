@@ -22,8 +22,8 @@ from bert_engine.training import lora
 from bert_engine.training.checkpoints.notes import Notes
 from bert_engine.training.checkpoints.template import check_template
 from bert_engine.training.checkpoints.weights import save_tensors
+from bert_engine.training.datasets.base import Task
 from bert_engine.training.folder import RunFolder, files_under, replacing, writing
-from bert_engine.training.task import Task
 
 _CARRIED_FILE = "carried.safetensors"
 _STEP_KEY = "bert_engine_step"  # in the weights' metadata

@@ -17,6 +17,7 @@ from bert_engine.training.checkpoints.best import Best
 from bert_engine.training.checkpoints.notes import Notes, Progress
 from bert_engine.training.checkpoints.resume import decay_start
 from bert_engine.training.checkpoints.weights import trained_state
+from bert_engine.training.datasets.base import Scores, Task
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.health import Health
 from bert_engine.training.logging.display import Display
@@ -25,7 +26,6 @@ from bert_engine.training.logging.logs import Logs
 from bert_engine.training.planning import Plan
 from bert_engine.training.signals import Stopped, StopRequests
 from bert_engine.training.steps import Stepper, Validator
-from bert_engine.training.task import Scores, Task
 
 _SECONDS_BETWEEN_PLOTS = 60
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from bert_engine.config.run import RunConfig
 from bert_engine.models.config import Lora
 from bert_engine.models.huggingface.pretrained import Pretrained
 from bert_engine.support.errors import UserError
@@ -14,9 +15,8 @@ from bert_engine.training.architecture import with_architecture
 from bert_engine.training.checkpoints.notes import Notes
 from bert_engine.training.checkpoints.resume import Resumption, before_decay, find_resumption
 from bert_engine.training.checkpoints.template import check_template, digest_files, digest_template
-from bert_engine.training.config import RunConfig
+from bert_engine.training.datasets.base import Report, Task
 from bert_engine.training.folder import RunFolder
-from bert_engine.training.task import Report, Task
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from bert_engine.config.files import dump_config
+from bert_engine.config.run import C, RunConfig
 from bert_engine.native import extension
 from bert_engine.native.build import check_can_build
 from bert_engine.native.target import Target
@@ -19,15 +21,13 @@ from bert_engine.runtime.precision import resolved
 from bert_engine.support.errors import UserError
 from bert_engine.training import export, lora, origin
 from bert_engine.training.checkpoints.resume import with_total_steps
-from bert_engine.training.config import C, RunConfig
-from bert_engine.training.config_files import dump_config
+from bert_engine.training.datasets.base import Task
 from bert_engine.training.folder import RunFolder, replacing
 from bert_engine.training.logging.display import Display
 from bert_engine.training.logging.metrics import last_metrics
 from bert_engine.training.loop import Loop
 from bert_engine.training.planning import Plan, Planned, make_plan
 from bert_engine.training.signals import StopRequests
-from bert_engine.training.task import Task
 
 
 @dataclass(frozen=True)

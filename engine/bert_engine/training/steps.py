@@ -18,7 +18,7 @@ from bert_engine.training.clock import Leash, Moment
 from bert_engine.training.signals import StopRequests
 
 if TYPE_CHECKING:
-    from bert_engine.training.task import Task
+    from bert_engine.training.datasets.base import Task
 
 R = TypeVar("R")
 B = TypeVar("B", bound="MicroBatch")

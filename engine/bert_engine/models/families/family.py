@@ -152,7 +152,7 @@ class Family:
 
     def head(self, config: EncoderConfig) -> Head:
         """That of `config`, which must have one."""
-        return {"masked_lm": self.masked_lm, "classify": self.classify, "tag": self.tag}[config.head](config)
+        return getattr(self, config.head)(config)
 
     def rotation(self, attention: Any) -> tuple[float | None, int | None]:
         """For the swap: the theta and the window of one of transformers' attention modules."""

@@ -8,18 +8,12 @@ from bert_engine.models.config import EncoderConfig, HeadKind
 from bert_engine.models.families import FAMILIES, family_of
 from bert_engine.models.families.family import Family
 from bert_engine.models.families.values import ACTIVATIONS, GATED_ACTIVATIONS, Values, one_of, rate, whole_number
+from bert_engine.models.heads import HEADS
 from bert_engine.support.errors import UserError
 
 # For what transformers has no class for. The files are those of a BERT or MegatronBERT.
 OWN_TYPE, OWN_FORMAT_VERSION = "bert-engine", 1
 
-# How transformers' class names end.
-_HEADS: dict[HeadKind, str] = {
-    "masked_lm": "ForMaskedLM",
-    "classify": "ForSequenceClassification",
-    "tag": "ForTokenClassification",
-    "none": "Model",
-}
 _LAYER_FIELDS = {field.name for field in dataclasses.fields(TransformerConfig)}
 _LEAST = {
     "num_hidden_layers": 1,
@@ -87,7 +81,7 @@ def _read(values: Values) -> EncoderConfig:
     for key in ("classifier_dropout", "seq_classif_dropout"):
         rate(key, extras.get(key) or 0)
     config = EncoderConfig(layer=layer, family=family.model_type, extras=extras, **fields)
-    if (head := _head(values)) in ("classify", "tag"):
+    if HEADS[head := _head(values)].has_labels:
         return config.with_head(head, _labels(values), values.get("problem_type"))
     return config.with_head(head)
 
@@ -96,7 +90,7 @@ def _head(values: Values) -> HeadKind:
     name = str((values.get("architectures") or ["ForMaskedLM"])[0]).replace("ForPreTraining", "ForMaskedLM")
     if name == "ElectraForMaskedLM" and name not in values["architectures"]:  # a discriminator
         return "none"
-    return next((head for head, ending in _HEADS.items() if name.endswith(ending)), "none")
+    return next((head for head, model in HEADS.items() if name.endswith(model.class_ending)), "none")
 
 
 def _labels(values: Values) -> list[str]:
@@ -110,7 +104,7 @@ def _labels(values: Values) -> list[str]:
 
 def to_json(config: EncoderConfig, inherited: Values) -> dict[str, Any]:
     """`inherited` is the config.json of the model that this one started from, or empty."""
-    family, labelled = family_of(config), config.head in ("classify", "tag")
+    family, labelled = family_of(config), HEADS[config.head].has_labels
     outdated = [*_OUTDATED, *_OF_THE_LABELS] if labelled else [*_OUTDATED]
     if labelled and (_head(inherited) != config.head or tuple(_labels(inherited)) != config.labels):
         outdated += _OF_THE_SCORES
@@ -125,7 +119,9 @@ def to_json(config: EncoderConfig, inherited: Values) -> dict[str, Any]:
         values |= {"problem_type": config.problem_type} if config.problem_type else {}
     pretraining = f"{family.classes}ForPreTraining"
     both_heads = config.next_sentence or (family.next_sentence_head and inherited.get("architectures") == [pretraining])
-    name = pretraining if both_heads and config.head == "masked_lm" else family.classes + _HEADS[config.head]
+    name = (
+        pretraining if both_heads and config.head == "masked_lm" else family.classes + HEADS[config.head].class_ending
+    )
 
     activation = config.layer.activation
     if not fits_transformers(config):

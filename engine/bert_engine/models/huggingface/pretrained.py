@@ -15,6 +15,7 @@ from torch import Tensor
 from bert_engine.models.build import build_model
 from bert_engine.models.config import EncoderConfig, HeadKind
 from bert_engine.models.encoder import Encoder
+from bert_engine.models.heads import HEADS
 from bert_engine.models.huggingface import hf_config
 from bert_engine.models.huggingface.hf_weights import Imported, load_hugging_face
 from bert_engine.support.errors import UserError
@@ -76,8 +77,8 @@ class Pretrained:
 
     def load(self, head: HeadKind = "masked_lm") -> Any:
         """The model for inference, which must have all of `head`."""
-        if head != self.config.head and head in ("classify", "tag"):
-            raise UserError(f"{self.name} has no classifier of {'tokens' if head == 'tag' else 'sequences'}")
+        if head != self.config.head and HEADS[head].has_labels:
+            raise UserError(f"{self.name} has no {HEADS[head].title}")
         model, imported = self.build(self.config if head == self.config.head else self.config.with_head(head))
         if imported.new_heads:
             raise UserError(f"{self.name} has no {imported.new_heads[0]}")

@@ -9,17 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bert_engine.data.examples.cells import Column, as_text, cells_to_predict, in_chunks, open_columns, require_table
+from bert_engine.data.examples.examples import Examples, Ragged
+from bert_engine.data.examples.labels import Labeller, Labels, Tally
+from bert_engine.data.examples.packing import IGNORED, Packed, Section, Shape
 from bert_engine.data.files import Part, name_some
+from bert_engine.metrics import classes as metrics
 from bert_engine.models.config import EncoderConfig
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.classify import metrics, targets
+from bert_engine.tasks.base import Problem, Row, join_examples, name_parts, rounded
+from bert_engine.tasks.classify import targets
 from bert_engine.tasks.classify.config import Config, Kind
-from bert_engine.tasks.finetuning.cells import Column, as_text, cells_to_predict, in_chunks, open_columns, require_table
-from bert_engine.tasks.finetuning.examples import Examples, Ragged
-from bert_engine.tasks.finetuning.labels import Labeller, Labels, Tally
-from bert_engine.tasks.finetuning.packing import IGNORED, Packed, Section, Shape
-from bert_engine.tasks.finetuning.problem import Problem, Row, join_examples, name_parts, rounded
-from bert_engine.training.task import Scores
+from bert_engine.training.datasets.base import Scores
 
 _PROBLEM_TYPES: dict[Kind, str] = {
     "single": "single_label_classification",

@@ -2,7 +2,7 @@
 
 from bert_engine.tasks.classify.config import Config
 from bert_engine.tasks.classify.problem import Classify
-from bert_engine.tasks.finetuning.task import FineTuning
+from bert_engine.training.datasets.examples import FineTuning
 
 
 class ClassifyTask(FineTuning[Config]):

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
-from bert_engine.tasks.finetuning.config import FineTuningConfig, Names
-from bert_engine.training.config import TaskConfig
+from bert_engine.config.finetuning import FineTuningConfig, Names
+from bert_engine.config.run import TaskConfig
 
 
 def _as_list(value: Any) -> Any:

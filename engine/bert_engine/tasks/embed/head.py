@@ -9,11 +9,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from bert_engine.data.examples.packing import Packed
 from bert_engine.models.huggingface.pretrained import WEIGHTS_FILE
 from bert_engine.models.pooling import first_places, mean_tokens, rows_of, sequence_of_tokens
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.embed.recipe import Module, Recipe
-from bert_engine.tasks.finetuning.packing import Packed
 
 TORCH_FILE = "pytorch_model.bin"
 

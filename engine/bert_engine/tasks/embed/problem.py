@@ -9,21 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bert_engine.data.examples import cells
+from bert_engine.data.examples.examples import Examples, Ragged, runs
+from bert_engine.data.examples.packing import Packed, Section, Shape
+from bert_engine.data.examples.sampling import Order
 from bert_engine.data.files import Part, Table
+from bert_engine.losses.in_batch import ContrastiveLoss
+from bert_engine.metrics.retrieval import score_retrieval
 from bert_engine.models.config import EncoderConfig
 from bert_engine.support.errors import UserError
+from bert_engine.tasks.base import Problem, Row, join_examples, rounded
 from bert_engine.tasks.embed.config import Config
 from bert_engine.tasks.embed.head import TORCH_FILE, SentenceHead, dense_files
-from bert_engine.tasks.embed.loss import ContrastiveLoss
 from bert_engine.tasks.embed.recipe import Recipe
-from bert_engine.tasks.embed.retrieval import score_retrieval
-from bert_engine.tasks.finetuning import cells
-from bert_engine.tasks.finetuning.examples import Examples, Ragged, runs
-from bert_engine.tasks.finetuning.packing import Packed, Section, Shape
-from bert_engine.tasks.finetuning.problem import Problem, Row, join_examples, rounded
-from bert_engine.tasks.finetuning.sampling import Order
 from bert_engine.training import export
-from bert_engine.training.task import Scores
+from bert_engine.training.datasets.base import Scores
 
 _ANCHOR_COLUMNS = ("anchor", "query", "question", "text")
 _POSITIVE_COLUMNS = ("positive", "document", "passage", "answer", "pair")

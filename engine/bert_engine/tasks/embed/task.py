@@ -9,14 +9,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bert_engine.data.examples.packing import Packed
 from bert_engine.tasks.embed.config import Config
 from bert_engine.tasks.embed.head import dense_files
 from bert_engine.tasks.embed.problem import Embed, on_device
 from bert_engine.tasks.embed.recipe import Recipe
-from bert_engine.tasks.finetuning.packing import Packed
-from bert_engine.tasks.finetuning.task import FineTuning
+from bert_engine.training.datasets.base import WeightFiles
+from bert_engine.training.datasets.examples import FineTuning
 from bert_engine.training.steps import Step
-from bert_engine.training.task import WeightFiles
 
 _HEAD = "sentence."
 

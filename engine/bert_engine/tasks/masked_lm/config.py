@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import model_validator
 
-from bert_engine.training.config import RunConfig, TaskConfig
+from bert_engine.config.run import RunConfig, TaskConfig
 
 
 class MaskedLMConfig(TaskConfig):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bert_engine.config.run import RunConfig
 from bert_engine.data.batches import validation_batches
 from bert_engine.data.config import DataConfig
 from bert_engine.data.files import Layout, Text, find_source
@@ -25,7 +26,6 @@ from bert_engine.support.errors import UserError
 from bert_engine.support.yaml_mapping import read_mapping
 from bert_engine.tasks import load_config
 from bert_engine.tasks.masked_lm import scoring
-from bert_engine.training.config import RunConfig
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.run import on_this_device
 from bert_engine.training.steps import Validator

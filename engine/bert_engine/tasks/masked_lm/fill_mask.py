@@ -6,7 +6,7 @@ import torch
 
 from bert_engine.data.batches import Batches
 from bert_engine.data.tokenizers import Tokenizer, load_tokenizer
-from bert_engine.models.bert import Bert
+from bert_engine.models.heads.masked_lm import Bert
 from bert_engine.models.huggingface.pretrained import Pretrained
 from bert_engine.support.errors import UserError
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from bert_engine.data.batches import Batch, Batches
 from bert_engine.layer.packing import trust
-from bert_engine.models.bert import BertOutput
+from bert_engine.models.heads.masked_lm import BertOutput
 from bert_engine.training.steps import Validator
 
 

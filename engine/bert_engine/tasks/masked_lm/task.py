@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from bert_engine.data.batches import Batch, Batches, validation_batches
 from bert_engine.data.corpus import Corpus, prepare_corpus
 from bert_engine.data.fingerprints import Fingerprints
-from bert_engine.models.bert import Bert
 from bert_engine.models.config import EncoderConfig
+from bert_engine.models.heads.masked_lm import Bert
 from bert_engine.models.huggingface import hf_config
 from bert_engine.models.huggingface.hf_weights import as_hugging_face
 from bert_engine.models.huggingface.pretrained import CONFIG_FILE, WEIGHTS_FILE, Pretrained
@@ -25,9 +25,9 @@ from bert_engine.tasks.masked_lm.config import Config
 from bert_engine.tasks.masked_lm.fill_mask import describe_guesses
 from bert_engine.tasks.masked_lm.sizing import with_micro_batch
 from bert_engine.training import export, origin
+from bert_engine.training.datasets.base import Report, Scores, Task, WeightFiles
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.steps import Step, Validator
-from bert_engine.training.task import Report, Scores, Task, WeightFiles
 
 
 class MaskedLM(Task[Config]):

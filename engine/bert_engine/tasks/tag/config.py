@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import model_validator
 
-from bert_engine.tasks.finetuning.config import FineTuningConfig, Names
-from bert_engine.training.config import TaskConfig
+from bert_engine.config.finetuning import FineTuningConfig, Names
+from bert_engine.config.run import TaskConfig
 
 
 class TagConfig(TaskConfig):

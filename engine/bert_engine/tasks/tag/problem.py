@@ -8,19 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bert_engine.data.examples.cells import in_chunks
+from bert_engine.data.examples.examples import Examples, Ragged
+from bert_engine.data.examples.labels import Labeller, Labels, Tally, as_number
+from bert_engine.data.examples.packing import IGNORED, Packed, Section, Shape
 from bert_engine.data.files import Part, name_some
 from bert_engine.models.config import EncoderConfig
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.finetuning.cells import in_chunks
-from bert_engine.tasks.finetuning.examples import Examples, Ragged
-from bert_engine.tasks.finetuning.labels import Labeller, Labels, Tally, as_number
-from bert_engine.tasks.finetuning.packing import IGNORED, Packed, Section, Shape
-from bert_engine.tasks.finetuning.problem import Problem, Row, join_examples, name_parts, rounded
+from bert_engine.tasks.base import Problem, Row, join_examples, name_parts, rounded
 from bert_engine.tasks.tag import words as wording
 from bert_engine.tasks.tag.config import Config
 from bert_engine.tasks.tag.entities import OUTSIDE, Scheme, find_entities, parse_tag, score_entities
 from bert_engine.tasks.tag.sentences import Sentences
-from bert_engine.training.task import Scores
+from bert_engine.training.datasets.base import Scores
 
 _LONE_WORDS = 20  # So many sentences of one word each, and no other, are a file's layout and not its content.
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bert_engine.data.config import DataConfig
+from bert_engine.data.examples.cells import Column, as_list, as_text, cells_to_predict, open_columns, require_table
+from bert_engine.data.examples.labels import Labeller, Tally, named, spell
 from bert_engine.data.files import File, Part, Record, Table
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.finetuning.cells import Column, as_list, as_text, cells_to_predict, open_columns, require_table
-from bert_engine.tasks.finetuning.labels import Labeller, Tally, named, spell
-from bert_engine.tasks.finetuning.problem import Row
+from bert_engine.tasks.base import Row
 from bert_engine.tasks.tag.conll import looks_like_conll, read_conll
 
 _CONLL_SUFFIXES = (".conll", ".bio", ".iob")

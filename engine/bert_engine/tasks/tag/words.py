@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from bert_engine.data.examples.examples import Examples, Ragged, offsets_of, runs
+from bert_engine.data.examples.framing import Framer
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.finetuning.examples import Examples, Ragged, offsets_of, runs
-from bert_engine.tasks.finetuning.framing import Framer
 
 NO_TOKEN = -1
 

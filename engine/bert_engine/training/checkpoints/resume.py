@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from bert_engine.config.run import RunConfig
 from bert_engine.runtime.checkpoint import DamagedCheckpoint, verify
 from bert_engine.runtime.config import EngineConfig
 from bert_engine.support.errors import UserError
 from bert_engine.training.checkpoints.notes import Notes
-from bert_engine.training.config import RunConfig
 from bert_engine.training.folder import RunFolder
 
 # These change how a step is computed or reported, or how many follow, but not what a step learns from.

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from bert_engine.training.clock import Moment
+from bert_engine.training.datasets.base import Task
 from bert_engine.training.health import Health
 from bert_engine.training.logging.display import Display
 from bert_engine.training.logging.logs import Logs
 from bert_engine.training.steps import QueuedStep
-from bert_engine.training.task import Task
 
 
 class Journal:

@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from bert_engine.training.config import RunConfig
+from bert_engine.config.run import RunConfig
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.logging.board import Board
 from bert_engine.training.logging.metrics import MetricsFile

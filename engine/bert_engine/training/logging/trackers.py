@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bert_engine.training.config import RunConfig
+from bert_engine.config.run import RunConfig
 from bert_engine.training.folder import RunFolder, replacing
 
 _PROJECT = "bert-engine"

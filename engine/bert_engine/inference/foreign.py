@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from bert_engine.models.config import HeadKind
+from bert_engine.models.heads import HEADS
 from bert_engine.support.errors import UserError
 
-_CLASSES = {"classify": "AutoModelForSequenceClassification", "tag": "AutoModelForTokenClassification"}
 _ROWS = 32  # of about one length, padded together
 
 
@@ -32,7 +32,7 @@ class Foreign(nn.Module):
         super().__init__()
         self._head, self._takes_types = head, takes_types
         try:
-            self.model, found = getattr(transformers, _CLASSES.get(head, "AutoModel")).from_pretrained(
+            self.model, found = getattr(transformers, HEADS[head].auto_class).from_pretrained(
                 location, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
         except (OSError, ValueError, RuntimeError) as error:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bert_engine.data.examples.examples import Examples, offsets_of, runs
 from bert_engine.layer.packing import trust
-from bert_engine.tasks.finetuning.examples import Examples, offsets_of, runs
 
 IGNORED = -100
 _TILE = 128  # tokens: a GEMM takes as long for fewer rows

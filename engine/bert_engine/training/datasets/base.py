@@ -7,9 +7,9 @@ from typing import Any, Generic, NamedTuple
 
 from torch import Tensor, nn
 
+from bert_engine.config.run import C
 from bert_engine.data.fingerprints import Fingerprints
 from bert_engine.models.huggingface.pretrained import Pretrained
-from bert_engine.training.config import C
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.steps import MicroBatch, Step, Validator
 

@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
+from bert_engine.config.run import RunConfig
 from bert_engine.data.corpus import prepare_corpus
 from bert_engine.data.inputs import find_inputs
 from bert_engine.data.summary import describe_inputs
 from bert_engine.data.tokenizers import load_tokenizer
-from bert_engine.training.config import RunConfig
 from bert_engine.training.logging.display import Display
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, model_validator
 
-from bert_engine.training.config import RunConfig
+from bert_engine.config.run import RunConfig
 
 
 def _as_names(value: Any) -> list[str]:

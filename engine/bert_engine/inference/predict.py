@@ -10,17 +10,17 @@ from typing import IO
 import numpy as np
 from torch import Tensor
 
+from bert_engine.config.files import parse_overrides
+from bert_engine.config.run import RunConfig
+from bert_engine.data.examples.cells import in_chunks
+from bert_engine.data.examples.examples import Examples
 from bert_engine.data.files import File, Part, find_source, name_some, open_table
 from bert_engine.data.files.records import fold
+from bert_engine.inference.finding import Opened
+from bert_engine.inference.predictor import Inference, say
 from bert_engine.support.ahead import map_ahead
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.finetuning.cells import in_chunks
-from bert_engine.tasks.finetuning.examples import Examples
-from bert_engine.tasks.finetuning.inference import Inference, say
-from bert_engine.tasks.finetuning.opening import Opened
-from bert_engine.tasks.finetuning.problem import Row
-from bert_engine.training.config import RunConfig
-from bert_engine.training.config_files import parse_overrides
+from bert_engine.tasks.base import Row
 from bert_engine.training.folder import replacing, writing
 
 Chunk = tuple[Sequence[Row], Examples, Tensor]

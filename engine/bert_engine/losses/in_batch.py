@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bert_engine.data.examples.packing import IGNORED
 from bert_engine.ops.embedding import embedding_sum
-from bert_engine.tasks.finetuning.packing import IGNORED
 
 _ANCHORS_AT_ONCE = 1024  # Scores take memory for anchors x sequences.
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
+from bert_engine.config.run import RunConfig, set_key
 from bert_engine.support.errors import UserError
 from bert_engine.support.resources import shipped
 from bert_engine.support.yaml_mapping import parse, read_mapping
-from bert_engine.training.config import RunConfig, set_key
 
 _ALTERNATIVES = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 _ALTERNATIVES |= {"engine.schedule.warmup_ratio": "engine.schedule.warmup_steps"}

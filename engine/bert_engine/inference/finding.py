@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bert_engine.config.run import RunConfig
 from bert_engine.models.huggingface.hf_config import UnsupportedModel
 from bert_engine.models.huggingface.pretrained import CONFIG_FILE, Pretrained, find_folder, read_json
 from bert_engine.support.errors import UserError
 from bert_engine.support.yaml_mapping import read_mapping
 from bert_engine.tasks import load_config
 from bert_engine.tasks.embed.recipe import has_recipe
-from bert_engine.training.config import RunConfig
 from bert_engine.training.folder import RunFolder
 
 _TASKS = {"ForSequenceClassification": "classify", "ForTokenClassification": "tag"}

@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bert_engine.config.run import C
+from bert_engine.data.examples.packing import Packed, Sizes, exact_shape
+from bert_engine.data.examples.sampling import Order
 from bert_engine.data.fingerprints import Fingerprints
 from bert_engine.data.inputs import find_inputs
 from bert_engine.data.tokenizers import Tokenizer, load_tokenizer
@@ -19,15 +22,12 @@ from bert_engine.models.config import EncoderConfig
 from bert_engine.models.huggingface import hf_config, hf_weights
 from bert_engine.models.huggingface.pretrained import CONFIG_FILE, WEIGHTS_FILE, Pretrained
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.finetuning.data import Cache, Data, read_data
-from bert_engine.tasks.finetuning.packing import Packed, Sizes, exact_shape
-from bert_engine.tasks.finetuning.problem import Problem, Start
-from bert_engine.tasks.finetuning.sampling import Order
+from bert_engine.tasks.base import Problem, Start
 from bert_engine.training import export, origin
-from bert_engine.training.config import C
+from bert_engine.training.datasets.base import Report, Scores, Task, WeightFiles
+from bert_engine.training.datasets.splits import Cache, Data, read_data
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.steps import Step, Validator
-from bert_engine.training.task import Report, Scores, Task, WeightFiles
 
 _VALIDATION_BATCHES = 4  # micro-batches at once, which need less memory than one that is kept for backward
 

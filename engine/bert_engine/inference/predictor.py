@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bert_engine.config.run import RunConfig
+from bert_engine.data.examples.examples import Examples
 from bert_engine.data.tokenizers import load_tokenizer
+from bert_engine.inference import foreign
+from bert_engine.inference.finding import Opened
 from bert_engine.models.huggingface.pretrained import Pretrained
 from bert_engine.runtime.distributed.world import join_world
 from bert_engine.runtime.precision import HALF_TYPES, resolved, set_precision
 from bert_engine.support.errors import UserError, printable
 from bert_engine.tasks import task_named
-from bert_engine.tasks.finetuning import foreign
-from bert_engine.tasks.finetuning.examples import Examples
-from bert_engine.tasks.finetuning.opening import Opened
-from bert_engine.tasks.finetuning.problem import Problem, Start
-from bert_engine.tasks.finetuning.task import FineTuning
-from bert_engine.training.config import RunConfig
+from bert_engine.tasks.base import Problem, Start
+from bert_engine.training.datasets.examples import FineTuning
 
 # A GPU needs so many to hide the host's time. On the CPU, more would only leave the cache.
 _BATCH_TOKENS = {"cuda": 32768, "cpu": 2048}

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from bert_engine.data.examples.examples import Examples, Ragged, offsets_of, runs
 from bert_engine.data.tokenizers import Tokenizer
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.finetuning.examples import Examples, Ragged, offsets_of, runs
 
 _CHARACTERS_A_TOKEN = 32
 

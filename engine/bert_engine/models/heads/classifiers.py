@@ -1,37 +1,23 @@
-"""An encoder under a head, as its family has it: the classifiers of sequences and of tokens."""
-
-from dataclasses import replace
+"""The classifiers of sequences and of tokens."""
 
 from torch import Tensor
 
-from bert_engine.models.config import EncoderConfig, HeadKind
-from bert_engine.models.encoder import Encoder, Tokens
-from bert_engine.models.modules import Dense, Norm
+from bert_engine.models.config import EncoderConfig
+from bert_engine.models.encoder import Tokens
+from bert_engine.models.heads.base import Headed
+from bert_engine.models.modules import Dense
 from bert_engine.models.pooling import first_places, mean_tokens
-
-
-class Headed(Encoder):
-    """What lies between the states and a head's last matrix."""
-
-    kind: HeadKind
-
-    def __init__(self, config: EncoderConfig, draw: bool = True) -> None:
-        super().__init__(replace(config, head=self.kind), draw)
-        self.spec = spec = self.family.head(self.config)
-        width = config.embedding_width if self.kind == "masked_lm" else config.layer.hidden_size
-        self.head = Dense.drawn(config, width, "residual", spec.dense_bias) if spec.dense else None
-        self.head_norm = Norm(config.layer, width) if spec.norm else None
-
-    def _transform(self, x: Tensor) -> Tensor:
-        x = self._dropout(x, self.spec.dropout_before)
-        x = self.head(x, self.spec.activation) if self.head else x
-        return self._dropout(self.head_norm(x) if self.head_norm else x, self.spec.dropout)
 
 
 class TokenClassifier(Headed):
     """Gives fp32 logits of [tokens or rows, labels]."""
 
-    kind: HeadKind = "tag"
+    kind = "tag"
+    title = "classifier of tokens"
+    class_ending = "ForTokenClassification"
+    auto_class = "AutoModelForTokenClassification"
+    peft_task = "TOKEN_CLS"
+    has_labels = True
 
     def __init__(self, config: EncoderConfig, draw: bool = True) -> None:
         if not config.labels:
@@ -49,7 +35,11 @@ class TokenClassifier(Headed):
 class SequenceClassifier(TokenClassifier):
     """Gives fp32 logits of [sequences, labels]. Those of an empty sequence are finite, and mean nothing."""
 
-    kind: HeadKind = "classify"
+    kind = "classify"
+    title = "classifier of sequences"
+    class_ending = "ForSequenceClassification"
+    auto_class = "AutoModelForSequenceClassification"
+    peft_task = "SEQ_CLS"
 
     def run(self, tokens: Tokens, rows: Tensor | None = None) -> Tensor:
         if rows is not None:

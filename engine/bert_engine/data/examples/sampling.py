@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from bert_engine.data.batches.randomness import draw, permute, seed_key
-from bert_engine.tasks.finetuning.examples import Ragged
+from bert_engine.data.examples.examples import Ragged
 
 _HELD_SHARE, _MOST_HELD = 0.05, 5000
 _FEWEST_HELD, _LARGEST_SHARE = 50, 0.2  # A small file gives a larger share, so that its score says something.

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bert_engine.tasks.finetuning.examples import Ragged
+from bert_engine.data.examples.examples import Ragged
 
 _SCORES_AT_ONCE = 1 << 24
 

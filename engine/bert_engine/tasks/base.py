@@ -9,15 +9,15 @@ from typing import Any, ClassVar, Generic, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from bert_engine.config.run import C
+from bert_engine.data.examples.examples import Examples, Ragged
+from bert_engine.data.examples.framing import Framer
+from bert_engine.data.examples.packing import Packed, Section, Shape, exact_shape, pack
 from bert_engine.data.files import Part
 from bert_engine.data.tokenizers import Tokenizer
 from bert_engine.models.config import EncoderConfig, HeadKind
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.finetuning.examples import Examples, Ragged
-from bert_engine.tasks.finetuning.framing import Framer
-from bert_engine.tasks.finetuning.packing import Packed, Section, Shape, exact_shape, pack
-from bert_engine.training.config import C
-from bert_engine.training.task import Report, Scores
+from bert_engine.training.datasets.base import Report, Scores
 
 Row = Sequence[Any]  # the cells that a prediction is made from
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from bert_engine.data.files import Table, name_some
 from bert_engine.support.errors import UserError
-from bert_engine.training.task import Report
+from bert_engine.training.datasets.base import Report
 
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
 _LONE_SHOWN = 5

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bert_engine.models.config import EncoderConfig, HeadKind
+from bert_engine.models.config import EncoderConfig
 from bert_engine.models.encoder import Tokens
-from bert_engine.models.heads import Headed
+from bert_engine.models.heads.base import Headed
 from bert_engine.models.modules import Dense
 from bert_engine.ops.cross_entropy import Score, linear_cross_entropy
 from bert_engine.ops.dense import linear
@@ -22,7 +22,11 @@ class BertOutput(NamedTuple):
 class Bert(Headed):
     """`words` is the decoder too, unless the config unties them."""
 
-    kind: HeadKind = "masked_lm"
+    kind = "masked_lm"
+    title = "masked-LM head"
+    class_ending = "ForMaskedLM"
+    auto_class = "AutoModelForMaskedLM"
+    peft_task = None
 
     def __init__(self, config: EncoderConfig, draw: bool = True) -> None:
         super().__init__(config, draw)
@@ -33,6 +37,9 @@ class Bert(Headed):
         if config.next_sentence:
             self.pooler = Dense.drawn(config, config.layer.hidden_size, "input")
             self.next_sentence = Dense.drawn(config, 2, "classifier")
+
+    def _inner_width(self, config: EncoderConfig) -> int:
+        return config.embedding_width
 
     @property
     def _decoder(self) -> nn.Parameter:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bert_engine.tasks.finetuning.scores import Counts
-from bert_engine.training.task import Scores
+from bert_engine.metrics.counts import Counts
+from bert_engine.training.datasets.base import Scores
 
 
 def score_classes(actual: np.ndarray, guessed: np.ndarray, names: Sequence[str]) -> Scores:

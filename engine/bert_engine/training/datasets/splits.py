@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bert_engine.config.run import RunConfig
+from bert_engine.data.examples.examples import Examples
+from bert_engine.data.examples.sampling import hold_out
 from bert_engine.data.fingerprints import Fingerprints, digest
 from bert_engine.data.inputs import Inputs
 from bert_engine.data.summary import describe_inputs
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.finetuning.examples import Examples
-from bert_engine.tasks.finetuning.problem import Problem, name_parts
-from bert_engine.tasks.finetuning.sampling import hold_out
-from bert_engine.training.config import RunConfig
+from bert_engine.tasks.base import Problem, name_parts
 from bert_engine.training.folder import replacing
 
 _VERSION = 1  # of the rules by which files become examples

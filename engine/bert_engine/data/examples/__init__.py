@@ -1,0 +1,1 @@
+"""Labelled rows in memory: their cells, labels, tokens, order and packing."""

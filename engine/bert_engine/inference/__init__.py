@@ -1,0 +1,1 @@
+"""Runs a trained model: from Python, over files, and to validate a run."""

@@ -1,0 +1,1 @@
+"""Losses over embeddings or scores, one file each."""
