@@ -221,7 +221,7 @@ def test_progress_comes_as_plain_lines_where_there_is_no_terminal(text, tmp_path
     monkeypatch.setattr("bert_engine.support.progress._SECONDS_BETWEEN_LINES", 0)
     for show in (False, True):
         prepare_corpus(DataConfig(train=text), tmp_path / str(show), show_progress=show)
-        assert capsys.readouterr().err == "Tokenizing data.train: 100% of 0 MB\n" * show
+        assert capsys.readouterr().err == "Tokenizing data.train:  100% of 0 MB, 0:00:00 left\n" * show
 
 
 def test_a_vocabulary_above_65536_keeps_its_ids(prepare, tmp_path):

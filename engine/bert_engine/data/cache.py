@@ -17,9 +17,11 @@ from bert_engine.data.store.tokens import TokenStore, UnusableStore
 from bert_engine.data.tokenizers import Tokenizer, load_tokenizer
 from bert_engine.data.tokenizers.losses import measure_loss
 from bert_engine.data.tokenizers.vocabulary import train_tokenizer
-from bert_engine.support.disk import locked, read_json, write_json
+from bert_engine.support.atomic import WriteError, replacing
+from bert_engine.support.disk import read_json, write_json
 from bert_engine.support.errors import UserError
-from bert_engine.support.progress import byte_progress
+from bert_engine.support.locks import locked
+from bert_engine.support.progress import progress
 
 
 class Stores(NamedTuple):
@@ -42,10 +44,9 @@ class Cache:
                     if all(text.is_empty() for text in texts):
                         raise _empty("train", texts)
                     self._report(f"Training a vocabulary of up to {config.vocab_size:,} tokens ({config.vocab_type})")
-                    draft = folder.with_suffix(".draft")
-                    train_tokenizer(texts, config.vocab_size, config.vocab_type).save(draft)
-                    shutil.rmtree(folder, ignore_errors=True)
-                    draft.rename(folder)
+                    with replacing(folder) as draft:
+                        train_tokenizer(texts, config.vocab_size, config.vocab_type).save(draft)
+                        shutil.rmtree(folder, ignore_errors=True)
         return load_tokenizer(folder)
 
     def stores(self, name: str, tokenizer: Tokenizer, mend_cuts: bool) -> Stores:
@@ -60,6 +61,8 @@ class Cache:
                     self._report(f"The token store is damaged, and is made again: {fault}")
             try:
                 self._write_stores(folder, tokenizer, mend_cuts)
+            except WriteError:
+                raise  # What was tokenized is kept for the next try.
             except UserError:
                 shutil.rmtree(folder, ignore_errors=True)  # The mended text will have another folder.
                 raise
@@ -81,7 +84,7 @@ class Cache:
             earlier = f", going on after {spool.documents:,} documents" if spool.documents else ""
             self._report(f"Tokenizing data.{name} ({formats}){earlier}")
             size = sum(text.part.size for text in texts[name])
-            with byte_progress(f"Tokenizing data.{name}", size, self._show_progress) as advance:
+            with progress(f"Tokenizing data.{name}", size, self._show_progress) as advance:
                 readers[name] = Reader(sources[name], advance)
                 tokenize(readers[name], tokenizer, spool, mend_cuts)
             if not spool.tokens:

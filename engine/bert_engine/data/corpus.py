@@ -15,6 +15,7 @@ from bert_engine.data.inputs import Inputs, find_inputs
 from bert_engine.data.store import TokenStore
 from bert_engine.data.tokenizers import Tokenizer, load_tokenizer
 from bert_engine.migrations import first_format
+from bert_engine.support.atomic import WriteError
 from bert_engine.support.errors import UserError, printable
 
 _TEXT, _TOKENIZER = "the text of data.train or data.valid", "the tokenizer (data.tokenizer)"
@@ -83,9 +84,10 @@ def prepare_corpus(
         if resuming and resuming.tokenizer != fingerprint:
             raise _changed(_TOKENIZER, output)
         train, valid, notes = cache.stores(name, tokenizer, mend_cuts=version != 1)
-    except OSError as error:
+    except (OSError, WriteError) as error:
+        reason = error.reason if isinstance(error, WriteError) else error.strerror or error
         raise UserError(
-            f"cannot write the token store in {folder}: {error.strerror or error}; "
+            f"cannot write the token store in {folder}: {reason}; "
             "make room or allow writing there, or set data.cache to another folder"
         ) from None
     say(*summary.describe_stores(inputs, train, valid, notes))

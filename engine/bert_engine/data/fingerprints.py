@@ -10,7 +10,8 @@ from typing import Any
 
 from bert_engine.data.files import File, Part
 from bert_engine.data.files.tables import TABLE_SUFFIXES
-from bert_engine.support.disk import locked, read_json, stamp, write_json
+from bert_engine.support.disk import read_json, stamp, write_json
+from bert_engine.support.locks import locked
 
 VERSION = 2  # Of the rules by which text becomes tokens.
 # Two writes within one tick of the file system's clock leave the same time stamp.

@@ -19,9 +19,9 @@ from bert_engine.data.files.records import fold
 from bert_engine.inference.finding import Opened
 from bert_engine.inference.predictor import Inference, say
 from bert_engine.support.ahead import map_ahead
+from bert_engine.support.atomic import replacing, writing
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.base import Row
-from bert_engine.training.folder import replacing, writing
 
 Chunk = tuple[Sequence[Row], Examples, Tensor]
 
@@ -93,10 +93,8 @@ def _opened(output: Path) -> Iterator[IO[bytes]]:
         with writing(output), output.open("wb") as file:
             yield file
         return
-    with replacing(output.resolve()) as draft:
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            yield file
+    with replacing(output.resolve()) as draft, draft.open("wb") as file:
+        yield file
 
 
 def _check_output(output: Path, parts: Sequence[Part]) -> None:

@@ -1,26 +1,12 @@
-"""Locks and writes that leave nothing half done when a process is killed."""
+"""Reads and writes a cache's small files, and tells whether a file has changed."""
 
-import fcntl
 import json
 import os
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-
-@contextmanager
-def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Waits, however long, to be the only holder. The lock ends with its process."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            on_wait()
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+from bert_engine.support.atomic import replacing
 
 
 def sync(file: IO[Any]) -> None:
@@ -29,11 +15,8 @@ def sync(file: IO[Any]) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    draft = path.with_suffix(f".{os.getpid()}.draft")
-    with draft.open("w", encoding="utf-8") as file:
-        json.dump(value, file, indent=1)
-        sync(file)
-    draft.replace(path)
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(value, indent=1), encoding="utf-8")
 
 
 def read_json(path: Path) -> dict[str, Any]:

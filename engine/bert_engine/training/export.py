@@ -7,7 +7,7 @@ nor an export needs the model or the tokenizer that the run started from.
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,14 @@ from torch import Tensor
 
 from bert_engine.models.huggingface.pretrained import WEIGHTS_FILE, read_json
 from bert_engine.runtime.checkpoint import MANIFEST, read_manifest, read_weights
+from bert_engine.support.atomic import replacing
 from bert_engine.support.errors import UserError
 from bert_engine.training import lora
 from bert_engine.training.checkpoints.notes import Notes
 from bert_engine.training.checkpoints.template import check_template
 from bert_engine.training.checkpoints.weights import save_tensors
 from bert_engine.training.datasets.base import Task
-from bert_engine.training.folder import RunFolder, files_under, replacing, writing
+from bert_engine.training.folder import RunFolder, files_under
 
 _CARRIED_FILE = "carried.safetensors"
 _STEP_KEY = "bert_engine_step"  # in the weights' metadata
@@ -59,19 +60,13 @@ def write_model(
         state = lora.merged(state, adapters, folder.template)
     carried, files = folder.template / _CARRIED_FILE, task.export(folder.template, state)
     weights = {**(load_file(carried) if carried.exists() else {}), **files.pop(WEIGHTS_FILE)}
-    is_new = exported_step(destination) is None
-    target = destination.with_name(f".{destination.name}.partial") if is_new else destination
-    if is_new:
-        shutil.rmtree(target, ignore_errors=True)
-    for file in [folder.template / name for name in notes.template] or files_under(folder.template):
-        if file not in (carried, folder.template / lora.FROZEN_FILE):
-            _copy(file, target / file.relative_to(folder.template))
-    for name, tensors in files.items():
-        save_tensors(tensors, target / name)
-    save_tensors(weights, target / WEIGHTS_FILE, {_STEP_KEY: str(step)})
-    if is_new:
-        with writing(destination):
-            target.replace(destination)
+    with replacing(destination) if exported_step(destination) is None else nullcontext(destination) as target:
+        for file in [folder.template / name for name in notes.template] or files_under(folder.template):
+            if file not in (carried, folder.template / lora.FROZEN_FILE):
+                _copy(file, target / file.relative_to(folder.template))
+        for name, tensors in files.items():
+            save_tensors(tensors, target / name)
+        save_tensors(weights, target / WEIGHTS_FILE, {_STEP_KEY: str(step)})
 
 
 def exported_step(destination: Path, weights_file: str = WEIGHTS_FILE) -> int | None:
@@ -135,5 +130,4 @@ def _sentence_transformers_files(source: Path) -> Iterator[Path]:
 
 def _copy(file: Path, to: Path) -> None:
     with replacing(to) as draft:
-        to.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, draft)

@@ -1,6 +1,5 @@
 """A run's output folder: what lies where, and who may write there."""
 
-import fcntl
 import os
 import re
 import shutil
@@ -9,8 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bert_engine.runtime.checkpoint import remove_checkpoint
+from bert_engine.support.atomic import flush, remove_abandoned_drafts, writing
 from bert_engine.support.disk import sync
 from bert_engine.support.errors import UserError
+from bert_engine.support.locks import LockBusy, try_lock
 
 
 class RunFolder:
@@ -28,7 +29,8 @@ class RunFolder:
         self.template = path / "template"  # all of `model` but the trained weights
         self.model = path / "model"
         self.adapter = path / "adapter"
-        self._mark = path / ".bert-engine-run"  # says that the files beside it are a run's, and is its lock
+        self._mark = path / ".bert-engine-run"  # says that the files beside it are a run's
+        self._lock = path / ".bert-engine-lock"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"
@@ -65,18 +67,30 @@ class RunFolder:
                 raise UserError(f"output must be a folder; {self.path} is a file")
             self._refuse_other_files()
             self.path.mkdir(parents=True, exist_ok=True)
-            mark = self._mark.open("a")
-        with mark:
-            self._lock(mark.fileno())
             try:
-                self._open_mark = mark.fileno()
+                lock = try_lock(self._lock)
+            except LockBusy:
+                raise UserError(f"another run is using {self.path}; stop it, or choose another output") from None
+        with lock:
+            try:
+                with writing(self.path):
+                    remove_abandoned_drafts(self.path)
+                    self._open_mark = os.open(self._mark, os.O_WRONLY | os.O_CREAT, 0o666)
                 yield
             finally:
-                self._open_mark = None
-                if self.path.is_dir() and not self._is_adopted():
-                    self._mark.unlink(missing_ok=True)
-                    if not existed and not any(self.path.iterdir()):
-                        self.path.rmdir()
+                self._release(existed)
+
+    def _release(self, existed: bool) -> None:
+        """A start that was refused leaves nothing behind."""
+        if self._open_mark is not None:
+            os.close(self._open_mark)
+        self._open_mark = None
+        with suppress(OSError):
+            if not self._is_adopted():
+                self._mark.unlink(missing_ok=True)
+            self._lock.unlink()
+            if not existed:
+                self.path.rmdir()
 
     def follow(self, report: Callable[[str], None]) -> bool:
         """Finds a claimed folder again after someone has moved it. Returns whether they had."""
@@ -107,8 +121,7 @@ class RunFolder:
             self.template.mkdir()
             yield self.template
             for path in files_under(self.template):
-                with path.open("rb") as file:
-                    sync(file)
+                flush(path)
 
     def _adopt(self) -> None:
         """From here on the files under the run's names count as its own."""
@@ -116,13 +129,6 @@ class RunFolder:
             with writing(self.path), self._mark.open("a") as mark:
                 mark.write("bert-engine writes in this folder.\n")
                 sync(mark)
-
-    def _lock(self, mark: int) -> None:
-        with writing(self.path), suppress(BlockingIOError):
-            fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.fstat(mark).st_nlink:  # A start that failed may just have removed this file.
-                return
-        raise UserError(f"another run is using {self.path}; stop it, or choose another output")
 
     def _is_adopted(self) -> bool:
         return self._mark.is_file() and self._mark.stat().st_size > 0
@@ -139,26 +145,3 @@ class RunFolder:
 
 def files_under(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Puts a full disk or a missing permission into plain words."""
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror or error}") from None
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a draft to write, which then takes the place of `path` whole or not at all."""
-    draft = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        try:
-            yield draft
-            with draft.open("rb") as file:
-                sync(file)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)

@@ -14,9 +14,9 @@ from bert_engine.models import adapter
 from bert_engine.models.config import EncoderConfig, Lora
 from bert_engine.models.huggingface.pretrained import Pretrained
 from bert_engine.runtime.precision import HALF_TYPES
+from bert_engine.support.atomic import replacing
 from bert_engine.training.checkpoints.notes import Notes
 from bert_engine.training.checkpoints.weights import save_tensors, trained_state
-from bert_engine.training.folder import replacing
 
 FROZEN_FILE, ADAPTER_FILE = "frozen.safetensors", "adapter_model.safetensors"
 _SOURCE_KEY = "source"  # in the frozen weights' metadata

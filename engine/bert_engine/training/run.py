@@ -18,11 +18,12 @@ from bert_engine.runtime.config import LAYER_OPTIONS
 from bert_engine.runtime.distributed.world import World, join_world
 from bert_engine.runtime.engine import Engine, initialize
 from bert_engine.runtime.precision import resolved
+from bert_engine.support.atomic import replacing
 from bert_engine.support.errors import UserError
 from bert_engine.training import export, lora, origin
 from bert_engine.training.checkpoints.resume import with_total_steps
 from bert_engine.training.datasets.base import Task
-from bert_engine.training.folder import RunFolder, replacing
+from bert_engine.training.folder import RunFolder
 from bert_engine.training.logging.display import Display
 from bert_engine.training.logging.metrics import last_metrics
 from bert_engine.training.loop import Loop

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from bert_engine.runtime.checkpoint import separate_on_cpu
-from bert_engine.training.folder import replacing
+from bert_engine.support.atomic import replacing
 
 
 def trained_state(module: nn.Module) -> dict[str, Tensor]:
@@ -20,7 +20,6 @@ def trained_state(module: nn.Module) -> dict[str, Tensor]:
 def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str] | None = None) -> None:
     separate = separate_on_cpu({name: tensor.detach() for name, tensor in tensors.items()})
     with replacing(path) as draft:
-        path.parent.mkdir(parents=True, exist_ok=True)
         draft.touch()
         mode = draft.stat().st_mode
         try:

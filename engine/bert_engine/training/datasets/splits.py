@@ -11,9 +11,9 @@ from bert_engine.data.examples.sampling import hold_out
 from bert_engine.data.fingerprints import Fingerprints, digest
 from bert_engine.data.inputs import Inputs
 from bert_engine.data.summary import describe_inputs
+from bert_engine.support.atomic import replacing
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.base import Problem, name_parts
-from bert_engine.training.folder import replacing
 
 _VERSION = 1  # of the rules by which files become examples
 
@@ -60,7 +60,6 @@ class Cache:
     def save(self, data: Data) -> None:
         for name, examples in data._asdict().items():
             with replacing(self._path(name)) as draft:
-                draft.parent.mkdir(parents=True, exist_ok=True)
                 draft.write_bytes(examples.to_bytes())
 
     def _path(self, name: str) -> Path:

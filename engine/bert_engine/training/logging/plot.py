@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from bert_engine.training.folder import RunFolder, replacing
+from bert_engine.support.atomic import replacing
+from bert_engine.training.folder import RunFolder
 from bert_engine.training.logging.metrics import parse
 
 _MOST_LINES = 8000  # kept for a curve; of more, an even sample is

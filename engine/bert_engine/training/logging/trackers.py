@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bert_engine.config.run import RunConfig
-from bert_engine.training.folder import RunFolder, replacing
+from bert_engine.support.atomic import replacing
+from bert_engine.training.folder import RunFolder
 
 _PROJECT = "bert-engine"
 _SECONDS_TO_CLOSE = 60
