@@ -1,6 +1,5 @@
 """Writes the ninja file that compiles and links the extension."""
 
-import platform
 import shlex
 import shutil
 import sys
@@ -13,6 +12,7 @@ from bert_engine.native import toolchain
 from bert_engine.native.target import HOPPER, Target
 
 LIBC_HEADERS = "cuda/libc"
+_NVCC_LAUNCHERS = ("ccache", "sccache")  # Others, such as distcc, do not know nvcc's options.
 _VECTOR_FLAGS = {
     "AVX2": ["-mavx2", "-mfma", "-mf16c"],
     "AVX512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma", "-mf16c"],
@@ -28,7 +28,8 @@ def _system_includes(folders: Iterable[Path]) -> list[str]:
 
 
 def _launcher() -> list[str]:
-    return [path for path in [shutil.which("ccache")] if path]
+    """The one that CXX names, or else ccache where it is installed."""
+    return toolchain.CompilerCommand.find().launcher or [path for path in [shutil.which("ccache")] if path]
 
 
 def _defines(target: Target) -> list[str]:
@@ -44,20 +45,15 @@ def _cuda_folders(target: Target, kind: str) -> list[Path]:
     """NVIDIA's wheels first, since torch has loaded their libraries; then the toolkit that nvcc belongs to."""
     if not target.architectures:
         return []
-    home = toolchain.find_nvcc(target.architectures).resolve().parents[1]
-    layouts = [
-        home / kind,
-        home / f"{kind}64",
-        home / "targets" / f"{platform.machine()}-linux" / kind,
-    ]  # the last: conda
-    of_toolkit = [folder for folder in layouts if folder.is_dir() and home != Path("/usr")]
+    of_toolkit = toolchain.toolkit_folders(toolchain.find_nvcc(target.architectures), kind)
     return list(dict.fromkeys([*toolchain.cuda_package_folders(kind), *of_toolkit]))
 
 
 def _host_rules(target: Target) -> dict[str, list[str]]:
     standard = "-std=c++20" if torch.__version__ >= "2.12" else "-std=c++17"
     includes = _system_includes([*toolchain.host_include_folders(), *_cuda_folders(target, "include")])
-    host = [*_launcher(), *toolchain.find_compiler(), standard, "-fPIC", "-fvisibility=hidden", "-Wall", "-Isrc"]
+    _, program, arguments = toolchain.CompilerCommand.find()
+    host = [*_launcher(), program, *arguments, standard, "-fPIC", "-fvisibility=hidden", "-Wall", "-Isrc"]
     host += [*_defines(target), *includes, *target.extra_flags]
     vectors = target.vector_instructions
     kernels = ["-O3", "-fno-math-errno", "-fno-trapping-math", *_VECTOR_FLAGS.get(vectors, [])]
@@ -71,10 +67,14 @@ def _host_rules(target: Target) -> dict[str, list[str]]:
 def _cuda_rules(target: Target) -> dict[str, list[str]]:
     if not target.architectures:
         return {}
-    nvcc = [*_launcher(), str(toolchain.find_nvcc(target.architectures)), "-ccbin", toolchain.find_compiler()[-1]]
+    _, program, arguments = toolchain.CompilerCommand.find()
+    launcher = [word for word in _launcher() if Path(word).name in _NVCC_LAUNCHERS]
+    nvcc = [*launcher, str(toolchain.find_nvcc(target.architectures)), "-ccbin", program]
+    nvcc += ["-Xcompiler=" + argument.replace(",", r"\,") for argument in arguments]  # nvcc splits at commas
     nvcc += ["-std=c++17", "-O3", f"-Isrc/{LIBC_HEADERS}"]
     nvcc += ["--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Isrc", *_defines(target)]
-    rules = {"cuda": [*nvcc, *(f"-gencode=arch=compute_{n},code=sm_{n}" for n in target.architectures)]}
+    codes = [f"-gencode=arch=compute_{target.emulated or n},code=sm_{n}" for n in target.architectures]
+    rules = {"cuda": [*nvcc, *codes]}
     if HOPPER in target.architectures:
         rules["sm90"] = [*nvcc, "-gencode=arch=compute_90a,code=sm_90a", f"-I{toolchain.find_cutlass()}"]
     return rules

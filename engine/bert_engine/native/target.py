@@ -21,11 +21,25 @@ def _extra_flags() -> tuple[str, ...]:
     return tuple(shlex.split(os.environ.get("BERT_ENGINE_CXXFLAGS", "")))
 
 
+def _parse_architecture(name: str) -> int:
+    """Returns the number in a name such as `sm_90`, `90` or `9.0`."""
+    match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)a?", name.strip().lower())
+    if not match or int(match[1] + match[2]) < OLDEST_ARCHITECTURE:
+        raise UserError(f"a GPU architecture must be sm_{OLDEST_ARCHITECTURE} or later, as sm_90; got {name!r}")
+    return int(match[1] + match[2])
+
+
+def _emulated() -> int | None:
+    name = os.environ.get("BERT_ENGINE_EMULATE")
+    return _parse_architecture(name) if name else None
+
+
 @dataclass(frozen=True)
 class Target:
     architectures: tuple[int, ...]  # compute capabilities, as 90 for sm_90; none for a CPU-only build
     vector_instructions: str = field(default_factory=torch.backends.cpu.get_cpu_capability)
     extra_flags: tuple[str, ...] = field(default_factory=_extra_flags)
+    emulated: int | None = field(default_factory=_emulated)  # an older architecture, whose code these GPUs are to run
 
     @classmethod
     def of_this_machine(cls) -> "Target":
@@ -37,12 +51,7 @@ class Target:
     @classmethod
     def named(cls, names: Iterable[str]) -> "Target":
         """From names such as `sm_90`, `90` or `9.0`."""
-        architectures = set()
-        for name in names:
-            match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)a?", name.strip().lower())
-            if not match or int(match[1] + match[2]) < OLDEST_ARCHITECTURE:
-                raise UserError(f"a GPU architecture must be sm_{OLDEST_ARCHITECTURE} or later, as sm_90; got {name!r}")
-            architectures.add(int(match[1] + match[2]))
+        architectures = set(map(_parse_architecture, names))
         if architectures and not torch.version.cuda:
             raise UserError(f"building for a GPU needs a CUDA build of torch; this is torch {torch.__version__}")
         return cls(tuple(sorted(architectures)))
@@ -58,6 +67,8 @@ class Target:
         ]
         if torch.version.cuda:
             parts.append(f"cuda{torch.version.cuda}")
+        if self.emulated:
+            parts.append(f"as{self.emulated}")
         if self.extra_flags:
             parts.append(hashlib.sha256(repr(self.extra_flags).encode()).hexdigest()[:8])
         return "-".join(filter(None, parts))

@@ -1,7 +1,9 @@
 """Finds the tools and headers that a build needs. Each failure says how to mend it."""
 
 import importlib.util
+import itertools
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -10,6 +12,7 @@ import sys
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -41,6 +44,20 @@ def find_compiler() -> list[str]:
         if path := shutil.which(name):
             return [path]
     raise UserError("no C++ compiler was found; install one (on Debian or Ubuntu: apt install g++), or set CXX")
+
+
+class CompilerCommand(NamedTuple):
+    """The parts of a `CXX` such as `ccache g++ -m64`, which nvcc takes one by one."""
+
+    launcher: list[str]
+    program: str
+    arguments: list[str]
+
+    @classmethod
+    def find(cls) -> "CompilerCommand":
+        words = find_compiler()
+        *launcher, program = itertools.takewhile(lambda word: not word.startswith("-"), words)
+        return cls(launcher, program, words[len(launcher) + 1 :])
 
 
 def find_python_headers() -> Path:
@@ -82,6 +99,14 @@ def cuda_package_folders(kind: str) -> list[Path]:
     names = (f"cu{cuda_major()}", "cuda_runtime", "cuda_nvcc", "cublas", "cusparse", "cusolver")
     folders = (root / name / kind for root in _package_folders("nvidia") for name in names)
     return [folder for folder in folders if folder.is_dir()]
+
+
+def toolkit_folders(nvcc: Path, kind: str) -> list[Path]:
+    """The `include` or `lib` folders of the toolkit that `nvcc` belongs to, unless that is the system's own."""
+    home, machine = nvcc.resolve().parents[1], platform.machine()
+    targets = ["sbsa", machine] if machine == "aarch64" else [machine]  # NVIDIA's name for ARM servers
+    layouts = [home / kind, home / f"{kind}64", *(home / "targets" / f"{name}-linux" / kind for name in targets)]
+    return [folder for folder in layouts if folder.is_dir() and home != Path("/usr")]
 
 
 def _printed(*command: str | Path) -> str:
