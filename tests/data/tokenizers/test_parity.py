@@ -6,13 +6,13 @@ import sys
 
 import pytest
 import transformers
-from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
 from bert_engine.cli import main
 from bert_engine.data.tokenizers import load_tokenizer
 from bert_engine.support.errors import UserError
 from tests.data.samples import mixed, stored_ids, write, write_records
+from tests.data.tokenizers.published import reachable
 
 BERT_SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 TYPED = ("[URL]", " [UNK] ", "<unk>", "New York", "MKTAYIAK")
@@ -62,11 +62,7 @@ def agreed(prepare, tmp_path):
 @pytest.mark.parametrize(("name", "settings"), PUBLISHED)
 def test_published_tokenizers_with_edited_settings(agreed, tmp_path, monkeypatch, name, settings):
     monkeypatch.setattr("bert_engine.data.files.documents.CHUNK_CHARS", 100)
-    try:
-        hf_hub_download(name, "config.json")
-    except Exception as error:
-        pytest.skip(str(error))
-    published = AutoTokenizer.from_pretrained(name)
+    published = AutoTokenizer.from_pretrained(reachable(name))
     published.add_tokens(["New York"])
     published.add_special_tokens({"extra_special_tokens": ["[URL]"]})
     published.save_pretrained(tmp_path / "source")
@@ -141,11 +137,7 @@ def test_a_hub_model_with_only_a_vocabulary_and_its_settings_loads(tmp_path, mon
 
 @pytest.mark.hub
 def test_such_a_model_loads_when_none_of_it_was_downloaded_before(tmp_path, monkeypatch):
-    name = "facebook/esm2_t6_8M_UR50D"
-    try:
-        hf_hub_download(name, "config.json", cache_dir=tmp_path / "reachable")
-    except Exception as error:
-        pytest.skip(str(error))
+    name = reachable("facebook/esm2_t6_8M_UR50D")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
     assert load_tokenizer(name).ids("MKT") == [20, 15, 11]
     assert list(tmp_path.glob("empty/*/snapshots/*/vocab.txt"))

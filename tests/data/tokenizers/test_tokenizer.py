@@ -9,6 +9,7 @@ from bert_engine.data.tokenizers.tokenizer import load_tokenizer
 from bert_engine.data.tokenizers.words import Boundaries
 from bert_engine.support.errors import UserError
 from tests.data.samples import prose, stored_ids, stored_texts, write
+from tests.data.tokenizers.published import reachable
 
 TYPED = "ba [MASK] ko [SEP] <s> mi</s> <mask> [CLS] <pad>"
 BERT_SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -66,10 +67,7 @@ def test_a_saved_tokenizer_is_the_same_in_transformers(any_tokenizer, tmp_path):
     ],
 )
 def test_published_tokenizers_keep_typed_tokens_as_text_and_show_their_words(name):
-    try:
-        tokenizer = load_tokenizer(name)
-    except UserError as error:
-        pytest.skip(str(error))
+    tokenizer = load_tokenizer(reachable(name))
     ids, _ = tokenizer.encode([TYPED + " word" * 600])
     assert len(ids) > 600 and not tokenizer.is_special[ids].any()
     ids, _ = tokenizer.encode(["A (hypsilophodont) ate, überraschenderweise, 語語."])
