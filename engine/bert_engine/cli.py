@@ -120,10 +120,12 @@ def _fill_mask(options: argparse.Namespace) -> None:
 
 
 def _build(options: argparse.Namespace) -> None:
+    from bert_engine.data.tokenizers.fast.library import build_library
     from bert_engine.native.build import build
     from bert_engine.native.target import Target
 
     print(build(Target.named(options.arch) if options.arch else Target.of_this_machine()))
+    build_library()
 
 
 def _doctor(_: argparse.Namespace) -> int:

@@ -15,6 +15,7 @@ from bert_engine.native.cache import MOVE_THE_CACHE, Sources, check_cache, find_
 from bert_engine.native.recipe import ninja_file
 from bert_engine.native.target import Target
 from bert_engine.support.errors import UserError
+from bert_engine.support.machine import usable_cores
 from bert_engine.support.resources import shipped
 
 MODULE_NAME = "bert_engine_native"
@@ -25,6 +26,7 @@ _QUOTED_LINES = 20
 def read_sources() -> dict[Path, bytes]:
     root = shipped("csrc")
     files = sorted(path for path in root.rglob("*") if path.suffix in (".h", ".cpp", ".cuh", ".cu"))
+    files = [path for path in files if path.parent != root / "tokenizer"]  # It is a library of its own.
     return {path.relative_to(root): path.read_bytes() for path in files}
 
 
@@ -82,8 +84,7 @@ def mirror(sources: Sources, folder: Path) -> None:
 
 def _run_ninja(work: Path, lock: int) -> None:
     """ninja inherits the lock, so a build that outlives a killed Python still keeps others out of its folder."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    command = [toolchain.find_ninja(), "-k", "5", "-j", os.environ.get("MAX_JOBS") or str(cores)]
+    command = [toolchain.find_ninja(), "-k", "5", "-j", os.environ.get("MAX_JOBS") or str(usable_cores())]
     environment = {**os.environ, "NINJA_STATUS": "[%f/%t] "}
     started, messages, terminal = time.monotonic(), [], sys.stderr.isatty()
     print(f"bert-engine: building the extension, once, in {work.parent}", file=sys.stderr, flush=True)

@@ -10,15 +10,10 @@ from pathlib import Path
 from bert_engine.native import toolchain
 from bert_engine.native.target import Target
 from bert_engine.support.errors import UserError
+from bert_engine.support.machine import cache_folder
 
 MOVE_THE_CACHE = "BERT_ENGINE_CACHE moves the cache"
 Sources = Mapping[Path, bytes]
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("BERT_ENGINE_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bert-engine"
 
 
 def check_cache() -> None:

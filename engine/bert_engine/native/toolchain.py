@@ -18,6 +18,7 @@ import torch
 
 from bert_engine.native.target import HOPPER
 from bert_engine.support.errors import UserError
+from bert_engine.support.machine import find_compiler
 
 CUTLASS_REQUIREMENT = "nvidia-cutlass==4.2.0.0"
 OLDEST_NVCC = "12.6"
@@ -32,18 +33,6 @@ def _package_folders(name: str) -> list[Path]:
 
 def _pip_install(*requirements: str) -> str:
     return shlex.join([sys.executable, "-m", "pip", "install", *requirements])
-
-
-def find_compiler() -> list[str]:
-    asked = shlex.split(os.environ.get("CXX", ""))
-    if asked:
-        if not shutil.which(asked[0]):
-            raise UserError(f"CXX names the compiler {asked[0]!r}, which was not found; correct or unset CXX")
-        return asked
-    for name in ("c++", "g++", "clang++"):
-        if path := shutil.which(name):
-            return [path]
-    raise UserError("no C++ compiler was found; install one (on Debian or Ubuntu: apt install g++), or set CXX")
 
 
 class CompilerCommand(NamedTuple):

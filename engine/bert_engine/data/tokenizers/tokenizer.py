@@ -3,23 +3,26 @@
 import hashlib
 import json
 import re
-from array import array
+import threading
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
 
+from bert_engine.data.tokenizers.fast import FastEncoder
+from bert_engine.data.tokenizers.long_texts import encode_in_windows, encode_kept_part
+from bert_engine.data.tokenizers.packed import PackedIds, pack_ids, replace_rows
 from bert_engine.data.tokenizers.reading import read_as_it_is, read_tokenizer
 from bert_engine.data.tokenizers.special import USUAL_NAMES, SpecialIds, settle_roles
 
 __all__ = ["SpecialIds", "Tokenizer", "load_tokenizer"]
 
+FAST_AFTER_CHARACTERS = 1 << 17
 _PROBE = "The Cat's café, ＡＢ 12.5 мой ป่า 東京都に住む 한국어"  # noqa: RUF001
 _PROBE_TOKENS = 500
-_CHARACTERS_A_TOKEN = 32
 _PLAIN_CLASS = "PreTrainedTokenizerFast"  # It takes tokenizer.json as it is, in transformers 4 and 5.
 
 
@@ -46,6 +49,9 @@ class Tokenizer:
         self._reserved[list(self.special[:4])] = True
         if self.special.unk is not None:
             self._reserved[self.special.unk] = False
+        self._lock = threading.Lock()
+        self._fast: FastEncoder | None = None
+        self._characters_to_wait = max(FAST_AFTER_CHARACTERS, 4 * self.vocab_size)
 
     @property
     def truncation_side(self) -> str:
@@ -110,25 +116,41 @@ class Tokenizer:
         With `limit`, the far end of a very long text is not read: more than `limit` of its tokens are returned, and
         the `limit` of them that truncation keeps are those of the whole text.
         """
-        self._lift_limits()
-        size = _CHARACTERS_A_TOKEN * (limit or 0)
-        texts = [self._enough_of(text, size, limit) if limit and len(text) > size else text for text in texts]
-        if self.backend:
-            ids, ends = _joined(one.ids for one in self.backend.encode_batch_fast(texts, add_special_tokens=False))
+        if limit is None:
+            ids, counts = self._encode(texts)
         else:
-            ids, ends = _joined(map(self.ids, texts))
-        typed = np.unique(np.searchsorted(ends, np.flatnonzero(self._reserved[ids]), side="right")).tolist()
-        if not typed:
-            return ids, ends
-        each = [own.tolist() for own in np.split(ids, ends[:-1])]
-        for index, own in zip(typed, self._as_text([texts[index] for index in typed]), strict=True):
-            each[index] = own
-        return _joined(each)
+            ids, counts = encode_kept_part(self._encode, texts, limit, self.truncation_side)
+        return ids, counts.cumsum()
 
-    def _enough_of(self, text: str, size: int, limit: int) -> str:
-        part = text[-size:] if self.truncation_side == "left" else text[:size]
-        enough = size >= len(text) or len(self.ids(part)) > 2 * limit
-        return part if enough else self._enough_of(text, 4 * size, limit)
+    def _encode(self, texts: Sequence[str]) -> PackedIds:
+        by_library = partial(encode_in_windows, self._encode_by_library)
+        fast = self._fast_encoder(texts)
+        packed = fast.encode(texts, by_library) if fast else by_library(texts)
+        reserved = self._reserved.take(packed.ids)
+        if not reserved.any():
+            return packed
+        typed = np.unique(packed.counts.cumsum().searchsorted(np.flatnonzero(reserved), side="right"))
+        as_text = encode_in_windows(
+            lambda texts: pack_ids(self._as_text(texts)), [texts[row] for row in typed.tolist()]
+        )
+        return replace_rows(packed, typed, as_text)
+
+    def _encode_by_library(self, texts: Sequence[str]) -> PackedIds:
+        self._lift_limits()
+        if self.backend:
+            return pack_ids(one.ids for one in self.backend.encode_batch_fast(texts, add_special_tokens=False))
+        with self._lock:  # One that is written in Python may have parts that only one thread can use.
+            return pack_ids(map(self.ids, texts))
+
+    def _fast_encoder(self, texts: Sequence[str]) -> FastEncoder | None:
+        """Sets it up once the library would have taken as long over the texts so far as setting it up takes."""
+        if self._characters_to_wait > 0 and self.backend:
+            with self._lock:
+                if self._characters_to_wait > 0:
+                    left = self._characters_to_wait - sum(map(len, texts))
+                    self._fast = FastEncoder.of(self.backend) if left <= 0 and self._rules else None
+                    self._characters_to_wait = left
+        return self._fast
 
     def encode_prompt(self, text: str) -> list[int]:
         """One sequence for a model, in which [MASK] and <mask> stand for the mask token."""
@@ -203,7 +225,7 @@ class Tokenizer:
         copy.encode_special_tokens = True
         return copy
 
-    def _as_text(self, texts: list[str]) -> Iterable[list[int]]:
+    def _as_text(self, texts: Sequence[str]) -> Iterable[list[int]]:
         if self._literal:
             return (
                 self._spell_out(one.ids) for one in self._literal.encode_batch_fast(texts, add_special_tokens=False)
@@ -222,14 +244,6 @@ class Tokenizer:
             else:
                 spelled.append(index)
         return spelled
-
-
-def _joined(each: Iterable[list[int]]) -> tuple[np.ndarray, np.ndarray]:
-    collected, ends = array("I"), []
-    for ids in each:
-        collected.fromlist(ids)
-        ends.append(len(collected))
-    return np.asarray(collected), np.array(ends, dtype=np.int64)
 
 
 def load_tokenizer(source: str | Path, masked_lm: bool = True) -> Tokenizer:
