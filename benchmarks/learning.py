@@ -24,7 +24,9 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks import learning_peer
 from benchmarks.timing import default_device, hardware, print_header, print_row
 from bert_engine.data.batches import validation_batches
+from bert_engine.data.batches.feeding import micro_batches
 from bert_engine.data.corpus import Corpus, prepare_corpus
+from bert_engine.inference.predictor import Predictor
 from bert_engine.models.heads.masked_lm import Bert
 from bert_engine.models.huggingface import hf_config
 from bert_engine.models.huggingface.hf_weights import as_hugging_face
@@ -33,13 +35,14 @@ from bert_engine.runtime.distributed.world import join_world
 from bert_engine.runtime.engine import initialize
 from bert_engine.tasks import load_config
 from bert_engine.tasks.masked_lm.config import Config
-from bert_engine.tasks.masked_lm.task import MaskedLM, from_nothing
 from bert_engine.training import origin
 from bert_engine.training.architecture import with_architecture
 from bert_engine.training.checkpoints.resume import with_total_steps
+from bert_engine.training.datasets.base import Opening
+from bert_engine.training.datasets.corpus import CorpusData
 from bert_engine.training.run import on_this_device, repeatable
 from bert_engine.training.signals import StopRequests
-from bert_engine.training.steps import Stepper, Validator, micro_batches
+from bert_engine.training.steps import Stepper
 
 _EIGHT_LAYERS = "model.hidden_size=512 model.heads=8 model.num_hidden_layers=8 model.max_position_embeddings=128"
 _ROWS = "data.seq_length=128 train.batch_size=256 train.micro_batch_size=256"
@@ -98,19 +101,22 @@ def train(config: Config, corpus: Corpus, stops: Sequence[int], validates: bool 
     """A run with no folder, and with a point after each of the steps in `stops`."""
     gc.collect()  # the graphs of the run before
     torch.cuda.empty_cache()
+    data = CorpusData(Opening(config, config.output, None, corpus.tokenizer, None, print))
+    data.corpus = corpus
     with origin.seeded(config.engine.seed):
-        model = from_nothing(config, corpus)
+        model = Bert(origin.from_scratch(config, corpus.tokenizer))
+    data.initialize(model)
     trainer = initialize(model, with_total_steps(config.engine, config.total_steps))
     trainer.owns_weights = True
-    task, curve, seconds = MaskedLM(config, corpus, model.config), [], 0.0
-    validator = Validator(model, trainer.world, trainer.evaluating, task.config.train.micro_batch_size)
-    with repeatable(config), Stepper(task, trainer, StopRequests(trainer.world)).steps() as steps:
+    curve, seconds = [], 0.0
+    predictor = Predictor(data.task, model, trainer.world, trainer.evaluating, data.config.train.micro_batch_size)
+    with repeatable(config), Stepper(data, trainer, StopRequests(trainer.world)).steps() as steps:
         started = time.perf_counter()
         for number, step in zip(range(1, max(stops) + 1), steps, strict=False):
             if number in stops:
                 step.end.wait()
                 seconds += time.perf_counter() - started
-                loss = task.validate(validator).metrics["valid_loss"] if validates else step.report.result().loss
+                loss = predictor.score(data.valid).metrics["loss"] if validates else step.report.result().loss
                 curve.append(Point(number, seconds, loss, step.report.result().skipped_steps))
                 started = time.perf_counter()
     return curve, model
@@ -137,11 +143,11 @@ def loss_in_transformers(model: Bert, config: Config, corpus: Corpus) -> float:
     valid, total, count = validation_batches(corpus.valid, corpus.tokenizer, config.data), 0.0, 0
     for rows in micro_batches(valid.batch_size, _ROWS_IN_TRANSFORMERS, rank=0, size=1):
         batch = valid.batch(0, rows).to(theirs.device)
-        pieces = [piece for piece in batch.input_ids.split(batch.cu_seqlens.diff().tolist()) if len(piece)]
+        pieces = [piece for piece in batch["input_ids"].split(batch["cu_seqlens"].diff().tolist()) if len(piece)]
         real = pad_sequence([torch.ones_like(piece) for piece in pieces], batch_first=True)
         logits = theirs(pad_sequence(pieces, batch_first=True), attention_mask=real).logits[real.bool()]
-        total += F.cross_entropy(logits[batch.masked_positions], batch.labels, reduction="sum").item()
-        count += batch.masked_tokens
+        total += F.cross_entropy(logits[batch["masked_positions"]], batch["labels"], reduction="sum").item()
+        count += batch.labelled()
     return total / count
 
 

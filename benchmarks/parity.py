@@ -16,16 +16,16 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from bert_engine.config.run import RunConfig
-from bert_engine.data.batches import Batch, Batches, validation_batches
+from bert_engine.data.batches import Batches, PackedBatch, validation_batches
+from bert_engine.data.batches.feeding import made_ahead, micro_batches
 from bert_engine.data.corpus import prepare_corpus
 from bert_engine.models.heads.masked_lm import Bert
 from bert_engine.models.huggingface import hf_config
 from bert_engine.models.huggingface.hf_weights import as_hugging_face
-from bert_engine.tasks import load_config, task_named
+from bert_engine.tasks import load_config
 from bert_engine.training import origin
 from bert_engine.training.checkpoints.resume import with_total_steps
 from bert_engine.training.run import run
-from bert_engine.training.steps import made_ahead, micro_batches
 
 SMALL_BERT = [
     *("model.hidden_size=256", "model.heads=4", "model.num_hidden_layers=4", "model.max_position_embeddings=128"),
@@ -50,24 +50,24 @@ def as_transformers(ours: Bert) -> Any:
     return theirs
 
 
-def summed_loss(model: Any, batch: Batch) -> Tensor:
+def summed_loss(model: Any, batch: PackedBatch) -> Tensor:
     """A mask keeps the pieces of a row apart. The head skips the tokens without a label, which saves only time."""
-    batch, rows = batch.to(model.device), (-1, batch.max_seqlen)
-    piece = (batch.position_ids == 0).cumsum(0).view(rows)
+    batch, rows = batch.to(model.device), (-1, batch.shape.longest)
+    piece = (batch["position_ids"] == 0).cumsum(0).view(rows)
     with torch.autocast(model.device.type, torch.bfloat16):
         states = model.bert(
-            batch.input_ids.view(rows),
+            batch["input_ids"].view(rows),
             attention_mask=piece[:, None, :, None] == piece[:, None, None, :],
-            position_ids=batch.position_ids.view(rows),
+            position_ids=batch["position_ids"].view(rows),
         ).last_hidden_state
-        logits = model.cls(states.flatten(0, 1)[batch.masked_positions])
-    return F.cross_entropy(logits.float(), batch.labels, reduction="sum")
+        logits = model.cls(states.flatten(0, 1)[batch["masked_positions"]])
+    return F.cross_entropy(logits.float(), batch["labels"], reduction="sum")
 
 
 @torch.no_grad()
 def validation_loss(model: Any, valid: Batches, rows: int) -> float:
     batches = [valid.batch(0, part) for part in micro_batches(valid.batch_size, rows, rank=0, size=1)]
-    return float(sum(summed_loss(model, batch) for batch in batches)) / sum(batch.masked_tokens for batch in batches)
+    return float(sum(summed_loss(model, batch) for batch in batches)) / sum(batch.labelled() for batch in batches)
 
 
 def pretrain_in_transformers(config: RunConfig) -> None:
@@ -91,7 +91,7 @@ def pretrain_in_transformers(config: RunConfig) -> None:
     requests = ((step, range(config.train.batch_size)) for step in range(config.total_steps))
     with made_ahead(train.batch, requests, model.device) as batches:
         for step, batch in enumerate(batches, start=1):
-            (summed_loss(model, batch) / batch.masked_tokens).backward()
+            (summed_loss(model, batch) / batch.labelled()).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), config.engine.gradient_clipping or torch.inf)
             for group in optimizer.param_groups:
                 group["lr"] = schedule.rate(step - 1)
@@ -132,7 +132,7 @@ def main() -> None:
         places = [f"output={options.output / name}", f"data.cache={options.output / 'cache'}"]
         config = load_config("bert-base", [*SMALL_BERT, *RUNS[name][1], *places, *options.overrides])
         if name != "transformers":
-            run(task_named(config.task.name), config)
+            run(config)
         elif not (config.output / "metrics.jsonl").exists():
             pretrain_in_transformers(config)
     report(options.output, options.runs)

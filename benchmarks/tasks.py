@@ -33,9 +33,8 @@ import bert_engine
 from benchmarks import tasks_peers as peers
 from benchmarks.timing import default_device, hardware, print_header, print_row
 from bert_engine.data.files import File
-from bert_engine.inference.finding import Opened
+from bert_engine.inference.model import Model
 from bert_engine.inference.predict import write_predictions
-from bert_engine.inference.predictor import Inference
 
 
 class Ours(NamedTuple):
@@ -140,8 +139,7 @@ def predict(bench: Bench) -> None:
     from sentence_transformers import SentenceTransformer
 
     texts, model = [text for text, _ in bench.rows], str(bench.model("bert"))
-    file, opened = bench.table(["text"], [[text] for text in texts]), Opened.find(model)
-    inference = Inference(opened, opened.config(str(file), {}))
+    file, inference = bench.table(["text"], [[text] for text in texts]), Model(model, {})
     peer = SentenceTransformer(model, model_kwargs={"dtype": torch.bfloat16})
     ours = min(_seconds(lambda: write_predictions(inference, [File(file)], bench.new_path(".npy"))) for _ in range(3))
     large, usual = (
@@ -193,19 +191,20 @@ def command(bench: Bench) -> None:
 
 def cpu(bench: Bench) -> None:
     """In CPU-seconds on one thread, which other programs on the machine disturb least."""
-    from bert_engine.training.steps import Step
+    from bert_engine.training.steps import Stepper
 
     torch.set_num_threads(1)
-    steps, ends, learn = bench.options.cpu_steps, [], Step.learn
+    steps, ends, learn = bench.options.cpu_steps, [], Stepper.learn
 
-    def timed(*arguments: Any, **options: Any) -> None:
-        learn(*arguments, **options)
+    def timed(*arguments: Any, **options: Any) -> Any:
+        report = learn(*arguments, **options)
         ends.append(time.process_time())
+        return report
 
     valid = {"data.valid": bench.table(["text", "label"], bench.rows[:8]), "engine.device": "cpu"}
-    Step.learn = timed  # type: ignore[method-assign]
+    Stepper.learn = timed  # type: ignore[method-assign]
     bench.ours("classify", "bert", bench.table(["text", "label"], bench.rows), {"train.steps": steps, **valid})
-    Step.learn = learn  # type: ignore[method-assign]
+    Stepper.learn = learn  # type: ignore[method-assign]
     recipe = peers.Recipe(steps=steps)
     peer = peers.classify(
         bench.model("bert"), bench.rows, recipe, bench.new_path(), clock=time.process_time

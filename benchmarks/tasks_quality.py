@@ -24,8 +24,8 @@ import bert_engine
 from benchmarks import tasks_peers as peers
 from benchmarks.timing import default_device, hardware, print_header, print_row
 from bert_engine.data.files import File
+from bert_engine.inference.model import Model
 from bert_engine.tasks import load_config
-from bert_engine.tasks.evaluate import evaluate
 from bert_engine.tasks.tag.conll import read_conll
 from bert_engine.tasks.tag.entities import Scheme, score_entities
 
@@ -43,7 +43,7 @@ def ours(task: str, seed: int, options: argparse.Namespace, output: Path) -> flo
     own = {"data.valid": test} | ({"data.label_column": "category"} if task == "classify" else {})
     usual = {"model.init_from": options.model, "data.train": train, "engine.seed": seed, "train.keep_best": False}
     bert_engine.train(task, usual | own | {"output": output})
-    return evaluate(str(output), str(test))["accuracy" if task == "classify" else "f1"]
+    return Model(str(output), {}).score(test).metrics["accuracy" if task == "classify" else "f1"]
 
 
 def theirs(task: str, seed: int, options: argparse.Namespace, output: Path) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bert_engine.tasks import load_config, task_named
+from bert_engine.tasks import load_config
 from bert_engine.training.run import Result, run
 from bert_engine.training.signals import Stopped
 
@@ -20,7 +20,7 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping
     """
     settings = load_config(config if isinstance(config, str | Mapping) else Path(config), overrides or {})
     try:
-        return run(task_named(settings.task.name), settings)
+        return run(settings)
     except Stopped as stop:
         if stop.number == signal.SIGINT:
             raise KeyboardInterrupt from None

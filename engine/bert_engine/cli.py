@@ -65,7 +65,7 @@ def _drop_what_nobody_reads() -> None:
 
 
 def _train(options: argparse.Namespace) -> int:
-    from bert_engine.tasks import load_config, task_named
+    from bert_engine.tasks import load_config
 
     config = load_config(options.config, options.overrides)
 
@@ -73,7 +73,7 @@ def _train(options: argparse.Namespace) -> int:
     from bert_engine.training.signals import Stopped
 
     try:
-        run(task_named(config.task.name), config)
+        run(config)
     except Stopped as stop:
         return stop.exit_code
     return 0
@@ -90,10 +90,11 @@ def _prepare(options: argparse.Namespace) -> None:
 
 
 def _evaluate(options: argparse.Namespace) -> None:
-    from bert_engine.tasks.evaluate import evaluate
+    from bert_engine.config.files import parse_overrides
+    from bert_engine.inference.model import Model
 
-    if (scores := evaluate(options.model, options.file, options.overrides)) is not None:
-        print(json.dumps(scores))
+    metrics, details = Model(options.model, parse_overrides(options.overrides)).score(options.file)
+    print(*details, json.dumps(metrics), sep="\n")
 
 
 def _predict(options: argparse.Namespace) -> None:
@@ -103,18 +104,16 @@ def _predict(options: argparse.Namespace) -> None:
 
 
 def _export(options: argparse.Namespace) -> None:
-    from bert_engine.tasks import task_named
     from bert_engine.training.export import export
 
-    print(export(task_named, options.folder, options.step, options.output))
+    print(export(options.folder, options.step, options.output))
 
 
 def _fill_mask(options: argparse.Namespace) -> None:
-    from bert_engine.tasks import task_named
-    from bert_engine.tasks.masked_lm.fill_mask import fill_mask
+    from bert_engine.inference.fill_mask import fill_mask
     from bert_engine.training.export import as_model
 
-    with as_model(task_named, options.model) as model:
+    with as_model(options.model) as model:
         for line in fill_mask(model, options.texts, options.top):
             print(printable(line))
 

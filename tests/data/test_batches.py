@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from bert_engine.data.batches.batch import IGNORED
+from bert_engine.data.batches import IGNORED
+from bert_engine.data.batches.feeding import made_ahead
 from bert_engine.data.batches.randomness import permute, seed_key
 from bert_engine.data.batches.steps import Batches, validation_batches
 from bert_engine.data.config import DataConfig
 from bert_engine.data.store.tokens import FORMAT_VERSION, TokenStore
 from bert_engine.data.tokenizers.tokenizer import load_tokenizer
-from bert_engine.training.steps import made_ahead
 from tests.data.samples import WORDS, prose, stored_ids, write
 
 RECIPES = [{}, {"whole_word_mask": True}, {"next_sentence": True}, {"whole_word_mask": True, "next_sentence": True}]
@@ -31,19 +31,23 @@ class Piece(NamedTuple):
 
 def pieces(batch):
     """The non-empty pieces of a batch, in a form that does not depend on where they lie in it."""
-    counted = batch.labels != IGNORED
-    original, masked = batch.input_ids.clone(), torch.zeros_like(batch.input_ids, dtype=torch.bool)
-    original[batch.masked_positions[counted]] = batch.labels[counted]
-    masked[batch.masked_positions[counted]] = True
+    counted = batch["labels"] != IGNORED
+    original, masked = batch["input_ids"].clone(), torch.zeros_like(batch["input_ids"], dtype=torch.bool)
+    original[batch["masked_positions"][counted]] = batch["labels"][counted]
+    masked[batch["masked_positions"][counted]] = True
     pairs = {}
-    if batch.piece_starts is not None:
+    if "piece_starts" in batch:
         pairs = dict(
-            islice(zip(batch.piece_starts.tolist(), batch.next_sentence_labels.tolist(), strict=True), batch.pairs)
+            islice(
+                zip(batch["piece_starts"].tolist(), batch["next_sentence_labels"].tolist(), strict=True),
+                batch.labelled("next_sentence_labels"),
+            )
         )
     columns = [
-        column.tolist() for column in (batch.input_ids, original, masked, batch.position_ids, batch.token_type_ids)
+        column.tolist()
+        for column in (batch["input_ids"], original, masked, batch["position_ids"], batch["token_type_ids"])
     ]
-    bounds = [(start, end) for start, end in pairwise(batch.cu_seqlens.tolist()) if end > start]
+    bounds = [(start, end) for start, end in pairwise(batch["cu_seqlens"].tolist()) if end > start]
     return [Piece(*(column[start:end] for column in columns), pairs.get(start)) for start, end in bounds]
 
 
@@ -84,14 +88,16 @@ def test_rows_are_packed_pieces_of_a_fixed_shape(make, recipe, documents, seq_le
     special = corpus.tokenizer.special
     for step in (0, 1, 10**9):
         batch = batches.batch(step)
-        assert batch.shape == batches.shape(64) and batch.max_seqlen == seq_length
-        bounds, lengths = batch.cu_seqlens, batch.cu_seqlens.diff()
-        assert bounds.dtype == torch.int32 and bounds[0] == 0 and bounds[-1] == len(batch.input_ids) == 64 * seq_length
+        assert batch.shape == batches.shape(64) and batch.shape.longest == seq_length
+        bounds, lengths = batch["cu_seqlens"], batch["cu_seqlens"].diff()
+        assert (
+            bounds.dtype == torch.int32 and bounds[0] == 0 and bounds[-1] == len(batch["input_ids"]) == 64 * seq_length
+        )
         assert (lengths[: lengths.count_nonzero()] > 0).all() and set(range(0, 64 * seq_length, seq_length)) <= set(
             bounds.tolist()
         )
-        assert batch.masked_tokens == (batch.labels != IGNORED).sum()
-        assert batch.real_tokens == (batch.input_ids != special.pad).sum()
+        assert batch.labelled() == (batch["labels"] != IGNORED).sum()
+        assert batch.real_tokens == (batch["input_ids"] != special.pad).sum()
         for piece in pieces(batch):
             assert piece.positions == list(range(len(piece.shown)))
             if set(piece.shown) != {special.pad}:
@@ -102,8 +108,8 @@ def test_rows_are_packed_pieces_of_a_fixed_shape(make, recipe, documents, seq_le
 def test_almost_no_work_goes_to_padding(make):
     batch = make(seq_length=128)[1].batch(0)
     assert batch.real_tokens > 0.995 * batch.shape.tokens
-    assert batch.shape.masked % 8 == 0 and batch.masked_tokens > 0.97 * batch.shape.masked
-    assert batch.shape.pieces <= 8 * 64
+    assert len(batch["labels"]) % 8 == 0 and batch.labelled() > 0.97 * len(batch["labels"])
+    assert batch.shape.sequences <= 8 * 64
 
 
 def test_an_epoch_has_every_token_once_in_pieces_of_one_document(make):
@@ -124,7 +130,7 @@ def test_an_epoch_has_every_token_once_in_pieces_of_one_document(make):
 
 def test_a_run_of_tiny_documents_shares_pieces_and_loses_nothing(make):
     corpus, batches = make([*prose(100, (30, 30)), *"!" * 100], batch_size=1)
-    assert batches.shape(1).pieces == 3
+    assert batches.shape(1).sequences == 3
     rows = [pieces(batches.batch(step)) for step in range(batches.rows_per_epoch)]
     mark = corpus.tokenizer.backend.token_to_id("!")
     assert sum(piece.original.count(mark) for row in rows for piece in row) >= 100
@@ -142,14 +148,14 @@ def test_masking_keeps_its_rate_and_80_10_10_and_spares_special_tokens(make, any
     settings = {"tokenizer": any_tokenizer, "mask_ratio": ratio, "whole_word_mask": whole_word_mask}
     corpus, batches = make(documents, batch_size=1024, seq_length=128, **settings)
     batch, is_special = batches.batch(0), corpus.tokenizer.is_special
-    labels = batch.labels[: batch.masked_tokens].numpy()
-    shown = batch.input_ids[batch.masked_positions[: batch.masked_tokens]].numpy()
+    labels = batch["labels"][: batch.labelled()].numpy()
+    shown = batch["input_ids"][batch["masked_positions"][: batch.labelled()]].numpy()
     hidden = shown == corpus.tokenizer.special.mask
-    ordinary = (~is_special[batch.input_ids.numpy()]).sum() + hidden.sum()
+    ordinary = (~is_special[batch["input_ids"].numpy()]).sum() + hidden.sum()
     assert len(labels) / ordinary == pytest.approx(ratio, rel=0.02)
     assert [hidden.mean(), (shown == labels).mean()] == pytest.approx([0.8, 0.1], abs=0.01)
     assert not is_special[labels].any() and not is_special[shown[~hidden]].any()
-    assert (batch.input_ids == corpus.tokenizer.special.mask).sum() == hidden.sum()
+    assert (batch["input_ids"] == corpus.tokenizer.special.mask).sum() == hidden.sum()
 
 
 def test_masks_are_fresh_each_epoch_of_a_corpus_smaller_than_a_batch(make):
@@ -164,7 +170,7 @@ def test_masks_are_fresh_each_epoch_of_a_corpus_smaller_than_a_batch(make):
 
 def test_a_tiny_rate_may_mask_nothing(make):
     batch = make(mask_ratio=1e-9)[1].batch(0, range(3))
-    assert batch.masked_tokens == 0 and batch.labels.tolist() == [IGNORED] * 8
+    assert batch.labelled() == 0 and batch["labels"].tolist() == [IGNORED] * 8
 
 
 def test_whole_word_masking_takes_all_pieces_of_a_word_and_no_more(make, any_tokenizer):
@@ -192,7 +198,9 @@ def test_pairs_are_cut_at_sentences_and_half_go_on_in_another_document(make, any
     stop = corpus.tokenizer.backend.token_to_id(".")
     batch = batches.batch(0)
     pairs = [piece for piece in pieces(batch) if piece.next_sentence is not None]
-    assert len(pairs) == batch.pairs == (batch.next_sentence_labels != IGNORED).sum() > 512
+    assert (
+        len(pairs) == batch.labelled("next_sentence_labels") == (batch["next_sentence_labels"] != IGNORED).sum() > 512
+    )
     assert np.mean([piece.next_sentence for piece in pairs]) == pytest.approx(0.5, abs=0.06)
     after_stop = []
     for piece in pairs:
@@ -213,7 +221,7 @@ def test_validation_has_its_own_mask_ratio(make):
     batches = Batches(corpus.train, corpus.tokenizer, config, batch_size=64, seed=0)
     made = [batches.batch(0), validation_batches(corpus.train, corpus.tokenizer, config).batch(0)]
     ordinary = [sum(len(piece.original) - 2 for piece in pieces(batch)) for batch in made]
-    ratios = [batch.masked_tokens / count for batch, count in zip(made, ordinary, strict=True)]
+    ratios = [batch.labelled() / count for batch, count in zip(made, ordinary, strict=True)]
     assert ratios == pytest.approx([0.4, 0.25], abs=0.01)
 
 
@@ -254,12 +262,12 @@ def test_prefetched_batches_reach_fixed_addresses_on_the_device_in_order(make, d
     _, batches = make(next_sentence=True)
     threads = threading.active_count()
     static, seen = batches.batch(99, range(8)).to(device).clone(), []
-    address = static.input_ids.data_ptr()
+    address = static["input_ids"].data_ptr()
     with made_ahead(batches.batch, ((step, range(8)) for step in count()), device) as ready:
         for batch in islice(ready, 40):
             assert batch.buffer.is_pinned() == (device.type == "cuda")
             seen.append(static.copy_(batch).clone())
-    assert static.input_ids.data_ptr() == address and threading.active_count() == threads
+    assert static["input_ids"].data_ptr() == address and threading.active_count() == threads
     for step, batch in enumerate(seen):
         assert pieces(batch.to("cpu")) == pieces(batches.batch(step, range(8)))
     with pytest.raises(ValueError, match="cannot take"):

@@ -163,7 +163,7 @@ def test_weights_give_each_source_its_share_of_the_rows(prepare, tmp_path, token
     rows = made[0]._cutter.cut(77 * 32 + np.arange(32)).ids
     ba, ko = ((rows == corpus.tokenizer.ids(word)[0]).any(axis=1) for word, _ in SIZES)
     assert (ba.sum(), ko.sum()) == (8, 24)
-    assert torch.equal(made[0].batch(77).input_ids[-80:], made[1].batch(77, range(27, 32)).input_ids)
+    assert torch.equal(made[0].batch(77)["input_ids"][-80:], made[1].batch(77, range(27, 32))["input_ids"])
     assert validation_batches(corpus.valid, corpus.tokenizer, config).batch(0).real_tokens
 
 

@@ -8,11 +8,11 @@ import torch
 
 from bert_engine.data.examples.examples import Ragged
 from bert_engine.data.examples.framing import Framer
-from bert_engine.data.examples.packing import Sizes, exact_shape, round_up
+from bert_engine.data.examples.packing import Buckets, exact_shape, round_up
 from bert_engine.data.examples.sampling import Order, hold_out
 from bert_engine.data.tokenizers import load_tokenizer
 from bert_engine.models.huggingface.pretrained import Pretrained
-from tests.tasks.toys import LIMIT, WORDS, labelled, paired, problem_of, read, tagged, write
+from tests.tasks.toys import LIMIT, WORDS, labelled, paired, read, tagged, task_of, write
 
 
 @pytest.mark.parametrize(("family", "limit"), [("Bert", 12), ("Bert", 13), ("Roberta", 13), ("XLMRoberta", 12)])
@@ -27,7 +27,7 @@ def test_texts_and_pairs_are_framed_and_cut_as_by_transformers(model_of, family,
         assert [ours["ids"][row].tolist() for row in range(ours.count)] == theirs["input_ids"]
         types = [one for row in theirs.get("token_type_ids", []) for one in row] or [0] * ours.tokens
         assert ours["types"].values.tolist() == types
-        assert framer.cut == sum(len(ids) > limit for ids in whole) > 0
+        assert ours["cut"].values.sum() == sum(len(ids) > limit for ids in whole) > 0
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -56,11 +56,11 @@ def test_sizes_are_few_and_waste_little():
     ],
 )
 def test_filler_changes_neither_the_loss_nor_a_gradient(bert, tmp_path, task, rows):
-    problem, source = problem_of(task, bert), Pretrained.find(bert)
+    problem, source = task_of(task, bert), Pretrained.find(bert)
     examples = read(problem, write(tmp_path / "data.jsonl", rows))
     model = problem.complete(source.build(problem.with_head(source.config))[0], 32)
     some, results = examples.take(np.arange(3, 30, 4)), []
-    for shape in (exact_shape(some), Sizes(examples, 16, LIMIT)(some)):
+    for shape in (exact_shape(some), Buckets(examples, 16, LIMIT)(some)):
         batch = problem.pack_for_loss(some, shape)
         assert batch["cu_seqlens"][-1] == shape.tokens and batch["cu_seqlens"].diff().max() <= shape.longest
         loss = problem.loss(model, batch)

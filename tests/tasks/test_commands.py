@@ -11,7 +11,7 @@ import transformers
 
 from bert_engine.cli import main
 from bert_engine.data.examples import cells
-from bert_engine.tasks.classify.problem import Classify
+from bert_engine.tasks.classify.task import Classify
 from tests.tasks.toys import TOPICS, evaluate, labelled, predict, refusal, tagged, wordpiece, write
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from bert_engine.cli import main
 from bert_engine.losses import in_batch as losses
 from bert_engine.losses.in_batch import ContrastiveLoss
-from tests.tasks.toys import WORDS, evaluate, paired, predict, problem_of, read, refusal, write
+from tests.tasks.toys import WORDS, evaluate, paired, predict, read, refusal, task_of, write
 
 PROMPTS = {"query": "query: ", "document": "passage: "}
 
@@ -48,8 +48,8 @@ def test_the_loss_is_cross_entropy_over_positives_and_negatives_summed_over_size
 @pytest.mark.parametrize("prompt", ["", "query: "])
 def test_the_same_text_twice_is_not_its_own_negative(bert, tmp_path, prompt):
     pairs = [("ba", "da"), ("be", "DA"), ("ba", "fa"), ("ga", "ba")]
-    problem = problem_of("embed", bert, **{"task.query_prompt": prompt})
-    texts = read(problem, write(tmp_path / "a.csv", [{"query": one, "answer": other} for one, other in pairs]))["texts"]
+    task = task_of("embed", bert, **{"task.query_prompt": prompt})
+    texts = read(task, write(tmp_path / "a.csv", [{"query": one, "answer": other} for one, other in pairs]))["texts"]
     barred = losses.no_negatives(torch.tensor(texts.offsets[:-1]), torch.tensor(texts.values), slice(None))
     assert barred[:, ::2].all()
     assert (~barred[:, 1::2]).int().tolist() == [[1, 0, 0, 0], [0, 1, 1, 1], [0, 0, 1, 0], [1, 1, 1, 1]]
@@ -57,9 +57,9 @@ def test_the_same_text_twice_is_not_its_own_negative(bert, tmp_path, prompt):
 
 def test_negatives_are_found_in_columns_and_lists_and_a_half_pair_is_told(bert, tmp_path):
     content = "anchor,positive,negative_1,hard_negatives\nba,be,bi,\"['bo', 'da']\"\nde,di,,[]\nfa,,fe,\n"
-    problem = problem_of("embed", bert)
-    assert read(problem, tmp_path / "a.csv", content)["lengths"].lengths.tolist() == [5, 2]
-    assert "a.csv, line 4: left out" in problem.said[0]
+    task = task_of("embed", bert)
+    assert read(task, tmp_path / "a.csv", content)["lengths"].lengths.tolist() == [5, 2]
+    assert "a.csv, line 4: left out" in task.said[0]
 
 
 def test_pairs_are_learned_and_a_plain_encoder_loads_in_sentence_transformers(new_run, tmp_path, capsys, bert):

@@ -3,26 +3,26 @@
 import pytest
 
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.base import Start
-from tests.tasks.toys import problem_of, read, write
+from bert_engine.tasks.base import SourceModel
+from tests.tasks.toys import read, task_of, write
 
 
-def labels_of(problem, examples):
+def labels_of(task, examples):
     targets = examples["targets"]
-    if problem.kind == "number":
+    if task.kind == "number":
         return targets.values.tolist()
-    found = [[problem.labels[one] for one in targets[row]] for row in range(len(targets))]
-    return found if problem.kind == "multi" else [label for (label,) in found]
+    found = [[task.labels[one] for one in targets[row]] for row in range(len(targets))]
+    return found if task.kind == "multi" else [label for (label,) in found]
 
 
 @pytest.fixture
 def read_cells(bert, tmp_path):
-    def with_problem(cells, suffix=".csv", problem=None, **settings):
-        problem = problem or problem_of("classify", bert, **settings)
+    def with_task(cells, suffix=".csv", task=None, **settings):
+        task = task or task_of("classify", bert, **settings)
         path = write(tmp_path / f"data{suffix}", [{"text": "ba", "label": cell} for cell in cells])
-        return problem, labels_of(problem, read(problem, path))
+        return task, labels_of(task, read(task, path))
 
-    return with_problem
+    return with_task
 
 
 @pytest.mark.parametrize(
@@ -49,9 +49,9 @@ def test_labels_are_read_as_meant(read_cells, suffix, cells, expected):
 
 
 def test_integers_keep_their_order_and_another_spelling_is_told(read_cells):
-    problem, _ = read_cells(["10", "2", "2", "02", "0"])
-    assert problem.labels == ("0", "2", "10")
-    assert problem.said[0].endswith("data.csv, line 5: the label '02' is read as '2'")
+    task, _ = read_cells(["10", "2", "2", "02", "0"])
+    assert task.labels == ("0", "2", "10")
+    assert task.said[0].endswith("data.csv, line 5: the label '02' is read as '2'")
 
 
 @pytest.mark.parametrize(
@@ -75,9 +75,9 @@ def test_a_label_that_cannot_be_read_is_named_with_its_line(read_cells, suffix, 
 
 
 def test_a_row_of_totals_is_no_silent_class(bert, tmp_path):
-    problem = problem_of("classify", bert)
-    read(problem, tmp_path / "a.csv", "text,label\nba,0\nbe,0\nbi,2\nbo,2\n,4\n")
-    assert [line.partition("a.csv, ")[2] for line in problem.said] == [
+    task = task_of("classify", bert)
+    read(task, tmp_path / "a.csv", "text,label\nba,0\nbe,0\nbi,2\nbo,2\n,4\n")
+    assert [line.partition("a.csv, ")[2] for line in task.said] == [
         "line 6: the text is empty (1 such in all)",
         "line 6: no other row has the label '4'",
     ]
@@ -87,35 +87,35 @@ def test_a_row_of_totals_is_no_silent_class(bert, tmp_path):
 def test_a_last_row_called_total_is_refused_and_the_word_is_a_text_elsewhere(bert, tmp_path, first, second, total):
     rows = f"ba,{first}\nbe,{second}\n"
     with pytest.raises(UserError, match=r"a\.csv, line 4: the last row is a total"):
-        read(problem_of("classify", bert), tmp_path / "a.csv", f"text,label\n{rows}Total,{total}\n")
+        read(task_of("classify", bert), tmp_path / "a.csv", f"text,label\n{rows}Total,{total}\n")
     for content in (f"Total,{total}\n{rows}", f"{rows}total,{first}\n"):
-        assert read(problem_of("classify", bert), tmp_path / "b.csv", f"text,label\n{content}").count == 3
+        assert read(task_of("classify", bert), tmp_path / "b.csv", f"text,label\n{content}").count == 3
 
 
 def test_the_kind_and_the_names_can_be_given(read_cells):
     assert read_cells(["1", "4"], **{"task.kind": "number"})[1] == [1, 4]
     assert read_cells(["0.5", "1.5"], **{"task.kind": "single"})[1] == ["0.5", "1.5"]
     assert read_cells(["a/b", "c"], **{"task.separator": "/"})[1] == [["a", "b"], ["c"]]
-    problem, labels = read_cells(["1", "0"], **{"task.labels": ["no", "yes", "maybe"]})
-    assert (problem.labels, labels) == (("no", "yes", "maybe"), ["yes", "no"])
+    task, labels = read_cells(["1", "0"], **{"task.labels": ["no", "yes", "maybe"]})
+    assert (task.labels, labels) == (("no", "yes", "maybe"), ["yes", "no"])
     assert read_cells(["1", "2"], **{"task.labels": [2, 1]})[1] == ["1", "2"]
 
 
 @pytest.mark.parametrize(("cells", "named"), [(["ham", "spma"], r"line 3.*'spma'.*is it spam"), (["0"], "line 2.*'0'")])
 def test_a_label_that_only_the_validation_file_has_is_refused(read_cells, cells, named):
-    problem, _ = read_cells(["ham", "spam"])
-    assert read_cells(["SPAM"], problem=problem)[1] == ["spam"]
+    task, _ = read_cells(["ham", "spam"])
+    assert read_cells(["SPAM"], task=task)[1] == ["spam"]
     with pytest.raises(UserError, match=named):
-        read_cells(cells, problem=problem)
+        read_cells(cells, task=task)
 
 
 def test_integers_are_the_ids_of_a_trained_model_which_is_told(read_cells):
-    start = Start("sst", None, ("NEGATIVE", "POSITIVE"))
-    problem, labels = read_cells(["1", "0"], trains=False, start=start)
-    assert labels == ["POSITIVE", "NEGATIVE"] and "ids of sst" in problem.said[0]
-    assert read_cells(["pos"], trains=False, start=start, **{"task.labels": ["neg", "pos"]})[1] == ["pos"]
+    source = SourceModel("sst", None, ("NEGATIVE", "POSITIVE"))
+    task, labels = read_cells(["1", "0"], trains=False, source=source)
+    assert labels == ["POSITIVE", "NEGATIVE"] and "ids of sst" in task.said[0]
+    assert read_cells(["pos"], trains=False, source=source, **{"task.labels": ["neg", "pos"]})[1] == ["pos"]
     with pytest.raises(UserError, match="line 3: the label '-1'"):
-        read_cells(["1", "-1"], trains=False, start=start)
+        read_cells(["1", "-1"], trains=False, source=source)
 
 
 def test_a_data_set_keeps_its_own_class_names_in_their_order(bert, tmp_path):
@@ -128,11 +128,11 @@ def test_a_data_set_keeps_its_own_class_names_in_their_order(bert, tmp_path):
         datasets.Dataset.from_dict({"text": ["ba", "be"], "label": labels}, features).to_parquet(
             tmp_path / f"{name}.parquet"
         )
-    problem = problem_of("classify", bert)
-    assert labels_of(problem, read(problem, tmp_path / "good.parquet")) == ["1", "z"]
-    assert problem.labels == ("z", "2", "1")
+    task = task_of("classify", bert)
+    assert labels_of(task, read(task, tmp_path / "good.parquet")) == ["1", "z"]
+    assert task.labels == ("z", "2", "1")
     with pytest.raises(UserError, match=r"hidden\.parquet, row 2: the label -1 is none of"):
-        read(problem, tmp_path / "hidden.parquet")
+        read(task, tmp_path / "hidden.parquet")
 
 
 @pytest.mark.parametrize(
@@ -152,4 +152,4 @@ def test_a_data_set_keeps_its_own_class_names_in_their_order(bert, tmp_path):
 )
 def test_a_file_without_texts_and_labels_is_refused(bert, tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
-        read(problem_of("classify", bert), tmp_path / name, content)
+        read(task_of("classify", bert), tmp_path / name, content)

@@ -8,7 +8,8 @@ import torch
 
 from bert_engine.data.examples.examples import Ragged
 from bert_engine.metrics import retrieval
-from bert_engine.metrics.classes import score_classes, score_numbers, score_sets
+from bert_engine.metrics.classes import score_classes, score_sets
+from bert_engine.metrics.numbers import score_numbers
 from bert_engine.tasks.tag.entities import Scheme, find_entities, parse_tag, score_entities
 
 NAMES = list("abcdefg")

@@ -11,7 +11,8 @@ import torch
 import bert_engine
 from bert_engine.runtime.engine import Engine
 from bert_engine.tasks import load_config
-from bert_engine.training.steps import Step
+from bert_engine.training.gradient_cache import GradientCache
+from bert_engine.training.steps import Stepper
 from tests.tasks.toys import evaluate, labelled, paired, predict, tagged, write
 from tests.training.runs import ROOT, assert_same_run, wait_until
 
@@ -81,28 +82,28 @@ def test_two_processes_give_the_loss_and_gradient_of_one_and_count_each_example_
 
 @pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_both_passes_of_a_contrastive_batch_have_the_same_dropout(in_batches_of_64, monkeypatch, graphs):
-    from bert_engine.tasks.embed.task import EmbedTask
-
     first, second, preview = [], [], Engine.preview
     latest = torch.zeros(64, 32, device="cuda" if graphs else "cpu")  # A graph can leave its result only in a tensor.
 
-    def follow(task, model, batch, gradient, loss):
-        outputs = task.problem.outputs(model, batch)
+    def follow(cache, batch, gradient, loss):
+        outputs = cache.outputs(batch)
         latest[: len(outputs)] = outputs.detach()
         return (outputs * gradient).sum()
 
-    def learn(*arguments, original=Step.learn, **options):
-        original(*arguments, **options)
+    def learn(*arguments, original=Stepper.learn, **options):
+        report = original(*arguments, **options)
         second.append(latest.clone())
+        return report
 
     monkeypatch.setattr(Engine, "preview", lambda *a, **k: first.append(preview(*a, **k)) or first[-1])
-    monkeypatch.setattr(EmbedTask, "_follow", follow)
-    monkeypatch.setattr(Step, "learn", learn)
+    monkeypatch.setattr(GradientCache, "loss", follow)
+    monkeypatch.setattr(Stepper, "learn", learn)
     settings = {"engine.device": latest.device.type, "engine.optimizer.lr": 0, "train.epochs": 2}
+    settings["engine.precision"] = "fp32"
     in_batches_of_64("embed", "run", 9, **DROPOUT, **settings).finish()
     assert len(first) == len(second) == 20
     for one, other in zip(first, second, strict=True):
-        torch.testing.assert_close(one[:14], other[:14], atol=0.05 * graphs, rtol=0)
+        torch.testing.assert_close(one[:14], other[:14], atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -117,12 +118,12 @@ def test_a_run_that_was_broken_off_ends_bit_for_bit_as_the_unbroken_one(new_run,
     for number in (6, 9):
         with monkeypatch.context() as patch, pytest.raises(Killed):
 
-            def learn(step, *arguments, last=number, original=Step.learn, **options):
-                if step.number == last:
+            def learn(stepper, *arguments, killed_at=number, original=Stepper.learn, **options):
+                if stepper.trainer.steps == killed_at:
                     raise Killed
-                original(step, *arguments, **options)
+                return original(stepper, *arguments, **options)
 
-            patch.setattr(Step, "learn", learn)
+            patch.setattr(Stepper, "learn", learn)
             run.finish()
     shutil.rmtree(run.output / "cache")
     assert_same_run(run.finish(), unbroken.finish())

@@ -7,7 +7,7 @@ from bert_engine.data.files import File
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.tag.conll import read_conll
 from bert_engine.tasks.tag.words import sentence_lengths
-from tests.tasks.toys import WORDS, problem_of, read, tagged, write
+from tests.tasks.toys import WORDS, read, tagged, task_of, write
 
 CLEAN = "ba\tB-X\nbe\tI-X\n#bi\tO\n\n#\tB-Y\nbo\tO\n"
 
@@ -31,10 +31,10 @@ def content_of(examples):
     ],
 )
 def test_a_file_in_another_form_gives_the_examples_of_the_clean_one(bert, tmp_path, name, content):
-    problem = problem_of("tag", bert)
-    clean = read(problem, tmp_path / "clean.conll", CLEAN)
+    task = task_of("tag", bert)
+    clean = read(task, tmp_path / "clean.conll", CLEAN)
     assert (clean["targets"].values.tolist(), clean["targets"].lengths.tolist()) == ([1, 2, 0, 3, 0], [3, 2])
-    assert content_of(read(problem_of("tag", bert), tmp_path / name, content)) == content_of(clean)
+    assert content_of(read(task_of("tag", bert), tmp_path / name, content)) == content_of(clean)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_a_file_in_another_form_gives_the_examples_of_the_clean_one(bert, tmp_pa
 )
 def test_a_fault_is_named_with_its_file_and_line(bert, tmp_path, name, content, message):
     with pytest.raises(UserError, match=f"{name}.*{message}"):
-        read(problem_of("tag", bert), tmp_path / name, content)
+        read(task_of("tag", bert), tmp_path / name, content)
 
 
 @pytest.mark.parametrize(
@@ -80,38 +80,38 @@ def test_only_the_quotes_that_a_spreadsheet_added_are_taken_off(tmp_path, conten
 
 
 def test_numbers_take_the_given_names_and_other_tags_need_no_scheme(bert, tmp_path):
-    named = problem_of("tag", bert, **{"task.labels": ["B-X", "O"]})
+    named = task_of("tag", bert, **{"task.labels": ["B-X", "O"]})
     assert read(named, tmp_path / "a.jsonl", '{"tokens": ["ba", "be"], "tags": [1, 0]}')["targets"].values.tolist() == [
         1,
         0,
     ]
-    plain = problem_of("tag", bert, **{"task.entities": False})
+    plain = task_of("tag", bert, **{"task.entities": False})
     read(plain, tmp_path / "a.conll", "ba NOUN\nbe VERB\n")
     assert plain.describe() == "2 tags, for NOUN, VERB"
 
 
 def test_validation_may_have_another_role_of_a_kind_but_no_other_kind(bert, tmp_path):
-    problem = problem_of("tag", bert)
-    read(problem, tmp_path / "train.conll", "ba B-X\nbe O\n")
-    assert read(problem, tmp_path / "valid.conll", "ba B-X\nbe I-X\n").count == 1
+    task = task_of("tag", bert)
+    read(task, tmp_path / "train.conll", "ba B-X\nbe O\n")
+    assert read(task, tmp_path / "valid.conll", "ba B-X\nbe I-X\n").count == 1
     with pytest.raises(UserError, match=r"valid\.conll, line 2: the label 'B-Z'"):
-        read(problem, tmp_path / "valid.conll", "ba B-X\nbe B-Z\n")
+        read(task, tmp_path / "valid.conll", "ba B-X\nbe B-Z\n")
 
 
 def test_a_word_without_a_token_or_with_a_space_shifts_no_tag(bert, tmp_path):
-    problem = problem_of("tag", bert)
-    examples = read(problem, tmp_path / "a.conll", "ba\tO\n\u200b\tB-X\n\u00a0\tO\nbe bi\tB-Y\nboda\tB-X\n")
-    batch = problem.pack_for_loss(examples, problem.pack_for_outputs(examples).shape)
-    assert problem.framer.tokenizer.decode(batch["input_ids"]) == "[CLS] ba be bi boda [SEP]"
+    task = task_of("tag", bert)
+    examples = read(task, tmp_path / "a.conll", "ba\tO\n\u200b\tB-X\n\u00a0\tO\nbe bi\tB-Y\nboda\tB-X\n")
+    batch = task.pack_for_loss(examples, task.pack(examples, range(examples.count)).shape)
+    assert task.framer.tokenizer.decode(batch["input_ids"]) == "[CLS] ba be bi boda [SEP]"
     assert batch["targets"].tolist() == [-100, 0, 2, -100, 1, -100, -100]
 
 
 @pytest.mark.parametrize("family", ["Bert", "Roberta", "XLMRoberta"])
 def test_words_get_the_tokens_that_they_have_in_running_text(model_of, tmp_path, family):
-    problem, rows = problem_of("tag", model_of(family)), tagged(10)
-    examples = read(problem, write(tmp_path / "a.conll", rows))
+    task, rows = task_of("tag", model_of(family)), tagged(10)
+    examples = read(task, write(tmp_path / "a.conll", rows))
     for index, row in enumerate(rows):
-        theirs = problem.framer.tokenizer.transformers(" ".join(row["tokens"]))
+        theirs = task.framer.tokenizer.transformers(" ".join(row["tokens"]))
         assert examples["ids"][index].tolist() == theirs["input_ids"]
         assert examples["places"][index].tolist() == [theirs.word_to_tokens(w).start for w in range(len(row["tokens"]))]
 
@@ -119,9 +119,9 @@ def test_words_get_the_tokens_that_they_have_in_running_text(model_of, tmp_path,
 def test_a_long_sentence_is_split_between_words_and_loses_none(bert, tmp_path):
     words = [*(word * (1 + index % 3) for index, word in enumerate(WORDS)), "ba" * 30, "be"]
     rows = [{"tokens": some, "ner_tags": ["B-X"] * len(some)} for some in (["bi"], words, ["bo", "ba"])]
-    problem = problem_of("tag", bert, **{"data.seq_length": 12})
-    examples = read(problem, write(tmp_path / "a.jsonl", rows))
+    task = task_of("tag", bert, **{"data.seq_length": 12})
+    examples = read(task, write(tmp_path / "a.jsonl", rows))
     assert examples["lengths"].values.max() == 12 and sentence_lengths(examples).tolist() == [1, len(words), 2]
     places = examples["places"]
     firsts = examples["ids"].values[places.values + np.repeat(examples["ids"].offsets[:-1], places.lengths)]
-    assert problem.framer.tokenizer.decode(firsts).split() == ["bi", *(word[:2] for word in words), "bo", "ba"]
+    assert task.framer.tokenizer.decode(firsts).split() == ["bi", *(word[:2] for word in words), "bo", "ba"]

@@ -12,7 +12,7 @@ from bert_engine.cli import main
 from bert_engine.data.files import File
 from bert_engine.data.tokenizers import load_tokenizer
 from bert_engine.tasks import load_config, task_named
-from bert_engine.tasks.base import Start
+from bert_engine.tasks.base import SourceModel
 from tests.models.families import tiny
 from tests.training.runs import WORDS
 from tests.training.runs import Run as Pretraining
@@ -111,20 +111,24 @@ def write(path, rows):
     return path
 
 
-def problem_of(task, model, trains=True, start=None, **settings):
+def task_of(name, model, trains=True, source=None, **settings):
     """With the lines that it reports in `.said`."""
-    config = load_config(task, {"data.train": "unused", "data.seq_length": LIMIT, **settings})
-    said = []
-    kind = task_named(task).problem_class
-    problem = kind(config, load_tokenizer(model, masked_lm=False), start or Start("the model"), said.append, trains)
-    problem.said = said
-    return problem
+    config, said = load_config(name, {"data.train": "unused", "data.seq_length": LIMIT, **settings}), []
+    tokenizer, source = load_tokenizer(model, masked_lm=False), source or SourceModel("the model")
+    task = task_named(name)(config.task, config.data, tokenizer, source, said.append, config.train.batch_size, trains)
+    task.said, task.is_new = said, trains
+    return task
 
 
-def read(problem, path, content=None):
+def read(task, path, content=None):
+    """A task that trains takes on what it learns from its first file, and reads later ones as validation sets."""
     if content is not None:
         path.write_bytes(content.encode())
-    return problem.read([File(path)])
+    if not task.is_new:
+        return task.read([File(path)])
+    learned, examples = task.learn([File(path)])
+    vars(task).update(vars(learned), is_new=False)
+    return examples
 
 
 class Run(Pretraining):

@@ -21,7 +21,7 @@ from bert_engine.data.corpus import prepare_corpus
 from bert_engine.data.tokenizers import load_tokenizer
 from bert_engine.tasks import load_config
 from bert_engine.tasks.masked_lm.task import MaskedLM
-from bert_engine.training.steps import Step
+from bert_engine.training.steps import Stepper
 from tests.training.forks import Forks
 
 ROOT = Path(__file__).parents[2]
@@ -152,9 +152,9 @@ def transformers_loss(name, run):
     config, model = load_config(run.output / "config.yaml"), transformers.AutoModelForMaskedLM.from_pretrained(name)
     corpus = prepare_corpus(config.data, run.output, default_tokenizer=name)
     batch = validation_batches(corpus.valid, corpus.tokenizer, config.data).batch(0)
-    pieces = batch.input_ids.split(batch.cu_seqlens.diff().tolist())
+    pieces = batch["input_ids"].split(batch["cu_seqlens"].diff().tolist())
     logits = torch.cat([model(piece[None]).logits[0] for piece in pieces if len(piece)])
-    return F.cross_entropy(logits[batch.masked_positions], batch.labels).item()
+    return F.cross_entropy(logits[batch["masked_positions"]], batch["labels"]).item()
 
 
 def assert_same_run(run, expected):
@@ -167,19 +167,20 @@ def assert_same_run(run, expected):
 
 def before_micro_batch(monkeypatch, number, action):
     """Runs `action` once, ahead of the given micro-batch of training, counted from 1."""
-    learn, calls = Step._learn, iter(range(1, 10**9))
+    learn, calls = Stepper.learn, iter(range(1, 10**9))
 
     def interfering(*arguments, **options):
         if next(calls) == number:
             action()
-        learn(*arguments, **options)
+        return learn(*arguments, **options)
 
-    monkeypatch.setattr(Step, "_learn", interfering)
+    monkeypatch.setattr(Stepper, "learn", interfering)
 
 
 def before_step(monkeypatch, action):
-    train = MaskedLM.train
-    monkeypatch.setattr(MaskedLM, "train", lambda task, step: action(step) or train(task, step))
+    """`action` is given the Engine."""
+    take = Stepper._step
+    monkeypatch.setattr(Stepper, "_step", lambda stepper, step: action(stepper.trainer) or take(stepper, step))
 
 
 def stop(run, monkeypatch, micro_batch, number=signal.SIGTERM):

@@ -5,8 +5,10 @@ import signal
 import pytest
 
 from bert_engine.cli import main
+from bert_engine.metrics import Scores
 from bert_engine.tasks.masked_lm.task import MaskedLM
-from bert_engine.training.datasets.base import Scores
+from bert_engine.training.datasets.corpus import CorpusData
+from bert_engine.training.loop import Loop
 from bert_engine.training.signals import Stopped
 from tests.training.runs import assert_same_run, stop
 
@@ -16,20 +18,22 @@ SETTINGS = {"engine.schedule": "{name: constant, warmup_ratio: 0}", "train.valid
 @pytest.fixture(autouse=True)
 def scores(monkeypatch):
     """By step. A callable among them is called for its value."""
-    by_step, validate = {1: 0.2, 2: 0.9, 3: 0.9, 4: 0.8, 5: float("nan")}, MaskedLM.validate
-    train, steps = MaskedLM.train, [0]
+    by_step, score = {1: 0.2, 2: 0.9, 3: 0.9, 4: 0.8, 5: float("nan")}, MaskedLM.score
+    steps, validate = [0], Loop._validate
 
-    def counting(task, step):
-        train(task, step)
-        steps[0] = step.number + 1
+    def counting(loop, *arguments, **options):
+        steps[0] = loop._trainer.steps
+        validate(loop, *arguments, **options)
 
-    def dictated(task, validator):
+    def dictated(task, *arguments):
         value = by_step.get(steps[0], 0.1)
-        metrics = validate(task, validator).metrics | {"valid_f1": value() if callable(value) else value}
+        metrics = score(task, *arguments).metrics | {"f1": value() if callable(value) else value}
         return Scores(metrics, [f"Details of step {steps[0]}"])
 
-    for name, value in {"metric": "valid_f1", "counts_examples": True, "train": counting, "validate": dictated}.items():
-        monkeypatch.setattr(MaskedLM, name, value)
+    monkeypatch.setattr(Loop, "_validate", counting)
+    monkeypatch.setattr(CorpusData, "unit", "examples")
+    monkeypatch.setattr(MaskedLM, "metric", "f1")
+    monkeypatch.setattr(MaskedLM, "score", dictated)
     return by_step
 
 
@@ -48,7 +52,7 @@ def test_the_model_is_the_best_with_the_lowest_loss_and_the_report_is_about_it(n
 
 
 def test_a_metric_that_is_a_loss_is_best_when_lowest(new_run, monkeypatch, capsys):
-    monkeypatch.setattr(MaskedLM, "metric", "valid_loss")
+    monkeypatch.setattr(MaskedLM, "metric", "loss")
     step, _ = min(new_run(**SETTINGS).finish().series("valid_loss"), key=lambda point: point[1])
     assert f"that of step {step}:" in capsys.readouterr().out
 

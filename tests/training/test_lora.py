@@ -46,7 +46,7 @@ def test_a_checkpoint_has_no_frozen_weight_and_needs_no_source(lora_run, monkeyp
     assert all(".lora." in name or "head" in name for name in saved)
     assert main(["export", str(run.output)]) == 0
 
-    before_step(monkeypatch, lambda step: types.append(step.model.layers[0].inter_w.dtype))
+    before_step(monkeypatch, lambda trainer: types.append(trainer.module.layers[0].inter_w.dtype))
     assert_same_run(run.finish(), unbroken)
     assert set(types) == {torch.bfloat16 if precision == "bf16" else torch.float32}
     name = "bert.encoder.layer.0.output.dense.bias"

@@ -9,7 +9,7 @@ import pytest
 
 from bert_engine.cli import main
 from bert_engine.runtime import checkpoint
-from bert_engine.tasks.masked_lm import scoring
+from bert_engine.tasks.masked_lm import task
 from bert_engine.training.folder import RunFolder
 from tests.training.runs import NO_DROPOUT, ROOT, assert_same_run, before_micro_batch, stop, write_text
 
@@ -28,7 +28,7 @@ def test_a_signal_saves_the_last_finished_step_and_the_rest_is_exact(new_run, mo
 
 
 def test_a_validation_that_a_signal_broke_off_is_made_up_for(new_run, monkeypatch):
-    run, run_model = new_run(), scoring.run_model
+    run, run_model = new_run(), task.run_model
 
     def stopping(model, batch):
         if not model.training:
@@ -36,7 +36,7 @@ def test_a_validation_that_a_signal_broke_off_is_made_up_for(new_run, monkeypatc
         return run_model(model, batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(scoring, "run_model", stopping)
+        patch.setattr(task, "run_model", stopping)
         assert main(run.arguments()) == 128 + signal.SIGTERM
     assert run.checkpoints() == [2, 3] and not run.records("valid_loss")
     assert_same_run(run.finish(), new_run("unbroken").finish())

@@ -10,8 +10,9 @@ import yaml
 
 from bert_engine.cli import main
 from bert_engine.data.batches import Batches
+from bert_engine.data.batches.feeding import micro_batches
 from bert_engine.tasks import load_config
-from bert_engine.training.steps import Stepper, micro_batches
+from bert_engine.training.steps import Stepper
 from tests.training.runs import NO_DROPOUT, assert_same_run, before_micro_batch, scale_losses
 
 
@@ -115,8 +116,7 @@ def test_a_step_in_which_nothing_is_masked_gives_no_nan(new_run, monkeypatch, ne
     def unmasked_at_step_2(self, step, rows=None):
         batch = make(self, step, rows)
         if step == 1:
-            batch.labels.fill_(-100)
-            batch.masked_tokens = 0
+            batch["labels"].fill_(-100)
         return batch
 
     monkeypatch.setattr(Batches, "batch", unmasked_at_step_2)

@@ -1,96 +1,65 @@
-"""A trained model on its device, outside any run: packed, in large batches, with nothing kept for backward."""
+"""Runs a model without training it: packed, in large batches, with nothing kept for backward."""
 
-import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bert_engine.config.run import RunConfig
+from bert_engine.data.batches.feeding import made_ahead, micro_batches
 from bert_engine.data.examples.examples import Examples
-from bert_engine.data.tokenizers import load_tokenizer
-from bert_engine.inference import foreign
-from bert_engine.inference.finding import Opened
-from bert_engine.models.huggingface.pretrained import Pretrained
-from bert_engine.runtime.distributed.world import join_world
-from bert_engine.runtime.precision import HALF_TYPES, resolved, set_precision
-from bert_engine.support.errors import UserError, printable
-from bert_engine.tasks import task_named
-from bert_engine.tasks.base import Problem, Start
-from bert_engine.training.datasets.examples import FineTuning
+from bert_engine.metrics import Scores
+from bert_engine.runtime.distributed.world import World
+from bert_engine.tasks.answers import Answers
+from bert_engine.tasks.base import Row, Task
 
 # A GPU needs so many to hide the host's time. On the CPU, more would only leave the cache.
 _BATCH_TOKENS = {"cuda": 32768, "cpu": 2048}
 
 
-def say(line: str) -> None:
-    """Beside the results, which have the standard output to themselves."""
-    print(printable(line), file=sys.stderr, flush=True)
+class Stoppable(Protocol):
+    def check(self) -> None: ...
+    def interruptible(self) -> AbstractContextManager[None]: ...
 
 
-class Inference:
-    """The weights are read when they are first needed, so that a fault in a file is named without that wait."""
+@dataclass(frozen=True)
+class Predictor:
+    """All processes of `world` make the same calls. They share the rows out, and each gets the whole result."""
 
-    def __init__(self, opened: Opened, config: RunConfig) -> None:
-        task = task_named(config.task.name)
-        assert issubclass(task, FineTuning)
-        kind, self._opened, self._source = task.problem_class, opened, opened.native()
-        self._tokenizer = load_tokenizer(config.data.tokenizer or opened.folder, masked_lm=False)
-        if isinstance(self._source, Pretrained):
-            has = self._source.config
-            start = task.start_from(self._source)
-            self._hidden, most = has.layer.hidden_size, has.max_length
-        else:
-            say(f"{self._source}. It runs through transformers instead, which is slower")
-            theirs = foreign.read_config(opened.folder, opened.name)
-            labels = tuple(str(name) for _, name in sorted(theirs.id2label.items()))
-            start = Start(opened.name, opened.folder, labels, getattr(theirs, "problem_type", None))
-            self._hidden, most = theirs.hidden_size, getattr(theirs, "max_position_embeddings", 512)
-        if kind.head != "none" and not start.labels:
-            raise UserError(f"{opened.name} has no head for the task {config.task.name}; fine-tune it first")
-        if "seq_length" not in config.data.model_fields_set:
-            usual = kind.default_seq_length(opened.folder) or self._tokenizer.transformers.model_max_length
-            config = config.updated({"data.seq_length": int(min(usual, most))})
-        elif config.data.seq_length > most:
-            raise UserError(
-                f"data.seq_length ({config.data.seq_length}) must be at most {most}, as {opened.name} has it"
-            )
-        self.problem: Problem[Any] = kind(config, self._tokenizer, start, say)
-        self._device = join_world(config.engine.device).device
-        self._precision = resolved(config.engine.precision, self._device)
-        self._dtype = HALF_TYPES.get(self._precision, torch.float32)
-        self._model: nn.Module | None = None
+    task: Task[Any]
+    model: nn.Module
+    world: World
+    evaluating: Callable[[], AbstractContextManager[Any]]  # in which the model runs, in its precision
+    batch_rows: int | None = None  # in a run, whose memory is not ours to fill; else a batch is measured in tokens
+    stop: Stoppable | None = None
 
-    @property
-    def model(self) -> nn.Module:
-        if self._model is None:
-            self._model = self.problem.complete(self._load(), self._hidden).to(self._device).eval()
-            self._model.requires_grad_(False)
-            set_precision(self._model, self._precision, self._device)
-            for module in self._model.modules():
-                for parameter in getattr(module, "half_precision_parameters", list)():
-                    parameter.data = parameter.data.to(self._dtype)
-        return self._model
+    def outputs(self, data: Any) -> Tensor:
+        """Returns the task's outputs for what it has read or prepared, on the device."""
+        parts, device, stop, own = self._parts(data.token_offsets), self.world.device, self.stop, []
+        with made_ahead(self.task.pack, ((data, part) for part in parts if part), device) as ready, self.evaluating():
+            for part in parts:
+                if stop:
+                    stop.check()
+                if part:
+                    with stop.interruptible() if stop else nullcontext():
+                        own.append(self.task.outputs(self.model, next(ready).to(device)))
+        if self.world.size == 1:
+            return torch.cat(own)
+        gathered = self.world.gather([part.cpu().numpy() for part in own])
+        return torch.from_numpy(np.concatenate([part for some in gathered for part in some])).to(device)
 
-    def _load(self) -> nn.Module:
-        if isinstance(self._source, Pretrained):
-            return self._source.load(self.problem.head)
-        opened, names = self._opened, self._tokenizer.transformers.model_input_names
-        location = opened.folder if opened.is_local else opened.name
-        return foreign.Foreign(location, self.problem.head, "token_type_ids" in names)
+    def score(self, data: Any) -> Scores:
+        return self.task.score(data, self.outputs(data))
 
-    def outputs(self, examples: Examples) -> Tensor:
-        """On the device."""
-        problem, model, half = self.problem, self.model, self._dtype != torch.float32
-        with torch.no_grad(), torch.autocast(self._device.type, self._dtype if half else None, enabled=half):
-            batches = (problem.pack_for_outputs(part).to(self._device) for part in self._parts(examples))
-            outputs = torch.cat([problem.outputs(model, batch) for batch in batches])
-        if not outputs.isfinite().all():
-            raise UserError(f"{self._opened.name} gives values that are not finite; try engine.precision=fp32")
-        return outputs
+    def answers(self, rows: Sequence[Row], examples: Examples) -> Answers:
+        return self.task.answers(rows, examples, self.outputs(examples).cpu())
 
-    def _parts(self, examples: Examples) -> Iterator[Examples]:
-        numbers = examples["ids"].offsets[:-1] // _BATCH_TOKENS[self._device.type]
-        return map(examples.take, np.split(np.arange(examples.count), np.flatnonzero(np.diff(numbers)) + 1))
+    def _parts(self, token_offsets: np.ndarray) -> list[range]:
+        count, world = len(token_offsets) - 1, self.world
+        if self.batch_rows:
+            return micro_batches(count, self.batch_rows, world.rank, world.size)
+        cuts = (np.flatnonzero(np.diff(token_offsets[:-1] // _BATCH_TOKENS[world.device.type])) + 1).tolist()
+        return list(map(range, [0, *cuts], [*cuts, count]))

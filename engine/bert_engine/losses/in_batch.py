@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bert_engine.data.examples.packing import IGNORED
+from bert_engine.data.batches import IGNORED
 from bert_engine.ops.embedding import embedding_sum
 
 _ANCHORS_AT_ONCE = 1024  # Scores take memory for anchors x sequences.

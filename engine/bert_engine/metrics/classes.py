@@ -1,11 +1,11 @@
-"""Scores for one label a text, for several, and for a number."""
+"""Scores for one label a text, and for several."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from bert_engine.metrics import Scores
 from bert_engine.metrics.counts import Counts
-from bert_engine.training.datasets.base import Scores
 
 
 def score_classes(actual: np.ndarray, guessed: np.ndarray, names: Sequence[str]) -> Scores:
@@ -25,25 +25,3 @@ def score_sets(actual: np.ndarray, guessed: np.ndarray, names: Sequence[str]) ->
         "micro_f1": counts.pooled().f1.item(),
     }
     return Scores(metrics, counts.weakest("Weakest classes"))
-
-
-def score_numbers(actual: np.ndarray, guessed: np.ndarray) -> Scores:
-    actual, guessed = actual.astype(np.float64), guessed.astype(np.float64)
-    return Scores(
-        {
-            "pearson": _correlation(actual, guessed),
-            "spearman": _correlation(_ranks(actual), _ranks(guessed)),
-            "mse": float(np.square(actual - guessed).mean()),
-        }
-    )
-
-
-def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """0 where either is constant."""
-    return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0
-
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Equal values share the mean of their ranks."""
-    _, group, sizes = np.unique(values, return_inverse=True, return_counts=True)
-    return (sizes.cumsum() - (sizes - 1) / 2)[group]

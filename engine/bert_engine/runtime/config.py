@@ -88,10 +88,21 @@ class ScheduleConfig(Settings):
         return round(self.warmup_ratio * (self.total_steps or 0)) if self.warmup_steps is None else self.warmup_steps
 
 
-class EngineConfig(Settings):
-    seed: int = Field(default=0, ge=0, lt=2**64)
+class DeviceConfig(Settings):
     device: str = "auto"
     precision: Literal["auto", "fp32", "fp16", "bf16", "fp8"] = "auto"
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _names_a_device(cls, device: object) -> str:
+        name = str(device).lower()  # It may be a torch.device.
+        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name):
+            raise ValueError(f"must be auto, cpu, cuda or cuda:N; got {device!r}")
+        return name
+
+
+class EngineConfig(DeviceConfig):
+    seed: int = Field(default=0, ge=0, lt=2**64)
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     accumulation_steps: int = Field(default=1, gt=0)
@@ -104,14 +115,6 @@ class EngineConfig(Settings):
     attn_dropout_checkpoint: bool | None = None
     stochastic_mode: bool | None = None
     test_gemm: bool | None = None
-
-    @field_validator("device", mode="before")
-    @classmethod
-    def _names_a_device(cls, device: object) -> str:
-        name = str(device).lower()  # It may be a torch.device.
-        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name):
-            raise ValueError(f"must be auto, cpu, cuda or cuda:N; got {device!r}")
-        return name
 
     def rate(self, step: int) -> float:
         """The learning rate of `step`, counted from 0."""

@@ -1,6 +1,10 @@
 """The error for what a user can mend, and text that is safe to show."""
 
 import re
+import sys
+from collections.abc import Callable
+
+Report = Callable[[str], None]  # takes each line that the user should see
 
 # Control codes, overrides of the writing direction, and the stand-ins for bytes of a file name that are not text.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -16,3 +20,8 @@ class UserError(ValueError):
 
     def __str__(self) -> str:
         return "\n".join(map(printable, super().__str__().split("\n")))  # It may quote a file or its name.
+
+
+def say(line: str) -> None:
+    """Prints a notice to the standard error, so that results have the standard output to themselves."""
+    print(printable(line), file=sys.stderr, flush=True)

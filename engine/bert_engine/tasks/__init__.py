@@ -1,4 +1,4 @@
-"""What a run can train. A task is a package here with `config.Config`, which needs no torch, and `task.TASK`."""
+"""What a model can do. A task is a package here with `config.Config`, which needs no torch, and `task.TASK`."""
 
 import importlib
 from collections.abc import Mapping, Sequence
@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bert_engine.config.files import parse_overrides, read_values
-from bert_engine.config.run import RunConfig
+from bert_engine.config.run import RunConfig, TaskConfig
 from bert_engine.support.errors import UserError
 from bert_engine.support.validation import validate
 
 if TYPE_CHECKING:
-    from bert_engine.training.datasets.base import Task
+    from bert_engine.tasks.base import Task
 
 NAMES = ("masked_lm", "classify", "tag", "embed")
 
@@ -31,3 +31,9 @@ def task_named(name: str) -> "type[Task[Any]]":
     if name not in NAMES:
         raise UserError(f"this bert-engine has no task {name}; upgrade it")
     return importlib.import_module(f"{__name__}.{name}.task").TASK
+
+
+def task_schema(name: str) -> type[TaskConfig]:
+    """Returns the class of the section `task`."""
+    task_named(name)
+    return importlib.import_module(f"{__name__}.{name}.config").Config.model_fields["task"].annotation

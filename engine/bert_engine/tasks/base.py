@@ -1,160 +1,201 @@
-"""What sets one kind of fine-tuning apart. Runs, `evaluate` and `predict` are written once, against this."""
+"""A task is a reader, a head, a loss and metrics. Training and prediction are each written once, against this."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
 
-from bert_engine.config.run import C
+from bert_engine.config.run import TaskConfig
+from bert_engine.data.batches import BatchShape, PackedBatch, Padded
+from bert_engine.data.config import ReadingConfig
 from bert_engine.data.examples.examples import Examples, Ragged
 from bert_engine.data.examples.framing import Framer
-from bert_engine.data.examples.packing import Packed, Section, Shape, exact_shape, pack
+from bert_engine.data.examples.packing import exact_shape, pack
 from bert_engine.data.files import Part
 from bert_engine.data.tokenizers import Tokenizer
+from bert_engine.metrics import Scores
 from bert_engine.models.config import EncoderConfig, HeadKind
-from bert_engine.support.errors import UserError
-from bert_engine.training.datasets.base import Report, Scores
+from bert_engine.models.huggingface.hf_weights import as_hugging_face
+from bert_engine.models.huggingface.pretrained import WEIGHTS_FILE, Pretrained
+from bert_engine.support.errors import Report, UserError
+from bert_engine.tasks.answers import Answers
 
-Row = Sequence[Any]  # the cells that a prediction is made from
+T = TypeVar("T", bound=TaskConfig)
+Row = Sequence[Any]  # the cells that an example is made from
+WeightFiles = dict[str, dict[str, Tensor]]  # by their path within the model's folder
 
 
-class Start(NamedTuple):
-    """The model that a problem starts from, and the labels of its head if that is of the problem's kind."""
+class SourceModel(NamedTuple):
+    """The model that a task is given, and the labels of its head if that is of the task's kind."""
 
-    name: str
+    name: str = "the new model"
     folder: Path | None = None
     labels: tuple[str, ...] = ()
     problem_type: str | None = None
 
+    @classmethod
+    def of(cls, source: Pretrained | None, head: HeadKind) -> "SourceModel":
+        if source is None:
+            return cls()
+        has = source.config
+        return cls(source.name, source.folder, *((has.labels, has.problem_type) if has.head == head else ((), None)))
+
 
 @dataclass(eq=False)
-class Problem(ABC, Generic[C]):
-    config: C
+class Task(ABC, Generic[T]):
+    """No method changes it, so that several threads may use one."""
+
+    config: T
+    data: ReadingConfig
     tokenizer: Tokenizer
-    start: Start
+    source: SourceModel
     report: Report
-    learns: bool = False  # the next data that it reads settles its labels, which until then are those of `start`
+    batch_size: int = 32  # of the run, for a loss that depends on it
+    trains: bool = False  # its labels come from `learn`, and not from `source`
 
     head: ClassVar[HeadKind]
-    gives_arrays: ClassVar[bool] = False  # its answers may go into a .npy file
+    # The keys that have an effect on a loaded model: on its predictions, and only on its scores.
+    prediction_keys: ClassVar[tuple[str, ...]] = ()
+    evaluation_keys: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
-        self.framer = Framer(self.tokenizer, self.config.data.seq_length)
-        self.keeps_head = False
+        self.framer = Framer(self.tokenizer, self.data.seq_length)
+        self.keeps_head = False  # whether the source's last matrix serves these labels
 
     @classmethod
     def default_seq_length(cls, folder: Path) -> int | None:
-        """Where a model's files name one for this use."""
+        """Returns the length that the files of the model in `folder` name for this use, if they do."""
         return None
 
-    # From files to examples
+    # The reader
 
-    def read(self, parts: Sequence[Part]) -> Examples:
-        self.framer.cut = 0
-        examples = self.read_examples(parts)
-        self.learns = False
-        self.report_cuts(parts)
-        return examples
-
-    def report_cuts(self, parts: Sequence[Part]) -> None:
-        if self.framer.cut:
-            texts = "1 text was" if self.framer.cut == 1 else f"{self.framer.cut:,} texts were"
-            self.report(f"{name_parts(parts)}: {texts} cut to the {self.framer.limit} tokens of data.seq_length")
+    def learn(self, parts: Sequence[Part]) -> "tuple[Task[T], Any]":
+        """Reads training data. Returns a task that has what it learned of them, such as the labels, and the data."""
+        return self, self.read(parts)
 
     @abstractmethod
-    def read_examples(self, parts: Sequence[Part]) -> Examples: ...
+    def read(self, parts: Sequence[Part]) -> Any:
+        """Returns labelled rows for `pack` and `score`, which are `Examples` for all tasks but masked LM."""
+
+    def join(self, chunks: Iterable[Examples], parts: Sequence[Part]) -> Examples:
+        """Joins all that was read from `parts`, and reports the texts that were cut."""
+        if not (found := list(chunks)):
+            raise UserError(f"{name_parts(parts)} holds no examples; name a file with some")
+        examples = Examples.join(found)
+        self.report_cuts(name_parts(parts), int(examples.pop("cut").values.sum()))
+        return examples
+
+    def report_cuts(self, where: str, count: int) -> None:
+        if count:
+            texts = "1 text was" if count == 1 else f"{count:,} texts were"
+            self.report(f"{where}: {texts} cut to the {self.framer.limit} tokens of data.seq_length")
 
     def classes(self, examples: Examples) -> Ragged:
-        """Those of each example, all of which a held-out sample should have."""
+        """Returns those of each example, all of which a held-out sample should have."""
         return Ragged.cut(np.zeros(examples.count, np.int32))
 
     @abstractmethod
     def describe(self) -> str:
-        """What was read, as in "77 classes"."""
+        """Says what is learned, as in "one of 77 classes"."""
 
-    # The model
+    # The head
 
     @abstractmethod
     def with_head(self, config: EncoderConfig) -> EncoderConfig: ...
 
     def complete(self, model: Any, hidden: int) -> nn.Module:
-        """Adds to an encoder whatever the problem has beyond its head."""
+        """Adds to an encoder whatever the task has beyond its head."""
         return model
 
     def write_files(self, folder: Path, config: EncoderConfig) -> Mapping[str, Any]:
-        """What `model/` needs of its own. Returns further keys for config.json."""
+        """Writes what `model/` needs of the task's own, but for weights. Returns further keys for config.json."""
         return {}
 
-    # Training and scoring
+    def saved_length(self, config: EncoderConfig) -> int:
+        """Returns the length at which the exported tokenizer cuts a text."""
+        return self.data.seq_length
 
-    def pack_for_loss(self, examples: Examples, shape: Shape) -> Packed:
-        return pack(examples, shape, self.loss_sections(examples, shape), self.tokenizer.special.pad)
+    @classmethod
+    def export(cls, template: Path, state: Mapping[str, Tensor]) -> WeightFiles:
+        """Returns a state dict as Hugging Face has it. With the template's files, that is `model/`."""
+        return {WEIGHTS_FILE: as_hugging_face(state, Pretrained.find(template).config)}
 
-    def pack_for_outputs(self, examples: Examples) -> Packed:
-        shape = exact_shape(examples)
-        return pack(examples, shape, self.output_sections(examples, shape), self.tokenizer.special.pad)
+    # The loss
 
-    @abstractmethod
-    def loss_sections(self, examples: Examples, shape: Shape) -> Mapping[str, Section]:
-        """What `loss` reads beside the tokens. Their sizes follow from `shape` alone."""
+    def pack_for_loss(self, examples: Examples, shape: BatchShape) -> PackedBatch:
+        return pack(examples, shape, self.loss_tensors(examples, shape), self.tokenizer.special.pad)
 
-    def output_sections(self, examples: Examples, shape: Shape) -> Mapping[str, Section]:
-        """What `outputs` reads beside the tokens."""
+    def loss_tensors(self, examples: Examples, shape: BatchShape) -> Mapping[str, Padded]:
+        """Returns what `loss` reads beside the tokens. Their sizes follow from `shape` alone."""
         return {}
 
     def weight(self, examples: Examples) -> np.ndarray:
-        """For each example, how many items it adds to the mean that the loss is."""
+        """Returns for each example how many items it adds to the mean that the loss is."""
         return np.ones(examples.count, np.int64)
 
     @abstractmethod
-    def outputs(self, model: nn.Module, batch: Packed) -> Tensor:
-        """In fp32. Those of several batches without filler can be joined."""
-
-    @abstractmethod
-    def loss(self, model: nn.Module, batch: Packed) -> Tensor:
+    def loss(self, model: nn.Module, batch: PackedBatch) -> Tensor:
         """It runs in a CUDA graph, so it may neither wait for the GPU nor have shapes that depend on values."""
 
     @property
-    @abstractmethod
-    def metric(self) -> str:
-        """The one of `score`'s that chooses the best model."""
+    def chance_loss(self) -> float:
+        """That of a blind guess, or 0. A loss has diverged once it is far above both this and the first."""
+        return 0.0
+
+    def joint_width(self, model: Any) -> int | None:
+        """Returns None unless an example's loss depends on its whole batch, and then the width of `outputs`.
+
+        Such a task has a row of outputs for each sequence, and a `joint_loss`.
+        """
+        return None
+
+    def joint_loss(self, examples: Examples, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the loss of a batch that took several micro-batches or processes, and its gradient by `outputs`."""
+        raise NotImplementedError
+
+    # The metrics
+
+    def pack(self, data: Any, rows: range, shape: BatchShape | None = None) -> PackedBatch:
+        """Packs some rows of what `read` or `prepare` gave, for `outputs`."""
+        examples = data if len(rows) == data.count else data.take(rows)
+        shape = shape or exact_shape(examples)
+        return pack(examples, shape, self.output_tensors(examples, shape), self.tokenizer.special.pad)
+
+    def output_tensors(self, examples: Examples, shape: BatchShape) -> Mapping[str, Padded]:
+        """Returns what `outputs` reads beside the tokens."""
+        return {}
 
     @abstractmethod
-    def score(self, examples: Examples, outputs: Tensor) -> Scores:
-        """With `loss` among the metrics."""
+    def outputs(self, model: nn.Module, batch: PackedBatch) -> Tensor:
+        """Returns fp32 rows. Those of several batches without filler can be joined."""
 
-    # Predicting
+    @property
+    @abstractmethod
+    def metric(self) -> str | None:
+        """The one of `score`'s that chooses the best model: the highest, or the lowest if it ends in `loss`."""
 
     @abstractmethod
-    def rows_to_predict(self, part: Part) -> Iterator[Row]: ...
+    def score(self, data: Any, outputs: Tensor) -> Scores:
+        """Returns the metrics, with `loss` among them."""
+
+    # Predictions
 
     @abstractmethod
-    def prepare(self, rows: Sequence[Row]) -> Examples: ...
+    def rows_to_predict(self, part: Part, keep: Sequence[str] = ()) -> Iterator[Row]:
+        """Yields what `prepare` takes for every row of `part`, followed by its cells of the columns in `keep`."""
 
     @abstractmethod
-    def answers(self, rows: Sequence[Row], examples: Examples, outputs: Tensor) -> Iterable[Mapping[str, Any]]:
-        """One for each row."""
+    def prepare(self, rows: Sequence[Row]) -> Examples:
+        """Tokenizes rows that have no labels. It passes over any further cells."""
 
-    def arrays(self, outputs: Tensor) -> Tensor:
-        """The answers as numbers, where it `gives_arrays`."""
-        return outputs
+    @abstractmethod
+    def answers(self, rows: Sequence[Row], examples: Examples, outputs: Tensor) -> Answers:
+        """Returns one for each row, from outputs on the host."""
 
 
 def name_parts(parts: Sequence[Part]) -> str:
     return parts[0].name + (f" and {len(parts) - 1:,} more" if len(parts) > 1 else "")
-
-
-def join_examples(chunks: Iterable[Examples], parts: Sequence[Part]) -> Examples:
-    found = list(chunks)
-    if not found:
-        raise UserError(f"{name_parts(parts)} holds no examples; name a file with some")
-    return Examples.join(found)
-
-
-def rounded(values: Tensor) -> Any:
-    """As lists of numbers that print no more digits than fp32 has."""
-    return values.double().round(decimals=7).tolist()

@@ -31,7 +31,7 @@ class Moment:
         return earlier._event.elapsed_time(self._event) / 1000
 
 
-class Leash:
+class RateLimiter:
     """Keeps the host a bounded way ahead of a GPU, which so never idles, yet is soon done when the run must stop."""
 
     def __init__(self, device: torch.device) -> None:

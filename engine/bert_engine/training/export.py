@@ -6,29 +6,27 @@ nor an export needs the model or the tokenizer that the run started from.
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from bert_engine.models.huggingface.pretrained import WEIGHTS_FILE, read_json
+from bert_engine.models.huggingface.pretrained import WEIGHTS_FILE
 from bert_engine.runtime.checkpoint import MANIFEST, read_manifest, read_weights
 from bert_engine.support.atomic import replacing
 from bert_engine.support.errors import UserError
+from bert_engine.tasks import task_named
 from bert_engine.training import lora
 from bert_engine.training.checkpoints.notes import Notes
 from bert_engine.training.checkpoints.template import check_template
 from bert_engine.training.checkpoints.weights import save_tensors
-from bert_engine.training.datasets.base import Task
 from bert_engine.training.folder import RunFolder, files_under
 
 _CARRIED_FILE = "carried.safetensors"
 _STEP_KEY = "bert_engine_step"  # in the weights' metadata
-_SENTENCE_MODULES = "modules.json"
 
 
 def carry(template: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -37,28 +35,21 @@ def carry(template: Path, tensors: Mapping[str, Tensor]) -> None:
         save_tensors(tensors, template / _CARRIED_FILE)
 
 
-def copy_sentence_transformers_files(source: Path, template: Path) -> None:
-    for file in _sentence_transformers_files(source):
-        _copy(file, template / file.relative_to(source))
-
-
-def finish(task: type[Task[Any]], folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], step: int) -> None:
+def finish(folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], step: int) -> None:
     """The model comes last, since it marks the run as finished."""
     if adapters := lora.lora_of(notes):
         check_template(folder.template, {lora.FROZEN_FILE: notes.template[lora.FROZEN_FILE]})
         lora.write_adapter(state, adapters, folder.template, folder.adapter, {_STEP_KEY: str(step)})
-    write_model(task, folder, notes, state, step, folder.model)
+    write_model(folder, notes, state, step, folder.model)
 
 
-def write_model(
-    task: type[Task[Any]], folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], step: int, destination: Path
-) -> None:
+def write_model(folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], step: int, destination: Path) -> None:
     """A new folder appears whole. In one that was exported before, files that someone has added stay."""
     check_destination(destination)
     check_template(folder.template, notes.template)
     if adapters := lora.lora_of(notes):
         state = lora.merged(state, adapters, folder.template)
-    carried, files = folder.template / _CARRIED_FILE, task.export(folder.template, state)
+    carried, files = folder.template / _CARRIED_FILE, task_named(notes.task).export(folder.template, state)
     weights = {**(load_file(carried) if carried.exists() else {}), **files.pop(WEIGHTS_FILE)}
     with replacing(destination) if exported_step(destination) is None else nullcontext(destination) as target:
         for file in [folder.template / name for name in notes.template] or files_under(folder.template):
@@ -84,9 +75,7 @@ def check_destination(destination: Path, weights_file: str = WEIGHTS_FILE) -> No
         raise UserError(f"{destination} holds files that bert-engine did not write, or damaged ones; move it away")
 
 
-def export(
-    task_named: Callable[[str], type[Task[Any]]], run: Path, step: int | None = None, destination: Path | None = None
-) -> Path:
+def export(run: Path, step: int | None = None, destination: Path | None = None) -> Path:
     """From a kept checkpoint, by default the last. The run may be going on meanwhile."""
     folder = RunFolder(run)
     kept = folder.kept_steps()
@@ -100,12 +89,12 @@ def export(
     destination = destination or run / f"model-{step}"
     checkpoint = folder.checkpoint(step)
     notes = Notes.from_json(read_manifest(checkpoint).notes, checkpoint)
-    write_model(task_named(notes.task), folder, notes, read_weights(checkpoint), step, destination.absolute())
+    write_model(folder, notes, read_weights(checkpoint), step, destination.absolute())
     return destination
 
 
 @contextmanager
-def as_model(task_named: Callable[[str], type[Task[Any]]], name: str) -> Iterator[str]:
+def as_model(name: str) -> Iterator[str]:
     """`name`, or a passing export where that is a checkpoint or a run that has not finished."""
     path, step = Path(name).expanduser(), None
     if (path / MANIFEST).is_file():
@@ -114,18 +103,7 @@ def as_model(task_named: Callable[[str], type[Task[Any]]], name: str) -> Iterato
         yield name
         return
     with tempfile.TemporaryDirectory() as scratch:
-        yield str(export(task_named, path, step, Path(scratch, "model")))
-
-
-def _sentence_transformers_files(source: Path) -> Iterator[Path]:
-    if not (source / _SENTENCE_MODULES).is_file():
-        return
-    yield source / _SENTENCE_MODULES
-    yield from (*source.glob("sentence_*_config.json"), *source.glob("config_sentence_transformers.json"))
-    modules = {module.get("path") for module in read_json(source / _SENTENCE_MODULES)}
-    for module in source.iterdir():
-        if module.name in modules:
-            yield from files_under(module)
+        yield str(export(path, step, Path(scratch, "model")))
 
 
 def _copy(file: Path, to: Path) -> None:

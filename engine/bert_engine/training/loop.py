@@ -4,10 +4,12 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor
 
+from bert_engine.inference.predictor import Predictor
+from bert_engine.metrics import Scores
 from bert_engine.runtime.distributed.world import PeerTimeout
 from bert_engine.runtime.engine import Engine
 from bert_engine.runtime.precision import without_fp8
@@ -17,7 +19,7 @@ from bert_engine.training.checkpoints.best import Best
 from bert_engine.training.checkpoints.notes import Notes, Progress
 from bert_engine.training.checkpoints.resume import decay_start
 from bert_engine.training.checkpoints.weights import trained_state
-from bert_engine.training.datasets.base import Scores, Task
+from bert_engine.training.datasets.base import TrainingData
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.health import Health
 from bert_engine.training.logging.display import Display
@@ -25,7 +27,7 @@ from bert_engine.training.logging.journal import Journal
 from bert_engine.training.logging.logs import Logs
 from bert_engine.training.planning import Plan
 from bert_engine.training.signals import Stopped, StopRequests
-from bert_engine.training.steps import Stepper, Validator
+from bert_engine.training.steps import Stepper
 
 _SECONDS_BETWEEN_PLOTS = 60
 
@@ -34,24 +36,26 @@ class Loop:
     """Every process runs it, and makes the same calls in the same order."""
 
     def __init__(
-        self, plan: Plan, task: Task[Any], trainer: Engine, folder: RunFolder, stop: StopRequests, display: Display
+        self, plan: Plan, data: TrainingData, trainer: Engine, folder: RunFolder, stop: StopRequests, display: Display
     ) -> None:
-        self._plan, self._task, self._trainer, self._folder, self._display = plan, task, trainer, folder, display
+        self._plan, self._data, self._trainer, self._folder, self._display = plan, data, trainer, folder, display
         config, progress, world = plan.config, plan.notes.progress, trainer.world
         self._config, self._world = config, world
-        self._stepper = Stepper(task, trainer, stop)
-        self._validator = Validator(trainer.module, world, trainer.evaluating, config.train.micro_batch_size, stop)
+        self._stepper = Stepper(data, trainer, stop)
+        self._task = task = data.task
+        rows = data.validation_batches * min(config.train.micro_batch_size, config.train.batch_size)
+        self._predictor = Predictor(task, trainer.module, world, trainer.evaluating, rows, stop)
         self._valid_every, self._save_every = map(
             self._in_steps, (config.train.valid_every, config.train.checkpoint_every)
         )
         self._decay_start = decay_start(config.engine, config.total_steps)
         self._best: Best | None = None
         if task.metric and config.train.keep_best:
-            best = self._best = Best(task.metric, trainer.module, folder, holds_weights=world.is_main)
+            best = self._best = Best(f"valid_{task.metric}", trainer.module, folder, holds_weights=world.is_main)
             world.on_all(lambda: best.restore(progress.best, trainer.steps))
         self._health = Health(config.total_steps, config.engine.optimizer.lr, task.chance_loss, progress.first_loss)
         self._logs = Logs(config, folder, trainer.steps, display.say) if world.is_main else None
-        self._journal = Journal(task, trainer.device, display, self._logs, self._health, progress.seconds)
+        self._journal = Journal(data, trainer.device, display, self._logs, self._health, progress.seconds)
         self._validated_step, self._saved_step = progress.validated_step, trainer.steps
         self._scores: Scores | None = None
         self._plotted_at = time.monotonic()
@@ -82,10 +86,10 @@ class Loop:
     def report(self) -> Iterator[str]:
         """On the model that is kept."""
         if self._best and (found := self._best.found):
-            yield f"Keeping the best model, that of step {found.step}: {self._task.describe_scores(found.metrics)}"
+            yield f"Keeping the best model, that of step {found.step}: {self._data.describe_scores(found.metrics)}"
             yield from found.details
         elif self._scores and self._task.metric:
-            yield f"Keeping the last step's model: {self._task.describe_scores(self._scores.metrics)}"
+            yield f"Keeping the last step's model: {self._data.describe_scores(self._scores.metrics)}"
             yield from self._scores.details
         if self._scores and 0 < self._task.chance_loss < self._scores.metrics["valid_loss"]:
             yield (
@@ -115,7 +119,7 @@ class Loop:
         health.check_end()
 
     def _in_steps(self, interval: int | Literal["epoch"]) -> int:
-        return self._task.steps_for(1) if interval == "epoch" else interval
+        return self._data.steps_for(1) if interval == "epoch" else interval
 
     def _is_due(self, interval: int) -> bool:
         return self._trainer.steps % interval == 0 or self._trainer.steps == self._config.total_steps
@@ -131,7 +135,7 @@ class Loop:
 
     def _validate(self, logs: bool = True) -> None:
         self._journal.catch_up()
-        step, scores = self._trainer.steps, self._task.validate(self._validator)
+        step, scores = self._trainer.steps, self._score()
         if logs:
             self._journal.add_validation(step, {**scores.metrics, **self._beside_fp8()})
         self._health.add_validation(step, scores.metrics["valid_loss"], may_overfit=self._task.metric is not None)
@@ -139,12 +143,16 @@ class Loop:
             self._best.consider(step, scores)
         self._validated_step, self._scores = step, scores
 
+    def _score(self) -> Scores:
+        metrics, details = self._predictor.score(self._data.valid)
+        return Scores({f"valid_{name}": value for name, value in metrics.items()}, details)
+
     def _beside_fp8(self) -> dict[str, float]:
         """What the same weights score without FP8's rounding, as `model/` will."""
         if self._trainer.precision != "fp8":
             return {}
         with without_fp8(self._trainer.module):
-            return {"valid_loss_bf16": self._task.validate(self._validator).metrics["valid_loss"]}
+            return {"valid_loss_bf16": self._score().metrics["valid_loss"]}
 
     def _save(self, even_if_wild: bool = False) -> None:
         """Not while the loss is out of bounds: such checkpoints would push out the good ones."""

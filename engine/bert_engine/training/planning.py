@@ -2,20 +2,21 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
 from bert_engine.config.run import RunConfig
 from bert_engine.models.config import Lora
 from bert_engine.models.huggingface.pretrained import Pretrained
-from bert_engine.support.errors import UserError
-from bert_engine.training import export, lora, origin
+from bert_engine.support.errors import Report, UserError
+from bert_engine.tasks import task_named
+from bert_engine.training import export, lora, origin, setup
 from bert_engine.training.architecture import with_architecture
 from bert_engine.training.checkpoints.notes import Notes
 from bert_engine.training.checkpoints.resume import Resumption, before_decay, find_resumption
 from bert_engine.training.checkpoints.template import check_template, digest_files, digest_template
-from bert_engine.training.datasets.base import Report, Task
+from bert_engine.training.datasets.base import TrainingData
 from bert_engine.training.folder import RunFolder
 
 
@@ -31,60 +32,58 @@ class Plan:
 
 class Planned(NamedTuple):
     plan: Plan
-    task: Task[Any]
+    data: TrainingData
     model: nn.Module | None = None  # with the weights that a new run starts from
 
 
-def make_plan(kind: type[Task[Any]], config: RunConfig, folder: RunFolder, report: Report) -> Planned:
+def make_plan(config: RunConfig, folder: RunFolder, report: Report) -> Planned:
     """A refusal changes no file of the run."""
     export.check_destination(folder.model)
     if config.model.lora:
         export.check_destination(folder.adapter, lora.ADAPTER_FILE)
     if resumption := find_resumption(folder, report):
-        return _plan_the_rest(kind, config, folder, resumption, report)
+        return _plan_the_rest(config, folder, resumption, report)
     if export.exported_step(folder.model) is not None:
         raise UserError(f"{folder.path} holds a finished model, but no checkpoint to go on from; choose another output")
-    return _plan_from_the_start(kind, config, folder, report)
+    return _plan_from_the_start(config, folder, report)
 
 
-def _plan_from_the_start(kind: type[Task[Any]], config: RunConfig, folder: RunFolder, report: Report) -> Planned:
+def _plan_from_the_start(config: RunConfig, folder: RunFolder, report: Report) -> Planned:
     source = origin.find_source(config.model.init_from) if config.model.init_from else None
-    config = _with_architecture(kind, config, source)
+    config = _with_architecture(config, source)
     with origin.seeded(config.engine.seed), ThreadPoolExecutor(1) as pool:
         digest = pool.submit(digest_files, origin.weight_files(source)) if source else None
-        task, model = kind.begin(config, source, folder, report)
+        data, model = setup.begin(config, source, folder, report)
         if source and config.model.lora:
             lora.begin(model, Lora(**config.model.lora.model_dump()), source, folder.template)
-    config = _settle_steps(task)
+    config = _settle_steps(data)
     notes = Notes(
-        config.flat(), task.fingerprints, digest.result() if digest else None, digest_template(folder.template)
+        config.flat(), data.fingerprints, digest.result() if digest else None, digest_template(folder.template)
     )
-    return Planned(Plan(config, notes), task, model)
+    return Planned(Plan(config, notes), data, model)
 
 
-def _plan_the_rest(
-    kind: type[Task[Any]], config: RunConfig, folder: RunFolder, resumption: Resumption, report: Report
-) -> Planned:
+def _plan_the_rest(config: RunConfig, folder: RunFolder, resumption: Resumption, report: Report) -> Planned:
     check_template(folder.template, resumption.notes.template)
     then = resumption.notes
     _check_source(config, resumption)
-    config = _with_architecture(kind, config, Pretrained.find(folder.template) if config.model.init_from else None)
+    config = _with_architecture(config, Pretrained.find(folder.template) if config.model.init_from else None)
     resumption.check_config(config)
-    task = kind.reopen(config, folder, then.fingerprints, report)
-    config = _settle_steps(task)
+    data = setup.reopen(config, folder, then.fingerprints, report)
+    config = _settle_steps(data)
     last, resumption = resumption, before_decay(resumption, config, folder, report)
     resumption.check_length(config, report)
     if resumption is not last:
         folder.remove_checkpoints_after(resumption.step)  # or the next start would take them for this run's
     finished = export.exported_step(folder.model) == resumption.step == config.total_steps
     notes = replace(resumption.notes, config=config.flat(), template=then.template or digest_template(folder.template))
-    return Planned(Plan(config, notes, resumption.step, finished), task)
+    return Planned(Plan(config, notes, resumption.step, finished), data)
 
 
-def _with_architecture(kind: type[Task[Any]], config: RunConfig, source: Pretrained | None) -> RunConfig:
+def _with_architecture(config: RunConfig, source: Pretrained | None) -> RunConfig:
     if source is None:
         return with_architecture(config, None)
-    return with_architecture(config, source.config, kind.default_seq_length(source.folder))
+    return with_architecture(config, source.config, task_named(config.task.name).default_seq_length(source.folder))
 
 
 def _check_source(config: RunConfig, resumption: Resumption) -> None:
@@ -97,7 +96,7 @@ def _check_source(config: RunConfig, resumption: Resumption) -> None:
         raise resumption.refusal(config, f"model.init_from was {before} and is now {now}, which is another model")
 
 
-def _settle_steps(task: Task[Any]) -> RunConfig:
-    if (epochs := task.config.train.epochs) is not None:
-        task.config = task.config.updated({"train.steps": task.steps_for(epochs), "train.epochs": None})
-    return task.config
+def _settle_steps(data: TrainingData) -> RunConfig:
+    if (epochs := data.config.train.epochs) is not None:
+        data.config = data.config.updated({"train.steps": data.steps_for(epochs), "train.epochs": None})
+    return data.config

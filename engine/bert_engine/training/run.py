@@ -11,6 +11,7 @@ import torch
 
 from bert_engine.config.files import dump_config
 from bert_engine.config.run import C, RunConfig
+from bert_engine.inference.predictor import Predictor
 from bert_engine.native import extension
 from bert_engine.native.build import check_can_build
 from bert_engine.native.target import Target
@@ -20,9 +21,8 @@ from bert_engine.runtime.engine import Engine, initialize
 from bert_engine.runtime.precision import resolved
 from bert_engine.support.atomic import replacing
 from bert_engine.support.errors import UserError
-from bert_engine.training import export, lora, origin
+from bert_engine.training import export, lora, origin, setup
 from bert_engine.training.checkpoints.resume import with_total_steps
-from bert_engine.training.datasets.base import Task
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.logging.display import Display
 from bert_engine.training.logging.metrics import last_metrics
@@ -38,7 +38,7 @@ class Result:
     metrics: dict[str, Any]  # the last step's in metrics.jsonl, of training and of validation
 
 
-def run(kind: type[Task[Any]], config: RunConfig) -> Result:
+def run(config: RunConfig) -> Result:
     """Starts the run, or goes on with it. Under torchrun every process calls it."""
     world = join_world(config.engine.device, timeout=config.engine.peer_timeout)
     config = on_this_device(config, world)
@@ -46,43 +46,41 @@ def run(kind: type[Task[Any]], config: RunConfig) -> Result:
     with ExitStack() as stack, _in_plain_words(config), repeatable(config):
         world.on_all(lambda: check_can_build(Target.of_this_machine()))  # before hours of tokenizing
         world.on_main(lambda: stack.enter_context(folder.claimed()))
-        own = world.on_all(
-            lambda: make_plan(kind, config, folder, display.say) if world.is_main else None, patient=True
-        )
+        own = world.on_all(lambda: make_plan(config, folder, display.say) if world.is_main else None, patient=True)
         plan = world.gather(own.plan if own else None)[0]
         assert plan is not None
         if plan.finished:
             display.say(f"The run is finished, at step {plan.first_step}. Its model is in {folder.model}")
         else:
-            planned = world.on_all(lambda: _with_model(own or _follow(kind, plan, folder), folder), patient=True)
+            planned = world.on_all(lambda: _with_model(own or _follow(plan, folder), folder), patient=True)
             with _in_plain_words(plan.config):  # which has the micro-batch that the task chose
                 _carry_out(planned, folder, world, stop, display)
         return world.on_main(lambda: Result(folder.path, folder.model, last_metrics(folder.metrics)))
 
 
-def _follow(kind: type[Task[Any]], plan: Plan, folder: RunFolder) -> Planned:
+def _follow(plan: Plan, folder: RunFolder) -> Planned:
     """From what the first process has written, so that the others need neither the time nor the Hugging Face hub."""
     config = plan.config.updated({"data.tokenizer": str(folder.template)})
-    return Planned(plan, kind.reopen(config, folder, plan.notes.fingerprints, lambda _: None))
+    return Planned(plan, setup.reopen(config, folder, plan.notes.fingerprints, lambda _: None))
 
 
 def _with_model(planned: Planned, folder: RunFolder) -> Planned:
     """The first process's weights reach the others when the Engine starts."""
-    plan, task, model = planned
+    plan, data, model = planned
     extension()  # Each machine may have to build it.
     adapters = lora.lora_of(plan.notes)
     if model is None:
         with origin.seeded(plan.config.engine.seed):
-            model = task.new_model()
+            model = setup.empty_model(data, folder)
             if adapters:
                 lora.reopen(model, adapters, folder.template)
     if adapters:
         lora.round_frozen(model, plan.config.engine.precision)
-    return Planned(plan, task, model.train())
+    return Planned(plan, data, model.train())
 
 
 def _carry_out(planned: Planned, folder: RunFolder, world: World, stop: StopRequests, display: Display) -> None:
-    plan, task, model = planned
+    plan, data, model = planned
     config = plan.config
     assert model is not None
     trainer = initialize(model, with_total_steps(config.engine, config.total_steps))
@@ -91,16 +89,16 @@ def _carry_out(planned: Planned, folder: RunFolder, world: World, stop: StopRequ
         trainer.load_checkpoint(folder.checkpoint(plan.first_step))
         display.say(f"Resuming from step {plan.first_step}")
     world.on_main(lambda: _write_config(config, folder))
-    for line in (f"{_describe_run(config, trainer)}: {task.describe_length()}", *task.opening_lines()):
+    for line in (f"{_describe_run(config, trainer)}: {data.describe_length()}", *data.opening_lines()):
         display.say(line)
 
     with stop.listening():
-        loop = Loop(plan, task, trainer, folder, stop, display)
-        loop.run(lambda state: export.finish(type(task), folder, plan.notes, state, trainer.steps))
+        loop = Loop(plan, data, trainer, folder, stop, display)
+        loop.run(lambda state: export.finish(folder, plan.notes, state, trainer.steps))
     if world.is_main:
-        with trainer.evaluating():
-            for line in (*task.closing_lines(model), *loop.report()):
-                display.say(line)
+        alone = Predictor(data.task, model, World(world.device), trainer.evaluating)
+        for line in (*data.closing_lines(alone), *loop.report()):
+            display.say(line)
     adapter = f", and its adapter in {folder.adapter}" if config.model.lora else ""
     display.say(f"Finished. The model is in {folder.model}{adapter}")
 

@@ -26,9 +26,9 @@ def test_hiding_empty_pieces_keeps_all_the_others(new_run, mostly_long):
     config = load_config(run.config, {key: str(value) for key, value in run.settings.items()}).data
     corpus = prepare_corpus(config, run.output)
     batch = validation_batches(corpus.train, corpus.tokenizer, config).batch(0, range(8))
-    filled, shown = batch.cu_seqlens.unique(), batch.with_few_empty_pieces().cu_seqlens
+    filled, shown = batch["cu_seqlens"].unique(), batch.with_few_empty_sequences()["cu_seqlens"]
     assert shown.unique().tolist() == filled.tolist()
-    assert len(shown) < 2 * len(filled) < len(batch.cu_seqlens) / 5
+    assert len(shown) < 2 * len(filled) < len(batch["cu_seqlens"]) / 5
 
 
 @pytest.mark.gpu

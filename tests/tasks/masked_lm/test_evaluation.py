@@ -4,9 +4,13 @@ import shutil
 
 import pytest
 
+from bert_engine.inference.model import Model
 from bert_engine.models.huggingface.pretrained import Pretrained
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.masked_lm.evaluation import evaluate
+
+
+def evaluate(source, file, keys):
+    return Model(source.name, keys).score(file).metrics
 
 
 def test_it_gives_a_runs_own_validation_and_takes_a_model_without_its_run(new_run, corpus, tmp_path):

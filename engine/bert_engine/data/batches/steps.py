@@ -1,14 +1,14 @@
 """The batch of each step, as a function of the seed and the step alone."""
 
-import numpy as np
-import torch
 
-from bert_engine.data.batches.batch import IGNORED, Batch, Shape
+import numpy as np
+
 from bert_engine.data.batches.masking import Masker
+from bert_engine.data.batches.packed import BatchShape, PackedBatch, Padded
 from bert_engine.data.batches.pairs import PairMaker
 from bert_engine.data.batches.randomness import draw, seed_key
 from bert_engine.data.batches.rows import RowCutter, rows_per_epoch
-from bert_engine.data.config import DataConfig
+from bert_engine.data.config import DataConfig, ReadingConfig
 from bert_engine.data.store.tokens import TokenStore
 from bert_engine.data.tokenizers.tokenizer import Tokenizer
 from bert_engine.data.tokenizers.words import Boundaries
@@ -25,7 +25,7 @@ class Batches:
         self,
         store: TokenStore,
         tokenizer: Tokenizer,
-        config: DataConfig,
+        config: ReadingConfig,
         *,
         batch_size: int,
         seed: int,
@@ -34,18 +34,27 @@ class Batches:
         self.batch_size, self.seq_length = batch_size, config.seq_length
         order_key, self._mask_key, self._pair_key = draw(seed_key(seed), np.arange(3))[:, None]
         boundaries = Boundaries(tokenizer) if config.whole_word_mask or next_sentence else None
-        self._cutter = RowCutter(store, tokenizer.special, config.seq_length, order_key, config.weights)
+        weights = config.weights if isinstance(config, DataConfig) else None
+        self._cutter = RowCutter(store, tokenizer.special, config.seq_length, order_key, weights)
         self._pairs = PairMaker(store, tokenizer.special, boundaries) if boundaries and next_sentence else None
         words = boundaries if config.whole_word_mask else None
         self._masker = Masker(tokenizer, config.seq_length, config.mask_ratio, words)
         self.rows_per_epoch = self._cutter.rows_per_epoch
 
-    def shape(self, rows: int) -> Shape:
-        masked = -(-rows * self._masker.max_masked // _GEMM_ALIGNMENT) * _GEMM_ALIGNMENT
-        return Shape(rows * self.seq_length, rows * self._cutter.max_pieces, masked, self._pairs is not None)
+    @property
+    def token_offsets(self) -> np.ndarray:
+        """Where each row of a step starts, and where the last one ends."""
+        return np.arange(self.batch_size + 1) * self.seq_length
 
-    def batch(self, step: int, rows: range | None = None) -> Batch:
-        """Some rows of a step's batch, by default all. Steps count from 0."""
+    def shape(self, rows: int) -> BatchShape:
+        return BatchShape(rows, rows * self._cutter.max_pieces, rows * self.seq_length, self.seq_length)
+
+    def batch(self, step: int, rows: range | None = None) -> PackedBatch:
+        """Some rows of a step's batch, by default all. Steps count from 0.
+
+        Its sequences are pieces of documents, the empty ones last. `masked_positions` ascend, each with its label.
+        With pairs, `piece_starts` has each one's cls, and `next_sentence_labels` 0 where B follows A and else 1.
+        """
         rows = range(self.batch_size) if rows is None else rows
         if step < 0 or not rows or not 0 <= rows[0] <= rows[-1] < self.batch_size:
             raise ValueError(f"needs a step from 0 on and rows within range({self.batch_size}); got {step} and {rows}")
@@ -56,36 +65,31 @@ class Batches:
         starts = self._cutter.piece_starts(cut)
 
         shape = self.shape(len(rows))
-        sections = shape.sections()
-        buffer = np.zeros(sections["cu_seqlens"].stop, dtype=np.int64)
-        parts = {name: buffer[section] for name, section in sections.items()}
-        _fill(parts["input_ids"], cut.ids.reshape(-1))
+        masked = -(-len(rows) * self._masker.max_masked // _GEMM_ALIGNMENT) * _GEMM_ALIGNMENT
         piece_of_token = np.repeat(starts, np.diff(starts, append=shape.tokens))
-        _fill(parts["position_ids"], np.arange(shape.tokens) - piece_of_token)
-        _fill(parts["cu_seqlens"].view(np.int32), starts, shape.tokens)
-        _fill(parts["masked_positions"], positions)
-        _fill(parts["labels"], labels, IGNORED)
-        pair_count = 0
+        types = np.zeros(shape.tokens, np.int64)
+        tensors = {
+            "input_ids": Padded(cut.ids.reshape(-1).astype(np.int64), shape.tokens),
+            "position_ids": Padded(np.arange(shape.tokens) - piece_of_token, shape.tokens),
+            "token_type_ids": Padded(types, shape.tokens),
+            "cu_seqlens": Padded(starts.astype(np.int32), shape.sequences + 1, shape.tokens),
+            "masked_positions": Padded(positions.astype(np.int64), masked, 0),
+            "labels": Padded(labels.astype(np.int64), masked),
+        }
         if pairs is not None:
-            parts["token_type_ids"][pairs.second] = 1
+            types[pairs.second] = 1
             own_piece = piece_of_token[pairs.starts] == pairs.starts
-            _fill(parts["piece_starts"], pairs.starts[own_piece])
-            _fill(parts["next_sentence_labels"], pairs.labels[own_piece], IGNORED)
-            pair_count = int(own_piece.sum())
-        real_tokens = shape.tokens - int(np.count_nonzero(cut.filler))
-        return Batch(torch.from_numpy(buffer), shape, self.seq_length, real_tokens, len(labels), pair_count)
+            tensors["piece_starts"] = Padded(pairs.starts[own_piece].astype(np.int64), shape.sequences, 0)
+            tensors["next_sentence_labels"] = Padded(pairs.labels[own_piece].astype(np.int64), shape.sequences)
+            tensors["loss_weights"] = Padded(np.ones(2, np.float32), 2)  # of the words, and of the pairs
+        return PackedBatch.of(tensors, shape, shape.tokens - int(np.count_nonzero(cut.filler)))
 
 
 def validation_batches(
-    store: TokenStore, tokenizer: Tokenizer, config: DataConfig, *, next_sentence: bool = False
+    store: TokenStore, tokenizer: Tokenizer, config: ReadingConfig, *, next_sentence: bool = False
 ) -> Batches:
     """Batches whose step 0 is the validation set: the whole store, or a fixed sample of a large one."""
     rows = min(rows_per_epoch(store, config.seq_length), MAX_VALIDATION_TOKENS // config.seq_length)
     ratio = config.valid_mask_ratio or config.mask_ratio
     config = config.model_copy(update={"mask_ratio": ratio, "weights": None})
     return Batches(store, tokenizer, config, batch_size=rows, seed=_VALIDATION_SEED, next_sentence=next_sentence)
-
-
-def _fill(target: np.ndarray, values: np.ndarray, padding: int = 0) -> None:
-    target[: len(values)] = values
-    target[len(values) :] = padding

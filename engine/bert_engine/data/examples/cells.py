@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from bert_engine.data.config import DataConfig
+from bert_engine.data.config import ReadingConfig
 from bert_engine.data.files import File, Part, Record, Table, open_table
 from bert_engine.support.errors import UserError
 
@@ -20,9 +20,9 @@ _CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 1 << 19
 class Column:
     """A key of `data`. While that has its default, the column is the first of the `usual` ones that a table has."""
 
-    def __init__(self, data: DataConfig, key: str, *usual: str) -> None:
+    def __init__(self, data: ReadingConfig, key: str, *usual: str) -> None:
         self.key, given = f"data.{key}", getattr(data, key)
-        self.names = usual if usual and given == DataConfig.model_fields[key].default else (given,)
+        self.names = usual if usual and given == ReadingConfig.model_fields[key].default else (given,)
 
     def found_in(self, table: Table) -> str | None:
         present = {name.strip().casefold() for name in table.columns}
@@ -30,7 +30,7 @@ class Column:
 
 
 def open_columns(
-    part: Part, data: DataConfig, *columns: Column, keep_blank: bool = False
+    part: Part, data: ReadingConfig, *columns: Column, keep_blank: bool = False
 ) -> tuple[Table | None, dict[str, str]]:
     """The table, or None for plain text, and what to ask of its `records`."""
     table = open_table(part, {name: name for column in columns for name in column.names}, data.quoting, keep_blank)
@@ -46,18 +46,26 @@ def require_table(table: Table | None, part: Part) -> Table:
     return table
 
 
-def cells_to_predict(part: Part, data: DataConfig, *columns: Column, lists: bool = False) -> Iterator[list[Any]]:
-    """The texts of every row, the empty ones too. Plain text has one a line. With `lists`, a text may be words."""
+def cells_to_predict(
+    part: Part, data: ReadingConfig, columns: Sequence[Column], keep: Sequence[str] = (), lists: bool = False
+) -> Iterator[list[Any]]:
+    """Yields the texts of every row, the empty ones too, and then its cells under `keep` as they are.
+
+    Plain text has one text a line. With `lists`, a text may be a list of words.
+    """
     table, wanted = open_columns(part, data, *columns, keep_blank=True)
-    if table is None and len(columns) == 1 and isinstance(part, File):
+    if table is None and len(columns) == 1 and isinstance(part, File) and not keep:
         yield from ([line] for _, line in part.lines())
         return
-    for record in require_table(table, part).records(wanted):
+    kept = {f"data.keep_columns[{index}]": name for index, name in enumerate(keep)}
+    for record in require_table(table, part).records(wanted | kept):
         words = as_list(record.values[0], quoted=True) if lists else None
+        texts: list[Any]
         if words is not None:
-            yield [[as_text(word, record, columns[0].key) for word in words]]
+            texts = [[as_text(word, record, columns[0].key) for word in words]]
         else:
-            yield [as_text(value, record, key) for value, key in zip(record.values, wanted, strict=True)]
+            texts = [as_text(value, record, key) for value, key in zip(record.values, wanted, strict=False)]
+        yield [*texts, *record.values[len(wanted) :]]
 
 
 def as_text(value: Any, record: Record, key: str) -> str:

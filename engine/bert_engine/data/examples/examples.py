@@ -77,7 +77,8 @@ class Ragged:
 class Examples(dict[str, Ragged]):
     """Columns by name, each with one row an example. An example has one or more sequences.
 
-    `ids` and `types` hold its tokens, and `lengths` the length of each sequence. The other columns are the task's.
+    `ids` and `types` hold its tokens, and `lengths` the length of each sequence. Until they are counted, `cut`
+    tells the sequences that lost tokens. The other columns are the task's.
     """
 
     @classmethod
@@ -102,7 +103,13 @@ class Examples(dict[str, Ragged]):
     def tokens(self) -> int:
         return len(self["ids"].values)
 
-    def take(self, rows: np.ndarray) -> "Examples":
+    @property
+    def token_offsets(self) -> np.ndarray:
+        """Where each example starts among all tokens, and where the last one ends."""
+        return self["ids"].offsets
+
+    def take(self, rows: np.ndarray | range) -> "Examples":
+        rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
         return Examples({name: column.take(rows) for name, column in self.items()})
 
     def to_bytes(self) -> bytes:

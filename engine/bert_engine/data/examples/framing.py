@@ -9,16 +9,12 @@ from bert_engine.data.examples.examples import Examples, Ragged, offsets_of, run
 from bert_engine.data.tokenizers import Tokenizer
 from bert_engine.support.errors import UserError
 
-_CHARACTERS_A_TOKEN = 32
-
 
 class Framer:
-    """`cut` counts the sequences that lost tokens."""
-
     def __init__(self, tokenizer: Tokenizer, limit: int) -> None:
-        self.tokenizer, self.limit, self.cut = tokenizer, limit, 0
-        self._cuts_start = tokenizer.transformers.truncation_side == "left"
-        self._frames = {texts: _find_frame(tokenizer, texts) for texts in (1, 2)}
+        self.tokenizer, self.limit = tokenizer, limit
+        self._cuts_start = tokenizer.truncation_side == "left"
+        self._frames = {texts: tokenizer.template(texts) for texts in (1, 2)}
 
     @property
     def lead(self) -> int:
@@ -32,25 +28,18 @@ class Framer:
             raise UserError(f"data.seq_length must be at least {special + texts} to hold any text; got {self.limit}")
         return self.limit - special
 
-    def encode(self, texts: Sequence[str]) -> Ragged:
-        ids, ends = self.tokenizer.encode(list(texts))
+    def encode(self, texts: Sequence[str], limit: int | None = None) -> Ragged:
+        ids, ends = self.tokenizer.encode(list(texts), limit=limit)
         return Ragged.cut(ids.astype(np.int32), np.diff(ends, prepend=0))
 
     def encode_start(self, texts: Sequence[str]) -> Ragged:
-        """Of a long text only as much as `frame` can keep, and a margin: tokens take many times a text's memory."""
-        size = _CHARACTERS_A_TOKEN * self.limit
-        return self.encode([text if len(text) <= size else self._enough_of(text, size) for text in texts])
-
-    def _enough_of(self, text: str, size: int) -> str:
-        part = text[-size:] if self._cuts_start else text[:size]
-        enough = size >= len(text) or len(self.tokenizer.ids(part)) > 2 * self.limit
-        return part if enough else self._enough_of(text, 4 * size)
+        """Tokenizes of a long text only as much as `frame` can keep, and a margin."""
+        return self.encode(texts, self.limit)
 
     def frame(self, *texts: Ragged) -> Examples:
         """One example of one sequence for each row of one text, or of two."""
         whole = [text.lengths for text in texts]
         kept = _lengths_that_fit(whole, self.room(len(texts)))
-        self.cut += int(np.count_nonzero(sum(kept) < sum(whole)))
         frame = self._frames[len(texts)]
         lengths = np.sum(kept, 0) + len(frame) - len(texts)
         offsets = offsets_of(lengths)
@@ -63,21 +52,8 @@ class Framer:
                 ids[places], types[places], at = text.values[runs(starts, length)], token_type, at + length
             else:
                 ids[at], types[at], at = token, token_type, at + 1
-        return Examples(ids=Ragged(ids, offsets), types=Ragged(types, offsets), lengths=Ragged.cut(lengths))
-
-
-def _find_frame(tokenizer: Tokenizer, texts: int) -> list[tuple[int | None, int]]:
-    """The id and the type of each special token in turn, with None for the id in a text's place."""
-    probe = tokenizer.transformers(*["a"] * texts, return_special_tokens_mask=True)
-    types = probe.get("token_type_ids") or [0] * len(probe["input_ids"])
-    slots = zip(probe["input_ids"], types, probe["special_tokens_mask"], strict=True)
-    frame: list[tuple[int | None, int]] = []
-    seen, per_text = 0, probe["special_tokens_mask"].count(0) // texts
-    for token, token_type, special in slots:
-        if special or seen % per_text == 0:
-            frame.append((token if special else None, token_type))
-        seen += not special
-    return frame
+        cut = Ragged.cut(np.sum(kept, 0) < np.sum(whole, 0))
+        return Examples(ids=Ragged(ids, offsets), types=Ragged(types, offsets), lengths=Ragged.cut(lengths), cut=cut)
 
 
 def _lengths_that_fit(lengths: list[np.ndarray], room: int) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """Labels as people write them: which spellings are one label, and which id each has."""
 
+import copy
 import difflib
 import math
 import re
@@ -10,8 +11,7 @@ from decimal import Decimal
 from typing import Any
 
 from bert_engine.data.files import Table, name_some
-from bert_engine.support.errors import UserError
-from bert_engine.training.datasets.base import Report
+from bert_engine.support.errors import Report, UserError
 
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
 _LONE_SHOWN = 5
@@ -131,14 +131,18 @@ class Labeller:
         if self._declared and len(self._declared) == len(head) and not self._declared.in_order_of(head):
             self.labels = self._declared  # Other names for a trained model's labels.
 
-    def learn(self, tally: Tally, class_names: Sequence[str] | None, order: Callable[[str], Any] | None = None) -> None:
+    def learned(
+        self, tally: Tally, class_names: Sequence[str] | None, order: Callable[[str], Any] | None = None
+    ) -> "Labeller":
+        """Returns one whose labels are those of the training data."""
         if self._declared or class_names:
-            self.labels = self._declared or Labels(class_names or (), "data.train")
+            labels = self._declared or Labels(class_names or (), "data.train")
         else:
             names = tally.names(self._report)
-            self.labels = Labels(sorted(names, key=order) if order else names, "data.train")
-        same = self.labels.in_order_of(self._head)
-        self.labels, self.keeps_head = same or self.labels, same is not None
+            labels = Labels(sorted(names, key=order) if order else names, "data.train")
+        same, learned = labels.in_order_of(self._head), copy.copy(self)
+        learned.labels, learned.keeps_head = same or labels, same is not None
+        return learned
 
     def names(self, tally: Tally) -> list[str]:
         """By code. Whole numbers are ids where the order is known: that of `task.labels` or of a trained model."""

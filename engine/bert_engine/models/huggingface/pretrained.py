@@ -21,7 +21,7 @@ from bert_engine.models.huggingface.hf_weights import Imported, load_hugging_fac
 from bert_engine.support.errors import UserError
 
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
-_TORCH_FILE = "pytorch_model.bin"
+TORCH_FILE = "pytorch_model.bin"
 # A tokenizer's files and the settings of sentence-transformers; then the weights of its own modules, as in 2_Dense/.
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "[0-9]*_*/*"]
 
@@ -96,13 +96,13 @@ def find_folder(name: str | Path) -> Path:
 
 
 def find_weights(folder: Path, hub_name: str | None) -> list[Path]:
-    for name in (WEIGHTS_FILE, _TORCH_FILE):
+    for name in (WEIGHTS_FILE, TORCH_FILE):
         folder = _download(hub_name, [name.replace(".", "*.")]) if hub_name else folder
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
             return [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
-    raise UserError(f"{hub_name or folder} has neither {WEIGHTS_FILE} nor {_TORCH_FILE}")
+    raise UserError(f"{hub_name or folder} has neither {WEIGHTS_FILE} nor {TORCH_FILE}")
 
 
 def _model_within(folder: Path) -> Path:

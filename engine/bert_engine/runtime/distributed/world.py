@@ -99,7 +99,7 @@ class World:
 def join_world(device: str = "auto", home: torch.device | None = None, timeout: float = PEER_TIMEOUT) -> World:
     """Starts torch's process group under torchrun, unless there is one. `home` is where the model is now."""
     started = dist.is_available() and dist.is_initialized()
-    chosen = _choose_device(device, home)
+    chosen = choose_device(device, home)
     if not started and not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         return World(chosen)
     if chosen.type == "cuda":
@@ -127,7 +127,7 @@ def _connecting() -> Iterator[None]:
         ) from error
 
 
-def _choose_device(name: str, home: torch.device | None) -> torch.device:
+def choose_device(name: str, home: torch.device | None) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     count = torch.cuda.device_count()

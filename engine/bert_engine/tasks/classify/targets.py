@@ -10,9 +10,8 @@ import numpy as np
 from bert_engine.data.examples.cells import as_list
 from bert_engine.data.examples.examples import Ragged
 from bert_engine.data.examples.labels import Labeller, Labels, Tally, as_number, meaning, named, spell
-from bert_engine.support.errors import UserError
+from bert_engine.support.errors import Report, UserError
 from bert_engine.tasks.classify.config import ClassifyConfig, Kind
-from bert_engine.training.datasets.base import Report
 
 _SEPARATORS = "|;,"
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")

@@ -9,13 +9,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from bert_engine.data.examples.packing import Packed
-from bert_engine.models.huggingface.pretrained import WEIGHTS_FILE
+from bert_engine.data.batches import PackedBatch
+from bert_engine.models.huggingface.pretrained import TORCH_FILE, WEIGHTS_FILE
 from bert_engine.models.pooling import first_places, mean_tokens, rows_of, sequence_of_tokens
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.embed.recipe import Module, Recipe
-
-TORCH_FILE = "pytorch_model.bin"
 
 
 class SentenceHead(nn.Module):
@@ -31,13 +29,13 @@ class SentenceHead(nn.Module):
         widths = [module.settings["out_features"] for module in self._recipe.later if module.kind == "Dense"]
         return widths[-1] if widths else hidden * len(self._recipe.pooling)
 
-    def forward(self, states: Tensor, batch: Packed) -> Tensor:
+    def forward(self, states: Tensor, batch: PackedBatch) -> Tensor:
         """In fp32. A recipe that does not pool the prompt needs `batch["skipped"]`: each sequence's tokens of it."""
         with torch.autocast(states.device.type, enabled=False):
             pooled = [self._pool(mode, states, batch).float() for mode in self._recipe.pooling]
             return self.later(torch.cat(pooled, 1) if pooled[1:] else pooled[0])
 
-    def _pool(self, mode: str, states: Tensor, batch: Packed) -> Tensor:
+    def _pool(self, mode: str, states: Tensor, batch: PackedBatch) -> Tensor:
         starts, tokens, whole = batch["cu_seqlens"], len(states), self._recipe.pools_prompt
         if mode == "mean" and whole:
             return mean_tokens(states, starts)

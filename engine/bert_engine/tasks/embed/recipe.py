@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bert_engine.models.huggingface.pretrained import read_json
+from bert_engine.models.huggingface.sentence_files import copy_sentence_files
 from bert_engine.support.errors import UserError
-from bert_engine.training import export
 
 _MODULES, _ENCODER, _MODEL = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
 # In the order in which several are joined.
@@ -85,7 +85,7 @@ class Recipe:
     def write(self, folder: Path, width: int, max_length: int, prompts: Mapping[str, str]) -> None:
         """The source's own files where it has them. New ones are in the form that every version reads."""
         if self.folder:
-            export.copy_sentence_transformers_files(self.folder, folder)
+            copy_sentence_files(self.folder, folder)
         else:
             paths = {"Transformer": "", "Pooling": "1_Pooling"}
             modules = [

@@ -1,161 +1,148 @@
-"""Masked LM as a run's task."""
+"""Guesses masked tokens."""
 
-import itertools
-import json
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bert_engine.data.batches import Batch, Batches, validation_batches
-from bert_engine.data.corpus import Corpus, prepare_corpus
-from bert_engine.data.fingerprints import Fingerprints
+from bert_engine.data.batches import Batches, BatchShape, PackedBatch, Padded, validation_batches
+from bert_engine.data.examples.cells import Column, cells_to_predict
+from bert_engine.data.examples.examples import Examples, Ragged
+from bert_engine.data.files import Layout, Part, Text
+from bert_engine.data.store.spool import Spool
+from bert_engine.data.store.tokenizing import Reader, tokenize
+from bert_engine.data.store.tokens import TokenStore, write_store
+from bert_engine.metrics import Scores
 from bert_engine.models.config import EncoderConfig
-from bert_engine.models.heads.masked_lm import Bert
+from bert_engine.models.encoder import Tokens
+from bert_engine.models.heads.masked_lm import BertOutput
 from bert_engine.models.huggingface import hf_config
-from bert_engine.models.huggingface.hf_weights import as_hugging_face
-from bert_engine.models.huggingface.pretrained import CONFIG_FILE, WEIGHTS_FILE, Pretrained
-from bert_engine.native import extension
-from bert_engine.tasks.masked_lm import scoring
-from bert_engine.tasks.masked_lm.config import Config
-from bert_engine.tasks.masked_lm.fill_mask import describe_guesses
-from bert_engine.tasks.masked_lm.sizing import with_micro_batch
-from bert_engine.training import export, origin
-from bert_engine.training.datasets.base import Report, Scores, Task, WeightFiles
-from bert_engine.training.folder import RunFolder
-from bert_engine.training.steps import Step, Validator
+from bert_engine.models.huggingface.sentence_files import copy_sentence_files
+from bert_engine.support.errors import UserError
+from bert_engine.tasks.answers import Answers, Plain
+from bert_engine.tasks.base import Row, Task, name_parts
+from bert_engine.tasks.masked_lm.config import MaskedLMConfig
+
+_LABELS = ("masked_positions", "labels", "piece_starts", "next_sentence_labels")
 
 
-class MaskedLM(Task[Config]):
-    def __init__(self, config: Config, corpus: Corpus, described: EncoderConfig) -> None:
-        super().__init__(with_micro_batch(config), corpus.fingerprints)
-        self._corpus, self._described = corpus, described
-        self.chance_loss = math.log(corpus.tokenizer.vocab_size)
-        # Two means cannot share one weight, so a step must then know its counts before it starts.
-        self.looks_ahead = pairs = config.model.next_sentence
-        self._valid = validation_batches(corpus.valid, corpus.tokenizer, config.data, next_sentence=pairs)
-        self._train = Batches(
-            corpus.train,
-            corpus.tokenizer,
-            config.data,
-            batch_size=config.train.batch_size,
-            seed=config.engine.seed,
-            next_sentence=pairs,
-        )
+@dataclass(eq=False)
+class MaskedLM(Task[MaskedLMConfig]):
+    """It scores `Batches`, which are masked at random, and predicts for texts with typed masks."""
 
-    @classmethod
-    def begin(
-        cls, config: Config, source: Pretrained | None, folder: RunFolder, report: Report
-    ) -> tuple["MaskedLM", nn.Module]:
-        model = None
-        carried: dict[str, Tensor] = {}
-        if source:
-            described = origin.continued(config, source.config, origin.check_tokenizer(config, source))
-            model, carried = origin.take_weights(source, _with_heads(config, described), report)
-        tokenizer = source.folder if source else None
-        corpus = prepare_corpus(
-            config.data, folder.path, default_tokenizer=tokenizer, report=report, show_progress=True
-        )
-        model = model or from_nothing(config, corpus)
-        if not hf_config.fits_transformers(model.config):
-            report(
-                f"transformers has no BERT with model.activation {config.model.activation}, so {folder.model} will be "
+    next_sentence: bool = False
+    top: int = 5  # guesses for each mask
+
+    head = "masked_lm"
+    metric = None
+    evaluation_keys = ("data.documents", "data.mask_ratio", "data.valid_mask_ratio", "data.whole_word_mask")
+
+    def read(self, parts: Sequence[Part]) -> Batches:
+        layout = Layout(self.data.text_column, self.data.documents, self.data.quoting)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # The store's maps outlive its files.
+            spool = Spool(Path(scratch, "spool"), self.tokenizer)
+            tokenize(Reader([[Text(part, layout) for part in parts]], lambda _: None), self.tokenizer, spool, True)
+            if not spool.tokens:
+                raise UserError(f"there is no text in {name_parts(parts)}")
+            spans = ((np.zeros_like(records["length"]), records["length"]) for records in spool.records())
+            write_store(Path(scratch), self.tokenizer.vocab_size, spool.select(spans))
+            return validation_batches(TokenStore(Path(scratch)), self.tokenizer, self.data)
+
+    def describe(self) -> str:
+        return "masked tokens"
+
+    def with_head(self, config: EncoderConfig) -> EncoderConfig:
+        return replace(config.with_head("masked_lm"), next_sentence=self.next_sentence)
+
+    def write_files(self, folder: Path, config: EncoderConfig) -> Mapping[str, Any]:
+        if not hf_config.fits_transformers(config):
+            self.report(
+                f"transformers has no BERT with model.activation {config.layer.activation}, so the model will be "
                 "in bert-engine's own layout, which model.init_from and fill-mask read"
             )
-        with folder.new_template() as template:
-            settings = hf_config.to_json(model.config, source.settings if source else {})
-            (template / CONFIG_FILE).write_text(json.dumps(settings, indent=2) + "\n")
-            corpus.tokenizer.save(template, model.config.max_length)
-            export.carry(template, carried)
-            if source:
-                export.copy_sentence_transformers_files(source.folder, template)
-        return cls(config, corpus, model.config), model
+        if self.source.folder:
+            copy_sentence_files(self.source.folder, folder)
+        return {}
 
-    @classmethod
-    def reopen(cls, config: Config, folder: RunFolder, fingerprints: Fingerprints, report: Report) -> "MaskedLM":
-        corpus = prepare_corpus(
-            config.data,
-            folder.path,
-            default_tokenizer=folder.template,
-            resuming=fingerprints,
-            report=report,
-            show_progress=True,
-        )
-        return cls(config, corpus, _with_heads(config, Pretrained.find(folder.template).config))
+    def saved_length(self, config: EncoderConfig) -> int:
+        return config.max_length
 
-    def new_model(self) -> nn.Module:
-        return Bert(self._described, draw=False)
+    @property
+    def chance_loss(self) -> float:
+        return math.log(self.tokenizer.vocab_size)
 
-    @classmethod
-    def export(cls, template: Path, state: Mapping[str, Tensor]) -> WeightFiles:
-        return {WEIGHTS_FILE: as_hugging_face(state, Pretrained.find(template).config)}
-
-    def steps_for(self, epochs: float) -> int:
-        return math.ceil(epochs * self._train.rows_per_epoch / self.config.train.batch_size)
-
-    def batch(self, step: int, rows: range) -> Batch:
-        batch = self._train.batch(step, rows)
-        device = self.config.engine.device
-        # torch's attention backward takes the memory of 128 tokens for each piece, also for an empty one.
-        in_library = device.startswith("cuda") and not extension().uses_hopper(torch.device(device))
-        return batch.with_few_empty_pieces() if in_library else batch
-
-    def train(self, step: Step) -> None:
-        if self.looks_ahead:
-            self._train_with_pairs(step)
-            return
-        expected = step.rows * self.config.data.seq_length * self.config.data.mask_ratio
-        for batch in step:
-            step.learn(self.loss, batch, share=batch.masked_tokens / expected)
-
-    def _train_with_pairs(self, step: Step) -> None:
-        own = [(batch.masked_tokens, batch.pairs) for batch in step.batches]
-        totals = [sum(counts) for counts in zip(*itertools.chain(*step.world.gather(own)), strict=True)]
-        for batch in step:
-            share, counts = batch.shape.tokens // batch.max_seqlen / step.rows, (batch.masked_tokens, batch.pairs)
-            factors = [count / max(total, 1) / share for count, total in zip(counts, totals, strict=True)]
-            step.learn(self.loss, batch, torch.tensor(factors, pin_memory=batch.buffer.is_pinned()), share=share)
-
-    def loss(self, model: nn.Module, batch: Batch, factors: Tensor | None = None) -> Tensor:
-        output = scoring.run_model(model, batch)
-        if factors is None or output.next_sentence is None:
+    def loss(self, model: nn.Module, batch: PackedBatch) -> Tensor:
+        output = run_model(model, batch)
+        if output.next_sentence is None:
             return output.loss
-        return output.masked_lm.loss * factors[0] + output.next_sentence.loss * factors[1]
+        weights = batch["loss_weights"]
+        return output.masked_lm.loss * weights[0] + output.next_sentence.loss * weights[1]
 
-    def validate(self, validator: Validator) -> Scores:
-        return Scores(scoring.score(validator, self._valid))
+    def pack(self, data: Batches | Examples, rows: range, shape: BatchShape | None = None) -> PackedBatch:
+        return data.batch(0, rows) if isinstance(data, Batches) else super().pack(data, rows, shape)
 
-    def describe_length(self) -> str:
-        steps, rows = self.config.total_steps, self.config.train.batch_size
-        epochs = steps * rows / self._train.rows_per_epoch
-        return f"{steps:,} steps of {rows:,} x {self.config.data.seq_length} tokens, {epochs:,.2f} epochs"
+    def output_tensors(self, examples: Examples, shape: BatchShape) -> Mapping[str, Padded]:
+        masks = np.flatnonzero(examples["ids"].values == self.tokenizer.special.mask)
+        return {"masked_positions": Padded(masks, len(masks))}
 
-    def describe_scores(self, metrics: Mapping[str, float]) -> str:
-        text = f"validation loss {metrics['valid_loss']:.4f}  masked-token accuracy {metrics['valid_accuracy']:.1%}"
-        if "valid_next_sentence_accuracy" in metrics:
-            text += f"  next-sentence accuracy {metrics['valid_next_sentence_accuracy']:.1%}"
-        return text
+    def outputs(self, model: Any, batch: PackedBatch) -> Tensor:
+        """With labels, [1, heads, 3]: the summed loss, the right guesses and the labels. Else each mask's logits."""
+        if "labels" not in batch:
+            tokens = Tokens(batch["input_ids"], batch["position_ids"], None, batch["cu_seqlens"], batch.shape.longest)
+            return model.run(tokens, batch["masked_positions"]).float()
+        output = run_model(model, batch)
+        heads = filter(None, (output.masked_lm, output.next_sentence))
+        return torch.stack([torch.stack([one.loss * one.labelled, one.correct, one.labelled]) for one in heads])[None]
 
-    def opening_lines(self) -> Iterable[str]:
-        yield f"Guessing by word frequency alone has a validation loss of {self._corpus.frequency_loss():.4f}"
+    def score(self, data: Batches, outputs: Tensor) -> Scores:
+        """`loss` is the masked-LM loss alone."""
+        total = outputs.cpu().double().sum(0)
+        means = (total[:, :2] / total[:, 2:].clamp(min=1)).tolist()
+        heads = zip(("", "next_sentence_"), means, strict=False)
+        return Scores({head + name: pair[at] for head, pair in heads for at, name in enumerate(("loss", "accuracy"))})
 
-    def closing_lines(self, model: Any) -> Iterable[str]:
-        return describe_guesses(model, self._corpus.tokenizer, self._valid)
+    def rows_to_predict(self, part: Part, keep: Sequence[str] = ()) -> Iterator[Row]:
+        return cells_to_predict(part, self.data, [Column(self.data, "text_column")], keep)
+
+    def prepare(self, rows: Sequence[Row]) -> Examples:
+        prompts = [self.tokenizer.encode_prompt(row[0]) for row in rows]
+        for row, ids in zip(rows, prompts, strict=True):
+            if self.tokenizer.special.mask not in ids:
+                raise UserError(f"the text needs a [MASK] to fill in; got {row[0]!r:.80}")
+            if len(ids) > self.data.seq_length:
+                raise UserError(f"the model takes up to {self.data.seq_length} tokens; the text has {len(ids)}")
+        return as_examples(prompts)
+
+    def answers(self, rows: Sequence[Row], examples: Examples, outputs: Tensor) -> Answers:
+        words, ids = self.tokenizer.vocab_size, examples["ids"]
+        best = outputs.softmax(1)[:, :words].topk(min(self.top, words))
+        masks: list[list[Any]] = [[] for _ in rows]
+        owners = ids.owners[ids.values == self.tokenizer.special.mask]
+        for row, tokens, chances in zip(owners, best.indices.tolist(), best.values.tolist(), strict=True):
+            guesses = zip(tokens, chances, strict=True)
+            masks[row].append([{"token": self.tokenizer.decode([one]), "score": round(p, 7)} for one, p in guesses])
+        return {"masks": Plain(masks, [[{"token": "", "score": 0.0}]])}
 
 
-def from_nothing(config: Config, corpus: Corpus) -> Bert:
-    model = Bert(origin.from_scratch(config, corpus.tokenizer))
-    if config.task.decoder_bias == "frequencies" and model.word_bias is not None:
-        model.word_bias.detach()[: corpus.tokenizer.vocab_size] = torch.from_numpy(corpus.log_frequencies())
-    return model
+def run_model(model: nn.Module, batch: PackedBatch) -> BertOutput:
+    return batch.through(model, *(name for name in _LABELS if name in batch))
 
 
-def _with_heads(config: Config, described: EncoderConfig) -> EncoderConfig:
-    return replace(described.with_head("masked_lm"), next_sentence=config.model.next_sentence)
+def as_examples(sequences: Sequence[Sequence[int]]) -> Examples:
+    """From ids that have their special tokens already."""
+    ids = Ragged.of(sequences)
+    types, cut = ids.holding(np.zeros(len(ids.values), np.int8)), Ragged.cut(np.zeros(len(ids), bool))
+    return Examples(ids=ids, types=types, lengths=Ragged.cut(ids.lengths), cut=cut)
+
+
+def describe_guesses(guesses: Sequence[Mapping[str, Any]]) -> str:
+    return "  ".join(f"{guess['token']} {guess['score']:.1%}" for guess in guesses)
 
 
 TASK = MaskedLM

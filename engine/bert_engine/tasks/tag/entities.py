@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bert_engine.metrics import Scores
 from bert_engine.metrics.counts import Counts
-from bert_engine.training.datasets.base import Scores
 
 _TAG = re.compile(r"([BIESLU])(?:[-_](.+))?", re.IGNORECASE)
 _SYNONYMS = {"L": "E", "U": "S"}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bert_engine.data.config import DataConfig
+from bert_engine.data.config import ReadingConfig
 from bert_engine.data.examples.cells import Column, as_list, as_text, cells_to_predict, open_columns, require_table
 from bert_engine.data.examples.labels import Labeller, Tally, named, spell
 from bert_engine.data.files import File, Part, Record, Table
@@ -15,7 +15,7 @@ _CONLL_SUFFIXES = (".conll", ".bio", ".iob")
 
 
 class Sentences:
-    def __init__(self, data: DataConfig, labeller: Labeller) -> None:
+    def __init__(self, data: ReadingConfig, labeller: Labeller) -> None:
         self._data, self._labeller = data, labeller
         self._words = Column(data, "text_column", "tokens", "words", "text")
         self._tags = Column(data, "label_column", "ner_tags", "tags", "labels", "label")
@@ -32,11 +32,11 @@ class Sentences:
         found, wanted = open_columns(part, self._data, self._words, self._tags)
         yield from self._records(require_table(found, part), wanted, tags)
 
-    def to_predict(self, part: Part) -> Iterator[Row]:
+    def to_predict(self, part: Part, keep: Sequence[str]) -> Iterator[Row]:
         """Each row is one text, or one list of words."""
-        if isinstance(part, File) and self._may_be_conll(part) and _has_a_word_a_line(part):
+        if isinstance(part, File) and self._may_be_conll(part) and _has_a_word_a_line(part) and not keep:
             return ([[word.text for word in words]] for words in read_conll(part, self._data.quoting))
-        return cells_to_predict(part, self._data, self._words, lists=True)
+        return cells_to_predict(part, self._data, [self._words], keep, lists=True)
 
     def _may_be_conll(self, file: File) -> bool:
         """A .tsv is a table only if it has a header."""

@@ -25,7 +25,7 @@ def tokenize_words(framer: Framer, sentences: Sequence[Sequence[str]]) -> Ragged
 def find_words(framer: Framer, texts: Sequence[str | Sequence[str]]) -> tuple[Ragged, Ragged]:
     """The tokens of each word, and for each text its words' spans. A list of words counts as joined by spaces."""
     running = [text for text in texts if isinstance(text, str)]
-    if running and not framer.tokenizer.transformers.is_fast:
+    if running and framer.tokenizer.backend is None:
         raise UserError("this model's tokenizer does not tell where its tokens lie; give each text as a list of words")
     encodings = iter(framer.tokenizer.backend.encode_batch(running, add_special_tokens=False) if running else ())
     listed = tokenize_words(framer, [text for text in texts if not isinstance(text, str)])

@@ -8,11 +8,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from bert_engine.metrics import Scores
 from bert_engine.support.atomic import writing
 from bert_engine.support.errors import UserError
 from bert_engine.training.checkpoints.notes import BestStep, read_notes
 from bert_engine.training.checkpoints.weights import save_tensors, trained_state
-from bert_engine.training.datasets.base import Scores
 from bert_engine.training.folder import RunFolder
 
 

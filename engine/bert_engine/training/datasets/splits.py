@@ -11,56 +11,59 @@ from bert_engine.data.examples.sampling import hold_out
 from bert_engine.data.fingerprints import Fingerprints, digest
 from bert_engine.data.inputs import Inputs
 from bert_engine.data.summary import describe_inputs
+from bert_engine.data.tokenizers import Tokenizer
 from bert_engine.support.atomic import replacing
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.base import Problem, name_parts
+from bert_engine.tasks.base import Task, name_parts
 
 _VERSION = 1  # of the rules by which files become examples
 
 
-class Data(NamedTuple):
+class Splits(NamedTuple):
     train: Examples
     valid: Examples
 
-    def fingerprints(self, problem: Problem[Any]) -> Fingerprints:
-        """Of the examples and not of the files, which may be saved again in another form."""
-        return Fingerprints(digest(self.train.digest(), self.valid.digest()), problem.tokenizer.fingerprint)
+    def fingerprints(self, tokenizer: Tokenizer) -> Fingerprints:
+        """They are of the examples and not of the files, which may be saved again in another form."""
+        return Fingerprints(digest(self.train.digest(), self.valid.digest()), tokenizer.fingerprint)
 
 
-def read_data(problem: Problem[Any], inputs: Inputs) -> Data:
+def read_splits(task: Task[Any], inputs: Inputs) -> tuple[Task[Any], Splits]:
+    """Returns the task with what it has learned of the training data, and the examples."""
     for line in describe_inputs(inputs):
-        problem.report(line)
-    train = problem.read(inputs.train_parts)
+        task.report(line)
+    task, train = task.learn(inputs.train_parts)
     if inputs.valid:
-        data, origin = Data(train, problem.read(inputs.valid)), ""
+        splits, origin = Splits(train, task.read(inputs.valid)), ""
     else:
-        held = hold_out(problem.classes(train))
+        held = hold_out(task.classes(train))
         if not held.any():
             raise UserError(
                 f"{name_parts(inputs.train_parts)} has no example to spare for validation, since no two have the same "
-                f"label ({problem.describe()}); check data.label_column, add examples, or name data.valid"
+                f"label ({task.describe()}); check data.label_column, add examples, or name data.valid"
             )
-        data, origin = Data(train.take(np.flatnonzero(~held)), train.take(np.flatnonzero(held))), ", held out"
-    problem.report(f"Examples: {data.train.count:,} to train on, and {data.valid.count:,} to validate{origin}")
-    return data
+        splits, origin = Splits(train.take(np.flatnonzero(~held)), train.take(np.flatnonzero(held))), ", held out"
+    task.report(f"Examples: {splits.train.count:,} to train on, and {splits.valid.count:,} to validate{origin}")
+    return task, splits
 
 
-class Cache:
+class SplitCache:
     """Its files are named for the input and for the result, so that a stale one is never opened."""
 
-    def __init__(self, config: RunConfig, inputs: Inputs, fingerprints: Fingerprints) -> None:
-        folder = config.data.cache or config.output / "cache"
-        reading = config.model_dump(mode="json", include={"task": True, "data": True})
-        self._stem = folder / f"examples-{digest(_VERSION, reading, inputs.digests(folder), fingerprints.text)}"
+    def __init__(self, config: RunConfig, inputs: Inputs) -> None:
+        self._folder, self._inputs = config.data.cache or config.output / "cache", inputs
+        # The other processes take their tokenizer from the template, so its name must not count.
+        self._reading = config.model_dump(mode="json", include={"task", "data"}, exclude={"data": {"tokenizer"}})
 
-    def load(self) -> Data | None:
-        found = [Examples.load(self._path(name)) for name in Data._fields]
-        return Data(found[0], found[1]) if found[0] and found[1] else None
+    def load(self, fingerprints: Fingerprints) -> Splits | None:
+        train, valid = map(Examples.load, self._paths(fingerprints))
+        return Splits(train, valid) if train and valid else None
 
-    def save(self, data: Data) -> None:
-        for name, examples in data._asdict().items():
-            with replacing(self._path(name)) as draft:
+    def save(self, splits: Splits, fingerprints: Fingerprints) -> None:
+        for path, examples in zip(self._paths(fingerprints), splits, strict=True):
+            with replacing(path) as draft:
                 draft.write_bytes(examples.to_bytes())
 
-    def _path(self, name: str) -> Path:
-        return self._stem.with_suffix(f".{name}.safetensors")
+    def _paths(self, fingerprints: Fingerprints) -> list[Path]:
+        name = digest(_VERSION, self._reading, self._inputs.digests(self._folder), fingerprints.text)
+        return [self._folder / f"examples-{name}.{split}.safetensors" for split in Splits._fields]

@@ -4,12 +4,11 @@ import resource
 import sys
 from collections import Counter, deque
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from bert_engine.training.clock import Moment
-from bert_engine.training.datasets.base import Task
+from bert_engine.training.datasets.base import TrainingData
 from bert_engine.training.health import Health
 from bert_engine.training.logging.display import Display
 from bert_engine.training.logging.logs import Logs
@@ -20,9 +19,15 @@ class Journal:
     """Only the first process has `logs`. The time counts logging and graph capture, but no validation or checkpoint."""
 
     def __init__(
-        self, task: Task[Any], device: torch.device, display: Display, logs: Logs | None, health: Health, seconds: float
+        self,
+        data: TrainingData,
+        device: torch.device,
+        display: Display,
+        logs: Logs | None,
+        health: Health,
+        seconds: float,
     ) -> None:
-        self._task, self._device, self._display, self._logs, self._health = task, device, display, logs, health
+        self._data, self._device, self._display, self._logs, self._health = data, device, display, logs, health
         self._queued: deque[QueuedStep] = deque()
         self._done: Counter[str] = Counter()  # since the last line
         self._logged_seconds = self.seconds = seconds
@@ -42,17 +47,17 @@ class Journal:
             self._log(self._queued.popleft())
 
     def add_validation(self, step: int, results: Mapping[str, float]) -> None:
-        self._display.say_of_step(step, self._task.describe_scores(results))
+        self._display.say_of_step(step, self._data.describe_scores(results))
         if self._logs:
             self._logs.write({"step": step, **results, "seconds": round(self.seconds, 4)})
 
     def _log(self, step: QueuedStep) -> None:
-        report, config, done = step.report.result(), self._task.config, self._done
+        report, config, done = step.report.result(), self._data.config, self._done
         self._health.add_step(report)
         done.update(steps=1, tokens=step.tokens, examples=step.rows)
         self.seconds += step.end.seconds_since(self._since)
         self._since, elapsed = step.end, max(self.seconds - self._logged_seconds, 1e-9)
-        units = ("tokens", "examples") if self._task.counts_examples else ("tokens",)
+        units = list(dict.fromkeys(("tokens", self._data.unit)))
         logged = report.step % config.train.log_every == 0 or report.step == config.total_steps
         speed = done[units[-1]] / elapsed
         self._display.advance(report.step, report.loss, speed, units[-1], elapsed / done["steps"], logged)

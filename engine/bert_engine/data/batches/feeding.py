@@ -1,0 +1,35 @@
+"""Shares rows out among processes and micro-batches, and makes the batches ahead of their use."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from bert_engine.data.batches.packed import PackedBatch
+from bert_engine.support.ahead import map_ahead
+
+_BATCHES_AHEAD = 8
+
+
+def micro_batches(rows: int, most: int, rank: int, size: int) -> list[range]:
+    """One process's rows, in parts of nearly equal size.
+
+    Every process gets as many parts, so that all can vote before each. Any empty ones come first.
+    """
+    own = range(rows * rank // size, rows * (rank + 1) // size)
+    parts = -(-rows // (size * most))
+    cuts = [len(own) * part // parts for part in range(parts + 1)]
+    return sorted((own[start:stop] for start, stop in itertools.pairwise(cuts)), key=bool)
+
+
+@contextmanager
+def made_ahead(
+    make: Callable[..., PackedBatch], requests: Iterable[tuple[Any, ...]], device: torch.device
+) -> Iterator[Iterator[PackedBatch]]:
+    """`make(*request)` for each request, from a thread. Copying one to the device does not wait."""
+    with map_ahead(lambda request: make(*request), requests, threads=1, depth=_BATCHES_AHEAD) as ready:
+        # The consumer's thread pins: a CUDA call from another would break the capture of a graph, and would go to
+        # device 0. torch hands out a pinned block again only when the copy from it has finished.
+        yield (batch.pin_memory() for batch in ready) if device.type == "cuda" else ready
