@@ -14,7 +14,7 @@ _NORMALIZERS: list[Any] = [
     | dict.fromkeys(("clean_text", "handle_chinese_chars", "lowercase"), _BOOL),
 ]
 _METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
-_PIPELINES = [
+_PIPELINES: list[dict[str, Any]] = [
     {
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "model": {"type": "WordPiece"}
