@@ -1,24 +1,19 @@
 """The training loop: steps, with validation and checkpoints at their intervals."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Literal
 
 from torch import Tensor
 
-from bert_engine.inference.predictor import Predictor
-from bert_engine.metrics import Scores
 from bert_engine.runtime.distributed.world import PeerTimeout
 from bert_engine.runtime.engine import Engine
-from bert_engine.runtime.precision import without_fp8
 from bert_engine.runtime.reports import Diverged
 from bert_engine.support.errors import UserError
-from bert_engine.training.checkpoints.best import Best
 from bert_engine.training.checkpoints.notes import Notes, Progress
 from bert_engine.training.checkpoints.resume import decay_start
-from bert_engine.training.checkpoints.weights import trained_state
 from bert_engine.training.datasets.base import TrainingData
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.health import Health
@@ -28,6 +23,7 @@ from bert_engine.training.logging.logs import Logs
 from bert_engine.training.planning import Plan
 from bert_engine.training.signals import Stopped, StopRequests
 from bert_engine.training.steps import Stepper
+from bert_engine.training.validation import Validation
 
 _SECONDS_BETWEEN_PLOTS = 60
 
@@ -42,22 +38,16 @@ class Loop:
         config, progress, world = plan.config, plan.notes.progress, trainer.world
         self._config, self._world = config, world
         self._stepper = Stepper(data, trainer, stop)
-        self._task = task = data.task
-        rows = data.validation_batches * min(config.train.micro_batch_size, config.train.batch_size)
-        self._predictor = Predictor(task, trainer.module, world, trainer.evaluating, rows, stop)
+        self.validation = Validation(data, trainer, folder, stop, progress)
         self._valid_every, self._save_every = map(
             self._in_steps, (config.train.valid_every, config.train.checkpoint_every)
         )
         self._decay_start = decay_start(config.engine, config.total_steps)
-        self._best: Best | None = None
-        if task.metric and config.train.keep_best:
-            best = self._best = Best(f"valid_{task.metric}", trainer.module, folder, holds_weights=world.is_main)
-            world.on_all(lambda: best.restore(progress.best, trainer.steps))
-        self._health = Health(config.total_steps, config.engine.optimizer.lr, task.chance_loss, progress.first_loss)
+        chance_loss = data.task.chance_loss
+        self._health = Health(config.total_steps, config.engine.optimizer.lr, chance_loss, progress.first_loss)
         self._logs = Logs(config, folder, trainer.steps, display.say) if world.is_main else None
         self._journal = Journal(data, trainer.device, display, self._logs, self._health, progress.seconds)
-        self._validated_step, self._saved_step = progress.validated_step, trainer.steps
-        self._scores: Scores | None = None
+        self._saved_step = trainer.steps
         self._plotted_at = time.monotonic()
 
     def run(self, finish: Callable[[dict[str, Tensor]], None]) -> None:
@@ -82,20 +72,6 @@ class Loop:
         finally:
             if self._logs:
                 self._logs.close(outcome)
-
-    def report(self) -> Iterator[str]:
-        """On the model that is kept."""
-        if self._best and (found := self._best.found):
-            yield f"Keeping the best model, that of step {found.step}: {self._data.describe_scores(found.metrics)}"
-            yield from found.details
-        elif self._scores and self._task.metric:
-            yield f"Keeping the last step's model: {self._data.describe_scores(self._scores.metrics)}"
-            yield from self._scores.details
-        if self._scores and 0 < self._task.chance_loss < self._scores.metrics["valid_loss"]:
-            yield (
-                f"Warning: the validation loss is above the {self._task.chance_loss:.4f} of a blind guess. "
-                "The learning rate may be too high, or the run too short"
-            )
 
     def _train(self) -> None:
         journal, health = self._journal, self._health
@@ -130,39 +106,21 @@ class Loop:
         if not (self._is_due(self._valid_every) if step else self._config.model.init_from):
             return
         logged = self._world.any(bool(self._logs and self._logs.validated))
-        if not logged or (self._best and self._validated_step != step):
+        if not logged or (self.validation.best and self.validation.last_step != step):
             self._validate(logs=not logged)
 
     def _validate(self, logs: bool = True) -> None:
-        self._journal.catch_up()
-        step, scores = self._trainer.steps, self._score()
-        if logs:
-            self._journal.add_validation(step, {**scores.metrics, **self._beside_fp8()})
-        self._health.add_validation(step, scores.metrics["valid_loss"], may_overfit=self._task.metric is not None)
-        if self._best and step and not self._health.is_ruined:
-            self._best.consider(step, scores)
-        self._validated_step, self._scores = step, scores
-
-    def _score(self) -> Scores:
-        metrics, details = self._predictor.score(self._data.valid)
-        return Scores({f"valid_{name}": value for name, value in metrics.items()}, details)
-
-    def _beside_fp8(self) -> dict[str, float]:
-        """What the same weights score without FP8's rounding, as `model/` will."""
-        if self._trainer.precision != "fp8":
-            return {}
-        with without_fp8(self._trainer.module):
-            return {"valid_loss_bf16": self._score().metrics["valid_loss"]}
+        self.validation.run(self._journal, self._health, logs)
 
     def _save(self, even_if_wild: bool = False) -> None:
         """Not while the loss is out of bounds: such checkpoints would push out the good ones."""
         self._journal.catch_up()
-        step, health, best = self._trainer.steps, self._health, self._best
+        step, health, best = self._trainer.steps, self._health, self.validation.best
         if step == self._saved_step or health.is_ruined or (health.is_wild and not even_if_wild):
             return
         self._on_folder(lambda: self._before_checkpoint(step))
         progress = Progress(
-            self._journal.seconds, health.first_loss, self._validated_step, best.found if best else None
+            self._journal.seconds, health.first_loss, self.validation.last_step, best.found if best else None
         )
         self._write_checkpoint(step, replace(self._plan.notes, progress=progress))
         self._saved_step = step
@@ -185,20 +143,20 @@ class Loop:
     def _before_checkpoint(self, step: int) -> None:
         if self._logs:
             self._logs.sync()
-        if self._best:
-            self._best.save(step)
+        if self.validation.best:
+            self.validation.best.save(step)
 
     def _prune(self, step: int) -> None:
         self._folder.prune(step, self._config.train.keep_checkpoints, self._decay_start)
-        if self._best:
-            self._best.prune()
+        if self.validation.best:
+            self.validation.best.prune()
 
     def _finish_and_plot(self, finish: Callable[[dict[str, Tensor]], None]) -> None:
         """At once, since the one mostly waits for the disk."""
         with ThreadPoolExecutor(1) as pool:
             if self._logs:
                 pool.submit(self._logs.plot)
-            finish(self._best.weights() if self._best else trained_state(self._trainer.module))
+            finish(self.validation.kept_weights())
 
     def _plot(self) -> None:
         self._on_folder(self._logs.plot if self._logs else lambda: None)

@@ -97,7 +97,7 @@ def _carry_out(planned: Planned, folder: RunFolder, world: World, stop: StopRequ
         loop.run(lambda state: export.finish(folder, plan.notes, state, trainer.steps))
     if world.is_main:
         alone = Predictor(data.task, model, World(world.device), trainer.evaluating)
-        for line in (*data.closing_lines(alone), *loop.report()):
+        for line in (*data.closing_lines(alone), *loop.validation.report()):
             display.say(line)
     adapter = f", and its adapter in {folder.adapter}" if config.model.lora else ""
     display.say(f"Finished. The model is in {folder.model}{adapter}")
