@@ -7,7 +7,7 @@ import random
 import pytest
 from xopen import xopen
 
-from bert_engine.data.files import File, Layout, Text, find_source, open_table
+from bert_engine.data.files import Dialect, File, Layout, Text, find_source, open_table
 from bert_engine.support.errors import UserError
 from tests.data.samples import stored_texts
 
@@ -15,8 +15,8 @@ TEXTS = ["one café", 'two, "quoted"\nlines', "three"]
 WANTED = {"data.text_column": "text", "data.label_column": "label"}
 
 
-def documents(path, **layout):
-    return [chunk.text for chunk in Text(File(path), Layout(**layout)).chunks()]
+def documents(path, **dialect):
+    return [chunk.text for chunk in Text(File(path), Layout(dialect=Dialect(**dialect))).chunks()]
 
 
 def by_pandas(path, rows, sign, index):
@@ -139,8 +139,7 @@ SAVERS = {
 
 
 @pytest.mark.parametrize("name", SAVERS)
-def test_each_format_gives_its_documents_and_its_records(prepare, tmp_path, data_set, monkeypatch, name):
-    monkeypatch.setattr("bert_engine.data.files.json_tables._BLOCK_CHARS", 7)
+def test_each_format_gives_its_documents_and_its_records(prepare, tmp_path, data_set, name):
     (tmp_path / "text").mkdir()
     SAVERS[name](data_set, tmp_path / "text" / name)
     assert stored_texts(prepare(tmp_path / "text")) == TEXTS
@@ -170,7 +169,7 @@ def test_tables_in_memory_are_read_in_their_order_and_known_by_their_content(pre
 
 def test_lists_stay_lists_and_empty_texts_keep_their_rows(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": ["a", "b"], "label": [1, 2]}\n{"text": ""}\n')
-    records = open_table(File(tmp_path / "a.jsonl"), WANTED).records(WANTED)
+    records = open_table(File(tmp_path / "a.jsonl"), WANTED).records(WANTED, optional=["data.label_column"])
     assert [record.values for record in records] == [(["a", "b"], [1, 2]), ("", None)]
     (tmp_path / "a.csv").write_text("text,label\n,1\n,\nb,2\n")
     for keep_blank, lines in [(False, [2, 4]), (True, [2, 3, 4])]:

@@ -26,7 +26,7 @@ def classifier(model_of):
         ("a.csv", "id,text\n1,ba be\n2,\n,\n4,ka\n"),
         ("a.csv", 'text\nba be\n\n""\nka\n'),
         ("a.txt", "ba be\n\n \nka"),
-        ("a.jsonl", '{"text": "ba be"}\n{"text": null}\n{"id": 3}\n{"text": "ka"}\n'),
+        ("a.jsonl", '{"text": "ba be"}\n{"text": null}\n{"text": ""}\n{"text": "ka"}\n'),
     ],
 )
 def test_a_prediction_keeps_its_row_also_for_an_empty_text(classifier, tmp_path, monkeypatch, name, content):

@@ -31,7 +31,10 @@ class Stores(NamedTuple):
 
 
 class Cache:
-    def __init__(self, folder: Path, inputs: Inputs, report: Callable[[str], None], show_progress: bool) -> None:
+    def __init__(
+        self, folder: Path, inputs: Inputs, report: Callable[[str], None], show_progress: bool, is_new_run: bool
+    ) -> None:
+        self._is_new_run = is_new_run
         self._folder, self._inputs, self._report, self._show_progress = folder, inputs, report, show_progress
 
     def trained_tokenizer(self, text_digest: str, config: DataConfig) -> Tokenizer:
@@ -100,7 +103,10 @@ class Cache:
         write_json(folder / "sources.json", notes)
 
     def _open(self, parts: Sequence[Part]) -> list[Text]:
-        return [Text(part, self._inputs.layout) for part in parts]
+        texts = [self._inputs.open(part) for part in parts]
+        for text in texts if self._is_new_run else ():
+            text.check_is_no_table(self._inputs.layout)
+        return texts
 
     def _lock(self, folder: Path) -> AbstractContextManager[None]:
         return locked(

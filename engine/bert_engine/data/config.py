@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
-from bert_engine.data.files import Documents, Held, Quoting
+from bert_engine.data.files import Dialect, Documents, Held, Quoting
 from bert_engine.support.validation import Settings
 
 
@@ -26,24 +26,48 @@ def _as_names(sources: tuple[str | Held, ...]) -> list[str]:
     return [str(source) for source in sources]
 
 
+def _as_delimiter(value: str) -> str:
+    sign = {"tab": "\t", "\\t": "\t"}.get(value.lower(), value)
+    if len(sign) != 1 or sign in '"\r\n':
+        raise ValueError(f"must be one character, or the word tab; got {value!r:.40}")
+    return sign
+
+
+def _as_encoding(value: str) -> str:
+    try:
+        " ".encode(value)
+    except (LookupError, ValueError):
+        raise ValueError(f"must be an encoding such as cp1252, latin-1, gbk or shift_jis; got {value!r:.40}") from None
+    return value
+
+
 Folder = Annotated[Path, BeforeValidator(_as_path), AfterValidator(Path.expanduser)]
 Sources = Annotated[tuple[str | Held, ...], BeforeValidator(_as_list), PlainSerializer(_as_names, when_used="json")]
+Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]  # of a column or a sheet
 VocabType = Literal["uncased", "cased", "bpe"]
 
 
 class ReadingConfig(Settings):
     """How a file becomes a model's input, in a run and for a trained model alike."""
 
-    text_column: str = Field(default="text", min_length=1)
-    pair_column: str | None = Field(default=None, min_length=1)
-    label_column: str = Field(default="label", min_length=1)
+    text_column: Name = "text"
+    pair_column: Name | None = None
+    label_column: Name = "label"
     documents: Documents = "auto"
     quoting: Quoting = "auto"
+    header: bool = True
+    delimiter: Annotated[str, AfterValidator(_as_delimiter)] | None = None
+    sheet: Name | None = None
+    encoding: Annotated[str, AfterValidator(_as_encoding)] | None = None
     tokenizer: str | None = Field(default=None, min_length=1)
     seq_length: int = Field(default=512, ge=4, le=2**20)
     mask_ratio: float = Field(default=0.15, gt=0, le=1)
     valid_mask_ratio: float | None = Field(default=None, gt=0, le=1)
     whole_word_mask: bool = False
+
+    @property
+    def dialect(self) -> Dialect:
+        return Dialect(self.quoting, self.header, self.delimiter, self.sheet)
 
 
 class _SourcesConfig(Settings, arbitrary_types_allowed=True):

@@ -68,7 +68,7 @@ def prepare_corpus(
         say(*summary.describe_inputs(inputs, in_full=show_sample))
         source = config.tokenizer or default_tokenizer
         given = load_tokenizer(source) if source and version != 1 else None  # A fault in it shows before any long work.
-        cache = Cache(folder, inputs, say, show_progress)
+        cache = Cache(folder, inputs, say, show_progress, is_new_run=not resuming)
         train_text, valid_text = inputs.digests(folder)
         grouping = [len(source.parts) for source in inputs.train]
         text = digest(train_text, valid_text, *([grouping] if config.weights else []))

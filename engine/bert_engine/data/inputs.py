@@ -1,10 +1,12 @@
 """The text that a config names: which parts are trained on, which validate, and how they are read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from bert_engine.data.config import DataConfig
-from bert_engine.data.files import Layout, Part, Source, find_source
+from bert_engine.data.config import DataConfig, ReadingConfig
+from bert_engine.data.files import Dialect, Layout, Part, Source, Text, check_dialect, find_source
 from bert_engine.data.files.finding import ANY_TEXT, BY_SUFFIX, Rules, real
 from bert_engine.data.files.sources import unseen
 from bert_engine.data.fingerprints import digest, digest_parts
@@ -17,21 +19,39 @@ class Inputs:
     valid: list[Part]
     layout: Layout
     passed_over: list[str]
+    encoding: str | None = None
 
     @property
     def train_parts(self) -> list[Part]:
         return [part for source in self.train for part in source.parts]
 
+    def open(self, part: Part) -> Text:
+        return Text(part, self.layout)
+
     def digests(self, cache: Path) -> tuple[str, str]:
         """Of the training text, and of the validation text."""
-        train, valid = (digest(digest_parts(parts, cache), self.layout) for parts in (self.train_parts, self.valid))
+        column, documents, dialect = self.layout
+        keys: list[object] = [column, documents, dialect.quoting]
+        if dialect != Dialect(dialect.quoting) or self.encoding:  # Otherwise the digest is that of release 2.
+            keys += [dialect, self.encoding]
+        train, valid = (digest(digest_parts(parts, cache), keys) for parts in (self.train_parts, self.valid))
         return train, valid
+
+
+def find_to_score(entries: Any, config: ReadingConfig, outside: Sequence[Path] = ()) -> Source:
+    """Returns what `predict` and `evaluate` read: of a data set, its test split."""
+    rules = ANY_TEXT if config.documents == "files" else BY_SUFFIX
+    source = find_source(entries, "FILE", "test", outside, rules, config.encoding)
+    check_dialect(source.parts, config.dialect)
+    return source
 
 
 def find_inputs(config: DataConfig, outside: list[Path], rules: Rules = BY_SUFFIX) -> Inputs:
     rules = ANY_TEXT if config.documents == "files" else rules
-    named = [find_source(config.valid, "data.valid", "validation", outside, rules)] if config.valid else []
-    train = [find_source(entry, "data.train", "train", outside, rules) for entry in config.train]
+    named = (
+        [find_source(config.valid, "data.valid", "validation", outside, rules, config.encoding)] if config.valid else []
+    )
+    train = [find_source(entry, "data.train", "train", outside, rules, config.encoding) for entry in config.train]
     own_validation = [part for source in train for part in source.validation]
     passed_over = [name for source in train + named for name in source.passed_over]
     seen: set[object] = set()
@@ -44,5 +64,8 @@ def find_inputs(config: DataConfig, outside: list[Path], rules: Rules = BY_SUFFI
         valid = unseen(own_validation, seen)
     if not any(source.parts for source in train):
         raise UserError("every file of data.train is also in data.valid; leave data.valid out to hold out a sample")
+    check_dialect([*(part for source in train for part in source.parts), *valid], config.dialect)
     passed_over = [name for name in dict.fromkeys(passed_over) if real(Path(name)) not in seen]
-    return Inputs(train, valid, Layout(config.text_column, config.documents, config.quoting), passed_over)
+    return Inputs(
+        train, valid, Layout(config.text_column, config.documents, config.dialect), passed_over, config.encoding
+    )

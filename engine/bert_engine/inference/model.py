@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from bert_engine.config.inference import InferenceConfig, inference_config
-from bert_engine.data.files import find_source, name_some
-from bert_engine.data.files.finding import ANY_TEXT, BY_SUFFIX
+from bert_engine.data.files import name_some
+from bert_engine.data.inputs import find_to_score
 from bert_engine.data.tokenizers import load_tokenizer
 from bert_engine.inference import foreign
 from bert_engine.inference.finding import FoundModel
@@ -26,8 +26,10 @@ from bert_engine.support.errors import UserError, say
 from bert_engine.tasks import task_named, task_schema
 from bert_engine.tasks.base import SourceModel, Task, name_parts
 
-_READING_KEYS = ("data.text_column", "data.quoting", "data.seq_length")
+_READING_KEYS = ("data.text_column", "data.seq_length")
 _OTHER_KEYS = ("task.name", "data.tokenizer", "engine.device", "engine.precision")
+# These describe one file, so a run does not hand them on.
+_OTHER_KEYS += ("data.quoting", "data.header", "data.delimiter", "data.sheet", "data.encoding")
 
 
 class Model:
@@ -70,8 +72,7 @@ class Model:
         self.precision = resolved(config.engine.precision, self.device)
 
     def score(self, data: Any) -> Scores:
-        rules = ANY_TEXT if self.task.data.documents == "files" else BY_SUFFIX
-        source = find_source(data, "FILE", "test", [], rules)
+        source = find_to_score(data, self.task.data)
         if source.passed_over:
             say(f"Not read: {name_some(source.passed_over)}")
         labelled = self.task.read(source.parts)

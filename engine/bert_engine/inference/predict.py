@@ -15,8 +15,9 @@ from torch import Tensor
 from bert_engine.config.files import parse_overrides
 from bert_engine.data.examples.cells import in_chunks
 from bert_engine.data.examples.examples import Examples
-from bert_engine.data.files import File, Part, find_source, name_some, open_table
+from bert_engine.data.files import File, Part, name_some, open_table
 from bert_engine.data.files.records import fold
+from bert_engine.data.inputs import find_to_score
 from bert_engine.inference.model import Model
 from bert_engine.support.ahead import map_ahead
 from bert_engine.support.atomic import replacing, writing
@@ -37,7 +38,7 @@ def predict(name: str, file: str, output: Path, overrides: Sequence[str] = ()) -
             f"{name} is a masked language model: `bert-engine fill-mask` shows its guesses, and task.name=embed gives "
             "the mean of its states"
         )
-    source = find_source(file, "FILE", "test", [output])
+    source = find_to_score(file, model.task.data, [output])
     if source.passed_over:
         say(f"Not read: {name_some(source.passed_over)}")
     _check_output(output, source.parts)
@@ -114,7 +115,7 @@ def _check_output(output: Path, parts: Sequence[Part]) -> None:
 def _with_plain_column(task: Task[Any], part: Part) -> Task[Any]:
     """New texts often come under `text`, whatever the run's data called them."""
     names = {"run": task.data.text_column, "plain": "text"}
-    table = open_table(part, names, task.data.quoting)
+    table = open_table(part, names, task.data.dialect)
     columns = set(map(fold, table.columns)) if table else set()
     if fold(names["run"]) in columns or "text" not in columns or fold(task.data.pair_column or "") == "text":
         return task

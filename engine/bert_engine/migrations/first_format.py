@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bert_engine.data.config import DataConfig
-from bert_engine.data.files import File, Layout, Part, Source
+from bert_engine.data.files import Dialect, File, Layout, Part, Source, Table, Text
+from bert_engine.data.files.csv_tables import CsvTable
 from bert_engine.data.files.finding import COMPANION, PLAIN_SUFFIXES, Rules, expand
 from bert_engine.data.files.sources import unseen
 from bert_engine.data.fingerprints import digest, hash_files
@@ -20,8 +21,31 @@ _FORMATS = dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON Lines")
 _FORMATS |= {".csv": "CSV", ".tsv": "CSV", ".parquet": "Parquet"}
 
 
+class _FirstCsv(CsvTable):
+    """Empty surplus fields may follow a row, and a lone column ends at a tab."""
+
+    def _name_surplus_column(self, lines: list[str]) -> None:
+        pass
+
+    def _fit(self, number: int, row: list[str], least: int) -> list[str]:
+        width = len(self.columns)
+        return super()._fit(number, row if "".join(row[width:]).strip() else row[:width], least)
+
+
+class _FirstText(Text):
+    def _open_table(self, dialect: Dialect) -> Table | None:
+        table = super()._open_table(dialect)
+        if not isinstance(table, CsvTable):
+            return table
+        dialect = dialect._replace(delimiter="\t" if len(table.columns) == 1 else None)
+        return _FirstCsv(self._file, self._wanted.values(), dialect, keep_blank=False)
+
+
 @dataclass(frozen=True)
 class FirstInputs(Inputs):
+    def open(self, part: Part) -> Text:
+        return _FirstText(part, self.layout)
+
     def digests(self, cache: Path) -> tuple[str, str]:
         return self._digest(self.train_parts, cache), self._digest(self.valid, cache)
 
@@ -37,7 +61,7 @@ def find_inputs(config: DataConfig, outside: list[Path]) -> Inputs:
     seen: set[object] = set()
     valid = unseen(_files(config.valid or (), "data.valid", outside), seen)
     train = Source(", ".join(map(str, config.train)), unseen(_files(config.train, "data.train", outside), seen))
-    return FirstInputs([train], valid, Layout(config.text_column, config.documents, "lenient"), [])
+    return FirstInputs([train], valid, Layout(config.text_column, config.documents, Dialect("double")), [])
 
 
 def load_tokenizer(folder: Path) -> tuple[Tokenizer, str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from bert_engine.data.config import ReadingConfig
-from bert_engine.data.files import File, Part, Record, Table, open_table
+from bert_engine.data.files import File, Part, Record, Table, open_table, text_columns
 from bert_engine.support.errors import UserError
 
 T = TypeVar("T")
@@ -33,15 +33,33 @@ def open_columns(
     part: Part, data: ReadingConfig, *columns: Column, keep_blank: bool = False
 ) -> tuple[Table | None, dict[str, str]]:
     """The table, or None for plain text, and what to ask of its `records`."""
-    table = open_table(part, {name: name for column in columns for name in column.names}, data.quoting, keep_blank)
-    return table, {column.key: (table and column.found_in(table)) or column.names[0] for column in columns}
+    table = open_table(part, {name: name for column in columns for name in column.names}, data.dialect, keep_blank)
+    wanted = {column.key: (table and column.found_in(table)) or column.names[0] for column in columns}
+    if table and not table.has_header:
+        wanted |= _by_content(table, wanted)
+    return table, wanted
+
+
+def _by_content(table: Table, wanted: dict[str, str]) -> dict[str, str]:
+    """Finds the columns that were given no number in a table without a header, where only one choice fits."""
+    open_keys = [key for key, name in wanted.items() if not name.isdecimal()]
+    if not open_keys:
+        return {}
+    free = [name for name in table.columns if name not in wanted.values()]
+    texts = [name for name in text_columns(table) if name in free]
+    text_keys = [key for key in open_keys if key != "data.label_column"]
+    has_negatives = len(text_keys) == 2 and "data.label_column" not in wanted and len(texts) > 2
+    found = dict(zip(text_keys, texts, strict=False)) if len(texts) == len(text_keys) or has_negatives else {}
+    others = [name for name in free if name not in texts]
+    return found | ({"data.label_column": others[0]} if "data.label_column" in open_keys and len(others) == 1 else {})
 
 
 def require_table(table: Table | None, part: Part) -> Table:
     if table is None:
         raise UserError(
             f"{part.name} is plain text, and this task needs a table with named columns; "
-            "give the file the suffix of its format: .csv, .tsv, .jsonl, .json, .parquet or .arrow"
+            "if it is one without a header, set data.header=false. Otherwise give the file the suffix of its format: "
+            ".csv, .tsv, .xlsx, .jsonl, .json, .parquet or .arrow"
         )
     return table
 
@@ -58,7 +76,7 @@ def cells_to_predict(
         yield from ([line] for _, line in part.lines())
         return
     kept = {f"data.keep_columns[{index}]": name for index, name in enumerate(keep)}
-    for record in require_table(table, part).records(wanted | kept):
+    for record in require_table(table, part).records(wanted | kept, optional=kept):
         words = as_list(record.values[0], quoted=True) if lists else None
         texts: list[Any]
         if words is not None:

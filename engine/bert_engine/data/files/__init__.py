@@ -1,14 +1,17 @@
 """Paths -> documents or records."""
 
+from bert_engine.data.files.class_folders import class_folders
+from bert_engine.data.files.dialect import Dialect, Quoting
 from bert_engine.data.files.documents import Chunk, Documents, Layout, Text
+from bert_engine.data.files.grids import text_columns
 from bert_engine.data.files.parts import File, Held, InMemory, Part
-from bert_engine.data.files.quoting import Quoting
-from bert_engine.data.files.records import Record, Table, name_some
+from bert_engine.data.files.records import Record, RecordBatch, Table, name_some
 from bert_engine.data.files.sources import Source, find_source
-from bert_engine.data.files.tables import open_table
+from bert_engine.data.files.tables import check_dialect, open_table
 
 __all__ = [
     "Chunk",
+    "Dialect",
     "Documents",
     "File",
     "Held",
@@ -17,10 +20,14 @@ __all__ = [
     "Part",
     "Quoting",
     "Record",
+    "RecordBatch",
     "Source",
     "Table",
     "Text",
+    "check_dialect",
+    "class_folders",
     "find_source",
     "name_some",
     "open_table",
+    "text_columns",
 ]

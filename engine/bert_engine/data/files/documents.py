@@ -6,11 +6,14 @@ from contextlib import suppress
 from functools import partial
 from typing import IO, Literal, NamedTuple
 
+from bert_engine.data.files.csv_tables import CsvTable
+from bert_engine.data.files.dialect import Dialect
 from bert_engine.data.files.finding import pydoc_path
+from bert_engine.data.files.json_tables import JsonDocument, JsonLines
 from bert_engine.data.files.parts import File, Part
-from bert_engine.data.files.quoting import CsvRule
 from bert_engine.data.files.records import Table, fold
 from bert_engine.data.files.tables import BINARY_SUFFIXES, TABLE_SUFFIXES, open_table
+from bert_engine.data.files.workbooks import WORKBOOK_SUFFIXES
 from bert_engine.support.errors import UserError
 
 CHUNK_CHARS = 1 << 14
@@ -29,7 +32,7 @@ class Layout(NamedTuple):
 
     column: str = "text"
     documents: Documents = "auto"
-    quoting: CsvRule = "auto"
+    dialect: Dialect = Dialect()
 
 
 class Chunk(NamedTuple):
@@ -47,6 +50,14 @@ class Text:
     def is_empty(self) -> bool:
         return next(self.chunks(), None) is None
 
+    def check_is_no_table(self, layout: Layout) -> None:
+        """Refuses plain text that may as well be a table, whose other columns would be learned as text."""
+        if not self._table and layout.documents == "auto" and isinstance(open_table(self.part, self._wanted), CsvTable):
+            raise UserError(
+                f"{self.part.name} looks like a table; set data.delimiter (tab, or a sign such as |) to read its "
+                f"column {layout.column!r}, or data.documents=lines to read it as it stands"
+            )
+
     def chunks(self) -> Iterator[Chunk]:
         return _chunks(self._stretches(), self._verbatim)
 
@@ -57,15 +68,22 @@ class Text:
 
     def _as_table(self, layout: Layout) -> Table | None:
         suffix = self.part.suffix
+        if suffix in BINARY_SUFFIXES or suffix in WORKBOOK_SUFFIXES:
+            return self._open_table(layout.dialect)
         if layout.documents != "auto" and suffix not in TABLE_SUFFIXES:
             return None
-        if not self._verbatim or suffix in BINARY_SUFFIXES:
-            return open_table(self.part, self._wanted, layout.quoting)
+        if not self._verbatim:
+            return self._open_table(layout.dialect)
         with suppress(UserError):  # Among source code, a .json or .csv without the column is one more file.
-            table = open_table(self.part, self._wanted, layout.quoting)
+            table = self._open_table(layout.dialect)
+            if isinstance(table, JsonDocument) and not table.is_list:
+                table = JsonLines(self._file)  # A file of settings is no table, whatever lies deep inside it.
             if table and fold(layout.column) in map(fold, table.columns):
                 return table
         return None
+
+    def _open_table(self, dialect: Dialect) -> Table | None:
+        return open_table(self.part, self._wanted, dialect, sniff=False)
 
     def _stretches(self) -> Iterator[str | None]:
         """Text, with None after each document."""
@@ -79,11 +97,13 @@ class Text:
                 yield from _lines(text, separates, each_is_a_document=self.format == _PLAIN["lines"])
 
     def _column(self, table: Table) -> Iterator[str]:
-        for record in table.records(self._wanted, strict=True):
+        for record in table.records(self._wanted):
             [value] = record.values
             if isinstance(value, str):
                 # JSON can spell half of an emoji, which no tokenizer takes.
                 yield value if value.isascii() else value.encode(errors="ignore").decode()
+            elif table.format == "workbook":  # Excel turns a text such as 42 into a number.
+                yield str(value)
             elif value is not None and value == value:  # NaN is pandas' word for nothing.
                 raise UserError(
                     f"{record.place}: {self._wanted['data.text_column']} must be text; got {value!r:.40}. "

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bert_engine.data.files.parts import File, content_suffix
-from bert_engine.data.files.tables import BINARY_SUFFIXES, TABLE_SUFFIXES
+from bert_engine.data.files.tables import BINARY_SUFFIXES, TABLE_SUFFIXES, TAGGED_SUFFIXES
+from bert_engine.data.files.workbooks import WORKBOOK_SUFFIXES
 from bert_engine.support.errors import UserError
 
 PYDOC = "pydoc_data.topics"
 
 # WikiExtractor's files have no suffix.
 PLAIN_SUFFIXES = {"", ".txt", ".text", ".md", ".rst", ".raw", ".tokens", ".train", ".valid", ".test"}
-_TAGGED_SUFFIXES = {".conll", ".conllu", ".bio", ".iob", ".iob2", ".annotated", ".dev"}
 # What people and tools leave beside the shards of a corpus.
 _TOOL_FOLDER = re.compile(r"[.].*|__.*__|__macosx", re.IGNORECASE | re.DOTALL)
 COMPANION = re.compile(
@@ -50,7 +50,7 @@ def _holds_text(path: Path) -> bool:
 
 
 UNTAGGED, ANY_TEXT = Rules(_has_corpus_suffix), Rules(_holds_text)
-BY_SUFFIX = Rules(lambda path: _has_corpus_suffix(path) or content_suffix(path) in _TAGGED_SUFFIXES)
+BY_SUFFIX = Rules(lambda path: _has_corpus_suffix(path) or content_suffix(path) in (*TAGGED_SUFFIXES, ".dev"))
 
 
 def pydoc_path() -> Path | None:
@@ -77,7 +77,9 @@ def expand(source: str, key: str, outside: Sequence[Path], rules: Rules) -> dict
         raise UserError(f"{key}: {source} is a pipe or a device, which cannot be read twice; save the text to a file")
     barred = [real(folder) for folder in outside if not real(path).is_relative_to(real(folder))]
     if os.path.isdir(path):
-        return dict(_walk(path, barred, rules))
+        # A workbook beside other files is more often their copy, or notes on them.
+        found = dict(_walk(path, barred, rules))
+        return found if any(found.values()) else {one: _is_workbook(one) for one in found}
     verdicts: dict[Path, bool] = {}
     for match in sorted(map(Path, glob.glob(str(path), recursive=True))):
         if any(map(real(match).is_relative_to, barred)):
@@ -100,6 +102,10 @@ def _walk(folder: Path, barred: list[Path], rules: Rules) -> Iterator[tuple[Path
             yield from _walk(path, barred, rules)
         else:
             yield path, _may_be_text(path) and rules.takes(path)
+
+
+def _is_workbook(path: Path) -> bool:
+    return _may_be_text(path) and content_suffix(path) in WORKBOOK_SUFFIXES
 
 
 def _may_be_text(path: Path) -> bool:

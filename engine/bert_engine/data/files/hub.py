@@ -7,9 +7,11 @@ from pathlib import Path
 from bert_engine.data.files.finding import PLAIN_SUFFIXES
 from bert_engine.data.files.parts import File, InMemory, Part, content_suffix
 from bert_engine.data.files.tables import TABLE_SUFFIXES
+from bert_engine.data.files.workbooks import WORKBOOK_SUFFIXES
 from bert_engine.support.errors import UserError
 
-_NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)/[\w.-]+)(:(?P<subset>[\w.-]*))?(:(?P<split>\w+))?", re.ASCII)
+# `datasets` judges the split, which may be sliced and joined: train[:1000], train[:10%]+test.
+_NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)/[\w.-]+)(:(?P<subset>[\w.-]*))?(:(?P<split>[^/]+))?", re.ASCII)
 
 
 def names_data_set(source: str) -> bool:
@@ -17,7 +19,7 @@ def names_data_set(source: str) -> bool:
     found = _NAME.fullmatch(source)
     if not found or os.path.lexists(found["owner"]):
         return False
-    return content_suffix(Path(found["name"])) not in (PLAIN_SUFFIXES | TABLE_SUFFIXES) - {""}
+    return content_suffix(Path(found["name"])) not in (PLAIN_SUFFIXES | TABLE_SUFFIXES | WORKBOOK_SUFFIXES) - {""}
 
 
 def load_splits(source: str, key: str) -> dict[str, list[Part]]:
@@ -36,7 +38,10 @@ def load_splits(source: str, key: str) -> dict[str, list[Part]]:
         raise UserError(
             f"{not_here}, and Hugging Face did not give it as a data set (OWNER/NAME[:SUBSET[:SPLIT]]): {reason:.600}"
         ) from None
+    splits = loaded if isinstance(loaded, dict) else {found["split"]: loaded}
+    is_sliced = "[" in (found["split"] or "")  # Its files in the cache still hold the whole split.
     return {
-        str(split): [File(Path(file["filename"])) for file in data.cache_files] or [InMemory.of(data, source)]
-        for split, data in (loaded if isinstance(loaded, dict) else {found["split"]: loaded}).items()
+        str(split): [File(Path(file["filename"])) for file in data.cache_files if not is_sliced]
+        or [InMemory.of(data, source)]
+        for split, data in splits.items()
     }

@@ -1,20 +1,19 @@
-"""JSON Lines and JSON arrays, read a record at a time."""
+"""JSON Lines, and JSON files that hold a list of records or a table as pandas writes it."""
 
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import islice
-from typing import IO, Any
+from types import SimpleNamespace
+from typing import Any
 
+from bert_engine.data.files.dialect import MAX_CHARS
+from bert_engine.data.files.json_shapes import records_in
 from bert_engine.data.files.parts import File
 from bert_engine.data.files.records import Record, Table, Wanted, find_column, fold
 from bert_engine.support.errors import UserError
 
 _HEAD_RECORDS = 100  # These name the columns.
-_BLOCK_CHARS = 1 << 16
-_LONGEST_LITERAL = 16  # An error this near the end of a block may be a number, a `false` or an escape that goes on.
-_BLANKS = re.compile(r"\s*")
 _decoder = json.JSONDecoder(strict=False)
 
 
@@ -26,20 +25,25 @@ class JsonLines(Table):
 
     @cached_property
     def columns(self) -> list[str]:  # type: ignore[override]
-        head = islice(self._objects({}), _HEAD_RECORDS)
-        return list(dict.fromkeys(key for _, record in head for key in record))
+        return list(dict.fromkeys(key for _, record in islice(self._objects({}), _HEAD_RECORDS) for key in record))
 
-    def records(self, wanted: Wanted, strict: bool = False) -> Iterator[Record]:
+    def all_columns(self) -> list[str]:
+        self.columns = list(dict.fromkeys(key for _, record in self._objects({}) for key in record))
+        return self.columns
+
+    def records(self, wanted: Wanted, optional: Collection[str] = ()) -> Iterator[Record]:
         for number, record in self._objects(wanted):
             try:
                 values = tuple([record[column] for column in wanted.values()])
             except KeyError:
-                values = tuple(self._value(record, number, key, column, strict) for key, column in wanted.items())
+                present = set(map(fold, record))
+                values = tuple(
+                    None
+                    if key in optional and fold(column) not in present
+                    else record[find_column(list(record), column, key, self.place(number))]
+                    for key, column in wanted.items()
+                )
             yield Record(self, number, values)
-
-    def _value(self, record: dict[str, Any], number: int, key: str, column: str, strict: bool) -> Any:
-        here = strict or fold(column) in map(fold, record)
-        return record.get(find_column(list(record) if here else self.columns, column, key, self._place(number)))
 
     def _objects(self, wanted: Wanted) -> Iterator[tuple[int, dict[str, Any]]]:
         for number, line in self._file.lines():
@@ -49,85 +53,61 @@ class JsonLines(Table):
                 record = _decoder.decode(line)
             except (ValueError, RecursionError) as error:
                 raise UserError(
-                    f"{self._place(number)}: not valid JSON ({getattr(error, 'msg', error)}); mend or remove the line. "
-                    "JSON Lines has one whole object a line, which `jq -c` writes; `jq -c '.KEY[]'` takes the records "
-                    "out of an object"
+                    f"{self.place(number)}: not valid JSON ({getattr(error, 'msg', error)}); mend or remove the line. "
+                    "JSON Lines has one whole object a line, which `jq -c` writes"
                 ) from None
             if not isinstance(record, dict):
-                raise UserError(f"{self._place(number)}: each line must be a JSON object; got {line.strip():.40}")
+                raise UserError(f"{self.place(number)}: each line must be a JSON object; got {line.strip():.40}")
             yield number, record
 
-    def _place(self, number: int) -> str:
-        return f"{self.name}, line {number}"
 
+class JsonDocument(JsonLines):
+    """One JSON value, or several one after the other. A list may hold bare texts where one column is wanted."""
 
-class JsonArray(JsonLines):
-    """Of objects, or of texts where one column is wanted."""
+    format, unit = "JSON", "record"
 
-    format = "JSON array"
+    def __init__(self, file: File, expected: Collection[str], is_list: bool) -> None:
+        super().__init__(file)
+        self._expected, self.is_list = expected, is_list
 
     def _objects(self, wanted: Wanted) -> Iterator[tuple[int, dict[str, Any]]]:
+        for number, item in enumerate(self._items(), 1):
+            if isinstance(item, str | None) and len(wanted) <= 1:
+                item = {next(iter(wanted.values()), "text"): item}
+            if not isinstance(item, dict):
+                raise UserError(f"{self.place(number)}: each item must be a JSON object; got {item!r:.40}")
+            yield number, item
+
+    def _items(self) -> Iterator[Any]:
         with self._file.text() as text:
-            cursor = _Cursor(text)
+            content = text.read(MAX_CHARS + 1)
+        if len(content) > MAX_CHARS:
+            return self._streamed()
+        values, end = [], 0
+        try:
+            while (start := json.decoder.WHITESPACE.match(content, end).end()) < len(content):  # type: ignore[attr-defined]
+                value, end = _decoder.raw_decode(content, start)
+                values.append(value)
+        except (ValueError, RecursionError) as error:
+            line, fault = getattr(error, "lineno", 1), getattr(error, "msg", error)
+            raise UserError(f"{self.name}, line {line}: not valid JSON ({fault}); mend it") from None
+        if len(values) == 1 and isinstance(values[0], dict):
+            return iter(records_in(values[0], self._expected, self.name))
+        return (item for value in values for item in (value if isinstance(value, list) else [value]))
+
+    def _streamed(self) -> Iterator[Any]:
+        """ijson keeps strictly to the standard, so it refuses the NaN that Python writes, and names no line."""
+        import ijson
+
+        remedy = "save it as JSON Lines, which has one object a line and any size"
+        if not self.is_list:
+            raise UserError(f"{self.name} has more than {MAX_CHARS:,} characters, and is no list of records; {remedy}")
+        with self._file.text() as text:
+            number, utf8 = 1, SimpleNamespace(read=lambda size: text.read(size).encode())
             try:
-                for number, item in cursor.items():
-                    if isinstance(item, str | None) and len(wanted) <= 1:
-                        item = {next(iter(wanted.values()), "text"): item}
-                    if not isinstance(item, dict):
-                        raise UserError(f"{self._place(number)}: each item must be a JSON object; got {item!r:.40}")
-                    yield number, item
-            except (json.JSONDecodeError, RecursionError) as error:
-                line = cursor.line_at(getattr(error, "pos", 0))
-                raise UserError(f"{self._place(line)}: not valid JSON ({getattr(error, 'msg', error)})") from None
-
-
-class _Cursor:
-    """Steps through an array with no more of it in memory than its longest item."""
-
-    def __init__(self, text: IO[str]) -> None:
-        self._text, self._block, self._at, self._line = text, "", 0, 1
-
-    def items(self) -> Iterator[tuple[int, Any]]:
-        self._take("[")
-        while self._peek() != "]":
-            yield self._line, self._item()
-            if self._peek() != "]":
-                self._take(",")
-        self._take("]")
-        if self._peek():
-            raise json.JSONDecodeError("Text after the end of the array", self._block, self._at)
-
-    def line_at(self, place: int) -> int:
-        return self._line + self._block.count("\n", self._at, place)
-
-    def _item(self) -> Any:
-        while True:
-            try:
-                item, end = _decoder.raw_decode(self._block, self._at)
-            except json.JSONDecodeError as error:
-                cut = error.msg.startswith("Unterminated") or error.pos > len(self._block) - _LONGEST_LITERAL
-                if not (cut and self._read_more()):
-                    raise
-            else:
-                self._move_to(end)
-                return item
-
-    def _peek(self) -> str:
-        """The next character that is no blank; nothing at the end."""
-        while True:
-            self._move_to(_BLANKS.match(self._block, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._block) or not self._read_more():
-                return self._block[self._at : self._at + 1]
-
-    def _take(self, sign: str) -> None:
-        if self._peek() != sign:
-            raise json.JSONDecodeError(f"Expecting {sign!r}", self._block, self._at)
-        self._at += 1
-
-    def _move_to(self, place: int) -> None:
-        self._line, self._at = self.line_at(place), place
-
-    def _read_more(self) -> bool:
-        if more := self._text.read(max(_BLOCK_CHARS, len(self._block) - self._at)):
-            self._block, self._at = self._block[self._at :] + more, 0
-        return bool(more)
+                for item in ijson.items(utf8, "item", use_float=True):
+                    yield item
+                    number += 1
+            except ijson.JSONError as error:
+                fault = str(error).partition("\n")[0]
+                raise UserError(f"{self.place(number)}: not strictly JSON ({fault}); mend it, or {remedy}") from None

@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
 
-from bert_engine.data.files.decoding import open_text
+from bert_engine.data.files.decoding import is_unicode, open_text
+from bert_engine.data.files.dialect import MAX_CHARS, too_long
 from bert_engine.support.errors import UserError
 
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".snappy")
@@ -24,6 +25,7 @@ def content_suffix(path: Path) -> str:
 @dataclass
 class File:
     path: Path
+    encoding: str | None = None  # of its text, if that is not Unicode
     _opened: IO[bytes] | None = field(default=None, compare=False, repr=False)
 
     @property
@@ -53,14 +55,24 @@ class File:
 
     @contextmanager
     def text(self, errors: str = "strict") -> Iterator[IO[str]]:
-        with self.open() as file, open_text(file, errors) as text:
+        with self.open() as file, open_text(file, errors, self._legacy_encoding) as text:
             yield text
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Each line with its number, from 1, and without its line end."""
         with self.text() as text:
-            for number, line in enumerate(text, 1):
+            for number, line in enumerate(iter(partial(text.readline, MAX_CHARS + 2), ""), 1):
+                if len(line) > MAX_CHARS + 1:
+                    raise too_long(f"{self.name}, line {number}", "line")
                 yield number, line.rstrip("\n").lstrip("\ufeff")  # Files that were joined keep their byte order marks.
+
+    @cached_property
+    def _legacy_encoding(self) -> str | None:
+        """Bytes that are valid Unicode are read as that, so that one key serves files of both kinds."""
+        if self.encoding is None:
+            return None
+        with self.open() as file:
+            return None if is_unicode(file) else self.encoding
 
 
 @dataclass(eq=False)

@@ -6,14 +6,10 @@ there the whole file is held against what a writer that quotes would have writte
 
 import re
 from collections.abc import Iterable
-from typing import Literal
 
+from bert_engine.data.files.dialect import MAX_CHARS
 from bert_engine.support.errors import UserError
 
-Quoting = Literal["auto", "double", "none"]
-CsvRule = Quoting | Literal["lenient"]  # That of stores of format 1: as `double`, and empty surplus fields may follow.
-
-_LONGEST_RECORD = 1 << 26  # In characters. A quote that stays open for longer encloses nothing.
 _NO_COINCIDENCE = 8  # So many line ends within quotes, each before as many fields as a row has.
 _KEPT_SHAPES = 10_000
 _DIGITS = re.compile(r"\d+")
@@ -81,7 +77,7 @@ class _Evidence:
             self._close([*self.open_record, line], number)
         elif not self.open_record and not any(cell.startswith('"') for cell in cells):
             self.stray = True
-        elif self._open_size > _LONGEST_RECORD:
+        elif self._open_size > MAX_CHARS:  # A quote that stays open for so long encloses nothing.
             self.stray, self.open_record, self._open_size = True, [], 0
         else:
             self.open_record.append(line)

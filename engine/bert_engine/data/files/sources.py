@@ -22,7 +22,12 @@ class Source:
 
 
 def find_source(
-    entries: Any, key: str, split: str = "train", outside: Sequence[Path] = (), rules: Rules = BY_SUFFIX
+    entries: Any,
+    key: str,
+    split: str = "train",
+    outside: Sequence[Path] = (),
+    rules: Rules = BY_SUFFIX,
+    encoding: str | None = None,
 ) -> Source:
     """Takes a file, folder, glob, name of a data set or table in memory, or a list of them.
 
@@ -33,6 +38,8 @@ def find_source(
     seen: set[object] = set()
     parts = unseen([part for source in sources for part in source.parts], seen)
     validation = unseen([part for source in sources for part in source.validation], seen)
+    for file in (part for part in parts + validation if isinstance(part, File)):
+        file.encoding = encoding
     names = dict.fromkeys(name for source in sources for name in source.passed_over)
     passed_over = [name for name in names if real(Path(name)) not in seen]
     return Source(", ".join(source.name for source in sources), parts, validation, passed_over)

@@ -1,33 +1,98 @@
 """Opens a part of a source as a table, in the format that its name or its start shows."""
 
+import json
 import re
+from collections.abc import Collection, Sequence
 
+from bert_engine.data.files import fasttext
 from bert_engine.data.files.arrow_tables import ARROW, PARQUET, ArrowTable
 from bert_engine.data.files.csv_tables import CsvTable
-from bert_engine.data.files.json_tables import JsonArray, JsonLines
-from bert_engine.data.files.parts import InMemory, Part
-from bert_engine.data.files.quoting import CsvRule
+from bert_engine.data.files.delimiters import fitting_delimiters, split_line
+from bert_engine.data.files.dialect import Dialect
+from bert_engine.data.files.grids import HEAD_ROWS, GridTable, is_header
+from bert_engine.data.files.json_tables import JsonDocument, JsonLines
+from bert_engine.data.files.parts import File, InMemory, Part
 from bert_engine.data.files.records import Table, Wanted
+from bert_engine.data.files.workbooks import WORKBOOK_SUFFIXES, WorkbookTable
+from bert_engine.support.errors import UserError
 
 BINARY_SUFFIXES = {".parquet": PARQUET, ".pq": PARQUET, ".arrow": ARROW, ".feather": ARROW}
 JSON_LINES_SUFFIXES = {".jsonl", ".ndjson"}
 TABLE_SUFFIXES = {*BINARY_SUFFIXES, *JSON_LINES_SUFFIXES, ".json", ".csv", ".tsv"}
+TAGGED_SUFFIXES = {".conll", ".conllu", ".bio", ".iob", ".iob2", ".annotated"}
 
 _JSON_OBJECTS = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_TAG = re.compile(r"O|[BIESLUM]-\w+")
 _HEAD_CHARS = 1 << 16
+_USUAL = Dialect()
 
 
-def open_table(part: Part, expected: Wanted, quoting: CsvRule = "auto", keep_blank: bool = False) -> Table | None:
-    """None for plain text. The `expected` columns need not exist: they show which line of a CSV is its header.
+def open_table(
+    part: Part, expected: Wanted, dialect: Dialect = _USUAL, keep_blank: bool = False, sniff: bool = True
+) -> Table | None:
+    """Returns None for plain text. The `expected` columns need not exist: they show which row is the header.
 
-    Spreadsheets leave rows of empty cells, which are no records unless `keep_blank`.
+    Spreadsheets leave rows of empty cells, which are no records unless `keep_blank`. Without `sniff`, a file such
+    as a .txt is a table only if it is JSON, or if `dialect` says so.
     """
+    names = list(expected.values())
     if isinstance(part, InMemory) or part.suffix in BINARY_SUFFIXES:
         return ArrowTable(part, BINARY_SUFFIXES[part.suffix])
+    if part.suffix in WORKBOOK_SUFFIXES:
+        return WorkbookTable(part, names, dialect, keep_blank)
     if part.suffix in (".csv", ".tsv"):
-        return CsvTable(part, expected.values(), quoting, keep_blank)
+        return CsvTable(part, names, dialect, keep_blank)
     with part.text() as text:
         head = text.read(_HEAD_CHARS).lstrip()
     if part.suffix in TABLE_SUFFIXES or _JSON_OBJECTS.match(head):  # WikiExtractor's --json output has no suffix.
-        return JsonArray(part) if head.startswith("[") else JsonLines(part)
+        return JsonLines(part) if _is_json_lines(part, head) else JsonDocument(part, names, head.startswith("["))
+    if not sniff and dialect.header and not dialect.delimiter:
+        return None
+    if _is_fasttext(head):
+        return fasttext.FastTextTable(part)
+    if part.suffix not in TAGGED_SUFFIXES and (dialect.delimiter or _is_delimited(head, names, dialect.header)):
+        return CsvTable(part, names, dialect, keep_blank)
     return None
+
+
+def check_dialect(parts: Sequence[Part], dialect: Dialect) -> None:
+    """Refuses a key that would have no effect on any of `parts`."""
+    has_workbook = any(part.suffix in WORKBOOK_SUFFIXES for part in parts)
+    if dialect.sheet and not has_workbook:
+        raise UserError("data.sheet is for workbooks, and none is read; leave it out")
+    for key, given in (("delimiter", dialect.delimiter), ("header", not dialect.header and not has_workbook)):
+        tables = (open_table(part, {}, dialect) for part in parts if part.suffix not in WORKBOOK_SUFFIXES)
+        if given and not any(isinstance(table, GridTable) for table in tables):
+            raise UserError(f"data.{key} is for tables such as a CSV, and none is read; leave it out")
+
+
+def _is_json_lines(file: File, head: str) -> bool:
+    """JSON Lines is often called .json, and what `jq` has indented is sometimes called .jsonl."""
+    if head.startswith(("[", "{\n")):
+        return False
+    if file.suffix != ".json":
+        return True
+    try:
+        lines = (line for _, line in file.lines() if line.strip())
+        json.loads(next(lines, "{}"), strict=False)
+        return next(lines, None) is not None or not head
+    except (ValueError, RecursionError):
+        return False
+
+
+def _is_fasttext(head: str) -> bool:
+    lines = [line for line in head.split("\n")[:HEAD_ROWS] if line.strip()]
+    return head.startswith("__label__") or 2 * sum(bool(fasttext.LABEL.search(line)) for line in lines) > len(lines)
+
+
+def _is_delimited(head: str, expected: Collection[str], has_header: bool) -> bool:
+    """Tells a table from prose by its even rows and its header, and from CoNLL by its lack of empty lines."""
+    lines = [line + "\n" for line in head.rstrip().split("\n")[:HEAD_ROWS]]
+    if not has_header:
+        return bool(fitting_delimiters(lines))
+    for delimiter in fitting_delimiters(lines):
+        header = split_line(lines[0], delimiter)
+        if len(header) > 1 and len(lines) > 1 and is_header([header], 0, expected):
+            has_tags = any(_TAG.fullmatch(line.rpartition(delimiter)[2].strip()) for line in lines)
+            return not has_tags or (all(map(str.strip, lines)) and not _TAG.fullmatch(header[-1]))
+    return False

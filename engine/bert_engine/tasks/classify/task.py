@@ -97,7 +97,7 @@ class Classify(Task[ClassifyConfig]):
             class_names = self._labeller.class_names(table, wanted[label.key])
             named.append(class_names)
             total = None
-            for record in table.records(wanted, strict=True):
+            for record in table.records(wanted):
                 texts = [as_text(value, record, key) for value, key in zip(record.values[:-1], wanted, strict=False)]
                 place = record.place
                 empty.code("some" if any(map(str.strip, texts)) else "", place)

@@ -14,7 +14,7 @@ from bert_engine.data.batches import BatchShape, PackedBatch, Padded
 from bert_engine.data.examples import cells
 from bert_engine.data.examples.examples import Examples, Ragged, runs
 from bert_engine.data.examples.sampling import Order
-from bert_engine.data.files import Part, Table
+from bert_engine.data.files import Part, Table, text_columns
 from bert_engine.losses.in_batch import ContrastiveLoss
 from bert_engine.metrics import Scores
 from bert_engine.metrics.retrieval import score_retrieval
@@ -86,7 +86,7 @@ class Embed(Task[EmbedConfig]):
         (table, wanted), empty = self._open(part), []
         negatives = self._negatives_in(table, required)
         wanted |= {f"task.negative_columns[{index}]": name for index, name in enumerate(negatives)}
-        for record in table.records(wanted):
+        for record in table.records(wanted, optional=list(wanted)[2:]):
             texts = []
             for place, (value, key) in enumerate(zip(record.values, wanted, strict=True)):
                 several = cells.as_list(value, quoted=True) if place > 1 else None
@@ -100,7 +100,10 @@ class Embed(Task[EmbedConfig]):
 
     def _negatives_in(self, table: Table, required: Sequence[str] | None) -> Sequence[str]:
         """A validation file may lack those that training has."""
-        if (given := self.config.negative_columns) is None:
+        if (given := self.config.negative_columns) is None and not table.has_header:
+            pair = self.data.text_column, self.data.pair_column
+            return [name for name in text_columns(table)[2:] if name not in pair]
+        if given is None:
             return [name for name in table.columns if _NEGATIVE_COLUMN.fullmatch(name.strip())]
         return required or [name for name in given if name in table.columns]
 

@@ -44,7 +44,7 @@ class MaskedLM(Task[MaskedLMConfig]):
     evaluation_keys = ("data.documents", "data.mask_ratio", "data.valid_mask_ratio", "data.whole_word_mask")
 
     def read(self, parts: Sequence[Part]) -> Batches:
-        layout = Layout(self.data.text_column, self.data.documents, self.data.quoting)
+        layout = Layout(self.data.text_column, self.data.documents, self.data.dialect)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # The store's maps outlive its files.
             spool = Spool(Path(scratch, "spool"), self.tokenizer)
             tokenize(Reader([[Text(part, layout) for part in parts]], lambda _: None), self.tokenizer, spool, True)

@@ -48,7 +48,7 @@ class Sentences:
     def _records(self, table: Table, wanted: dict[str, str], tags: Tally) -> Iterator[tuple[list[str], list[int]]]:
         class_names = self._labeller.class_names(table, wanted[self._tags.key])
         self.class_names = self.class_names or class_names
-        for record in table.records(wanted, strict=True):
+        for record in table.records(wanted):
             words, names = (self._items(record, index, key) for index, key in enumerate(wanted))
             place = record.place
             if len(words) != len(names):
