@@ -21,7 +21,7 @@ import numpy as np
 from bert_engine.data.batches import Batches
 from bert_engine.data.config import DataConfig
 from bert_engine.data.corpus import prepare_corpus
-from bert_engine.data.files import Layout, Text, find_source
+from bert_engine.data.files import Text, TextOptions, find_source
 from bert_engine.data.store.tokens import FRAME, write_store
 from bert_engine.data.tokenizers.tokenizer import load_tokenizer
 
@@ -37,7 +37,7 @@ def in_new_process(function: Callable[..., R], *arguments: Any) -> R:
 def documents(config: DataConfig) -> Iterator[str]:
     parts = []
     for part in find_source(config.train, "TEXT").parts:
-        for chunk in Text(part, Layout(documents=config.documents)).chunks():
+        for chunk in Text(part, TextOptions(documents=config.documents)).chunks():
             parts.append(chunk.text)
             if chunk.ends_document:
                 yield "".join(parts).replace("\n\n", "\n")

@@ -7,7 +7,7 @@ import random
 import pytest
 from xopen import xopen
 
-from bert_engine.data.files import Dialect, File, Layout, Text, find_source, open_table
+from bert_engine.data.files import Dialect, File, Text, TextOptions, find_source, open_table
 from bert_engine.support.errors import UserError
 from tests.data.samples import stored_texts
 
@@ -16,7 +16,7 @@ WANTED = {"data.text_column": "text", "data.label_column": "label"}
 
 
 def documents(path, **dialect):
-    return [chunk.text for chunk in Text(File(path), Layout(dialect=Dialect(**dialect))).chunks()]
+    return [chunk.text for chunk in Text(File(path), TextOptions(dialect=Dialect(**dialect))).chunks()]
 
 
 def by_pandas(path, rows, sign, index):

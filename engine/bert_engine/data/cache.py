@@ -30,7 +30,7 @@ class Stores(NamedTuple):
     notes: dict[str, Any]  # the content of sources.json
 
 
-class Cache:
+class StoreCache:
     def __init__(
         self, folder: Path, inputs: Inputs, report: Callable[[str], None], show_progress: bool, is_new_run: bool
     ) -> None:
@@ -105,7 +105,7 @@ class Cache:
     def _open(self, parts: Sequence[Part]) -> list[Text]:
         texts = [self._inputs.open(part) for part in parts]
         for text in texts if self._is_new_run else ():
-            text.check_is_no_table(self._inputs.layout)
+            text.check_is_no_table(self._inputs.options)
         return texts
 
     def _lock(self, folder: Path) -> AbstractContextManager[None]:

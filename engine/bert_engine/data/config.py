@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
-from bert_engine.data.files import Dialect, Documents, Held, Quoting
+from bert_engine.data.files import Dialect, Documents, InMemorySplits, Quoting
 from bert_engine.support.validation import Settings
 
 
@@ -15,14 +15,19 @@ def _as_path(value: Any) -> Any:
     return value
 
 
-def _as_list(value: Any) -> list[str | Held]:
+def _as_list(value: Any) -> list[str | InMemorySplits]:
     sources = value if isinstance(value, list | tuple) else [value]
-    if not sources or not all(Held.takes(one) or (isinstance(one, str | Path | Held) and one) for one in sources):
+    if not sources or not all(
+        InMemorySplits.takes(one) or (isinstance(one, str | Path | InMemorySplits) and one) for one in sources
+    ):
         raise ValueError(f"must be a file, folder or glob, a data set, or a list of them; got {value!r:.80}")
-    return [Held(one) if Held.takes(one) else one if isinstance(one, Held) else str(one) for one in sources]
+    return [
+        InMemorySplits(one) if InMemorySplits.takes(one) else one if isinstance(one, InMemorySplits) else str(one)
+        for one in sources
+    ]
 
 
-def _as_names(sources: tuple[str | Held, ...]) -> list[str]:
+def _as_names(sources: tuple[str | InMemorySplits, ...]) -> list[str]:
     return [str(source) for source in sources]
 
 
@@ -42,7 +47,9 @@ def _as_encoding(value: str) -> str:
 
 
 Folder = Annotated[Path, BeforeValidator(_as_path), AfterValidator(Path.expanduser)]
-Sources = Annotated[tuple[str | Held, ...], BeforeValidator(_as_list), PlainSerializer(_as_names, when_used="json")]
+Sources = Annotated[
+    tuple[str | InMemorySplits, ...], BeforeValidator(_as_list), PlainSerializer(_as_names, when_used="json")
+]
 Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]  # of a column or a sheet
 VocabType = Literal["uncased", "cased", "bpe"]
 

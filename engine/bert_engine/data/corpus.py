@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from bert_engine.data import summary
-from bert_engine.data.cache import Cache
+from bert_engine.data.cache import StoreCache
 from bert_engine.data.config import DataConfig
 from bert_engine.data.files.finding import UNTAGGED
 from bert_engine.data.fingerprints import VERSION, Fingerprints, digest
@@ -68,7 +68,7 @@ def prepare_corpus(
         say(*summary.describe_inputs(inputs, in_full=show_sample))
         source = config.tokenizer or default_tokenizer
         given = load_tokenizer(source) if source and version != 1 else None  # A fault in it shows before any long work.
-        cache = Cache(folder, inputs, say, show_progress, is_new_run=not resuming)
+        cache = StoreCache(folder, inputs, say, show_progress, is_new_run=not resuming)
         train_text, valid_text = inputs.digests(folder)
         grouping = [len(source.parts) for source in inputs.train]
         text = digest(train_text, valid_text, *([grouping] if config.weights else []))

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from bert_engine.data.config import DataConfig, ReadingConfig
-from bert_engine.data.files import Dialect, Layout, Part, Source, Text, check_dialect, find_source
-from bert_engine.data.files.finding import ANY_TEXT, BY_SUFFIX, Rules, real
+from bert_engine.data.files import Dialect, Part, Source, Text, TextOptions, check_dialect, find_source
+from bert_engine.data.files.finding import ANY_TEXT, BY_SUFFIX, FileFilter, real
 from bert_engine.data.files.sources import unseen
 from bert_engine.data.fingerprints import digest, digest_parts
 from bert_engine.support.errors import UserError
@@ -17,7 +17,7 @@ from bert_engine.support.errors import UserError
 class Inputs:
     train: list[Source]  # One for each entry of data.train. No part is in two of them, or in `valid` too.
     valid: list[Part]
-    layout: Layout
+    options: TextOptions
     passed_over: list[str]
     encoding: str | None = None
 
@@ -26,11 +26,11 @@ class Inputs:
         return [part for source in self.train for part in source.parts]
 
     def open(self, part: Part) -> Text:
-        return Text(part, self.layout)
+        return Text(part, self.options)
 
     def digests(self, cache: Path) -> tuple[str, str]:
         """Of the training text, and of the validation text."""
-        column, documents, dialect = self.layout
+        column, documents, dialect = self.options
         keys: list[object] = [column, documents, dialect.quoting]
         if dialect != Dialect(dialect.quoting) or self.encoding:  # Otherwise the digest is that of release 2.
             keys += [dialect, self.encoding]
@@ -46,7 +46,7 @@ def find_to_score(entries: Any, config: ReadingConfig, outside: Sequence[Path] =
     return source
 
 
-def find_inputs(config: DataConfig, outside: list[Path], rules: Rules = BY_SUFFIX) -> Inputs:
+def find_inputs(config: DataConfig, outside: list[Path], rules: FileFilter = BY_SUFFIX) -> Inputs:
     rules = ANY_TEXT if config.documents == "files" else rules
     named = (
         [find_source(config.valid, "data.valid", "validation", outside, rules, config.encoding)] if config.valid else []
@@ -67,5 +67,5 @@ def find_inputs(config: DataConfig, outside: list[Path], rules: Rules = BY_SUFFI
     check_dialect([*(part for source in train for part in source.parts), *valid], config.dialect)
     passed_over = [name for name in dict.fromkeys(passed_over) if real(Path(name)) not in seen]
     return Inputs(
-        train, valid, Layout(config.text_column, config.documents, config.dialect), passed_over, config.encoding
+        train, valid, TextOptions(config.text_column, config.documents, config.dialect), passed_over, config.encoding
     )

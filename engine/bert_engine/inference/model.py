@@ -29,7 +29,7 @@ from bert_engine.tasks.base import SourceModel, Task, name_parts
 _READING_KEYS = ("data.text_column", "data.seq_length")
 _OTHER_KEYS = ("task.name", "data.tokenizer", "engine.device", "engine.precision")
 # These describe one file, so a run does not hand them on.
-_OTHER_KEYS += ("data.quoting", "data.header", "data.delimiter", "data.sheet", "data.encoding")
+_FILE_KEYS = ("data.quoting", "data.header", "data.delimiter", "data.sheet", "data.encoding")
 
 
 class Model:
@@ -115,7 +115,7 @@ def _config(found: FoundModel, task: str, keys: Mapping[str, Any]) -> InferenceC
     kind = task_named(task)
     handed_on = (*_READING_KEYS, *kind.prediction_keys, *kind.evaluation_keys)
     for key in keys:
-        if key not in (known := (*handed_on, *_OTHER_KEYS)):
+        if key not in (known := (*handed_on, *_OTHER_KEYS, *_FILE_KEYS)):
             close = difflib.get_close_matches(key, known, n=1, cutoff=0.9)
             hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
             raise UserError(f"{key} has no effect here; {hint}")

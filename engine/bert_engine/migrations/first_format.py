@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bert_engine.data.config import DataConfig
-from bert_engine.data.files import Dialect, File, Layout, Part, Source, Table, Text
+from bert_engine.data.files import Dialect, File, Part, Source, Table, Text, TextOptions
 from bert_engine.data.files.csv_tables import CsvTable
-from bert_engine.data.files.finding import COMPANION, PLAIN_SUFFIXES, Rules, expand
+from bert_engine.data.files.finding import COMPANION, PLAIN_SUFFIXES, FileFilter, expand
 from bert_engine.data.files.sources import unseen
 from bert_engine.data.fingerprints import digest, hash_files
 from bert_engine.data.inputs import Inputs
@@ -44,7 +44,7 @@ class _FirstText(Text):
 @dataclass(frozen=True)
 class FirstInputs(Inputs):
     def open(self, part: Part) -> Text:
-        return _FirstText(part, self.layout)
+        return _FirstText(part, self.options)
 
     def digests(self, cache: Path) -> tuple[str, str]:
         return self._digest(self.train_parts, cache), self._digest(self.valid, cache)
@@ -53,7 +53,7 @@ class FirstInputs(Inputs):
         paths = [Path(part.name) for part in parts]
         hashes = zip(hash_files(paths, cache), paths, strict=True)
         files = [digest(content, _FORMATS.get(_suffix(path))) for content, path in hashes]
-        return digest(files, self.layout.column, self.layout.documents)
+        return digest(files, self.options.column, self.options.documents)
 
 
 def find_inputs(config: DataConfig, outside: list[Path]) -> Inputs:
@@ -61,7 +61,7 @@ def find_inputs(config: DataConfig, outside: list[Path]) -> Inputs:
     seen: set[object] = set()
     valid = unseen(_files(config.valid or (), "data.valid", outside), seen)
     train = Source(", ".join(map(str, config.train)), unseen(_files(config.train, "data.train", outside), seen))
-    return FirstInputs([train], valid, Layout(config.text_column, config.documents, Dialect("double")), [])
+    return FirstInputs([train], valid, TextOptions(config.text_column, config.documents, Dialect("double")), [])
 
 
 def load_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
@@ -84,7 +84,7 @@ def load_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
 def _files(entries: Sequence[object], key: str, outside: list[Path]) -> list[Part]:
     files: list[Part] = []
     for entry in entries:
-        if not (verdicts := expand(str(entry), key, outside, Rules(_is_taken, COMPANION))):
+        if not (verdicts := expand(str(entry), key, outside, FileFilter(_is_taken, COMPANION))):
             raise UserError(f"{key}: no file or folder matches {entry}")
         files += [File(path) for path, wanted in verdicts.items() if wanted]
     return files

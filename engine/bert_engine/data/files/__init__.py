@@ -2,9 +2,9 @@
 
 from bert_engine.data.files.class_folders import class_folders
 from bert_engine.data.files.dialect import Dialect, Quoting
-from bert_engine.data.files.documents import Chunk, Documents, Layout, Text
+from bert_engine.data.files.documents import Chunk, Documents, Text, TextOptions
 from bert_engine.data.files.grids import text_columns
-from bert_engine.data.files.parts import File, Held, InMemory, Part
+from bert_engine.data.files.parts import File, InMemory, InMemorySplits, Part
 from bert_engine.data.files.records import Record, RecordBatch, Table, name_some
 from bert_engine.data.files.sources import Source, find_source
 from bert_engine.data.files.tables import check_dialect, open_table
@@ -14,9 +14,8 @@ __all__ = [
     "Dialect",
     "Documents",
     "File",
-    "Held",
     "InMemory",
-    "Layout",
+    "InMemorySplits",
     "Part",
     "Quoting",
     "Record",
@@ -24,6 +23,7 @@ __all__ = [
     "Source",
     "Table",
     "Text",
+    "TextOptions",
     "check_dialect",
     "class_folders",
     "find_source",

@@ -27,7 +27,7 @@ _BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
 _UP_TO_LAST_GAP = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
-class Layout(NamedTuple):
+class TextOptions(NamedTuple):
     """The keys of a config that say where a part's documents are."""
 
     column: str = "text"
@@ -41,21 +41,25 @@ class Chunk(NamedTuple):
 
 
 class Text:
-    def __init__(self, part: Part, layout: Layout) -> None:
+    def __init__(self, part: Part, options: TextOptions) -> None:
         self.part = part
-        self._wanted, self._verbatim = {"data.text_column": layout.column}, layout.documents == "files"
-        self._table = self._as_table(layout)
-        self.format = self._table.format if self._table else _plain_format(self._file, layout.documents)
+        self._wanted, self._verbatim = {"data.text_column": options.column}, options.documents == "files"
+        self._table = self._as_table(options)
+        self.format = self._table.format if self._table else _plain_format(self._file, options.documents)
 
     def is_empty(self) -> bool:
         return next(self.chunks(), None) is None
 
-    def check_is_no_table(self, layout: Layout) -> None:
+    def check_is_no_table(self, options: TextOptions) -> None:
         """Refuses plain text that may as well be a table, whose other columns would be learned as text."""
-        if not self._table and layout.documents == "auto" and isinstance(open_table(self.part, self._wanted), CsvTable):
+        if (
+            not self._table
+            and options.documents == "auto"
+            and isinstance(open_table(self.part, self._wanted), CsvTable)
+        ):
             raise UserError(
                 f"{self.part.name} looks like a table; set data.delimiter (tab, or a sign such as |) to read its "
-                f"column {layout.column!r}, or data.documents=lines to read it as it stands"
+                f"column {options.column!r}, or data.documents=lines to read it as it stands"
             )
 
     def chunks(self) -> Iterator[Chunk]:
@@ -66,19 +70,19 @@ class Text:
         assert isinstance(self.part, File)
         return self.part
 
-    def _as_table(self, layout: Layout) -> Table | None:
+    def _as_table(self, options: TextOptions) -> Table | None:
         suffix = self.part.suffix
         if suffix in BINARY_SUFFIXES or suffix in WORKBOOK_SUFFIXES:
-            return self._open_table(layout.dialect)
-        if layout.documents != "auto" and suffix not in TABLE_SUFFIXES:
+            return self._open_table(options.dialect)
+        if options.documents != "auto" and suffix not in TABLE_SUFFIXES:
             return None
         if not self._verbatim:
-            return self._open_table(layout.dialect)
+            return self._open_table(options.dialect)
         with suppress(UserError):  # Among source code, a .json or .csv without the column is one more file.
-            table = self._open_table(layout.dialect)
+            table = self._open_table(options.dialect)
             if isinstance(table, JsonDocument) and not table.is_list:
                 table = JsonLines(self._file)  # A file of settings is no table, whatever lies deep inside it.
-            if table and fold(layout.column) in map(fold, table.columns):
+            if table and fold(options.column) in map(fold, table.columns):
                 return table
         return None
 

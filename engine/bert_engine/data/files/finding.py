@@ -27,11 +27,11 @@ COMPANION = re.compile(
 )
 
 
-class Rules(NamedTuple):
-    """What a folder gives: the files that `takes` accepts, but for the subfolders whose names `shuns` matches."""
+class FileFilter(NamedTuple):
+    """What a folder gives: the files that `takes` accepts, but for the subfolders whose names `skips` matches."""
 
     takes: Callable[[Path], bool]
-    shuns: re.Pattern[str] = _TOOL_FOLDER
+    skips: re.Pattern[str] = _TOOL_FOLDER
 
 
 def _has_corpus_suffix(path: Path) -> bool:
@@ -49,8 +49,8 @@ def _holds_text(path: Path) -> bool:
         return _has_corpus_suffix(path)  # Such a file is meant to be read, which will say what is wrong with it.
 
 
-UNTAGGED, ANY_TEXT = Rules(_has_corpus_suffix), Rules(_holds_text)
-BY_SUFFIX = Rules(lambda path: _has_corpus_suffix(path) or content_suffix(path) in (*TAGGED_SUFFIXES, ".dev"))
+UNTAGGED, ANY_TEXT = FileFilter(_has_corpus_suffix), FileFilter(_holds_text)
+BY_SUFFIX = FileFilter(lambda path: _has_corpus_suffix(path) or content_suffix(path) in (*TAGGED_SUFFIXES, ".dev"))
 
 
 def pydoc_path() -> Path | None:
@@ -63,7 +63,7 @@ def real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def expand(source: str, key: str, outside: Sequence[Path], rules: Rules) -> dict[Path, bool]:
+def expand(source: str, key: str, outside: Sequence[Path], rules: FileFilter) -> dict[Path, bool]:
     """All that `source` names, in a fixed order, and whether each is to be read.
 
     A folder or glob does not reach down into `outside`, so a run's output may lie within the folder of its text.
@@ -84,21 +84,21 @@ def expand(source: str, key: str, outside: Sequence[Path], rules: Rules) -> dict
     for match in sorted(map(Path, glob.glob(str(path), recursive=True))):
         if any(map(real(match).is_relative_to, barred)):
             verdicts[match] = False
-        elif match.is_dir() and not rules.shuns.fullmatch(match.name):
+        elif match.is_dir() and not rules.skips.fullmatch(match.name):
             verdicts |= _walk(match, barred, rules)
         else:
             verdicts[match] = _may_be_text(match) and (rules is not ANY_TEXT or _holds_text(match))
     return verdicts
 
 
-def _walk(folder: Path, barred: list[Path], rules: Rules) -> Iterator[tuple[Path, bool]]:
+def _walk(folder: Path, barred: list[Path], rules: FileFilter) -> Iterator[tuple[Path, bool]]:
     barred = [*barred, real(folder)]  # A link back to a parent must not loop.
     try:
         names = sorted(os.listdir(folder))
     except OSError as error:
         raise UserError(f"cannot list {folder}: {error.strerror}") from None
     for path in (folder / name for name in names):
-        if os.path.isdir(path) and not rules.shuns.fullmatch(path.name) and real(path) not in barred:
+        if os.path.isdir(path) and not rules.skips.fullmatch(path.name) and real(path) not in barred:
             yield from _walk(path, barred, rules)
         else:
             yield path, _may_be_text(path) and rules.takes(path)

@@ -117,7 +117,7 @@ def _array(cells: Any) -> Any:
         return pyarrow.array(cells.astype("string"))
 
 
-class Held:
+class InMemorySplits:
     """A table, or a `DatasetDict` of them, as the value of a config's key."""
 
     def __init__(self, value: Any) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from bert_engine.data.files import hub, splits
-from bert_engine.data.files.finding import ANY_TEXT, BY_SUFFIX, Rules, expand, real
-from bert_engine.data.files.parts import File, Held, Part
+from bert_engine.data.files.finding import ANY_TEXT, BY_SUFFIX, FileFilter, expand, real
+from bert_engine.data.files.parts import File, InMemorySplits, Part
 from bert_engine.data.files.records import name_some
 from bert_engine.support.errors import UserError
 
@@ -26,7 +26,7 @@ def find_source(
     key: str,
     split: str = "train",
     outside: Sequence[Path] = (),
-    rules: Rules = BY_SUFFIX,
+    rules: FileFilter = BY_SUFFIX,
     encoding: str | None = None,
 ) -> Source:
     """Takes a file, folder, glob, name of a data set or table in memory, or a list of them.
@@ -55,10 +55,10 @@ def unseen(parts: Sequence[Part], seen: set[object]) -> list[Part]:
     return new
 
 
-def _find(entry: Any, key: str, split: str, outside: Sequence[Path], rules: Rules) -> Source:
+def _find(entry: Any, key: str, split: str, outside: Sequence[Path], rules: FileFilter) -> Source:
     if not isinstance(entry, str | os.PathLike):
-        held = entry if isinstance(entry, Held) else Held(entry)
-        return _of_data_set(str(held), held.splits, key, split)
+        in_memory = entry if isinstance(entry, InMemorySplits) else InMemorySplits(entry)
+        return _of_data_set(str(in_memory), in_memory.splits, key, split)
     name = str(entry)
     if verdicts := expand(name, key, outside, rules):
         return _of_files(name, verdicts, key, split, rules)
@@ -70,7 +70,7 @@ def _find(entry: Any, key: str, split: str, outside: Sequence[Path], rules: Rule
     raise UserError(f"{key}: no file or folder matches {name}{where}")
 
 
-def _of_files(name: str, verdicts: dict[Path, bool], key: str, split: str, rules: Rules) -> Source:
+def _of_files(name: str, verdicts: dict[Path, bool], key: str, split: str, rules: FileFilter) -> Source:
     paths = [path for path, wanted in verdicts.items() if wanted]
     if not paths:
         raise UserError(

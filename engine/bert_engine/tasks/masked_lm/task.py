@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from bert_engine.data.batches import Batches, BatchShape, PackedBatch, Padded, validation_batches
 from bert_engine.data.examples.cells import Column, cells_to_predict
 from bert_engine.data.examples.examples import Examples, Ragged
-from bert_engine.data.files import Layout, Part, Text
+from bert_engine.data.files import Part, Text, TextOptions
 from bert_engine.data.store.spool import Spool
 from bert_engine.data.store.tokenizing import Reader, tokenize
 from bert_engine.data.store.tokens import TokenStore, write_store
@@ -44,10 +44,10 @@ class MaskedLM(Task[MaskedLMConfig]):
     evaluation_keys = ("data.documents", "data.mask_ratio", "data.valid_mask_ratio", "data.whole_word_mask")
 
     def read(self, parts: Sequence[Part]) -> Batches:
-        layout = Layout(self.data.text_column, self.data.documents, self.data.dialect)
+        options = TextOptions(self.data.text_column, self.data.documents, self.data.dialect)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # The store's maps outlive its files.
             spool = Spool(Path(scratch, "spool"), self.tokenizer)
-            tokenize(Reader([[Text(part, layout) for part in parts]], lambda _: None), self.tokenizer, spool, True)
+            tokenize(Reader([[Text(part, options) for part in parts]], lambda _: None), self.tokenizer, spool, True)
             if not spool.tokens:
                 raise UserError(f"there is no text in {name_parts(parts)}")
             spans = ((np.zeros_like(records["length"]), records["length"]) for records in spool.records())
@@ -64,7 +64,7 @@ class MaskedLM(Task[MaskedLMConfig]):
         if not hf_config.fits_transformers(config):
             self.report(
                 f"transformers has no BERT with model.activation {config.layer.activation}, so the model will be "
-                "in bert-engine's own layout, which model.init_from and fill-mask read"
+                "in bert-engine's own options, which model.init_from and fill-mask read"
             )
         if self.source.folder:
             copy_sentence_files(self.source.folder, folder)
