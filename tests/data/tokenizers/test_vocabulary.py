@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from bert_engine.data.files import File, Layout, Text
+from bert_engine.data.files import File, Text, TextOptions
 from bert_engine.data.tokenizers import vocabulary
 from bert_engine.support.errors import UserError
 from tests.data.samples import SCRIPTS, mixed, prose, stored_ids, write, write_records
@@ -10,7 +10,7 @@ KINDS = ["uncased", "cased", "bpe"]
 
 
 def train(tmp_path, documents, size, kind="uncased"):
-    return vocabulary.train_tokenizer([Text(File(write(tmp_path / "a.txt", documents)), Layout())], size, kind)
+    return vocabulary.train_tokenizer([Text(File(write(tmp_path / "a.txt", documents)), TextOptions())], size, kind)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -60,6 +60,6 @@ def test_the_sample_is_bounded_and_from_all_through_the_text_and_no_letter_is_mi
     taken, sample = [], vocabulary._sample
     monkeypatch.setattr(vocabulary, "_sample", lambda *given: taken.extend(sample(*given)) or taken)
     paths = [write(tmp_path / f"{n}.txt", ["first"] * 10 + ["later"] * 10 + [chr(0x4E00 + n)]) for n in range(300)]
-    tokens = vocabulary.train_tokenizer([Text(File(path), Layout()) for path in paths], 400).backend.get_vocab()
+    tokens = vocabulary.train_tokenizer([Text(File(path), TextOptions()) for path in paths], 400).backend.get_vocab()
     assert 950 < sum(map(len, taken)) <= 1000 and 0.8 < taken.count("first") / taken.count("later") < 1.25
     assert all(chr(0x4E00 + n) in tokens for n in range(300))
