@@ -1,5 +1,6 @@
 """Splits, several sources, and what a user is told of them."""
 
+import functools
 import re
 
 import numpy as np
@@ -177,3 +178,15 @@ def test_weights_that_cannot_be_met_are_refused(prepare, tmp_path):
             validate(DataConfig, {"train": ["a", "b"], "weights": weights})
     with pytest.raises(UserError, match=r"gives .*b.txt a share of the rows, but it has no text"):
         prepare([write(tmp_path / "a.txt", ["ba"]), write(tmp_path / "b.txt", [""])], weights=[1, 1])
+
+
+@pytest.mark.parametrize(
+    ("split", "texts"), [("train[:2]", "ab"), ("train[50%:]+test.en", "cde"), ("test.en", "e"), ("dev-x", "f")]
+)
+def test_a_split_on_the_hub_may_be_sliced_and_have_any_name(prepare, tmp_path, monkeypatch, split, texts):
+    datasets = pytest.importorskip("datasets")
+    names = {"train": "abcd", "test.en": "e", "dev_x": "f"}
+    files = {name: str(write_records(tmp_path / f"{name}.jsonl", list(rows))) for name, rows in names.items()}
+    load = functools.partial(datasets.load_dataset, "json", data_files=files, cache_dir=tmp_path)
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, split: load(split=split.replace("-", "_")))
+    assert stored_texts(prepare(f"someone/text::{split}")) == list(texts)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
 from bert_engine.data.files import Dialect, Documents, InMemorySplits, Quoting
+from bert_engine.data.files.records import JOIN
 from bert_engine.support.validation import Settings
 
 
@@ -31,6 +32,10 @@ def _as_names(sources: tuple[str | InMemorySplits, ...]) -> list[str]:
     return [str(source) for source in sources]
 
 
+def _as_one_name(value: Any) -> Any:
+    return JOIN.join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
 def _as_delimiter(value: str) -> str:
     sign = {"tab": "\t", "\\t": "\t"}.get(value.lower(), value)
     if len(sign) != 1 or sign in '"\r\n':
@@ -51,14 +56,15 @@ Sources = Annotated[
     tuple[str | InMemorySplits, ...], BeforeValidator(_as_list), PlainSerializer(_as_names, when_used="json")
 ]
 Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]  # of a column or a sheet
+Columns = Annotated[Name, BeforeValidator(_as_one_name)]  # A list of them is read as one text.
 VocabType = Literal["uncased", "cased", "bpe"]
 
 
 class ReadingConfig(Settings):
     """How a file becomes a model's input, in a run and for a trained model alike."""
 
-    text_column: Name = "text"
-    pair_column: Name | None = None
+    text_column: Columns = "text"
+    pair_column: Columns | None = None
     label_column: Name = "label"
     documents: Documents = "auto"
     quoting: Quoting = "auto"

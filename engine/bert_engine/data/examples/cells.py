@@ -25,8 +25,7 @@ class Column:
         self.names = usual if usual and given == ReadingConfig.model_fields[key].default else (given,)
 
     def found_in(self, table: Table) -> str | None:
-        present = {name.strip().casefold() for name in table.columns}
-        return next((name for name in self.names if name.strip().casefold() in present), None)
+        return next((name for name in self.names if table.sources_of(name)), None)
 
 
 def open_columns(
@@ -42,10 +41,11 @@ def open_columns(
 
 def _by_content(table: Table, wanted: dict[str, str]) -> dict[str, str]:
     """Finds the columns that were given no number in a table without a header, where only one choice fits."""
-    open_keys = [key for key, name in wanted.items() if not name.isdecimal()]
+    open_keys = [key for key, name in wanted.items() if not table.sources_of(name) and not name.isdecimal()]
     if not open_keys:
         return {}
-    free = [name for name in table.columns if name not in wanted.values()]
+    taken = {name for column in wanted.values() for name in table.sources_of(column)}
+    free = [name for name in table.columns if name not in taken]
     texts = [name for name in text_columns(table) if name in free]
     text_keys = [key for key in open_keys if key != "data.label_column"]
     has_negatives = len(text_keys) == 2 and "data.label_column" not in wanted and len(texts) > 2

@@ -21,15 +21,20 @@ class ArrowTable(Table):
     def __init__(self, part: Part, format: str) -> None:
         self.name, self.format, self._part = part.name, format, part
         with self._open([]) as (schema, _):
-            self.columns = schema.names
+            self.columns, self._schema = schema.names, schema
             self._metadata = (schema.metadata or {}).get(b"huggingface", b"{}")
 
-    def records(self, wanted: Wanted, optional: Collection[str] = ()) -> Iterator[Record]:
-        for batch in self.batches(wanted, _BLOCK_ROWS):
+    def _records(self, wanted: Wanted, optional: Collection[str]) -> Iterator[Record]:
+        for batch in self._batches(wanted, _BLOCK_ROWS):
             for number, *values in zip(batch.numbers, *(column.to_pylist() for column in batch.columns), strict=True):
                 yield Record(self, number, tuple(values))
 
     def batches(self, wanted: Wanted, rows: int, optional: Collection[str] = ()) -> Iterator[RecordBatch]:
+        if any(map(self._is_joined, wanted.values())):
+            return super().batches(wanted, rows)
+        return self._batches(wanted, rows)
+
+    def _batches(self, wanted: Wanted, rows: int) -> Iterator[RecordBatch]:
         names, first = [self.find(column, key) for key, column in wanted.items()], 1
         with self._open(list(dict.fromkeys(names)), rows) as (_, blocks):
             for block in blocks:
@@ -45,6 +50,9 @@ class ArrowTable(Table):
             for number, cell in zip(numbers, column, strict=True):
                 if isinstance(value := cell.as_py(), str) and len(value) > MAX_CHARS:
                     raise too_long(self.place(number), "cell")
+
+    def arrow_type(self, column: str) -> Any:
+        return self._schema.field(self.find(column, "data.keep_columns")).type
 
     def class_names(self, column: str) -> list[str] | None:
         features = json.loads(self._metadata).get("info", {}).get("features", {})

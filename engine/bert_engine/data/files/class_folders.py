@@ -18,7 +18,7 @@ class ClassFolders(Table):
         self.name, self.columns, self._files = str(root), ["text", "label"], files
         self.passed_over = passed_over  # the files beside the folders
 
-    def records(self, wanted: Wanted, optional: Collection[str] = ()) -> Iterator[Record]:
+    def _records(self, wanted: Wanted, optional: Collection[str]) -> Iterator[Record]:
         names = [self.find(column, key) for key, column in wanted.items()]
         for number, file in enumerate(self._files, 1):
             with file.text() as text:

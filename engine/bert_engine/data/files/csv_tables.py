@@ -15,7 +15,7 @@ from bert_engine.data.files.records import Record, Wanted
 from bert_engine.support.errors import UserError
 
 _NO_DELIMITER = "\x1f"  # With no other column, a comma can only be part of the text.
-_NO_COINCIDENCE = 3  # So many rows with one field more than the header, all alike, were written that way.
+_NO_COINCIDENCE = 2  # So many rows with one field more than the header, all alike, were written that way.
 _ROW_NAME = re.compile(r'"\d+"|\d+\t')
 
 
@@ -41,7 +41,7 @@ class CsvTable(GridTable):
         if len(self.columns) == 1 and dialect.header and not dialect.delimiter:
             self._delimiter = "\t" if file.suffix == ".tsv" else _NO_DELIMITER
 
-    def records(self, wanted: Wanted, optional: Collection[str] = ()) -> Iterator[Record]:
+    def _records(self, wanted: Wanted, optional: Collection[str]) -> Iterator[Record]:
         if not self.columns:
             return
         width = len(self.columns)
@@ -65,12 +65,12 @@ class CsvTable(GridTable):
 
     def _name_surplus_column(self, lines: list[str]) -> None:
         """R starts each row with a name that the header lacks, and some exports end each row with a delimiter."""
-        rows, width = [split_line(line, self._delimiter) for line in lines], len(self.columns)
+        rows, width = list(csv.reader(lines, delimiter=self._delimiter))[:-1], len(self.columns)  # The last may be cut.
         if len(rows) < _NO_COINCIDENCE or width < 2 or any(len(row) != width + 1 for row in rows):
             return
         if not any(row[-1] for row in rows):
             self._ends_in_delimiter = True
-        elif all(map(_ROW_NAME.match, lines)):
+        elif _ROW_NAME.match(lines[0]) and all(row[0].isdecimal() for row in rows):
             self.columns.insert(0, "Unnamed: 0")
 
     def _fit(self, number: int, row: list[str], least: int) -> list[str]:

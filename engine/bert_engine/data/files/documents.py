@@ -11,7 +11,7 @@ from bert_engine.data.files.dialect import Dialect
 from bert_engine.data.files.finding import pydoc_path
 from bert_engine.data.files.json_tables import JsonDocument, JsonLines
 from bert_engine.data.files.parts import File, Part
-from bert_engine.data.files.records import Table, fold
+from bert_engine.data.files.records import Table
 from bert_engine.data.files.tables import BINARY_SUFFIXES, TABLE_SUFFIXES, open_table
 from bert_engine.data.files.workbooks import WORKBOOK_SUFFIXES
 from bert_engine.support.errors import UserError
@@ -82,7 +82,7 @@ class Text:
             table = self._open_table(options.dialect)
             if isinstance(table, JsonDocument) and not table.is_list:
                 table = JsonLines(self._file)  # A file of settings is no table, whatever lies deep inside it.
-            if table and fold(options.column) in map(fold, table.columns):
+            if table and table.sources_of(options.column):
                 return table
         return None
 

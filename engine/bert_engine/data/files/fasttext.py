@@ -18,7 +18,7 @@ class FastTextTable(Table):
     def __init__(self, file: File) -> None:
         self.name, self.columns, self._file = file.name, ["text", "label"], file
 
-    def records(self, wanted: Wanted, optional: Collection[str] = ()) -> Iterator[Record]:
+    def _records(self, wanted: Wanted, optional: Collection[str]) -> Iterator[Record]:
         names = [self.find(column, key) for key, column in wanted.items()]
         as_lists = "label" in names and self._has_several_labels
         for number, line in self._file.lines():

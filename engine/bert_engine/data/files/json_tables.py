@@ -31,7 +31,7 @@ class JsonLines(Table):
         self.columns = list(dict.fromkeys(key for _, record in self._objects({}) for key in record))
         return self.columns
 
-    def records(self, wanted: Wanted, optional: Collection[str] = ()) -> Iterator[Record]:
+    def _records(self, wanted: Wanted, optional: Collection[str]) -> Iterator[Record]:
         for number, record in self._objects(wanted):
             try:
                 values = tuple([record[column] for column in wanted.values()])

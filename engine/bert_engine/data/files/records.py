@@ -11,6 +11,7 @@ from bert_engine.support.errors import UserError, printable
 # For each key of the config, the column that it names: {"data.text_column": "text"}.
 Wanted = Mapping[str, str]
 
+JOIN = " + "  # between the names of columns that are read as one text
 _BATCH_CHARS = 1 << 22
 
 
@@ -37,9 +38,34 @@ class Table(ABC):
     has_header = True  # Without one, the columns are called "1", "2" and so on.
     columns: list[str]  # Empty for an empty file.
 
-    @abstractmethod
     def records(self, wanted: Wanted, optional: Collection[str] = ()) -> Iterator[Record]:
-        """Yields the wanted values of each record. A JSON record may lack only the `optional` keys of `wanted`."""
+        """Yields the wanted values of each record. A JSON record may lack only the `optional` keys of `wanted`.
+
+        A column such as "title + body" is the texts of those columns, with a space between.
+        """
+        if not any(map(self._is_joined, wanted.values())):
+            return self._records(wanted, optional)
+        groups = [
+            {f"{key}[{index}]": name for index, name in enumerate(column.split(JOIN))}
+            if self._is_joined(column)
+            else {key: column}
+            for key, column in wanted.items()
+        ]
+        parts = {key: column for group in groups for key, column in group.items()}
+        return (_joined(record, groups) for record in self._records(parts, optional))
+
+    @abstractmethod
+    def _records(self, wanted: Wanted, optional: Collection[str]) -> Iterator[Record]:
+        """Does the same for columns that the table has."""
+
+    def _is_joined(self, column: str) -> bool:
+        return JOIN in column and fold(column) not in map(fold, self.columns)
+
+    def sources_of(self, column: str) -> list[str]:
+        """Returns the table's own columns that `column` stands for, or nothing if it lacks one of them."""
+        own = {fold(name): name for name in self.columns}
+        names = list(map(fold, column.split(JOIN) if self._is_joined(column) else [column]))
+        return [own[name] for name in names] if all(name in own for name in names) else []
 
     def batches(self, wanted: Wanted, rows: int, optional: Collection[str] = ()) -> Iterator[RecordBatch]:
         """Yields the same values by column, for at most `rows` records at a time, and fewer where texts are long."""
@@ -56,12 +82,29 @@ class Table(ABC):
         """Returns what the numbers in a column stand for, where a Hugging Face data set says so."""
         return None
 
+    def arrow_type(self, column: str) -> Any:
+        """Returns the column's pyarrow type, or None where the format declares none."""
+        return None
+
     def find(self, column: str, key: str) -> str:
         """Returns the table's own spelling of `column`, or raises an error that names the config's `key`."""
         return find_column(self.columns, column, key, self.name)
 
     def place(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
+
+
+def _joined(record: Record, groups: Sequence[Wanted]) -> Record:
+    cells, values = iter(record.values), []
+    for group in groups:
+        own = list(islice(cells, len(group)))
+        if len(own) > 1 and any(isinstance(cell, list | dict | bytes) for cell in own):
+            raise UserError(
+                f"{record.place}: only texts can be joined; {name_some(list(group.values()))} hold {own!r:.60}"
+            )
+        texts = (str(cell) for cell in own if cell is not None and cell == cell)  # NaN is pandas' word for nothing.
+        values.append(own[0] if len(own) == 1 else " ".join(filter(str.strip, texts)))
+    return record._replace(values=tuple(values))
 
 
 def _within_size(records: Iterator[Record]) -> Iterator[Record]:

@@ -12,7 +12,7 @@ from bert_engine.data.files.dialect import Dialect
 from bert_engine.data.files.grids import HEAD_ROWS, GridTable, is_header
 from bert_engine.data.files.json_tables import JsonDocument, JsonLines
 from bert_engine.data.files.parts import File, InMemory, Part
-from bert_engine.data.files.records import Table, Wanted
+from bert_engine.data.files.records import JOIN, Table, Wanted
 from bert_engine.data.files.workbooks import WORKBOOK_SUFFIXES, WorkbookTable
 from bert_engine.support.errors import UserError
 
@@ -35,7 +35,7 @@ def open_table(
     Spreadsheets leave rows of empty cells, which are no records unless `keep_blank`. Without `sniff`, a file such
     as a .txt is a table only if it is JSON, or if `dialect` says so.
     """
-    names = list(expected.values())
+    names = [name for column in expected.values() for name in {column, *column.split(JOIN)}]
     if isinstance(part, InMemory) or part.suffix in BINARY_SUFFIXES:
         return ArrowTable(part, BINARY_SUFFIXES[part.suffix])
     if part.suffix in WORKBOOK_SUFFIXES:

@@ -36,7 +36,7 @@ class WorkbookTable(GridTable):
         self._margin = min(map(_blanks_at_start, head[above:])) if dialect.header else 0  # empty columns at the left
         del self.columns[: self._margin]
 
-    def records(self, wanted: Wanted, optional: Collection[str] = ()) -> Iterator[Record]:
+    def _records(self, wanted: Wanted, optional: Collection[str]) -> Iterator[Record]:
         if not self.columns:
             return
         places = [self._margin + self.columns.index(self.find(name, key)) for key, name in wanted.items()]
