@@ -93,14 +93,21 @@ def test_vocab_json_with_merges_loads(tmp_path, tokenizer_files):
 def test_special_tokens_may_have_any_name(tmp_path):
     write(tmp_path / "vocab.txt", ["\n".join([*BERT_SPECIALS[:4], "ba", "@gap@"])])
     assert load_tokenizer(tmp_path).special.mask == 6  # transformers adds the one that is missing.
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"mask_token": {"content": "@gap@"}}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"mask_token": "@gap@"}))
     assert load_tokenizer(tmp_path).encode_prompt("ba @gap@ [MASK]") == [2, 4, 5, 5, 3]
 
 
 def test_a_tokenizer_that_cannot_be_read_is_named(tmp_path):
     write(tmp_path / "broken" / "tokenizer.json", ["{"])
     write(tmp_path / "notes.txt", ["some prose"])
+    write(tmp_path / "korean" / "vocab.txt", ["[UNK]"])
+    write(tmp_path / "korean" / "tokenizer_config.json", ['{"tokenizer_class": "KoBertTokenizer"}'])
+    write(tmp_path / "notepad" / "vocab.txt", ["[UNK]"])
+    write(tmp_path / "notepad" / "config.json", ['{"model_type": "bert"}'])
+    write(tmp_path / "notepad" / "tokenizer_config.json", ['\ufeff{"do_lower_case": false}'])
     for source, message in [
+        ("korean", "KoBertTokenizer is not in transformers"),
+        ("notepad", "BOM"),
         ("none/vocab.txt", "does not exist"),
         ("", "has no tokenizer.json"),
         ("broken", "cannot read the tokenizer"),

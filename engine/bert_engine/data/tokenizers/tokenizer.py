@@ -15,7 +15,7 @@ import tokenizers
 from bert_engine.data.tokenizers.fast import FastEncoder
 from bert_engine.data.tokenizers.long_texts import encode_in_windows, encode_kept_part
 from bert_engine.data.tokenizers.packed import PackedIds, pack_ids, replace_rows
-from bert_engine.data.tokenizers.reading import read_as_it_is, read_tokenizer
+from bert_engine.data.tokenizers.reading import auto_tokenizer, find_tokenizer, read_tokenizer
 from bert_engine.data.tokenizers.special import USUAL_NAMES, SpecialIds, settle_roles
 
 __all__ = ["SpecialIds", "Tokenizer", "load_tokenizer"]
@@ -179,7 +179,7 @@ class Tokenizer:
 
     def _is_in(self, folder: Path) -> bool:
         try:
-            return Tokenizer(read_as_it_is(folder), self.name, masked_lm=False).fingerprint == self.fingerprint
+            return Tokenizer(auto_tokenizer(folder), self.name, masked_lm=False).fingerprint == self.fingerprint
         except ValueError:
             return False
 
@@ -248,4 +248,4 @@ class Tokenizer:
 
 def load_tokenizer(source: str | Path, masked_lm: bool = True) -> Tokenizer:
     """From a Hugging Face name or folder, a run's folder, a vocab.txt or a tokenizer.json."""
-    return Tokenizer(read_tokenizer(str(source)), str(source), masked_lm)
+    return Tokenizer(read_tokenizer(find_tokenizer(source), str(source)), str(source), masked_lm)
