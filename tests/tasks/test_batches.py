@@ -33,7 +33,7 @@ def test_texts_and_pairs_are_framed_and_cut_as_by_transformers(model_of, family,
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_a_huge_text_is_tokenized_only_as_far_as_it_is_kept(bert, side):
     tokenizer = load_tokenizer(bert)
-    tokenizer.transformers.truncation_side = side
+    tokenizer.transformers.truncation_side = tokenizer.truncation_side = side
     framer, text = Framer(tokenizer, 8), "ba" + " " * 900 + " ".join(WORDS * 500)
     tokens = framer.encode_start([text])
     assert len(tokens.values) < 2000

@@ -101,8 +101,8 @@ def _first_tokenizer(named: str | None, own: str | Path | None, output: Path) ->
     """The run's own. One that the config names may be read otherwise today, but must have the same vocabulary."""
     tokenizer, fingerprint = first_format.load_tokenizer(Path(own or named or output))
     if named and own:
-        theirs = load_tokenizer(named).transformers.get_vocab()
-        if not tokenizer.transformers.get_vocab().items() <= theirs.items():
+        theirs = load_tokenizer(named).get_vocab()
+        if not tokenizer.get_vocab().items() <= theirs.items():
             raise _changed(_TOKENIZER, output)
     return tokenizer, fingerprint
 

@@ -75,7 +75,7 @@ def load_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
         wrapped = PreTrainedTokenizerFast(tokenizer_file=file, split_special_tokens=True, **roles)
     except Exception as error:  # The tokenizers library raises nothing narrower.
         raise UserError(f"cannot read the tokenizer of the run, in {folder}: {error}") from None
-    tokenizer = Tokenizer(wrapped, str(folder))
+    tokenizer = Tokenizer.from_transformers(wrapped, str(folder))
     added = [(token["id"], token["content"]) for token in rules["added_tokens"]]
     essence = [rules["normalizer"], rules["pre_tokenizer"], rules["model"], added, tokenizer.special]
     return tokenizer, hashlib.sha256(json.dumps(essence, sort_keys=True).encode()).hexdigest()

@@ -6,6 +6,9 @@ from pathlib import Path
 
 from bert_engine.support.errors import UserError
 
+# What to download for any tokenizer of transformers. BERTweet has a bpe.codes, and chat templates are .jinja files.
+TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.codes", "*.spm", "*.tokenizer", "*.jinja")
+
 
 def is_hub_name(name: str | Path) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)))

@@ -65,7 +65,7 @@ def check_tokenizer(config: RunConfig, source: Pretrained, masked_lm: bool = Tru
 def _extends(tokenizer: Tokenizer, own: Tokenizer) -> bool:
     if tokenizer.vocab_size <= own.vocab_size:
         return tokenizer.fingerprint == own.fingerprint
-    return own.transformers.get_vocab().items() <= tokenizer.transformers.get_vocab().items()
+    return own.get_vocab().items() <= tokenizer.get_vocab().items()
 
 
 def from_scratch(config: RunConfig, tokenizer: Tokenizer) -> EncoderConfig:

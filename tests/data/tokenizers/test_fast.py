@@ -93,7 +93,7 @@ def test_published_tokenizers_give_the_ids_of_transformers(name):
     assert_same_over_unicode(theirs.backend_tokenizer, seed=len(name))
     ours.encode(["word " * 300_000])
     texts = [*odd_texts(2000, seed=1), *mixed(200, seed=1), *("0" * size for size in range(40))]
-    assert ours._fast and rows(*ours.encode(texts)) == theirs(texts, add_special_tokens=False)["input_ids"]
+    assert ours._encoder.fast and rows(*ours.encode(texts)) == theirs(texts, add_special_tokens=False)["input_ids"]
 
 
 @pytest.mark.hub
@@ -147,7 +147,7 @@ def test_threads_that_share_a_tokenizer_get_their_own_ids(tokenizer_files):
     batches = [[*odd_texts(300, seed), *prose(500, seed=seed)] for seed in range(6)]
     with ThreadPoolExecutor(6) as pool:
         results = list(pool.map(tokenizer.encode, batches))
-    assert tokenizer._fast
+    assert tokenizer._encoder.fast
     for texts, result in zip(batches, results, strict=True):
         assert rows(*result) == list(map(tokenizer.ids, texts))
     assert [array.size for array in tokenizer.encode([])] == [0, 0]
@@ -156,7 +156,7 @@ def test_threads_that_share_a_tokenizer_get_their_own_ids(tokenizer_files):
 def test_a_typed_special_token_stays_text_on_the_fast_path_too(tokenizer_files):
     tokenizer, texts = load_tokenizer(tokenizer_files["wordpiece"]), ["ba", "ko [SEP] mi", "", "[MASK]"]
     slowly = rows(*tokenizer.encode(texts))
-    assert rows(*tokenizer.encode([*texts, "ba " * 50_000]))[:-1] == slowly and tokenizer._fast
+    assert rows(*tokenizer.encode([*texts, "ba " * 50_000]))[:-1] == slowly and tokenizer._encoder.fast
 
 
 def test_a_machine_without_a_compiler_gets_the_same_ids(tokenizer_files, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from fnmatch import fnmatch
 
 import pytest
 import transformers
@@ -133,6 +134,26 @@ def test_a_hub_model_with_only_a_vocabulary_and_its_settings_loads(tmp_path, mon
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert load_tokenizer("someone/bert").ids("Cat") == [5]
+
+
+def test_bertweets_codes_are_downloaded_and_used(agreed, tmp_path, monkeypatch):
+    files = {
+        "config.json": json.dumps({"model_type": "roberta", "tokenizer_class": "BertweetTokenizer"}),
+        "vocab.txt": "".join(f"{token} 1\n" for token in ("ba@@", "ko", "ba", "b@@", "a@@", "k@@", "o", "a")),
+        "bpe.codes": "b a 9\nk o</w> 8\n",
+        "pytorch_model.bin": "",
+    }
+
+    def snapshot_download(name, allow_patterns, ignore_patterns):
+        for file in (file for file in files if any(fnmatch(file, pattern) for pattern in allow_patterns)):
+            write(tmp_path / name / file, []).write_text(files[file])
+        return str(tmp_path / name)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    assert load_tokenizer("someone/bertweet").ids("bako") == [4, 5]
+    assert not (tmp_path / "someone/bertweet/pytorch_model.bin").exists()
+    source = AutoTokenizer.from_pretrained(tmp_path / "someone/bertweet")
+    assert agreed("someone/bertweet", ["bako ko"], source, "roberta") == [["ba@@", "ko", "ko"]]
 
 
 @pytest.mark.hub

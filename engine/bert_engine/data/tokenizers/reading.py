@@ -12,10 +12,7 @@ from tokenizers.normalizers import BertNormalizer
 from bert_engine.data.files import File
 from bert_engine.data.tokenizers.special import USUAL_NAMES
 from bert_engine.support.errors import UserError
-from bert_engine.support.hub import download, is_hub_name
-
-# What to download for any tokenizer of transformers. BERTweet has a bpe.codes, and chat templates are .jinja files.
-TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.codes", "*.spm", "*.tokenizer", "*.jinja")
+from bert_engine.support.hub import TOKENIZER_FILES, download, is_hub_name
 
 _CLASS_OF_FILE = {"tokenizer.json": "TokenizersBackend", "vocab.txt": "BertTokenizer", "vocab.json": "RobertaTokenizer"}
 _SETTINGS = "tokenizer_config.json"

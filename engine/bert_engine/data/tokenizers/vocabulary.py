@@ -36,7 +36,7 @@ def train_tokenizer(texts: Sequence[Text], size: int, kind: VocabType = "uncased
     inputs = ["input_ids", "token_type_ids", "attention_mask"]
     roles: dict[str, Any] = _SPECIAL | {"mask_token": mask}
     wrapped = PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=inputs, **roles)
-    return Tokenizer(wrapped, "trained on data.train")
+    return Tokenizer.from_transformers(wrapped, "trained on data.train")
 
 
 def _train_bpe(sample: Iterable[str], size: int) -> tokenizers.Tokenizer:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from tokenizers.pre_tokenizers import ByteLevel
 
+from bert_engine.data.tokenizers.backend import each_ids, probe_texts
 from bert_engine.data.tokenizers.fast.characters import Characters
+from bert_engine.data.tokenizers.fast.known import is_known
 from bert_engine.data.tokenizers.fast.library import Strings, load_library
-from bert_engine.data.tokenizers.fast.settings import is_known
-from bert_engine.data.tokenizers.packed import Encode, PackedIds, replace_rows
+from bert_engine.data.tokenizers.packed import Encode, PackedIds, pack_ids, replace_rows
 from bert_engine.support.machine import usable_cores
 
 MOST_CLUSTERS = 1 << 17  # This bounds the table's memory, and the time that random characters can take.
@@ -32,7 +33,15 @@ class FastEncoder:
         # An added token of which the normalizer leaves nothing is found everywhere.
         if not is_known(rules) or not all(normalize(token["content"]) for token in rules["added_tokens"]):
             return None
-        return cls(backend, rules) if load_library() else None
+        if not load_library():
+            return None
+        fast, probes = cls(backend, rules), probe_texts(backend)
+
+        def by_library(texts: Sequence[str]) -> PackedIds:
+            return pack_ids(each_ids(backend, texts))
+
+        # A backend may have state that its rules do not show, such as tokens that an earlier normalizer prepared.
+        return fast if np.array_equal(fast.encode(probes, by_library).ids, by_library(probes).ids) else None
 
     def __init__(self, backend: Any, rules: dict[str, Any]) -> None:
         self._library, self._characters, self._cores = load_library(), Characters(backend), usable_cores()

@@ -1,0 +1,105 @@
+"""Remembers what transformers made of a tokenizer's files, since importing it takes longer than a short job.
+
+An entry is a few named files, under a key of all that decided them. Each content is kept once, by its digest. An entry
+that is damaged, or cannot be read or written, is a miss.
+"""
+
+import functools
+import hashlib
+import importlib.metadata
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from bert_engine.data.tokenizers.backend import backend_from_text, probe_texts, steps_digest
+from bert_engine.data.tokenizers.settings import TokenizerSettings
+from bert_engine.support.atomic import WriteError, replacing
+from bert_engine.support.machine import cache_folder
+
+# A tokenizer with a vocabulary under another name is not cached.
+_KEYED_FILES = (
+    *("config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template*", "tekken*"),
+    *("vocab*", "merges.txt", "*.model"),
+)
+_LARGEST_FILE = 1 << 27
+
+
+def files_key(path: Path, *more: object) -> str | None:
+    """Returns a key of a tokenizer's file or folder and of the code that reads it, or None if it can have none."""
+    folder, named = (path, []) if path.is_dir() else (path.parent, [path])
+    try:
+        files = [*named, *sorted(file for file in folder.iterdir() if are_keyed([file.name]) and file.is_file())]
+        files += sorted(folder.glob("additional_chat_templates/*"))
+        if any(not file.is_file() or file.stat().st_size > _LARGEST_FILE for file in files):
+            return None
+        contents = [(file.name, _digest(file.read_bytes())) for file in files]
+        return _digest(repr([_code_key(), contents, *more]).encode())
+    except (OSError, importlib.metadata.PackageNotFoundError):
+        return None
+
+
+def are_keyed(names: Iterable[str]) -> bool:
+    return all(any(fnmatch(name, pattern) for pattern in _KEYED_FILES) for name in names)
+
+
+def keep_backend(key: str, settings: TokenizerSettings, backend: Any) -> bool:
+    """Returns False for a tokenizer that cannot be built again without transformers."""
+    if not steps_digest(backend):
+        return False
+    text, probes = backend.to_str(), probe_texts(backend)
+    copy = _restore(text, settings)
+    if copy.to_str() != text or any(copy.encode(probe).ids != backend.encode(probe).ids for probe in probes):
+        return False
+    write_entry(key, {"settings": settings.to_json().encode(), "backend": text.encode()})
+    return True
+
+
+def find_backend(key: str | None) -> tuple[TokenizerSettings, Any] | None:
+    if not (entry := read_entry(key)):
+        return None
+    settings = TokenizerSettings.from_json(entry["settings"])
+    return settings, _restore(entry["backend"].decode(), settings)
+
+
+def _restore(text: str, settings: TokenizerSettings) -> Any:
+    backend = backend_from_text(text)
+    backend.encode_special_tokens = settings.split_special_tokens
+    return backend
+
+
+def read_entry(key: str | None) -> dict[str, bytes] | None:
+    if key is None:
+        return None
+    try:
+        digests = json.loads((_folder() / f"{key}.json").read_bytes())
+        files = {name: (_folder() / digest).read_bytes() for name, digest in digests.items()}
+    except (OSError, ValueError):
+        return None
+    return files if all(_digest(files[name]) == digest for name, digest in digests.items()) else None
+
+
+def write_entry(key: str, files: dict[str, bytes]) -> None:
+    digests = {name: _digest(content) for name, content in files.items()}
+    contents = {digests[name]: content for name, content in files.items()}
+    with suppress(OSError, WriteError):
+        _folder().mkdir(0o700, parents=True, exist_ok=True)  # A vocabulary may have words of a private corpus.
+        for name, content in (contents | {f"{key}.json": json.dumps(digests).encode()}).items():
+            with replacing(_folder() / name) as draft:
+                draft.write_bytes(content)
+
+
+def _folder() -> Path:
+    return cache_folder() / "tokenizers" / "read"
+
+
+@functools.cache
+def _code_key() -> list[str]:
+    own = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return [*map(importlib.metadata.version, ("transformers", "tokenizers")), _digest(own)]
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

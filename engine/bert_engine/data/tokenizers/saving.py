@@ -1,0 +1,68 @@
+"""Writes a tokenizer of transformers, so that `AutoTokenizer` reads the same one back."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bert_engine.data.tokenizers.backend import lift_limits, steps_digest
+from bert_engine.data.tokenizers.reading import auto_tokenizer
+from bert_engine.support.errors import UserError
+
+_PLAIN_CLASS = "PreTrainedTokenizerFast"  # It takes tokenizer.json as it is, in transformers 4 and 5.
+
+
+def save_tokenizer(tokenizer: Any, folder: Path, max_length: int | None, is_same: Callable[[Any], bool]) -> list[Path]:
+    """Returns the files that it wrote. `is_same` judges the tokenizer that is read back."""
+    originals = {} if tokenizer.is_fast else _vocabulary_files(tokenizer)
+    if tokenizer.is_fast:
+        lift_limits(tokenizer.backend_tokenizer)
+    own_length = tokenizer.model_max_length
+    try:
+        tokenizer.model_max_length = own_length if max_length is None else max_length
+        written = tokenizer.save_pretrained(folder)
+    except Exception as error:  # The Rust part reports a full disk as a bare Exception.
+        raise error if isinstance(error, OSError) else OSError(str(error)) from None
+    finally:
+        tokenizer.model_max_length = own_length
+    for name, content in originals.items():  # BERTweet's class writes a bpe.codes that it then misreads.
+        (folder / name).write_bytes(content)
+    if type(tokenizer).__name__ == "TokenizersBackend":
+        _pin(tokenizer, folder)
+    elif not _reads_back(folder, is_same):
+        _pin(tokenizer, folder)
+        if not tokenizer.is_fast and not _reads_back(folder, is_same):
+            raise UserError(
+                f"transformers cannot save a {type(tokenizer).__name__} so that it gives the same ids again"
+            )
+    return [Path(file) for file in written if Path(file).is_file()]
+
+
+def _vocabulary_files(tokenizer: Any) -> dict[str, bytes]:
+    paths = {name: getattr(tokenizer, key, None) for key, name in tokenizer.vocab_files_names.items()}
+    return {
+        name: Path(path).read_bytes() for name, path in paths.items() if isinstance(path, str) and Path(path).is_file()
+    }
+
+
+def _reads_back(folder: Path, is_same: Callable[[Any], bool]) -> bool:
+    try:
+        return is_same(auto_tokenizer(folder))
+    except ValueError:
+        return False
+
+
+def _pin(tokenizer: Any, folder: Path) -> None:
+    """transformers rebuilds a tokenizer by the rules of its class, or of its model's. This forbids other rules."""
+    path, name = folder / "tokenizer_config.json", type(tokenizer).__name__
+    settings = json.loads(path.read_bytes())
+    if tokenizer.is_fast and steps_digest(tokenizer.backend_tokenizer):
+        typed = ["token_type_ids"] * any(tokenizer.backend_tokenizer.encode("a", "b").type_ids)
+        settings.setdefault("model_input_names", ["input_ids", *typed, "attention_mask"])
+        settings["tokenizer_class"] = _PLAIN_CLASS
+    else:  # Beside a ModernBERT, only an auto_map makes it heed the class. It needs no trust for one of its own.
+        settings["auto_map"] = {"AutoTokenizer": [f"tokenization.{name}", None]}
+        # A subclass: trust marks a class as custom code, and transformers can then no longer save one of its own.
+        code = f"import transformers\n\n\nclass {name}(transformers.{name}):\n    pass\n"
+        (folder / "tokenization.py").write_text(code)
+    path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
