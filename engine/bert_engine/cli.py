@@ -16,6 +16,8 @@ from pathlib import Path
 from bert_engine.support.errors import UserError, printable
 from bert_engine.support.resources import shipped
 
+_PRINT_THEIR_RESULT = ("evaluate", "export", "fill-mask", "build", "doctor")
+
 
 def program() -> int:
     """`main`, as a whole process. Full collections, in the imports and at the exit, would take a second for nothing."""
@@ -37,13 +39,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # File names and tokens may lie outside the locale.
     try:
-        return options.run(options) or 0
+        code = options.run(options) or 0
+        if sys.stdout and options.command in _PRINT_THEIR_RESULT:
+            sys.stdout.flush()
+        return code
     except UserError as error:
         return _fail(str(error), 1)
     except KeyboardInterrupt:
         return _fail("interrupted", 128 + signal.SIGINT)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
+    except OSError as error:  # That of a library's own write, or of the standard output.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        return _fail(f"cannot write{f' {printable(error.filename)}' if error.filename else ''}: {error.strerror}", 1)
     finally:
         _drop_what_nobody_reads()
 
@@ -59,15 +68,14 @@ def _drop_what_nobody_reads() -> None:
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
-        except OSError as error:
-            if error.errno in (errno.EPIPE, errno.EIO):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _train(options: argparse.Namespace) -> int:
     from bert_engine.tasks import load_config
 
-    config = load_config(options.config, options.overrides)
+    config = load_config(options.config, options.overrides, needs_task=options.command == "finetune")
 
     from bert_engine.training.run import run
     from bert_engine.training.signals import Stopped
@@ -153,7 +161,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, run: Callable[[argparse.Namespace], int | None], summary: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=summary)
-        subparser.set_defaults(run=run)
+        subparser.set_defaults(run=run, command=name)
         return subparser
 
     names = ", ".join(sorted(path.stem for path in shipped("configs").glob("*.yaml")))

@@ -60,3 +60,14 @@ def test_what_lora_cannot_train_or_would_overwrite_is_refused(lora_run, capsys):
     (run.output / "adapter").mkdir(parents=True)
     (run.output / "adapter/adapter_config.json").write_text("mine")
     assert "did not write" in run.refusal(capsys)
+
+
+def test_other_weights_in_the_source_s_folder_are_refused_and_a_moved_one_is_followed(
+    lora_run, corpus, tmp_path, monkeypatch, capsys
+):
+    run = stop(lora_run(), monkeypatch, micro_batch=4)
+    moved = run.settings["model.init_from"].rename(tmp_path / "moved")
+    save_source(tmp_path, corpus, "BertForMaskedLM")
+    assert "holds other weights than when it began, and the run's adapter" in run.refusal(capsys)
+    run.finish(**{"model.init_from": moved})
+    assert peft.PeftConfig.from_pretrained(run.output / "adapter").base_model_name_or_path == str(moved)

@@ -81,3 +81,20 @@ def test_a_tracker_that_fails_or_is_missing_gets_one_warning_and_the_training_go
 
 def test_an_unknown_tracker_is_refused(new_run, capsys):
     assert "'wandb' or 'mlflow'" in new_run().refusal(capsys, **{"train.report_to": "comet"})
+
+
+@pytest.mark.slow
+def test_the_trackers_of_an_extended_run_have_no_point_of_the_dropped_decay(new_run, capsys):
+    import mlflow
+
+    run = new_run(**{"train.report_to": "[mlflow, wandb]", "engine.schedule.name": "wsd", "train.steps": 10}).finish()
+    dropped = run.series("learning_rate")
+    run.finish(**{"train.steps": 14})
+    assert "cannot log" not in capsys.readouterr().out and run.series("learning_rate")[:10] != dropped
+    client = mlflow.MlflowClient()
+    (record,) = client.search_runs([client.get_experiment_by_name("bert-engine").experiment_id])
+    (file,) = run.output.glob(f"wandb/offline-run-*/run-{(run.output / '.wandb-run').read_text()}.wandb")
+    for key in ("loss", "valid_loss", "learning_rate"):
+        points = client.get_metric_history(record.info.run_id, key)
+        assert sorted((point.step, point.value) for point in points) == run.series(key)
+        assert [(row["_step"], row[key]) for row in wandb_history(file) if key in row] == run.series(key)

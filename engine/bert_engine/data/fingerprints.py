@@ -42,7 +42,7 @@ def digest_parts(parts: Sequence[Part], cache: Path) -> list[str]:
 
 def hash_files(paths: Sequence[Path], cache: Path) -> list[str]:
     """A file that was not touched is not read again."""
-    record = cache / "digests.json"
+    record = cache / ".bert-engine-digests.json"  # data.cache may be a folder with files of the user's own.
     keys = [str(path.resolve()) for path in paths]
     stamps = [_stamp(path) for path in paths]
 
@@ -51,7 +51,7 @@ def hash_files(paths: Sequence[Path], cache: Path) -> list[str]:
 
     known = read_json(record)
     if stale(known):
-        with locked(cache / "digests.lock"):
+        with locked(cache / ".bert-engine-digests.lock"):
             known = read_json(record)
             for index in stale(known):
                 known[keys[index]] = {"stamp": stamps[index], "sha256": _hash(paths[index])}

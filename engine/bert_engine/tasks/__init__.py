@@ -16,12 +16,18 @@ if TYPE_CHECKING:
 NAMES = ("masked_lm", "classify", "tag", "embed")
 
 
-def load_config(config: str | Path | Mapping[str, Any], overrides: Sequence[str] | Mapping[str, Any] = ()) -> RunConfig:
+def load_config(
+    config: str | Path | Mapping[str, Any], overrides: Sequence[str] | Mapping[str, Any] = (), needs_task: bool = False
+) -> RunConfig:
     """From a YAML file, a shipped config's name or nested mappings, with `key=value` texts or dotted keys on top."""
     values = read_values(config, overrides if isinstance(overrides, Mapping) else parse_overrides(overrides))
     source = "the config" if isinstance(config, Mapping) else str(config)
     section = values.get("task")
-    name = str((section.get("name") if isinstance(section, Mapping) else None) or NAMES[0]).lower()
+    given, data = section.get("name") if isinstance(section, Mapping) else section, values["data"]
+    has_labels = isinstance(data, Mapping) and (data.get("label_column") or data.get("pair_column"))
+    if not given and (needs_task or has_labels):
+        raise UserError(f"{source}: task.name is required for fine-tuning; set it to one of {', '.join(NAMES)}")
+    name = str(given or NAMES[0]).lower()
     if name not in NAMES:
         raise UserError(f"{source}: task.name must be one of {', '.join(NAMES)}; got {name!r:.80}")
     return validate(importlib.import_module(f"{__name__}.{name}.config").Config, values, source)

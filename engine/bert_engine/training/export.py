@@ -4,6 +4,7 @@ All of that folder but the trained weights is laid down before step 1, as the ru
 nor an export needs the model or the tokenizer that the run started from.
 """
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -39,8 +40,9 @@ def finish(folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], step: i
     """The model comes last, since it marks the run as finished."""
     if adapters := lora.lora_of(notes):
         check_template(folder.template, {lora.FROZEN_FILE: notes.template[lora.FROZEN_FILE]})
-        lora.write_adapter(state, adapters, folder.template, folder.adapter, {_STEP_KEY: str(step)})
-    write_model(folder, notes, state, step, folder.model)
+        metadata, source = {_STEP_KEY: str(step)}, notes.config["model.init_from"]
+        lora.write_adapter(state, adapters, folder.template, folder.adapter, metadata, source)
+    write_model(folder, notes, state, step, Path(os.path.realpath(folder.model)))
 
 
 def write_model(folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], step: int, destination: Path) -> None:
@@ -84,12 +86,12 @@ def export(run: Path, step: int | None = None, destination: Path | None = None) 
     step = kept[-1] if step is None else step
     if step not in kept:
         raise UserError(f"{run} has no checkpoint of step {step}; it keeps those of {', '.join(map(str, kept))}")
-    if destination is not None and exported_step(destination) is not None:
+    may_replace, destination = destination is None, destination or run / f"model-{step}"
+    if exported_step(destination) is not None and (destination.is_symlink() or not may_replace):
         raise UserError(f"{destination} holds a model already; move it away, or choose another folder")
-    destination = destination or run / f"model-{step}"
     checkpoint = folder.checkpoint(step)
     notes = Notes.from_json(read_manifest(checkpoint).notes, checkpoint)
-    write_model(folder, notes, read_weights(checkpoint), step, destination.absolute())
+    write_model(folder, notes, read_weights(checkpoint), step, Path(os.path.realpath(destination)))
     return destination
 
 

@@ -133,9 +133,18 @@ class RunFolder:
     def _is_adopted(self) -> bool:
         return self._mark.is_file() and self._mark.stat().st_size > 0
 
+    def refuse_as_input(self, key: str, entries: object) -> None:
+        """Refuses what a new run would read and then overwrite, by whatever link it is reached."""
+        for entry in entries if isinstance(entries, tuple) else [entries]:
+            place = Path(os.path.realpath(os.path.expanduser(entry))) if isinstance(entry, str) else None
+            if place and any(place.is_relative_to(os.path.realpath(own)) for own in self._own_paths()):
+                raise UserError(f"{key} ({entry}) would be overwritten by a run in {self.path}; choose another output")
+
+    def _own_paths(self) -> tuple[Path, ...]:
+        return self.config, self.metrics, self.plot, self.tensorboard, self.checkpoints, self.template, self.model
+
     def _refuse_other_files(self) -> None:
-        ours = (self.config, self.metrics, self.plot, self.tensorboard, self.checkpoints, self.template, self.model)
-        taken = [path.name for path in ours if (any(path.iterdir()) if path.is_dir() else path.exists())]
+        taken = [path.name for path in self._own_paths() if (any(path.iterdir()) if path.is_dir() else path.exists())]
         if taken and not self._is_adopted():
             raise UserError(
                 f"the run would overwrite {', '.join(taken)} in {self.path}, which it did not write; "

@@ -15,6 +15,7 @@ from bert_engine.models.config import EncoderConfig, Lora
 from bert_engine.models.huggingface.pretrained import Pretrained
 from bert_engine.runtime.precision import HALF_TYPES
 from bert_engine.support.atomic import replacing
+from bert_engine.training import origin
 from bert_engine.training.checkpoints.notes import Notes
 from bert_engine.training.checkpoints.weights import save_tensors, trained_state
 
@@ -52,10 +53,13 @@ def merged(trained: Mapping[str, Tensor], lora: Lora, template: Path) -> dict[st
 
 
 def write_adapter(
-    trained: Mapping[str, Tensor], lora: Lora, template: Path, folder: Path, metadata: Mapping[str, str]
+    trained: Mapping[str, Tensor], lora: Lora, template: Path, folder: Path, metadata: Mapping[str, str], init_from: str
 ) -> None:
+    """The adapter names its source where that is now, since it may have been moved while the run was stopped."""
     with safe_open(template / FROZEN_FILE, "pt") as frozen:
         source = frozen.metadata()[_SOURCE_KEY]
+    if files := origin.local_weight_files(init_from):
+        source = str(files[0].parent.resolve())
     settings, tensors = adapter.peft_files(trained, _described(lora, template), source)
     save_tensors(tensors, folder / ADAPTER_FILE, metadata)
     with replacing(folder / "adapter_config.json") as draft:

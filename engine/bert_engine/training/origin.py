@@ -1,7 +1,7 @@
 """The model that a run starts from: a new one, or that of `model.init_from`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,14 @@ def weight_files(source: Pretrained) -> list[Path]:
     """Fetches them where they are on the hub."""
     with _about_init_from():
         return source.weight_files()
+
+
+def local_weight_files(name: str) -> list[Path]:
+    """Returns nothing for a name on the hub, and for a folder that is gone or no longer holds a model."""
+    with suppress(UserError):
+        if Path(name).expanduser().is_dir():
+            return Pretrained.find(name).weight_files()
+    return []
 
 
 def fetch(name: str) -> Path:

@@ -18,6 +18,8 @@ from bert_engine.training.checkpoints.resume import Resumption, before_decay, fi
 from bert_engine.training.checkpoints.template import check_template, digest_files, digest_template
 from bert_engine.training.datasets.base import TrainingData
 from bert_engine.training.folder import RunFolder
+from bert_engine.training.logging.metrics import last_logged_step
+from bert_engine.training.logging.trackers import outdate_records
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,9 @@ def make_plan(config: RunConfig, folder: RunFolder, report: Report) -> Planned:
 
 
 def _plan_from_the_start(config: RunConfig, folder: RunFolder, report: Report) -> Planned:
+    for key in ("train", "valid", "tokenizer"):
+        folder.refuse_as_input(f"data.{key}", getattr(config.data, key))
+    folder.refuse_as_input("model.init_from", config.model.init_from)
     source = origin.find_source(config.model.init_from) if config.model.init_from else None
     config = _with_architecture(config, source)
     with origin.seeded(config.engine.seed), ThreadPoolExecutor(1) as pool:
@@ -73,6 +78,9 @@ def _plan_the_rest(config: RunConfig, folder: RunFolder, resumption: Resumption,
     config = _settle_steps(data)
     last, resumption = resumption, before_decay(resumption, config, folder, report)
     resumption.check_length(config, report)
+    is_other_length = config.total_steps != then.config["train.steps"]
+    if is_other_length and last_logged_step(folder.metrics) > resumption.step:
+        outdate_records(folder)  # The steps that are taken again will have other numbers.
     if resumption is not last:
         folder.remove_checkpoints_after(resumption.step)  # or the next start would take them for this run's
     finished = export.exported_step(folder.model) == resumption.step == config.total_steps
@@ -87,13 +95,15 @@ def _with_architecture(config: RunConfig, source: Pretrained | None) -> RunConfi
 
 
 def _check_source(config: RunConfig, resumption: Resumption) -> None:
-    """Under its old name the source is not read again, so it may be long gone."""
+    """The source may be long gone. But where its folder has weights, they must be those that the run began with."""
     before, now = resumption.notes.config["model.init_from"], config.model.init_from
-    if now == before:
-        return
-    digest = digest_files(origin.weight_files(origin.find_source(now))) if now and before else None
-    if not digest or digest != resumption.notes.source_weights:
-        raise resumption.refusal(config, f"model.init_from was {before} and is now {now}, which is another model")
+    began_with = resumption.notes.source_weights
+    if now != before:
+        if not (now and before) or digest_files(origin.weight_files(origin.find_source(now))) != began_with:
+            raise resumption.refusal(config, f"model.init_from was {before} and is now {now}, which is another model")
+    elif now and began_with and (files := origin.local_weight_files(now)) and digest_files(files) != began_with:
+        unfit = ", and the run's adapter would not fit them" if config.model.lora else ""
+        raise resumption.refusal(config, f"model.init_from ({now}) holds other weights than when it began{unfit}")
 
 
 def _settle_steps(data: TrainingData) -> RunConfig:

@@ -1,9 +1,9 @@
 """A model's weights, as a run keeps and writes them."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -22,8 +22,16 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[st
     with replacing(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode
-        try:
-            save_file(separate, draft, {"format": "pt", **(metadata or {})})
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
+        save_file(separate, draft, {"format": "pt", **(metadata or {})})
         draft.chmod(mode)  # safetensors may leave it readable by its owner alone.
+        _sort_metadata(draft)
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes it in a random order, so that two files of the same weights would differ."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(8)
+        file.write(json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode().ljust(size))

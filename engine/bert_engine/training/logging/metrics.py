@@ -3,7 +3,7 @@
 import json
 import math
 import mmap
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,19 @@ def last_metrics(path: Path) -> dict[str, Any]:
                 break
             merged = record | merged
     return merged
+
+
+def last_logged_step(path: Path) -> int:
+    with closing(_records_backwards(path)) as records:
+        return next((record["step"] for _, record in records), 0)
+
+
+def read_records(path: Path, size: int) -> Iterator[dict[str, Any]]:
+    """Yields the records in the first `size` bytes, which stay as they are while the run appends."""
+    with path.open("rb") as file:
+        while file.tell() < size and (line := file.readline()):
+            if record := parse(line):
+                yield record
 
 
 def _records_backwards(path: Path) -> Generator[tuple[int, dict[str, Any]], None, None]:

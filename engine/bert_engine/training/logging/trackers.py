@@ -1,4 +1,8 @@
-"""Weights & Biases and MLflow, through their own clients and set up by their own environment variables."""
+"""Weights & Biases and MLflow, through their own clients and set up by their own environment variables.
+
+Neither can take a point back. So where a run drops steps and takes them otherwise, it begins a new record, which first
+gets all that metrics.jsonl has kept.
+"""
 
 import importlib
 import math
@@ -7,18 +11,24 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from bert_engine.config.run import RunConfig
-from bert_engine.support.atomic import replacing
+from bert_engine.support.atomic import replacing, writing
 from bert_engine.training.folder import RunFolder
+from bert_engine.training.logging.metrics import read_records
 
 _PROJECT = "bert-engine"
 _SECONDS_TO_CLOSE = 60
 _MOST_QUEUED = 100_000
+_OUTDATED = ".outdated"
 
 
 class _Wandb:
+    ignores_repeats = False
+
     def __init__(self, wandb: Any, config: RunConfig, record: str | None) -> None:
         self._wandb, self._is_alone = wandb, wandb.run is None
         self._run = wandb.init(
@@ -36,6 +46,9 @@ class _Wandb:
     def log(self, step: int, values: Mapping[str, float]) -> None:
         self._run.log(dict(values), step=step)
 
+    def take_place_of(self, record: str) -> None:
+        self._run.notes = f"Takes the place of {record}, whose last steps were dropped"
+
     def close(self, outcome: str) -> None:
         self._run.finish(exit_code=int(outcome == "FAILED"))
         if self._is_alone:
@@ -43,6 +56,8 @@ class _Wandb:
 
 
 class _Mlflow:
+    ignores_repeats = True
+
     def __init__(self, mlflow: Any, config: RunConfig, record: str | None) -> None:
         self._entities, self._client = mlflow.entities, mlflow.MlflowClient()
         self.record = record or self._create(config)
@@ -64,13 +79,26 @@ class _Mlflow:
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         now, fresh = int(time.time() * 1000), [name for name in values if step not in self._logged.get(name, ())]
-        self._client.log_batch(self.record, [self._entities.Metric(name, values[name], now, step) for name in fresh])
+        if points := [self._entities.Metric(name, values[name], now, step) for name in fresh]:
+            self._client.log_batch(self.record, points)
+
+    def take_place_of(self, record: str) -> None:
+        """MLflow lists the other as deleted, and can restore it."""
+        self._client.set_tag(self.record, "replaces", record)
+        self._client.delete_run(record)
 
     def close(self, outcome: str) -> None:
         self._client.set_terminated(self.record, outcome)
 
 
 _CLIENTS: dict[str, Callable[..., _Wandb | _Mlflow]] = {"wandb": _Wandb, "mlflow": _Mlflow}
+
+
+def outdate_records(folder: RunFolder) -> None:
+    """Has each tracker begin a new record when it is next opened."""
+    with writing(folder.path):
+        for file in filter(Path.exists, (folder.path / f".{name}-run" for name in _CLIENTS)):
+            file.replace(file.with_suffix(_OUTDATED))
 
 
 class Tracker:
@@ -84,6 +112,7 @@ class Tracker:
         except ImportError as error:
             raise ImportError(f"{error}; pip install 'bert-engine[{name}]'") from None
         self._name, self._config, self._folder, self._resumes, self._fail = name, config, folder, resumes, fail
+        self._kept_bytes = folder.metrics.stat().st_size if resumes and folder.metrics.is_file() else 0
         self._records: queue.SimpleQueue[Mapping[str, float] | str] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
@@ -103,13 +132,16 @@ class Tracker:
         try:
             client = self._open()
             while not isinstance(record := self._records.get(), str):
-                values = {name: value for name, value in record.items() if name != "step" and math.isfinite(value)}
-                try:
-                    client.log(int(record["step"]), values)
-                except Exception as error:  # The server may be back for the next.
-                    self._fail(error)
+                self._log(client, record)
             client.close(record)
         except Exception as error:  # A client raises its own errors, and those of its database or HTTP library.
+            self._fail(error)
+
+    def _log(self, client: _Wandb | _Mlflow, record: Mapping[str, float | None]) -> None:
+        values = {name: value for name, value in record.items() if value is not None and math.isfinite(value)}
+        try:
+            client.log(int(values.pop("step")), values)
+        except Exception as error:  # The server may be back for the next.
             self._fail(error)
 
     def _open(self) -> _Wandb | _Mlflow:
@@ -118,4 +150,11 @@ class Tracker:
         client = _CLIENTS[self._name](self._module, self._config, known)
         with replacing(file) as draft:
             draft.write_text(client.record)
+        if self._kept_bytes and (client.ignores_repeats or not known):
+            for record in read_records(self._folder.metrics, self._kept_bytes):
+                self._log(client, record)
+        if (outdated := file.with_suffix(_OUTDATED)).is_file():
+            with suppress(Exception):  # Someone may have deleted it.
+                client.take_place_of(outdated.read_text())
+            outdated.unlink()
         return client
