@@ -30,6 +30,7 @@ inline void bind_optimizer(pybind11::module_& module) {
       .def("round_copies", &ops::Optimizer::round_copies, WithoutGil())
       .def("measure", &ops::Optimizer::measure, WithoutGil())
       .def("decide", &ops::Optimizer::decide, WithoutGil())
+      .def("slot_sums", &ops::Optimizer::slot_sums)
       .def("finish", &ops::Optimizer::finish, WithoutGil());
 #define BIND_PASS(Pass) optimizer.def("apply_" #Pass, &ops::Optimizer::apply<kernels::Pass>, WithoutGil());
   FOR_EACH_OPTIMIZER_PASS(BIND_PASS)

@@ -35,6 +35,11 @@ class Optimizer {
   }
   void finish() const;
 
+  // [slots, 2] in fp64: each slot's sums, of `measure` or the last pass. Processes that share a parameter add them up.
+  Tensor slot_sums() const {
+    return slot_steps_.view(at::kDouble).view({update_.table.slot_count, -1}).narrow(1, 0, 2);
+  }
+
  private:
   void plan_fp8_copies(std::vector<kernels::Slot>& slots);
 
