@@ -133,6 +133,34 @@ def test_zero_grad_drops_a_micro_batch_with_its_weight_and_its_loss(device, to_n
     assert_identical(weights(dropping), weights(plain))
 
 
+@pytest.mark.parametrize(
+    "zero",
+    [
+        lambda gradient: gradient.data.zero_(),
+        lambda gradient: setattr(gradient, "data", torch.zeros_like(gradient)),
+        lambda gradient: gradient.data.numpy().fill(0),
+    ],
+)
+def test_zeroing_through_data_drops_a_micro_batch_too(zero):
+    plain, dropping = toy_trainer(), toy_trainer()
+    for trainer in (plain, dropping):
+        trainer.module.unused.requires_grad_(False)
+    dropping.backward(dropping(*batch(9)), weight=3)
+    for parameter in dropping.module.parameters():
+        if parameter.grad is not None:
+            zero(parameter.grad)
+    assert micro_step(dropping, *batch(0)).result() == micro_step(plain, *batch(0)).result()
+
+
+def test_a_gradient_is_copied_and_saved_as_a_plain_tensor(tmp_path):
+    trainer = toy_trainer()
+    trainer.backward(trainer(*batch(0)))
+    gradient = trainer.module.head.bias.grad
+    torch.save(gradient, tmp_path / "gradient.pt")
+    for other in (torch.load(tmp_path / "gradient.pt"), copy.deepcopy(gradient), gradient * 1):
+        assert type(other) is torch.Tensor and torch.equal(other, gradient)
+
+
 @pytest.mark.parametrize("to_none", [True, False])
 def test_a_step_after_zero_grad_moves_by_momentum_only_where_the_gradients_are_zeros(to_none):
     trainer = toy_trainer()

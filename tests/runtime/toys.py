@@ -70,11 +70,11 @@ def layer_stack(dropout=0.0):
     return nn.Sequential(create_layer(config), create_layer(config))
 
 
-def layer_gradients(device, parts):
-    """Those of the third step, with 12 rows cut up among processes and micro-batches."""
+def layer_gradients(device, parts, shard=False):
+    """Those of the third step, with 24 rows cut up among processes and micro-batches."""
     config = {"device": device, "precision": "fp32", "accumulation_steps": parts, "optimizer": {"lr": 0}}
-    trainer = initialize(layer_stack(), config)
-    world, rows = trainer.world, torch.randn(12, 3, 128)
+    trainer = initialize(layer_stack(), config | {"shard": shard})
+    world, rows = trainer.world, torch.randn(24, 3, 128)
     for x in rows.chunk(world.size * parts)[world.rank :: world.size] * 3:
         trainer.backward(trainer(x).sin().mean(), weight=len(x))
         gradients = [parameter.grad.cpu().clone() for parameter in trainer.module.parameters()]

@@ -3,9 +3,10 @@
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import time
+
+from tests.ranks import rank_variables
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _IMPORTED = [
@@ -14,7 +15,6 @@ _IMPORTED = [
     "transformers.models.auto.tokenization_auto",
 ]
 _IMPORTED += ["transformers.models.bert.tokenization_bert", "tensorboard.summary.writer.record_writer"]
-_IMPORTED += ["torch._dynamo"]  # DDP's
 
 
 def _command(arguments, log, variables):
@@ -37,15 +37,7 @@ class Forks:
 
     def __init__(self, arguments, log, size=None, **variables):
         _CONTEXT.set_forkserver_preload(_IMPORTED)
-        ranks = [{}]
-        if size:
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                shared = {
-                    "MASTER_ADDR": "127.0.0.1",
-                    "MASTER_PORT": str(probe.getsockname()[1]),
-                    "WORLD_SIZE": str(size),
-                }
-            ranks = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
+        ranks = rank_variables(size) if size else [{}]
         self.processes = [_CONTEXT.Process(target=_command, args=(arguments, log, variables | own)) for own in ranks]
         for process in self.processes:
             process.start()

@@ -107,6 +107,7 @@ class EngineConfig(DeviceConfig):
     schedule: ScheduleConfig = ScheduleConfig()
     accumulation_steps: int = Field(default=1, gt=0)
     gradient_clipping: float | None = Field(default=1.0, ge=0)  # null or 0: none
+    shard: Literal["auto"] | bool = "auto"  # the optimizer's state and work, over the processes
     peer_timeout: float = Field(default=1800, gt=0, le=3e7)  # seconds
     # Null leaves each layer as it is.
     gradient_checkpointing: bool | None = None

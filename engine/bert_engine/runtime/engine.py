@@ -55,7 +55,7 @@ class Engine:
         self.owns_weights = False  # the caller's promise to edit none through `.data`, which saves a pass over them
         self._seed, self._randomness = self.config.seed, Randomness(self.device)
         self._progress = _Progress()
-        self._optimizer = Optimizer(self.config, self.device, dynamic_loss_scale=self.precision == "fp16")
+        self._optimizer = Optimizer(self.config, self.world, dynamic_loss_scale=self.precision == "fp16")
         self._parameters = Parameters(module, self.world, self.precision, self._optimizer)
         preparation.set_layer_options(module, self.config.layer_options())
         self._weight = torch.zeros((), dtype=torch.float64, device=self.device)  # where graphs read a micro-batch's
@@ -67,10 +67,10 @@ class Engine:
     def train_step(
         self, loss_of: LossFunction, *inputs: Any, weight: float | Tensor = 1, graph: Hashable = None
     ) -> PendingReport:
-        """`accumulate` for a step's last or only micro-batch, and `update`. One graph holds both."""
+        """`accumulate` for a step's last or only micro-batch, and `update`. Outside torchrun one graph holds both."""
         weight = checks.checked_weight(weight, self.device)
-        if not (_counts(weight) and self._uses_graph(graph, inputs)):
-            self.accumulate(loss_of, *inputs, weight=weight, last=True)
+        if self.world.distributed or not (_counts(weight) and self._uses_graph(graph, inputs)):
+            self.accumulate(loss_of, *inputs, weight=weight, last=True, graph=graph)
             return self.update()
         self._optimizer.set_step(self.steps)
         self._run_micro_batch(loss_of, inputs, weight, graph, last=True, updates=True)
@@ -101,13 +101,15 @@ class Engine:
         """Ends the step. Every process calls it, also one that had no micro-batch."""
         self._follow_module(untraceable_edits=False)
         if not self._progress.reduced:
-            self._backward([], 0, last=True)
+            with self._summing(last=True):
+                self._backward([], 0, last=True)
         self._optimizer.set_step(self.steps)
-        if self._progress.graphed:
+        if self._progress.graphed and not self.is_sharded:  # No graph holds a collective.
             with self._randomness.locked():
                 self._graphs.run(None, self._optimizer.launch, (), family="update")
         else:
-            self._optimizer.launch()
+            with self.world.waiting():
+                self._optimizer.launch()
         return self._end_step()
 
     def preview(self, function: Callable[..., T], *inputs: Any, ahead: int = 0, graph: Hashable = None) -> T:
@@ -128,7 +130,11 @@ class Engine:
 
     @property
     def can_capture(self) -> bool:
-        return self.device.type == "cuda" and not self.world.distributed
+        return self.device.type == "cuda"
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._optimizer.sharding is not None
 
     # The three calls, for a loop that computes its loss itself.
 
@@ -154,7 +160,9 @@ class Engine:
         self._parameters.follow_module()
         self._eval_mode.note_backward()
         self._begin(weight)
-        self._backward(losses, weight, last=self._progress.micro_batches + 1 >= self.config.accumulation_steps)
+        last = self._progress.micro_batches + 1 >= self.config.accumulation_steps
+        with self._summing(last):
+            self._backward(losses, weight, last)
         self._parameters.mark_gathered()
 
     def step(self) -> PendingReport | None:
@@ -191,7 +199,9 @@ class Engine:
         """
         self._parameters.follow_module()
         progress, half_done = self._progress, self.world.any(self._progress.begun)
-        tensors = state.collect(self._parameters, self.world, frozen, half_done, summed=progress.reduced)
+        tensors = state.collect(
+            self._parameters, self.world, self._optimizer.sharding, frozen, half_done, summed=progress.reduced
+        )
         own = {
             "seed": self._seed,
             "micro_batches": progress.micro_batches,
@@ -244,11 +254,12 @@ class Engine:
         # Processes come here unequally often, so they cannot agree on a guess. Weights below 1 are shares of a step.
         if self.steps == 0 and not self._progress.begun and self.world.size == 1:
             self._optimizer.expect_weight(self._weight.clamp(min=1))
-        with self._seeded(self._next_position("training")):
+        with self._seeded(self._next_position("training")), self._summing(last):
             if graph is None:
                 work(*moved(inputs, self.device))
             else:
-                self._replay("step" if updates else "micro-batch", loss_of, work, inputs, graph)
+                kind = "step" if updates else "last micro-batch" if last and self.world.distributed else "micro-batch"
+                self._replay(kind, loss_of, work, inputs, graph)
                 self._progress.graphed = True
 
     def _uses_graph(self, graph: Hashable, inputs: Sequence[Any]) -> bool:
@@ -309,15 +320,25 @@ class Engine:
             self._optimizer.expect_weight(total)
         self._progress.begun = True
 
+    @contextmanager
+    def _summing(self, last: bool) -> Iterator[None]:
+        """Goes around a backward or its replay. After the `last` of a step, the gradients are summed."""
+        if self._progress.reduced and not self.world.is_main:
+            self._parameters.clear_gradients()  # A further backward: what was summed already must count once.
+        self._progress.reduced = False
+        if last and (reduction := self._parameters.reduction):
+            with self.world.waiting(), reduction.summing():
+                yield
+            self._progress.reduced = True
+        else:
+            yield
+
     def _backward(self, losses: list[Tensor], weight: float | Tensor, last: bool) -> None:
         parameters = self._parameters
-        if self._progress.reduced and not self.world.is_main:
-            parameters.clear_gradients()  # A further backward: what was summed already must count once.
         losses = [self._optimizer.weigh(loss, weight) for loss in losses]
         with self._randomness.locked(), use_buffers(parameters.buffers):  # A recomputed forward sets the generators.
             if last and parameters.reduction:
-                parameters.backward_and_sum(losses)
-                self._progress.reduced = True
+                parameters.reduction.backward(losses)
             elif losses:
                 torch.autograd.backward(losses)
 

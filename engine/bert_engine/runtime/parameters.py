@@ -1,14 +1,13 @@
 """A module's parameters with what the Engine keeps for each, following whatever the user does to the module."""
 
 import math
-from collections.abc import Sequence
 from typing import cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from bert_engine.runtime import checks, fp8_copies, preparation
+from bert_engine.runtime.distributed import replicas
 from bert_engine.runtime.distributed.reduction import Reduction
 from bert_engine.runtime.distributed.world import World
 from bert_engine.runtime.optimizers.optimizer import Optimizer
@@ -32,28 +31,16 @@ class Parameters:
         self._versions: list[int] = []  # the parameters', when the copies were last rounded
         self._gradient_versions: list[int] | None = None  # after the last backward; None between steps
         self._leaving: list[Slot] = []  # frozen since a backward of this step reached them; torch updates those too
-        # A step's totals are the gradient of a stand-in, so that they cross to the other processes with the rest.
-        self._stand_in = nn.Parameter(torch.zeros(2, device=world.device))
-        self._stand_in.grad = torch.zeros_like(self._stand_in)
+        self.totals = torch.zeros(2, device=world.device)  # the sum of the step's weights, and of its weighted losses
+        self._replicated: list[nn.Parameter] = []  # those that were trained when the processes last made theirs equal
+        self._module_buffers: list[tuple[nn.Module, str]] = []
         self._bind()
-
-    @property
-    def totals(self) -> Tensor:
-        """The sum of the step's weights, and that of its weighted losses."""
-        return cast(Tensor, self._stand_in.grad)
 
     def clear_gradients(self) -> None:
         for gradient in self._gradients:
             gradient.fill_(NO_GRADIENT)
         self.totals.zero_()
         self._gradient_versions = None
-
-    def backward_and_sum(self, losses: Sequence[Tensor]) -> None:
-        """A step's last backward, which leaves every process with the sum of all their gradients."""
-        with self._world.waiting():
-            cast(Reduction, self.reduction).backward(losses)
-            for slot in self._leaving:
-                dist.all_reduce(slot.gradient)
 
     def mark_gathered(self) -> None:
         """After the Engine has added to the gradients. Any change from here on is the user's."""
@@ -82,6 +69,8 @@ class Parameters:
         self.round_copies(always=False)  # The optimizer rounds only those that it updates.
         torch.autograd.graph.increment_version(self._updated)
         self._versions, self._gradient_versions = versions_of(self._all), None
+        if self._module_buffers:
+            replicas.broadcast_buffers(self._module_buffers, self._world)
         if self._leaving:
             self._bind()
 
@@ -117,12 +106,11 @@ class Parameters:
         preparation.place_parameters(self.module, self._world.device, self._half_type)
         self._make_slots(leaving)
         self._all = [slot.parameter for slot in self.slots]
-        self._weights = [slot.weight for slot in self.slots]
         if self._world.distributed:
-            with self._world.waiting():
-                self._join_processes()
-
-        self._optimizer.bind(self.module, self.slots, self.totals)
+            self._join_processes()
+        with self._world.waiting():
+            self._optimizer.bind(self.module, self.slots, self.totals, self.reduction)
+        self._weights = [slot.weight for slot in self.slots]
         self.buffers = {id(slot.parameter): slot.buffers() for slot in self.slots}
         self._has_copies = any(slot.has_copies() for slot in self.slots)
         trained = [slot for slot in self.slots if slot.gradient is not None]
@@ -165,13 +153,12 @@ class Parameters:
         self._leaving = [slot for slot in self.slots if slot.gradient is not None and not slot.parameter.requires_grad]
 
     def _join_processes(self) -> None:
-        reduced = [self._stand_in, *(parameter for parameter in self._all if parameter.requires_grad)]
-        if self.reduction is None or not self.reduction.serves(reduced):
-            self.reduction = Reduction(reduced)
-            frozen = [parameter for parameter in self.module.parameters() if not parameter.requires_grad]
-            for tensor in (*frozen, *self.module.buffers()):
-                dist.broadcast(shared := tensor.data.contiguous(), src=0)
-                if not tensor.is_contiguous():
-                    tensor.data = shared
-        for slot in self.slots:
-            slot.gradient = slot.parameter.grad
+        """It needs the other processes only if other parameters are trained than before."""
+        trained = [slot for slot in self.slots if slot.gradient is not None]
+        if [id(slot.parameter) for slot in trained] != list(map(id, self._replicated)):
+            with self._world.waiting():
+                replicas.broadcast_module(self.module, trained, self._world)
+            self._replicated = [slot.parameter for slot in trained]
+        self.reduction = Reduction(trained, self.totals)
+        self.totals = self.reduction.totals
+        self._module_buffers = replicas.saved_buffers(self.module) if self._world.size > 1 else []

@@ -1,14 +1,32 @@
 """What the Engine keeps for one parameter."""
 
 from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from bert_engine.ops.amp import Fp8Copy, ParameterBuffers
+from bert_engine.runtime.gradient import Gradient
 
 # What a gradient buffer rests at. The optimizer tells an unused parameter by it: see csrc/kernels/optimizer.h.
 NO_GRADIENT = -0.0
+
+
+def aligned(elements: int) -> int:
+    """Returns the room that a tensor takes in a flat buffer, so that the next starts where kernels read fastest."""
+    return -(-elements // 64) * 64
+
+
+def bits_of(weight: Tensor) -> Tensor:
+    return weight.view(torch.int32 if weight.element_size() == 4 else torch.int16)
+
+
+class Share(NamedTuple):
+    """Process `rank` of those that shard the optimizer updates the elements from `cuts[rank]` to `cuts[rank + 1]`."""
+
+    cuts: tuple[int, ...]
+    rank: int
 
 
 @dataclass
@@ -22,11 +40,25 @@ class Slot:
     gradient: Tensor | None = None  # None while frozen
     mean: Tensor | None = None  # the moments: None until it is first trained
     variance: Tensor | None = None
+    share: Share | None = None  # what the moments cover, where the optimizer is sharded
 
     def inherit(self, earlier: "Slot") -> None:
         self.updates.copy_(earlier.updates)
         self.copy, self.gradient = earlier.copy, earlier.gradient
-        self.mean, self.variance = earlier.mean, earlier.variance
+        self.mean, self.variance, self.share = earlier.mean, earlier.variance, earlier.share
+
+    def own(self, whole: Tensor) -> Tensor:
+        """Returns this process's share of a contiguous tensor of the parameter's shape. A true part of it is flat."""
+        start, stop = self.share.cuts[self.share.rank :][:2] if self.share else (0, whole.numel())
+        return whole if stop - start == whole.numel() else whole.view(-1)[start:stop]
+
+    def move_weight(self, place: Tensor) -> None:
+        self.parameter.data = place.view_as(self.weight).copy_(self.weight)
+        self.weight = self.parameter.detach()
+
+    def move_gradient(self, place: Tensor) -> None:
+        moved = place.view_as(self.weight).copy_(cast(Tensor, self.gradient))
+        self.gradient = self.parameter.grad = moved.as_subclass(Gradient)
 
     def has_copies(self) -> bool:
         return self.copy is not None or self.fp8 is not None
@@ -45,18 +77,25 @@ class Slot:
             if self.mean is not None and not self.updates:
                 self.mean = self.variance = None
         elif self.gradient is None:
-            self.gradient = torch.full_like(self.weight, NO_GRADIENT)
+            self.gradient = torch.full_like(self.weight, NO_GRADIENT).as_subclass(Gradient)
         self.parameter.grad = self.gradient
 
     def allocate_moments(self, with_variance: bool) -> None:
         """Those of another kind of rule are of no use, so it then starts afresh."""
         if self.mean is None or with_variance != (self.variance is not None):
-            self.mean = torch.zeros_like(self.weight)
-            self.variance = torch.zeros_like(self.weight) if with_variance else None
+            self.mean = torch.zeros_like(self.own(self.weight))
+            self.variance = torch.zeros_like(self.mean) if with_variance else None
             self.updates.zero_()
 
+    def updated_weights(self, block: int = 0, blocks: int = 1) -> dict[str, Tensor | None]:
+        """Returns what an update writes. A share has no copies, which are rounded once the weight is whole again."""
+        if self.share is None:
+            return self.weights(block, blocks)
+        own = self.own(self.weight)
+        return dict.fromkeys(self.weights()) | {"weight": own if blocks == 1 else own.chunk(blocks)[block]}
+
     def weights(self, block: int = 0, blocks: int = 1) -> dict[str, Tensor | None]:
-        """For the optimizer's table: each form of the weight, or of one of the matrices that are stacked in it."""
+        """Returns each form of the weight, or of one of the matrices that are stacked in it, for a kernel's table."""
         weight, copy = (self.weight, self.copy) if self.weight.dtype == torch.float32 else (None, self.weight)
         fp8_bytes, fp8_range = (self.fp8.bytes_of(self.parameter), self.fp8.range) if self.fp8 else (None, None)
         whole = {"weight": weight, "copy": copy, "fp8_bytes": fp8_bytes}
@@ -64,6 +103,4 @@ class Slot:
         return own | {"fp8_range": fp8_range}
 
     def buffers(self) -> ParameterBuffers:
-        # In DDP's buckets a gradient of odd size may be misaligned for the kernels. Autograd then adds to it.
-        aligned = self.gradient is not None and self.gradient.data_ptr() % 16 == 0
-        return ParameterBuffers(self.copy, self.gradient if aligned else None, self.fp8)
+        return ParameterBuffers(self.copy, self.gradient, self.fp8)

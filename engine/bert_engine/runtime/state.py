@@ -9,21 +9,26 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bert_engine.runtime import checkpoint
+from bert_engine.runtime.distributed.replicas import check_weights_agree
+from bert_engine.runtime.distributed.sharding import Sharding
 from bert_engine.runtime.distributed.world import World
 from bert_engine.runtime.parameters import Parameters
+from bert_engine.runtime.slots import bits_of
 from bert_engine.support.errors import UserError
 
 _PER_PARAMETER = ("mean", "variance", "updates")
 _TOTALS = "totals"
 
 
-def collect(parameters: Parameters, world: World, frozen: bool, half_done: bool, summed: bool) -> dict[str, Any]:
+def collect(
+    parameters: Parameters, world: World, sharding: Sharding | None, frozen: bool, half_done: bool, summed: bool
+) -> dict[str, Any]:
     """The arguments of `write_checkpoint` that hold tensors. A step that is `half_done` has its gradients saved."""
-    _check_processes_agree(parameters, world)
+    check_weights_agree(parameters.slots, world)
     weights = _weights(parameters.module)
     left_out = {} if frozen else _frozen_checksums(parameters)
     optimizer = {
-        f"{kind}/{slot.name}": tensor
+        f"{kind}/{slot.name}": sharding.whole(slot, tensor).cpu() if sharding and kind != "updates" else tensor
         for slot in parameters.slots
         for kind in _PER_PARAMETER
         if slot.mean is not None and (tensor := getattr(slot, kind)) is not None
@@ -64,27 +69,13 @@ def load_optimizer(parameters: Parameters, saved: Mapping[str, Tensor], world: W
         for kind in _PER_PARAMETER:
             tensor, value = getattr(slot, kind), saved.get(f"{kind}/{slot.name}")
             if tensor is not None:
-                tensor.zero_() if value is None else tensor.copy_(value)
+                tensor.zero_() if value is None else tensor.copy_(value if kind == "updates" else slot.own(value))
             elif value is not None:  # Frozen now, but it may be trained again.
                 setattr(slot, kind, value.to(world.device, copy=True))
     parameters.clear_gradients()
     for name, tensor in _gathered(parameters).items():
         if world.is_main and name in saved:
             tensor.copy_(saved[name])
-
-
-def _check_processes_agree(parameters: Parameters, world: World) -> None:
-    """Compares a checksum of each weight, taken on its device."""
-    if world.size == 1:
-        return
-    by_rank = world.gather(torch.stack([_bits(slot.weight).sum() for slot in parameters.slots]).tolist())
-    for rank, theirs in enumerate(by_rank):
-        for slot, first, other in zip(parameters.slots, by_rank[0], theirs, strict=True):
-            if first != other:
-                raise UserError(
-                    f"{slot.name} differs between processes 0 and {rank}, so no checkpoint was saved. "
-                    "Either one of them edited it, or a device is faulty; resume from the last checkpoint"
-                )
 
 
 def _weights(module: nn.Module) -> dict[str, Tensor]:
@@ -123,13 +114,9 @@ def _check_weights_fit(
         raise UserError(f"the checkpoint in {source} is of another model: {'; '.join(problems[:3])}{more}")
 
 
-def _bits(weight: Tensor) -> Tensor:
-    return weight.view(torch.int32 if weight.element_size() == 4 else torch.int16)
-
-
 def _checksum(weight: Tensor) -> int:
     """Of the values as bf16, so that it holds whether a frozen weight is kept in that type or in fp32."""
-    bits = _bits(weight.bfloat16()).reshape(weight.shape[:1].numel(), weight.shape[1:].numel())
+    bits = bits_of(weight.bfloat16()).reshape(weight.shape[:1].numel(), weight.shape[1:].numel())
     return zlib.crc32(torch.cat([bits.sum(0), bits.sum(1)]).cpu().numpy().tobytes())
 
 

@@ -78,3 +78,10 @@ def leave_graph_pool(device: int, pool: Any) -> None:
     """Ends a capture's use of its memory pool. A RuntimeError says that torch has done so itself."""
     torch._C._cuda_endAllocateToPool(device, pool)
     torch._C._cuda_releasePool(device, pool)
+
+
+def nvlink_counts(device: torch.device) -> list[int]:
+    """Returns the number of NVLinks from `device` to each other GPU that this process sees."""
+    native: Any = torch._C
+    matrix = native._distributed_c10d._detect_dma_connectivity(native._autograd.DeviceType.CUDA, "nvlink").matrix
+    return [count for other, count in enumerate(matrix[device.index]) if other != device.index]

@@ -106,9 +106,9 @@ def _carry_out(planned: Planned, folder: RunFolder, world: World, stop: StopRequ
 def on_this_device(config: C, world: World) -> C:
     """Puts what `auto` and null mean here in their places."""
     engine, asked = config.engine, config.train.cuda_graph
-    can_capture = world.device.type == "cuda" and not world.distributed
+    can_capture = world.device.type == "cuda"
     if asked is True and not can_capture:
-        raise UserError("train.cuda_graph is true, but CUDA graphs need a GPU and a run without torchrun; use auto")
+        raise UserError("train.cuda_graph is true, but CUDA graphs need a GPU; use auto")
     return config.updated(
         {
             "engine.device": world.device.type if engine.device == "auto" else engine.device,
@@ -130,7 +130,9 @@ def _describe_run(config: RunConfig, trainer: Engine) -> str:
     total, trained = sum(count for count, _ in counts), sum(count for count, trains in counts if trains)
     amount = _in_words(total) if trained == total else f"{_in_words(trained)} of {_in_words(total)}"
     device = torch.cuda.get_device_name(trainer.device) if trainer.device.type == "cuda" else "the CPU"
-    manner = f", in {size} processes" if size > 1 else ", from CUDA graphs" if config.train.cuda_graph else ""
+    manner = f", in {size} processes" if size > 1 else ""
+    manner += " that shard the optimizer" if size > 1 and trainer.is_sharded else ""
+    manner += ", from CUDA graphs" if config.train.cuda_graph else ""
     return f"Training {amount} parameters in {trainer.precision} on {device}{manner}"
 
 

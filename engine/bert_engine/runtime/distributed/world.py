@@ -36,6 +36,7 @@ class World:
     group: Any = None  # None outside torchrun
     patient_group: Any = None  # the same processes, with no time-out
     timeout: float = PEER_TIMEOUT
+    local_size: int = 1  # the processes of each machine; all of them where machines have one each, or unequal numbers
 
     @property
     def is_main(self) -> bool:
@@ -44,6 +45,11 @@ class World:
     @property
     def distributed(self) -> bool:
         return self.group is not None
+
+    def local_group(self) -> tuple[int, int, Any]:
+        """Returns this process's rank among those of `local_size`, their number and their group. All call it."""
+        group = None if self.local_size == self.size else _subgroup(dist.group.WORLD, self.local_size, self.timeout)
+        return self.rank % self.local_size, self.local_size, group
 
     def gather(self, value: T) -> list[T]:
         """Each process's `value`, by rank."""
@@ -112,7 +118,9 @@ def join_world(device: str = "auto", home: torch.device | None = None, timeout: 
     world = World(chosen, dist.get_rank(), dist.get_world_size(), groups[0], groups[1], timeout)
     if chosen.type == "cuda" and dist.get_backend() == "nccl":
         _check_gpus_differ(world)
-    return world
+    sizes = set(world.gather(int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    is_even = len(sizes) == 1 and max(sizes) > 1 and world.size % max(sizes) == 0
+    return replace(world, local_size=max(sizes) if is_even else world.size)
 
 
 @contextmanager
@@ -146,7 +154,8 @@ def choose_device(name: str, home: torch.device | None) -> torch.device:
 
 
 def _check_gpus_differ(world: World) -> None:
-    gpus = world.gather(str(torch.cuda.get_device_properties(world.device).uuid))
+    """NCCL lets processes share a GPU only if it takes them for different hosts, which is a way to test on one."""
+    gpus = world.gather((os.environ.get("NCCL_HOSTID"), str(torch.cuda.get_device_properties(world.device).uuid)))
     if len(set(gpus)) < world.size:
         raise UserError(
             f"each process needs a GPU of its own; got {world.size} processes on {len(set(gpus))}. "
@@ -160,7 +169,13 @@ def _side_group(default_group: object, timeout: timedelta) -> Any:
     return dist.new_group(backend="gloo", timeout=timeout)
 
 
+@functools.lru_cache(maxsize=4)
+def _subgroup(default_group: object, size: int, timeout: float) -> Any:
+    return dist.new_subgroups(size, timeout=timedelta(seconds=timeout))[0]
+
+
 def _leave() -> None:
+    _subgroup.cache_clear()
     _side_group.cache_clear()
     # NCCL's shutdown may wait for the other processes, which after an error here would be waiting for this one.
     if dist.is_initialized() and (dist.get_backend() == "gloo" or dist.get_world_size() == 1):

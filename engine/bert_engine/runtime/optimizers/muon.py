@@ -20,12 +20,12 @@ _MOST_ELEMENTS = 2**26  # in one batch: enough to fill a GPU, and its scratch st
 
 class Muon(Rule):
     keeps_variance = False
+    needs_whole_matrices = True
 
     def __init__(self, members: Sequence[tuple[Slot, Treatment]]) -> None:
         super().__init__(members)
-        counts: Counter[tuple[int, int]] = Counter()
-        for slot, treatment in members:
-            counts[len(slot.weight) // treatment.blocks, slot.weight.shape[1]] += treatment.blocks
+        # The matrices of other processes are empty here.
+        counts = Counter(block.shape for slot, how in members for block in slot.own(slot.weight).chunk(how.blocks))
         device = members[0][0].weight.device
         self._directions = {
             shape: torch.zeros(count, *shape, dtype=torch.bfloat16, device=device) for shape, count in counts.items()
@@ -35,6 +35,7 @@ class Muon(Rule):
         self._batches = [
             batch
             for stack in self._directions.values()
+            if stack.numel()
             for batch in stack.chunk(min(len(stack), math.ceil(stack.numel() / most)))
         ]
 
@@ -43,7 +44,7 @@ class Muon(Rule):
         places = {stack.shape[1:]: iter(stack) for stack in self._directions.values()}
         for slot, treatment in self._members:
             assert slot.gradient is not None and slot.mean is not None
-            blocks = zip(slot.gradient.chunk(treatment.blocks), slot.mean.chunk(treatment.blocks), strict=True)
+            blocks = zip(*(x.chunk(treatment.blocks) for x in (slot.own(slot.gradient), slot.mean)), strict=True)
             for block, (gradient, mean) in enumerate(blocks):
                 yield table_row(
                     treatment,
@@ -52,7 +53,7 @@ class Muon(Rule):
                     updates=None if block else slot.updates,
                     gradient=gradient,
                     mean=mean,
-                    **slot.weights(block, treatment.blocks),
+                    **slot.updated_weights(block, treatment.blocks),
                 )
 
     def apply(self, kernels: Any) -> None:

@@ -2,18 +2,23 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bert_engine.native import extension
 from bert_engine.runtime.config import EngineConfig
+from bert_engine.runtime.distributed.reduction import Reduction
+from bert_engine.runtime.distributed.sharding import Sharding, sharding_pays
+from bert_engine.runtime.distributed.world import World
 from bert_engine.runtime.optimizers.adamw import AdamW
 from bert_engine.runtime.optimizers.groups import assign
 from bert_engine.runtime.optimizers.lamb import Lamb
 from bert_engine.runtime.optimizers.muon import Muon
-from bert_engine.runtime.optimizers.rule import Rule
+from bert_engine.runtime.optimizers.rule import Rule, Treatment
+from bert_engine.runtime.optimizers.sharded import ShardedKernels
 from bert_engine.runtime.reports import PendingReport, Scalars
 from bert_engine.runtime.slots import Slot
 
@@ -27,8 +32,8 @@ _SAVED_FOR_FP16 = ("loss_scale", "steps_at_this_scale")
 
 
 class Optimizer:
-    def __init__(self, config: EngineConfig, device: torch.device, dynamic_loss_scale: bool) -> None:
-        self._config, settings = config, config.optimizer
+    def __init__(self, config: EngineConfig, world: World, dynamic_loss_scale: bool) -> None:
+        self._config, self._world, settings = config, world, config.optimizer
         lowest_trust, highest_trust = settings.trust_ratio or (0, math.inf)
         self._settings = extension().UpdateSettings(
             peak_rate=settings.lr,
@@ -44,25 +49,47 @@ class Optimizer:
         )
         self._first = Scalars(loss_scale=_FIRST_LOSS_SCALE if dynamic_loss_scale else 1)
         self._saved = _SAVED + _SAVED_FOR_FP16 if dynamic_loss_scale else _SAVED
-        self._scalars = torch.tensor(self._first, dtype=torch.float64, device=device)
+        self._scalars = torch.tensor(self._first, dtype=torch.float64, device=world.device)
         self._scalar = dict(zip(Scalars._fields, self._scalars, strict=True))
         self._unchecked: deque[PendingReport] = deque()
         self._rules: list[Rule] = []
+        self.sharding: Sharding | None = None  # decided when it is first bound
 
-    def bind(self, module: nn.Module, slots: Sequence[Slot], totals: Tensor) -> None:
+    def bind(self, module: nn.Module, slots: Sequence[Slot], totals: Tensor, reduction: Reduction | None) -> None:
         """Gives each trained slot the state that its rule keeps, and makes the kernels' table of them."""
         treatments = assign(module, self._config.optimizer, check=not self._rules)
-        native, members, rows = extension(), defaultdict(list), []
-        for slot in slots:
-            if slot.gradient is not None:
-                treatment = treatments[id(slot.parameter)]
-                slot.allocate_moments(_RULES[treatment.rule].keeps_variance)
-                members[treatment.rule].append((slot, treatment))
-            elif slot.has_copies():
-                rows.append(native.OptimizedParameter(**slot.weights()))
-        self._rules = [_RULES[name](takers) for name, takers in members.items()]
-        rows += [row for rule in self._rules for row in rule.rows()]
-        self._kernels, self._totals = native.Optimizer(rows, self._settings, self._scalars, totals), totals
+        trained = [slot for slot in slots if slot.gradient is not None]
+        if reduction and not self._rules and self._should_shard(trained, treatments):
+            self.sharding = Sharding(*self._world.local_group())
+        if self.sharding:
+            whole = {key for key, treatment in treatments.items() if _RULES[treatment.rule].needs_whole_matrices}
+            self.sharding.distribute(slots, whole)
+        members = defaultdict(list)
+        for slot in trained:
+            treatment = treatments[id(slot.parameter)]
+            slot.allocate_moments(_RULES[treatment.rule].keeps_variance)
+            members[treatment.rule].append((slot, treatment))
+        self._rules, self._totals = [_RULES[name](takers) for name, takers in members.items()], totals
+
+        row_of = extension().OptimizedParameter
+        updated = [row for rule in self._rules for row in rule.rows()]
+        rounded = [row_of(**s.weights()) for s in slots if s.has_copies() and (s.gradient is None or self.sharding)]
+        if self.sharding and reduction:
+            filler = row_of(totals.new_zeros(1), None, None, None)  # A table needs an element; a share may have none.
+            update, rounding = self._table([*updated, filler]), self._table(rounded) if rounded else None
+            self._kernels: Any = ShardedKernels(update, rounding, self.sharding, reduction.gradients)
+        else:
+            self._kernels = self._table(rounded + updated)
+
+    def _table(self, rows: list[Any]) -> Any:
+        return extension().Optimizer(rows, self._settings, self._scalars, self._totals)
+
+    def _should_shard(self, trained: Sequence[Slot], treatments: Mapping[int, Treatment]) -> bool:
+        if self._config.shard != "auto":
+            return self._config.shard
+        rules = [(_RULES[treatments[id(slot.parameter)].rule], slot.weight) for slot in trained]
+        state_bytes = sum(weight.nbytes * (1 + rule.keeps_variance) for rule, weight in rules)
+        return sharding_pays(self._world, state_bytes, sum(weight.numel() for rule, weight in rules if rule is Muon))
 
     def round_copies(self) -> None:
         self._kernels.round_copies()

@@ -21,6 +21,7 @@ class Rule(ABC):
     """Made for the parameters that take it, and anew whenever their memory may have moved."""
 
     keeps_variance: ClassVar[bool] = True
+    needs_whole_matrices: ClassVar[bool] = False  # so a sharded optimizer cannot split a parameter
 
     def __init__(self, members: Sequence[tuple[Slot, Treatment]]) -> None:
         self._members = members
@@ -28,8 +29,9 @@ class Rule(ABC):
     def rows(self) -> Iterator[Any]:
         """Its part of the kernels' table."""
         for slot, treatment in self._members:
-            tensors = {kind: getattr(slot, kind) for kind in ("gradient", "mean", "variance", "updates")}
-            yield table_row(treatment, **slot.weights(), **tensors)
+            assert slot.gradient is not None
+            state = {kind: getattr(slot, kind) for kind in ("mean", "variance", "updates")}
+            yield table_row(treatment, gradient=slot.own(slot.gradient), **slot.updated_weights(), **state)
 
     @abstractmethod
     def apply(self, kernels: Any) -> None:

@@ -1,0 +1,118 @@
+"""Shares the optimizer's state and work out among processes, each of which updates a stretch of the weights.
+
+The trained weights lie in flat buffers of one segment a process, so an all-gather in place hands the updates round.
+"""
+
+import heapq
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from bert_engine.runtime.distributed.world import World
+from bert_engine.runtime.slots import Share, Slot, aligned
+from bert_engine.support.torch_private import nvlink_counts
+
+# torch 2.13 has renamed it, and warns of the old name.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+_MOST_STATE = 1 / 8  # of a GPU's memory, before it is worth any time to share it out
+_FEWEST_MUON_ELEMENTS = 2**24  # Fewer take less time to orthogonalize than the collectives take to launch.
+
+
+class FlatLayout(NamedTuple):
+    offsets: list[int]  # of each tensor
+    segment: int  # the elements of each process
+
+
+def split_evenly(sizes: Sequence[int], processes: int) -> FlatLayout:
+    """Lays the tensors end to end, so that one may reach over several segments."""
+    *offsets, total = itertools.accumulate(map(aligned, sizes), initial=0)
+    return FlatLayout(offsets, aligned(-(-total // processes)))
+
+
+def deal_whole(sizes: Sequence[int], processes: int) -> FlatLayout:
+    """Gives each tensor, from the largest down, to the process that has least so far."""
+    loads, places = [(0, rank) for rank in range(processes)], {}
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        load, rank = places[index] = loads[0]
+        heapq.heapreplace(loads, (load + aligned(sizes[index]), rank))
+    segment = max(loads)[0]
+    return FlatLayout([rank * segment + load for _, (load, rank) in sorted(places.items())], segment)
+
+
+def sharding_pays(world: World, state_bytes: int, muon_elements: int) -> bool:
+    """Decides `shard: auto`, alike in all processes.
+
+    Handing the weights round takes about as long over NVLink as AdamW's whole update, and far longer over PCIe. So it
+    saves time only under Muon, and is otherwise worth it only for the memory.
+    """
+    size, device = world.local_size, world.device
+    is_large = has_fast_links = False
+    if device.type == "cuda":
+        is_large = state_bytes > _MOST_STATE * torch.cuda.get_device_properties(device).total_memory
+    if size > 1 and muon_elements >= _FEWEST_MUON_ELEMENTS:
+        has_fast_links = device.type == "cpu" or sum(map(bool, nvlink_counts(device))) >= size - 1
+    votes = world.gather((is_large, has_fast_links))
+    return size > 1 and (any(large for large, _ in votes) or all(fast for _, fast in votes))
+
+
+class Sharding:
+    """This process's place among those that share one copy of the optimizer's state."""
+
+    def __init__(self, rank: int, size: int, group: Any) -> None:
+        self.rank, self.size, self._group = rank, size, group
+        self._buffers: list[Tensor] = []
+
+    def distribute(self, slots: Sequence[Slot], whole: Collection[int]) -> None:
+        """Gives each trained slot its share. `whole` has the ids of the parameters that must not be split.
+
+        Only where a share changes does it need the other processes.
+        """
+        self._buffers = []
+        for slot in slots:
+            if slot.gradient is None and slot.share:
+                self._move_moments(slot, None)
+                slot.move_weight(slot.weight.new_empty(slot.weight.numel()))  # or it would keep its buffer alive
+        for lay_out, keeps_whole in ((deal_whole, True), (split_evenly, False)):
+            members = [s for s in slots if s.gradient is not None and (id(s.parameter) in whole) == keeps_whole]
+            if members:
+                self._place(members, lay_out([slot.weight.numel() for slot in members], self.size))
+
+    def whole(self, slot: Slot, moment: Tensor) -> Tensor:
+        """Returns one of the slot's moments in the parameter's shape. Every process calls it."""
+        if slot.share is None:
+            return moment
+        total = torch.full_like(slot.weight, -0.0)  # Adding that changes no bit.
+        slot.own(total).copy_(moment)
+        dist.all_reduce(total, group=self._group)
+        return total
+
+    def add_up(self, sums: Tensor) -> None:
+        """Sums over the processes in the order of their ranks, so that every group of them gets the same bits."""
+        by_rank = sums.new_empty(self.size, *sums.shape)
+        _all_gather(by_rank.view(-1), sums.flatten(), group=self._group)
+        sums.copy_(by_rank.sum(0))
+
+    def start_gathering_weights(self) -> list[Any]:
+        """Returns the transfers to wait for."""
+        segments = ((buffer, buffer.view(self.size, -1)[self.rank]) for buffer in self._buffers)
+        return [_all_gather(buffer, own, group=self._group, async_op=True) for buffer, own in segments]
+
+    def _place(self, slots: Sequence[Slot], layout: FlatLayout) -> None:
+        buffer = slots[0].weight.new_zeros(self.size * layout.segment)
+        self._buffers.append(buffer)
+        for slot, offset in zip(slots, layout.offsets, strict=True):
+            size = slot.weight.numel()
+            cuts = tuple(min(max(rank * layout.segment - offset, 0), size) for rank in range(self.size + 1))
+            self._move_moments(slot, Share(cuts, self.rank))
+            slot.move_weight(buffer[offset : offset + size])
+
+    def _move_moments(self, slot: Slot, share: Share | None) -> None:
+        if share != slot.share:
+            moments = [None if moment is None else self.whole(slot, moment) for moment in (slot.mean, slot.variance)]
+            slot.share = share
+            slot.mean, slot.variance = (None if moment is None else slot.own(moment).clone() for moment in moments)
