@@ -17,7 +17,7 @@ from bert_engine.runtime import checkpoint, checks, preparation, state
 from bert_engine.runtime.config import ConfigSource, read_config
 from bert_engine.runtime.distributed.world import join_world
 from bert_engine.runtime.graphs import Graphs
-from bert_engine.runtime.inputs import is_data, mapped, moved, outline
+from bert_engine.runtime.inputs import cloned, moved, signature
 from bert_engine.runtime.optimizers.optimizer import Optimizer
 from bert_engine.runtime.parameters import Parameters
 from bert_engine.runtime.precision import HALF_TYPES, resolved, set_precision
@@ -121,7 +121,7 @@ class Engine:
             if not self._uses_graph(graph, inputs):
                 return function(*moved(inputs, self.device))
             result = self._replay("preview", function, function, inputs, graph)
-            return mapped(lambda item: item.clone() if is_data(item) else item, result)
+            return cloned(result)
 
     def abandon_step(self) -> None:
         """Goes back to the end of the last finished step."""
@@ -267,7 +267,7 @@ class Engine:
         if graph is None or graph is False:
             return False
         data: list[Any] = []
-        outline(tuple(inputs), data)
+        signature(tuple(inputs), data)
         for item in data:
             if graph is True and not isinstance(item, Tensor):
                 raise TypeError(f"graph=True cannot see the sizes of a {type(item).__name__}; pass them as graph=key")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bert_engine.native import extension
-from bert_engine.runtime.inputs import is_data, mapped, moved, outline
+from bert_engine.runtime.inputs import cloned, moved, signature
 from bert_engine.support.torch_private import leave_graph_pool
 
 _MOST_GRAPHS = 128
@@ -46,7 +46,7 @@ class Graphs:
         `family` and `key` must tell apart all that a graph bakes in, but for the inputs' constants and tensors' shapes.
         """
         data: list[Any] = []
-        key = family, key, outline(tuple(inputs), data)
+        key = family, key, signature(tuple(inputs), data)
         with torch.cuda.device(self._device):
             recording = self._recordings.get(key)
             if recording is None:
@@ -66,7 +66,7 @@ class Graphs:
             return work(*inputs)
         before = self._bytes("allocated_bytes.all.allocated")
         with torch.inference_mode(False), torch.no_grad():
-            static = mapped(lambda item: item.clone() if is_data(item) else item, inputs)
+            static = cloned(inputs)
         size = self._bytes("allocated_bytes.all.allocated") - before
 
         if size <= self._largest.get(family, -1) and not self._always_warm_up:
@@ -114,7 +114,7 @@ class Graphs:
             self._end_capture(graph)
         self._pool_bytes += self._bytes("reserved_bytes.all.current") - before
         data: list[Any] = []
-        outline(static, data)
+        signature(static, data)
         return _Recording(graph, data, result)
 
     def _end_capture(self, graph: Any) -> None:

@@ -1,6 +1,7 @@
-"""The inputs of a call: tensors and batch objects, alone or inside lists, tuples and dicts, beside constants."""
+"""The inputs of a call: tensors and batch objects, alone or inside containers, beside constants."""
 
 import copy
+import operator
 from collections import UserDict
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -8,64 +9,59 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bert_engine.support.torch_private import pytree
+
 
 def is_data(value: Any) -> bool:
     """Whether it is a tensor, or an object that has a tensor's `clone` and `copy_`."""
     return hasattr(value, "copy_") and hasattr(value, "clone")
 
 
-def mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `change` applied to all that is no container. A container in which nothing changes is not copied."""
+def map_data(change: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `change` to the data in `value`. A container in which nothing changes is not copied."""
     if is_data(value):
         return change(value)
-    if _is_sequence(value):
-        items = [mapped(change, item) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return getattr(value, "_make", type(value))(items)
-    if _is_mapping(value):
-        before = list(value.values())
-        if (items := mapped(change, before)) is before:
-            return value
+    if isinstance(value, UserDict):  # A tokenizer's output is one, and pytree does not look into it.
         changed = copy.copy(value)
-        changed.update(zip(value, items, strict=True))
-        return changed
-    return change(value)
+        changed.data = map_data(change, value.data)
+        return value if changed.data is value.data else changed
+    if pytree.tree_is_leaf(value):
+        return value
+    before, structure = pytree.tree_flatten(value, is_leaf=lambda item: item is not value)
+    after = [map_data(change, item) for item in before]
+    return value if all(map(operator.is_, before, after)) else pytree.tree_unflatten(after, structure)
+
+
+def cloned(value: Any) -> Any:
+    return map_data(lambda item: item.clone(), value)
 
 
 def moved(value: Any, device: torch.device) -> Any:
-    """`value` with its tensors on `device`."""
+    """Returns `value` with its data on `device`."""
 
     def move(item: Any) -> Any:
         if isinstance(item, Tensor):
             return item if item.device == device else item.to(device, non_blocking=device.type == "cuda")
-        return item.to(device) if is_data(item) and hasattr(item, "to") else item
+        return item.to(device) if hasattr(item, "to") else item
 
-    return mapped(move, value)
+    return map_data(move, value)
 
 
-def outline(value: Any, data: list[Any]) -> Hashable:
-    """All of `value` that a CUDA graph bakes in, as far as that can be seen. Its data is appended to `data`."""
-    if is_data(value):
-        data.append(value)
-        sizes: tuple[object, ...] = (value.shape, value.dtype) if isinstance(value, Tensor) else (type(value),)
-        return sizes
-    if _is_sequence(value):
-        return type(value), *(outline(item, data) for item in value)
-    if _is_mapping(value):
-        return type(value), *((name, outline(item, data)) for name, item in value.items())
-    if not isinstance(value, Hashable):
+def signature(value: Any, data: list[Any]) -> Hashable:
+    """Returns all of `value` that a CUDA graph bakes in, as far as that can be seen, and appends its data to `data`."""
+    leaves, structure = pytree.tree_flatten(value, is_leaf=is_data)
+    return repr(structure), *(_signature_of_leaf(leaf, data) for leaf in leaves)
+
+
+def _signature_of_leaf(leaf: Any, data: list[Any]) -> Hashable:
+    if is_data(leaf):
+        data.append(leaf)
+        return (leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else type(leaf).__qualname__
+    if isinstance(leaf, UserDict):
+        return type(leaf), signature(leaf.data, data)
+    if not isinstance(leaf, Hashable):
         raise TypeError(
             "a graph's inputs must be tensors or hashable constants, alone or in lists, tuples and dicts; "
-            f"got {type(value).__name__}"
+            f"got {type(leaf).__name__}"
         )
-    return type(value), value
-
-
-def _is_sequence(value: Any) -> bool:
-    return type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make"))
-
-
-def _is_mapping(value: Any) -> bool:
-    """A tokenizer's output is a UserDict."""
-    return type(value) is dict or isinstance(value, UserDict)
+    return type(leaf), leaf

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+pytree: Any = _pytree
 
 
 def version_of(tensor: Tensor) -> int | None:
