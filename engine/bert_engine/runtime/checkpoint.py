@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from bert_engine.migrations.checkpoints import upgrade_manifest
 from bert_engine.support.errors import UserError
 
 FORMAT, VERSION = "bert-engine checkpoint", 2
@@ -42,7 +43,7 @@ class Manifest:
     notes: dict[str, Any]  # the caller's
     tied: dict[str, str]  # each further name of a weight, with the name that it is stored under
     files: dict[str, dict[str, int]]  # "weights" and "optimizer", each with its "bytes" and "crc32"
-    left_out: dict[str, int] = field(default_factory=dict)  # frozen weights, each with a checksum; none in version 1
+    left_out: dict[str, int]  # frozen weights, each with a checksum
 
     def file_name(self, part: str) -> str:
         return f"{part}-{self.files[part]['crc32']:08x}.safetensors"
@@ -108,7 +109,7 @@ def read_manifest(folder: Folder) -> Manifest:
         raise UserError(f"{path} has format version {version}, and this bert-engine reads up to {VERSION}; upgrade it")
     if version not in range(1, VERSION + 1) or content.pop("crc32", None) != _checksum_of_json(content):
         raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match")
-    return Manifest(**content)
+    return Manifest(**upgrade_manifest(content, version))
 
 
 def verify(folder: Folder) -> Manifest:

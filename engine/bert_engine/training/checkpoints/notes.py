@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bert_engine.data.fingerprints import Fingerprints
+from bert_engine.migrations.checkpoints import upgrade_notes
 from bert_engine.runtime.checkpoint import DamagedCheckpoint, read_manifest
 from bert_engine.support.errors import UserError
 
@@ -32,34 +33,35 @@ class Notes:
     config: dict[str, Any]  # every value as resolved, by dotted key
     fingerprints: Fingerprints
     source_weights: str | None  # the digest of those of `model.init_from`
-    template: dict[str, str]  # the digest of each of its files; format 1 has none
+    template: dict[str, str]  # the digest of each of its files
     progress: Progress = Progress()
 
     @property
     def task(self) -> str:
-        return self.config.get("task.name", "masked_lm")
+        return self.config["task.name"]
 
     def as_json(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any], source: object) -> "Notes":
-        if (version := values.get("version")) not in (1, VERSION):
+        values = upgrade_notes(dict(values))
+        if (version := values.get("version")) != VERSION:
             raise UserError(f"{source} must hold a run in format 1 or {VERSION}; got {version}")
-        progress = dict(values.get("progress", {}))
+        progress = dict(values["progress"])
         if progress.get("best"):
             progress["best"] = BestStep(**progress["best"])
         return cls(
             values["config"],
             Fingerprints(**values["fingerprints"]),
             values["source_weights"],
-            values.get("template", {}),
+            values["template"],
             Progress(**progress),
         )
 
 
 def read_notes(checkpoint: Path) -> Notes | None:
-    """None if they are damaged."""
+    """Returns None if they are damaged."""
     try:
         return Notes.from_json(read_manifest(checkpoint).notes, checkpoint)
     except DamagedCheckpoint:

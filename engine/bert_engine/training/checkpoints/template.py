@@ -1,12 +1,12 @@
 """Finds damage in a run's template before it reaches a model."""
 
 import hashlib
-import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
+from bert_engine.migrations.checkpoints import check_file_without_digest
 from bert_engine.support.errors import UserError
 from bert_engine.training.folder import files_under
 
@@ -25,11 +25,11 @@ def digest_template(template: Path) -> dict[str, str]:
 
 
 def check_template(template: Path, digests: Mapping[str, str]) -> None:
-    """Without `digests`, as in a run of format 1, each file must at least parse."""
+    """Raises a UserError that names the first file which is not as the run wrote it."""
     for path in [template / name for name in digests] or files_under(template):
         try:
             if not digests:
-                _parse(path)
+                check_file_without_digest(path)
             elif digest_files([path]) != digests[path.relative_to(template).as_posix()]:
                 raise ValueError("it is not what the run wrote")
         except (OSError, ValueError, SafetensorError) as error:
@@ -37,10 +37,3 @@ def check_template(template: Path, digests: Mapping[str, str]) -> None:
                 f"{path} is damaged: {getattr(error, 'strerror', None) or error}. Put it back from a copy, or from "
                 "the template of a run that you start with the same config and another output"
             ) from None
-
-
-def _parse(path: Path) -> None:
-    if path.suffix == ".json":
-        json.loads(path.read_bytes())
-    elif path.suffix == ".safetensors":
-        safe_open(path, "pt")
