@@ -4,25 +4,24 @@ A checkpoint exists once its `checkpoint.json` does, and that is put in place la
 named after their checksums, so a new checkpoint never overwrites the files of the one that it replaces.
 """
 
-import errno
 import json
 import os
 import re
 import shutil
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from bert_engine.migrations.checkpoints import upgrade_manifest
+from bert_engine.support.atomic import WriteError, flush, replacing, scratch_folder, writing
 from bert_engine.support.errors import UserError
 
 FORMAT, VERSION = "bert-engine checkpoint", 2
@@ -49,45 +48,42 @@ class Manifest:
         return f"{part}-{self.files[part]['crc32']:08x}.safetensors"
 
 
-def write_checkpoint(
-    folder: Folder,
-    *,
-    step: int,
-    engine: dict[str, Any],
-    notes: dict[str, Any],
-    weights: Mapping[str, Tensor],
-    optimizer: Mapping[str, Tensor],
-    left_out: Mapping[str, int] | None = None,
-) -> None:
+@dataclass(frozen=True)
+class Contents:
+    """All that a checkpoint holds. The names of a tied weight have the same tensor."""
+
+    step: int
+    engine: dict[str, Any]
+    notes: dict[str, Any]
+    weights: dict[str, Tensor]
+    optimizer: dict[str, Tensor]
+    left_out: dict[str, int]
+
+
+def write_checkpoint(folder: Folder, contents: Contents) -> None:
     """Whatever stops it, `folder` holds the new checkpoint or what it held before. Other files there are kept."""
     folder = Path(folder).resolve()
     _check_destination(folder)
-    exists = folder.exists()
-    staging = folder / ".checkpoint.partial" if exists else _hidden_sibling(folder)
-    tied = _tied_names(weights)
-    manifest = Manifest(step, engine, notes, tied, files={}, left_out=dict(left_out or {}))
-    parts = {"optimizer": optimizer, "weights": {name: weights[name] for name in weights if name not in tied}}
     try:
-        shutil.rmtree(staging, ignore_errors=True)  # left by a save that was killed
-        staging.mkdir(parents=True)
-        _stage(staging, manifest, parts)
-        if exists:
-            _replace_files(staging, folder, [manifest.file_name(part) for part in parts])
+        if folder.exists():
+            with writing(folder), scratch_folder(folder, "checkpoint") as draft:
+                _replace_files(draft, folder, _write_files(draft, contents))
         else:
-            staging.rename(folder)
-            _flush(folder.parent)
-    except (OSError, SafetensorError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise UserError(f"cannot save a checkpoint in {folder}: {reason}. Earlier checkpoints are intact") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+            with replacing(folder) as draft:
+                draft.mkdir()
+                _write_files(draft, contents)
+    except WriteError as error:
+        message = f"cannot save a checkpoint in {folder}: {error.reason}. Earlier checkpoints are intact"
+        raise WriteError(message, error.reason) from None
 
 
 def remove_checkpoint(folder: Folder) -> None:
     """Deletes the whole folder, without ever leaving half a checkpoint under its name."""
-    hidden = _hidden_sibling(Path(folder))
+    folder = Path(folder)
+    # With no lock file, which a full disk would refuse. A run removes what a kill leaves under this name.
+    hidden = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(hidden, ignore_errors=True)
-    Path(folder).rename(hidden)
+    folder.rename(hidden)
     shutil.rmtree(hidden)
 
 
@@ -144,17 +140,18 @@ def _check_destination(folder: Path) -> None:
         )
 
 
-def _hidden_sibling(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.partial")
-
-
 def _tensor_files(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if _TENSOR_FILE.fullmatch(path.name)]
 
 
+def memory_of(tensor: Tensor) -> Hashable:
+    """Returns a key that is the same for all the names of a tied weight."""
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 def _tied_names(weights: Mapping[str, Tensor]) -> dict[str, str]:
-    first: dict[object, str] = {}
-    stored = {name: first.setdefault((t.data_ptr(), t.dtype, t.shape, t.stride()), name) for name, t in weights.items()}
+    first: dict[Hashable, str] = {}
+    stored = {name: first.setdefault(memory_of(tensor), name) for name, tensor in weights.items()}
     return {name: other for name, other in stored.items() if name != other}
 
 
@@ -164,32 +161,36 @@ def separate_on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {n: t.to("cpu", copy=users[t.untyped_storage().data_ptr()] > 1).contiguous() for n, t in tensors.items()}
 
 
-def _stage(staging: Path, manifest: Manifest, parts: Mapping[str, Mapping[str, Tensor]]) -> None:
-    (staging / MANIFEST).touch()
+def _write_files(draft: Path, contents: Contents) -> list[str]:
+    """Returns the names of the tensor files."""
+    tied = _tied_names(contents.weights)
+    manifest = Manifest(contents.step, contents.engine, contents.notes, tied, {}, contents.left_out)
+    parts = {"optimizer": contents.optimizer, "weights": {n: w for n, w in contents.weights.items() if n not in tied}}
+    (draft / MANIFEST).touch()
     # Flushes and checksums run beside the writing, since a pre-empted run has seconds to save in.
     with ThreadPoolExecutor(2 * len(parts)) as pool:
         finishing = {}
         for part, tensors in parts.items():
-            path = staging / part
+            path = draft / part
             save_file(separate_on_cpu(tensors), path)
             with suppress(OSError):  # Not every file system has modes.
-                shutil.copymode(staging / MANIFEST, path)  # safetensors may leave it readable by its owner alone.
-            finishing[part] = pool.submit(_flush, path), pool.submit(_describe_file, path)
+                shutil.copymode(draft / MANIFEST, path)  # safetensors may leave it readable by its owner alone.
+            finishing[part] = pool.submit(flush, path), pool.submit(_describe_file, path)
     for part, (flushed, described) in finishing.items():
         flushed.result()
         manifest.files[part] = described.result()
-        (staging / part).rename(staging / manifest.file_name(part))
+        (draft / part).rename(draft / manifest.file_name(part))
     content = json.loads(json.dumps(asdict(manifest)))  # as a reader will see it
     content = {"format": FORMAT, "version": VERSION, **content, "crc32": _checksum_of_json(content)}
-    (staging / MANIFEST).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    _flush(staging / MANIFEST)
-    _flush(staging)
+    (draft / MANIFEST).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    flush(draft / MANIFEST)
+    return [manifest.file_name(part) for part in parts]
 
 
-def _replace_files(staging: Path, folder: Path, tensor_files: list[str]) -> None:
+def _replace_files(draft: Path, folder: Path, tensor_files: list[str]) -> None:
     for name in (*tensor_files, MANIFEST):
-        (staging / name).replace(folder / name)
-        _flush(folder)
+        (draft / name).replace(folder / name)
+        flush(folder)
     for path in _tensor_files(folder):
         if path.name not in tensor_files:
             path.unlink()
@@ -211,22 +212,10 @@ def _checked_file(folder: Folder, manifest: Manifest, part: str) -> Path:
 def _describe_file(path: Path) -> dict[str, int]:
     checksum = 0
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
+        while block := file.read(1 << 23):  # Large, since a thread waits for the GIL after each.
             checksum = zlib.crc32(block, checksum)
         return {"bytes": file.tell(), "crc32": checksum}
 
 
 def _checksum_of_json(content: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
-
-
-def _flush(path: Path) -> None:
-    """To the disk, so that a rename cannot outlast the data in a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot flush a folder.
-            raise
-    finally:
-        os.close(descriptor)

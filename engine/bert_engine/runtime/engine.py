@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from bert_engine.native import extension
 from bert_engine.ops.amp import use_buffers
 from bert_engine.runtime import checkpoint, checks, preparation, state
 from bert_engine.runtime.config import ConfigSource, read_config
+from bert_engine.runtime.distributed.replicas import check_weights_agree
 from bert_engine.runtime.distributed.world import join_world
 from bert_engine.runtime.graphs import Graphs
 from bert_engine.runtime.inputs import cloned, moved, signature
@@ -197,11 +199,23 @@ class Engine:
 
         Without `frozen`, weights that were never trained are left out, and a module must have them to load it.
         """
-        self._parameters.follow_module()
-        progress, half_done = self._progress, self.world.any(self._progress.begun)
-        tensors = state.collect(
-            self._parameters, self.world, self._optimizer.sharding, frozen, half_done, summed=progress.reduced
-        )
+        contents = self.checkpoint_contents(notes, frozen, Tensor.cpu)
+        self.world.on_main(lambda: checkpoint.write_checkpoint(folder, contents))
+
+    def checkpoint_contents(
+        self, notes: Mapping[str, Any] | None, frozen: bool, copy: state.Copy
+    ) -> checkpoint.Contents:
+        """Every process calls it. The first gets a `copy` of each tensor, and the others get none."""
+        parameters, progress, world = self._parameters, self._progress, self.world
+        parameters.follow_module()
+        half_done = world.any(progress.begun)
+        check_weights_agree(parameters.slots, world)
+        weights, left_out = state.collect_weights(parameters, frozen, copy if world.is_main else Tensor.detach)
+        tensors = state.optimizer_tensors(parameters, self._optimizer.sharding)
+        if half_done:
+            tensors = chain(tensors, state.gradients_so_far(parameters, world.size > 1 and not progress.reduced))
+        with world.waiting():
+            optimizer = {name: copy(tensor) for name, tensor in tensors if world.is_main}
         own = {
             "seed": self._seed,
             "micro_batches": progress.micro_batches,
@@ -210,9 +224,13 @@ class Engine:
             "optimizer": self.config.optimizer.model_dump(),
             "schedule": self.config.schedule.model_dump(),
         }
-        self.world.on_main(
-            lambda: checkpoint.write_checkpoint(folder, step=self.steps, engine=own, notes=dict(notes or {}), **tensors)
-        )
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()  # `copy` may only have queued its work.
+        return checkpoint.Contents(self.steps, own, dict(notes or {}), weights, optimizer, left_out)
+
+    def checkpoint_sizes(self, frozen: bool) -> list[int]:
+        """Returns the bytes of each tensor that `checkpoint_contents` copies between steps."""
+        return state.tensor_sizes(self._parameters, frozen)
 
     def load_checkpoint(self, folder: checkpoint.Folder) -> dict[str, Any]:
         """Every process calls it, however many saved. Returns the notes. An error leaves the Engine as it was."""

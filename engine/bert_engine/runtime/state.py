@@ -1,15 +1,13 @@
 """Moves the Engine's tensors into a checkpoint and out of it."""
 
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from bert_engine.runtime import checkpoint
-from bert_engine.runtime.distributed.replicas import check_weights_agree
 from bert_engine.runtime.distributed.sharding import Sharding
 from bert_engine.runtime.distributed.world import World
 from bert_engine.runtime.parameters import Parameters
@@ -19,34 +17,49 @@ from bert_engine.support.errors import UserError
 _PER_PARAMETER = ("mean", "variance", "updates")
 _TOTALS = "totals"
 
+Copy = Callable[[Tensor], Tensor]
 
-def collect(
-    parameters: Parameters, world: World, sharding: Sharding | None, frozen: bool, half_done: bool, summed: bool
-) -> dict[str, Any]:
-    """The arguments of `write_checkpoint` that hold tensors. A step that is `half_done` has its gradients saved."""
-    check_weights_agree(parameters.slots, world)
-    weights = _weights(parameters.module)
-    left_out = {} if frozen else _frozen_checksums(parameters)
-    optimizer = {
-        f"{kind}/{slot.name}": sharding.whole(slot, tensor).cpu() if sharding and kind != "updates" else tensor
-        for slot in parameters.slots
-        for kind in _PER_PARAMETER
-        if slot.mean is not None and (tensor := getattr(slot, kind)) is not None
-    }
-    for name, tensor in _gathered(parameters).items() if half_done else ():
-        if world.size > 1 and not summed:
-            with world.waiting():
-                dist.all_reduce(total := tensor.clone())
-            tensor = total.cpu()
-        optimizer[name] = tensor
-    kept = {name: weight for name, weight in weights.items() if name not in left_out}
-    return {"weights": kept, "optimizer": optimizer, "left_out": left_out}
+
+def collect_weights(parameters: Parameters, frozen: bool, copy: Copy) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """Returns a `copy` of each weight to save, and the checksums of the frozen ones that are left out."""
+    left_out = {} if frozen else {name: _checksum(weight) for name, weight in _untrained(parameters).items()}
+    kept = {name: weight for name, weight in _weights(parameters.module).items() if name not in left_out}
+    distinct = {checkpoint.memory_of(weight): weight for weight in kept.values()}
+    copies = {memory: copy(weight) for memory, weight in distinct.items()}
+    return {name: copies[checkpoint.memory_of(weight)] for name, weight in kept.items()}, left_out
+
+
+def optimizer_tensors(parameters: Parameters, sharding: Sharding | None) -> Iterator[tuple[str, Tensor]]:
+    """Yields the state in the parameters' shapes. Every process takes each tensor, which a GPU holds one at a time."""
+    for slot in parameters.slots:
+        for kind in _PER_PARAMETER if slot.mean is not None else ():
+            if (tensor := getattr(slot, kind)) is not None:
+                yield f"{kind}/{slot.name}", sharding.whole(slot, tensor) if sharding and kind != "updates" else tensor
+
+
+def gradients_so_far(parameters: Parameters, needs_sum: bool) -> Iterator[tuple[str, Tensor]]:
+    """Yields what a step that is half done has gathered in all processes."""
+    for name, tensor in _gathered(parameters).items():
+        if needs_sum:
+            dist.all_reduce(tensor := tensor.clone())
+        yield name, tensor
+
+
+def tensor_sizes(parameters: Parameters, frozen: bool) -> list[int]:
+    """Returns the bytes of each tensor of a checkpoint that is saved between steps."""
+    left_out = {} if frozen else _untrained(parameters)
+    kept = (weight for name, weight in _weights(parameters.module).items() if name not in left_out)
+    sizes = list({checkpoint.memory_of(weight): weight.nbytes for weight in kept}.values())
+    for slot in parameters.slots:
+        if slot.mean is not None:
+            sizes += [slot.updates.nbytes, *[slot.weight.nbytes] * (1 if slot.variance is None else 2)]
+    return sizes
 
 
 def read(
     folder: checkpoint.Folder, parameters: Parameters, optimizer: str
 ) -> tuple[checkpoint.Manifest, dict[str, Tensor], dict[str, Tensor]]:
-    """The manifest, the weights and the optimizer's tensors, once they are known to fit."""
+    """Returns the manifest, the weights and the optimizer's tensors, once they are known to fit."""
     manifest = checkpoint.read_manifest(folder)
     if (theirs := manifest.engine["optimizer"]["name"]) != optimizer:
         raise UserError(f"optimizer.name is {optimizer}, but the checkpoint in {folder} was made with {theirs}")
@@ -86,11 +99,11 @@ def _weights(module: nn.Module) -> dict[str, Tensor]:
     return weights
 
 
-def _frozen_checksums(parameters: Parameters) -> dict[str, int]:
-    """For each name in the `state_dict` of a parameter that has never been trained."""
+def _untrained(parameters: Parameters) -> dict[str, Tensor]:
+    """Returns the entries of the `state_dict` whose parameters have never been trained."""
     untrained = {id(slot.parameter) for slot in parameters.slots if slot.mean is None}
     named = parameters.module.state_dict(keep_vars=True)
-    return {name: _checksum(weight.detach()) for name, weight in named.items() if id(weight) in untrained}
+    return {name: weight.detach() for name, weight in named.items() if id(weight) in untrained}
 
 
 def _check_weights_fit(
@@ -115,7 +128,7 @@ def _check_weights_fit(
 
 
 def _checksum(weight: Tensor) -> int:
-    """Of the values as bf16, so that it holds whether a frozen weight is kept in that type or in fp32."""
+    """Sums the values as bf16, so that it holds whether a frozen weight is kept in that type or in fp32."""
     bits = bits_of(weight.bfloat16()).reshape(weight.shape[:1].numel(), weight.shape[1:].numel())
     return zlib.crc32(torch.cat([bits.sum(0), bits.sum(1)]).cpu().numpy().tobytes())
 
