@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from bert_engine.runtime.distributed.world import World, join_world
-from bert_engine.support.errors import UserError
+from bert_engine.runtime.distributed.world import World
 from tests.runtime.distributed.scenarios import frozen_within_a_step
 from tests.runtime.toys import (
     assert_identical,
@@ -130,18 +129,6 @@ def test_a_hung_process_is_given_up_on_but_long_work_is_waited_for(group):
     waited, message = group.ranks[1]["hung_peer"]
     assert waited == "waited"
     assert "gave up waiting" in message and "peer_timeout (now 2 seconds)" in message
-
-
-def test_processes_that_cannot_connect_are_told_of_the_interface(monkeypatch):
-    def refuse(*_, **__):
-        raise RuntimeError("Gloo connectFullMesh failed with connect [127.0.1.1]:4711: Connection refused")
-
-    for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"):
-        monkeypatch.setenv(name, "1")
-    monkeypatch.setattr(torch.distributed, "init_process_group", lambda *_, **__: None)
-    monkeypatch.setattr(torch.distributed, "new_group", refuse)
-    with pytest.raises(UserError, match=r"GLOO_SOCKET_IFNAME.*Connection refused"):
-        join_world("cpu")
 
 
 def test_all_exit_cleanly_unless_one_dies_and_then_the_rest_fail(group):

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from bert_engine.runtime.distributed import network
 from bert_engine.support.errors import UserError
 
 T = TypeVar("T")
@@ -111,10 +112,7 @@ def join_world(device: str = "auto", home: torch.device | None = None, timeout: 
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     with _connecting():
-        if not started:
-            dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo", timeout=timedelta(seconds=timeout))
-            atexit.register(_leave)
-        groups = [_side_group(dist.group.WORLD, limit) for limit in (timedelta(seconds=timeout), _PATIENCE)]
+        groups = _connect("nccl" if chosen.type == "cuda" else "gloo", timedelta(seconds=timeout))
     world = World(chosen, dist.get_rank(), dist.get_world_size(), groups[0], groups[1], timeout)
     if chosen.type == "cuda" and dist.get_backend() == "nccl":
         _check_gpus_differ(world)
@@ -123,15 +121,37 @@ def join_world(device: str = "auto", home: torch.device | None = None, timeout: 
     return replace(world, local_size=max(sizes) if is_even else world.size)
 
 
+def _connect(backend: str, timeout: timedelta) -> list[Any]:
+    """Starts the default group unless there is one, and returns gloo groups with and without the time-out."""
+    started = dist.is_initialized()
+    if started:
+        store, rank, size = cast(Any, dist.group.WORLD).get_group_store(), dist.get_rank(), dist.get_world_size()
+    else:
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        atexit.register(_leave)
+    # torchrun's store outlives a restart of its processes.
+    prefix = f"bert-engine/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    ours = dist.PrefixStore(f"{prefix}/network", store.clone())
+
+    def connect() -> list[Any]:
+        if not started:
+            theirs = dist.PrefixStore(f"{prefix}/groups", store)
+            dist.init_process_group(backend, store=theirs, rank=rank, world_size=size, timeout=timeout)
+        return [_side_group(dist.group.WORLD, limit) for limit in (timeout, _PATIENCE)]
+
+    network.choose_interface(ours, rank, size)
+    return network.connect_or_fail_together(ours, rank, connect)
+
+
 @contextmanager
 def _connecting() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         raise UserError(
-            "the processes cannot reach each other. Check that all have started. On several machines, set "
-            "GLOO_SOCKET_IFNAME on each to the network interface that joins them, such as eth0: without it gloo takes "
-            f"the host name's address, which is often a loopback one. ({str(error).splitlines()[0]:.300})"
+            "the processes cannot reach each other. Check that all have started, and that each machine reaches "
+            f"MASTER_ADDR ({os.environ.get('MASTER_ADDR')}). If they are joined by another network than that, set "
+            f"GLOO_SOCKET_IFNAME on each to its interface, such as eth0. ({str(error).splitlines()[0]:.300})"
         ) from error
 
 
