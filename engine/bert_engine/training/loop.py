@@ -8,12 +8,12 @@ from typing import Literal
 
 from torch import Tensor
 
-from bert_engine.runtime.distributed.world import PeerTimeout
+from bert_engine.runtime.distributed.votes import Vote
 from bert_engine.runtime.engine import Engine
 from bert_engine.runtime.reports import Diverged
-from bert_engine.support.errors import UserError
-from bert_engine.training.checkpoints.notes import Notes, Progress
+from bert_engine.training.checkpoints.notes import Progress
 from bert_engine.training.checkpoints.resume import decay_start
+from bert_engine.training.checkpoints.saver import Saver
 from bert_engine.training.datasets.base import TrainingData
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.health import Health
@@ -47,7 +47,8 @@ class Loop:
         self._health = Health(config.total_steps, config.engine.optimizer.lr, chance_loss, progress.first_loss)
         self._logs = Logs(config, folder, trainer.steps, display.say) if world.is_main else None
         self._journal = Journal(data, trainer.device, display, self._logs, self._health, progress.seconds)
-        self._saved_step = trainer.steps
+        saves_between_steps = min(self._save_every, self._decay_start or config.total_steps) < config.total_steps
+        self._saver = Saver(trainer, folder, display.say, saves_between_steps)
         self._plotted_at = time.monotonic()
 
     def run(self, finish: Callable[[dict[str, Tensor]], None]) -> None:
@@ -60,7 +61,7 @@ class Loop:
             outcome = "FINISHED"
         except Stopped as stop:
             self._trainer.abandon_step()
-            self._save(even_if_wild=True)
+            self._save(stopping=True)
             self._plot()
             self._display.say(f"Stopped by {stop}. {self._describe_last_checkpoint()}")
             outcome = "KILLED"
@@ -70,18 +71,20 @@ class Loop:
             self._plot()
             raise Diverged(f"{error}. {self._describe_last_checkpoint()}") from None
         finally:
+            self._saver.close()
             if self._logs:
                 self._logs.close(outcome)
 
     def _train(self) -> None:
-        journal, health = self._journal, self._health
+        journal, health, has_failed = self._journal, self._health, Vote(self._world)
         self._make_up_for_validation()
         with self._stepper.steps() as steps:
             journal.restart_clock()
             for step in steps:
                 journal.add(step)
-                # A vote, since each process reads its reports when its own device is done with them.
-                if self._world.any(health.failure is not None):
+                # A vote, since each process reads its reports when its own device is done with them, and one writes.
+                if has_failed.highest(health.failure is not None or self._saver.has_failed()):
+                    self._saver.wait()
                     journal.catch_up()
                     raise health.failure or Diverged("the loss has diverged")
                 validates = self._is_due(self._valid_every)
@@ -110,46 +113,36 @@ class Loop:
             self._validate(logs=not logged)
 
     def _validate(self, logs: bool = True) -> None:
+        if self.validation.best:
+            self._saver.wait()  # It may be writing the best model, which this validation may replace.
         self.validation.run(self._journal, self._health, logs)
 
-    def _save(self, even_if_wild: bool = False) -> None:
-        """Not while the loss is out of bounds: such checkpoints would push out the good ones."""
+    def _save(self, stopping: bool = False) -> None:
+        """Saves nothing while the loss is out of bounds, since such checkpoints would push out the good ones."""
         self._journal.catch_up()
         step, health, best = self._trainer.steps, self._health, self.validation.best
-        if step == self._saved_step or health.is_ruined or (health.is_wild and not even_if_wild):
+        if step == self._saver.last_step or health.is_ruined or (health.is_wild and not stopping):
             return
-        self._on_folder(lambda: self._before_checkpoint(step))
-        progress = Progress(
-            self._journal.seconds, health.first_loss, self.validation.last_step, best.found if best else None
-        )
-        self._write_checkpoint(step, replace(self._plan.notes, progress=progress))
-        self._saved_step = step
-        if not health.is_wild:
-            self._on_folder(lambda: self._prune(step))
-        if self._world.any(time.monotonic() - self._plotted_at > _SECONDS_BETWEEN_PLOTS):
-            self._plot()
-
-    def _write_checkpoint(self, step: int, notes: Notes) -> None:
-        """Once more if the folder was moved meanwhile."""
-        try:
-            self._trainer.save_checkpoint(self._folder.checkpoint(step), notes.as_json(), frozen=False)
-        except UserError as error:
-            if isinstance(error, PeerTimeout) or not self._world.on_main(
-                lambda: self._folder.follow(self._display.say)
-            ):
-                raise
-            self._write_checkpoint(step, notes)
-
-    def _before_checkpoint(self, step: int) -> None:
         if self._logs:
             self._logs.sync()
-        if self.validation.best:
-            self.validation.best.save(step)
+        goes_on, prunes = not stopping and step < self._config.total_steps, not health.is_wild
 
-    def _prune(self, step: int) -> None:
-        self._folder.prune(step, self._config.train.keep_checkpoints, self._decay_start)
-        if self.validation.best:
-            self.validation.best.prune()
+        def save_best() -> None:
+            if best:
+                best.save(step)
+
+        def tidy_up() -> None:
+            if prunes:
+                self._folder.prune(step, self._config.train.keep_checkpoints, self._decay_start)
+            if prunes and best:
+                best.prune()
+            if self._logs and goes_on and time.monotonic() - self._plotted_at > _SECONDS_BETWEEN_PLOTS:
+                self._logs.plot()
+                self._plotted_at = time.monotonic()
+
+        found = best.found if best else None
+        progress = Progress(self._journal.seconds, health.first_loss, self.validation.last_step, found)
+        self._saver.save(replace(self._plan.notes, progress=progress), save_best, tidy_up, in_background=goes_on)
 
     def _finish_and_plot(self, finish: Callable[[dict[str, Tensor]], None]) -> None:
         """At once, since the one mostly waits for the disk."""
@@ -160,7 +153,6 @@ class Loop:
 
     def _plot(self) -> None:
         self._on_folder(self._logs.plot if self._logs else lambda: None)
-        self._plotted_at = time.monotonic()
 
     def _on_folder(self, action: Callable[[], None]) -> None:
         """In the first process. The others wait, since torchrun ends them all once one has exited with an error."""
@@ -169,9 +161,10 @@ class Loop:
             self._folder.follow(self._display.say)
             action()
 
+        self._saver.wait()
         self._world.on_main(wherever_it_is)
 
     def _describe_last_checkpoint(self) -> str:
-        if not self._saved_step:
+        if not (step := self._saver.last_step):
             return "There is no checkpoint yet"
-        return f"The run is saved at step {self._saved_step}, in {self._folder.checkpoint(self._saved_step)}"
+        return f"The run is saved at step {step}, in {self._folder.checkpoint(step)}"

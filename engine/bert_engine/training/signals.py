@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from bert_engine.runtime.distributed.votes import Vote
 from bert_engine.runtime.distributed.world import World
 
 
@@ -19,7 +20,7 @@ class Stopped(BaseException):
 
 class StopRequests:
     def __init__(self, world: World) -> None:
-        self._world = world
+        self._world, self._vote = world, Vote(world)
         self._received = 0
         self._at_once = False
         self._torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
@@ -43,8 +44,8 @@ class StopRequests:
         """Every process calls it. Raises in all of them if any has had a signal."""
         if self._torchrun not in (None, os.getppid()):
             self._received = signal.SIGHUP  # torchrun was killed. Its orphans would hold the GPUs and the folder.
-        if self._world.any(bool(self._received)):
-            raise Stopped(max(self._world.gather(self._received)))
+        if number := self._vote.highest(self._received):
+            raise Stopped(number)
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:

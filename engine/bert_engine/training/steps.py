@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bert_engine.data.batches import PackedBatch
 from bert_engine.data.batches.feeding import made_ahead, micro_batches
+from bert_engine.runtime.distributed.votes import PendingNumber
 from bert_engine.runtime.engine import Engine
 from bert_engine.runtime.reports import PendingReport
 from bert_engine.training.clock import Moment, RateLimiter
@@ -21,7 +22,7 @@ from bert_engine.training.signals import StopRequests
 
 class QueuedStep(NamedTuple):
     report: PendingReport
-    tokens: int  # real ones, over all processes
+    tokens: PendingNumber  # real ones, over all processes
     rows: int
     end: Moment
 
@@ -66,7 +67,9 @@ class Stepper:
                     report = self.learn(loss_of, batch, *next(arguments), last=index == len(parts))
                 self._limiter.after_micro_batch()
         report = report or self.trainer.update()
-        return QueuedStep(report, sum(self._world.gather(tokens)), self._data.rows(step), Moment(self.trainer.device))
+        return QueuedStep(
+            report, PendingNumber(self._world, tokens), self._data.rows(step), Moment(self.trainer.device)
+        )
 
     def _look_ahead(self, step: int, parts: list[range]) -> tuple[Callable[..., Tensor], Iterator[tuple[Tensor, ...]]]:
         """Returns the step's loss function, and what it takes beside each batch."""

@@ -54,7 +54,7 @@ class Journal:
     def _log(self, step: QueuedStep) -> None:
         report, config, done = step.report.result(), self._data.config, self._done
         self._health.add_step(report)
-        done.update(steps=1, tokens=step.tokens, examples=step.rows)
+        done.update(steps=1, tokens=step.tokens.result(), examples=step.rows)
         self.seconds += step.end.seconds_since(self._since)
         self._since, elapsed = step.end, max(self.seconds - self._logged_seconds, 1e-9)
         units = list(dict.fromkeys(("tokens", self._data.unit)))

@@ -2,6 +2,7 @@
 
 import mmap
 import weakref
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -17,13 +18,22 @@ class PinnedMemory:
 
     def __init__(self, sizes: list[int], device: torch.device) -> None:
         size = sum(map(_aligned, sizes))
-        # Its pages are made first, since every launch on the GPU waits while the driver registers them.
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
         self._block, self._used = mmap.mmap(-1, size, flags), 0
         address = torch.frombuffer(self._block, dtype=torch.uint8).data_ptr()
         with torch.cuda.device(device):
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size, 0))
         weakref.finalize(self, _unregister, address, self._block).atexit = False
+
+    @classmethod
+    def if_possible(cls, sizes: list[int], device: torch.device) -> "PinnedMemory | None":
+        """Returns None where the system will not lock so much. Plain memory is only slower."""
+        try:
+            return cls(sizes, device)
+        except (OSError, torch.cuda.CudaError):
+            with suppress(RuntimeError):  # CUDA keeps its error for the next launch to report.
+                torch.ones(1, device=device)
+            return None
 
     def reset(self) -> None:
         """Gives up all the copies that were made so far."""
