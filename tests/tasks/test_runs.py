@@ -1,9 +1,6 @@
 """What holds for every task: micro-batches, processes, resuming, adapters and CUDA graphs."""
 
-import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -14,7 +11,7 @@ from bert_engine.tasks import load_config
 from bert_engine.training.gradient_cache import GradientCache
 from bert_engine.training.steps import Stepper
 from tests.tasks.toys import evaluate, labelled, paired, predict, tagged, write
-from tests.training.runs import ROOT, assert_same_run, wait_until
+from tests.training.runs import assert_same_run, wait_until
 
 TASKS = ["classify", "tag", "embed"]
 ROWS = {"classify": labelled(78), "tag": tagged(78), "embed": paired(78, negatives=2)}
@@ -54,30 +51,6 @@ def assert_same_steps(run, expected, tolerance=1e-4):
 @pytest.mark.parametrize("task", TASKS)
 def test_micro_batches_of_9_give_the_loss_and_gradient_of_64(in_batches_of_64, task):
     assert_same_steps(in_batches_of_64(task, "cut", 9).finish(), in_batches_of_64(task, "whole", 64).finish())
-
-
-@pytest.mark.slow
-def test_two_processes_give_the_loss_and_gradient_of_one_and_count_each_example_once(in_batches_of_64, tmp_path):
-    """Batches of 77 end in one example, which leaves a process without any. One launch serves all the runs."""
-    cases = [(task, 77) for task in TASKS] + [("embed", 64)]
-    several, alone = (
-        [
-            in_batches_of_64(task, f"{name}-{task}-{size}", most or size, **{"train.batch_size": size})
-            for task, size in cases
-        ]
-        for name, most in (("two", 9), ("one", None))
-    )
-    script = tmp_path / "runs.py"
-    script.write_text(
-        f"from bert_engine.cli import main\nassert not any(map(main, {[run.arguments() for run in several]}))"
-    )
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "engine")}
-    subprocess.run([sys.executable, *torchrun, script], env=environment, check=True, timeout=600)
-    for run, expected in zip(several, alone, strict=True):
-        assert_same_steps(run, expected.finish())
-        for metric in ("valid_accuracy", "valid_mrr"):
-            assert run.values(metric) == expected.values(metric)
 
 
 @pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.gpu)])

@@ -17,7 +17,7 @@ _IMPORTED = [
 _IMPORTED += ["transformers.models.bert.tokenization_bert", "tensorboard.summary.writer.record_writer"]
 
 
-def _command(arguments, log, variables):
+def _command(commands, log, variables):
     import torch
 
     from bert_engine.cli import main
@@ -29,18 +29,25 @@ def _command(arguments, log, variables):
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     torch.set_num_threads(1)
     Plot.draw = lambda self: None
-    sys.exit(main(arguments))
+    sys.exit(next(filter(None, map(main, commands)), 0))
 
 
 class Forks:
     """Like a Popen. With `size`, so many processes with torchrun's variables, but nobody to stop them."""
 
-    def __init__(self, arguments, log, size=None, **variables):
+    def __init__(self, arguments, log, size=None, then=(), **variables):
         _CONTEXT.set_forkserver_preload(_IMPORTED)
         ranks = rank_variables(size) if size else [{}]
-        self.processes = [_CONTEXT.Process(target=_command, args=(arguments, log, variables | own)) for own in ranks]
+        self.processes = [
+            _CONTEXT.Process(target=_command, args=([arguments, *then], log, variables | own)) for own in ranks
+        ]
         for process in self.processes:
             process.start()
+
+    @classmethod
+    def in_turn(cls, commands, log, size):
+        """The same processes run each command, until one fails."""
+        return cls(commands[0], log, size, then=commands[1:])
 
     def __enter__(self):
         return self

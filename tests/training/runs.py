@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import wait
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ from bert_engine.data.corpus import prepare_corpus
 from bert_engine.data.tokenizers import load_tokenizer
 from bert_engine.tasks import load_config
 from bert_engine.tasks.masked_lm.task import MaskedLM
+from bert_engine.training.checkpoints.saver import Saver
 from bert_engine.training.steps import Stepper
 from tests.training.forks import Forks
 
@@ -166,11 +168,20 @@ def assert_same_run(run, expected):
 
 
 def before_micro_batch(monkeypatch, number, action):
-    """Runs `action` once, ahead of the given micro-batch of training, counted from 1."""
+    """Runs `action` once, ahead of the given micro-batch of training, counted from 1, and with no write under way."""
     learn, calls = Stepper.learn, iter(range(1, 10**9))
+
+    save, writes = Saver.save, []
+
+    def noting(saver, *arguments, **options):
+        save(saver, *arguments, **options)
+        writes.extend(filter(None, [saver._writing]))
+
+    monkeypatch.setattr(Saver, "save", noting)
 
     def interfering(*arguments, **options):
         if next(calls) == number:
+            wait(writes)
             action()
         return learn(*arguments, **options)
 

@@ -52,17 +52,19 @@ def test_several_processes_give_the_losses_of_one(new_run, start, processes, rec
     assert several.log.read_text().count("step 20/20  loss") == 1
 
 
-def test_a_signal_to_one_process_saves_all_and_another_number_of_them_goes_on(new_run, start):
+def test_a_signal_to_one_process_saves_all_and_other_numbers_of_them_go_on(new_run, start, device):
     settings = {**NO_DROPOUT, **LONG, "engine.schedule": "{name: constant, warmup_ratio: 0}"}
+    settings |= {"engine.device": device.type, "engine.precision": "fp32"}
     run, alone = new_run(**settings), new_run("alone", **settings)
-    process = start(run, 2)
+    process = start(run, 3, **{"engine.shard": True})
     assert wait_until(lambda: run.records("loss"), process), run.log.read_text()
     process.processes[1].terminate()
     assert process.wait(timeout=60) == 128 + signal.SIGTERM
     last = run.series("loss")[-1][0]
     assert run.checkpoints() == [last] and "Stopped by SIGTERM" in run.log.read_text()
 
-    shorter = {"train.steps": last + 3}
+    assert start(run, 2, **{"engine.shard": True, "train.steps": last + 3}).wait() == 0, run.log.read_text()
+    shorter = {"train.steps": last + 6}
     assert run.finish(**shorter).values("loss") == pytest.approx(alone.finish(**shorter).values("loss"), abs=1e-4)
 
 
@@ -76,8 +78,8 @@ def test_a_signal_to_torchrun_abandons_a_long_step(new_run, start):
     assert "Stopped by SIGTERM" in run.log.read_text() and not run.records("loss")
 
 
-def test_when_one_process_dies_the_rest_exit_and_the_lock_is_free(new_run, start):
-    run = new_run(**LONG)
+def test_when_one_process_dies_the_rest_exit_and_the_lock_is_free(new_run, start, device):
+    run = new_run(**LONG, **{"engine.device": device.type})
     process = start(run, 2)
     assert wait_until(lambda: run.records("loss"), process), run.log.read_text()
     process.processes[1].kill()
@@ -86,8 +88,8 @@ def test_when_one_process_dies_the_rest_exit_and_the_lock_is_free(new_run, start
     assert run.finish(**{"train.steps": 2}).checkpoints() == [2]
 
 
-def test_a_process_that_hangs_is_given_up_after_the_time_that_was_set(new_run, start):
-    run = new_run(**LONG, **{"engine.peer_timeout": 8})
+def test_a_process_that_hangs_is_given_up_after_the_time_that_was_set(new_run, start, device):
+    run = new_run(**LONG, **{"engine.peer_timeout": 8, "engine.device": device.type})
     group = start(run, 2)
     first, second = group.processes
     assert wait_until(lambda: run.records("loss"), group), run.log.read_text()

@@ -1,0 +1,89 @@
+"""A checkpoint is written while training goes on."""
+
+import errno
+import os
+import shutil
+import signal
+import threading
+import time
+
+import pytest
+import torch
+
+from bert_engine.cli import main
+from bert_engine.runtime import checkpoint
+from bert_engine.runtime.pinned import PinnedMemory
+from bert_engine.training.steps import Stepper
+from tests.training.runs import assert_same_run
+
+
+def hold_the_first_write(monkeypatch, until_step, then=lambda: None):
+    """Returns a list that gets whether training reached that step while the write was held."""
+    reached, outcome, write, learn = threading.Event(), [], checkpoint.save_file, Stepper.learn
+
+    def held(*arguments, **options):
+        outcome.append(reached.wait(20))
+        write(*arguments, **options)
+
+    def watching(stepper, *arguments, **options):
+        if stepper.trainer.steps == until_step and not reached.is_set():
+            reached.set()
+            then()
+        return learn(stepper, *arguments, **options)
+
+    monkeypatch.setattr(checkpoint, "save_file", held)
+    monkeypatch.setattr(Stepper, "learn", watching)
+    return outcome
+
+
+def test_steps_go_on_during_a_write_which_holds_none_of_them(new_run, monkeypatch, device):
+    settings = {"train.steps": 8, "train.checkpoint_every": 4, "engine.device": device.type}
+    run, resumed = new_run(**settings), new_run("resumed", **settings)
+    outcome = hold_the_first_write(monkeypatch, until_step=7)
+    run.finish()
+    assert outcome and all(outcome)
+    shutil.copytree(run.output, resumed.output, ignore=shutil.ignore_patterns("model", "step-00000008"))
+    assert_same_run(resumed.finish(), run)
+
+
+def test_a_signal_during_a_write_saves_the_later_step_too(new_run, monkeypatch):
+    run = new_run(**{"train.steps": 8, "train.checkpoint_every": 4})
+    hold_the_first_write(monkeypatch, until_step=6, then=lambda: os.kill(os.getpid(), signal.SIGTERM))
+    assert main(run.arguments()) == 128 + signal.SIGTERM
+    assert [checkpoint.verify(folder).step for folder in sorted(run.output.glob("checkpoints/step-*"))] == [4, 6]
+
+
+def test_a_failed_write_stops_the_run_with_its_cause_before_the_next_checkpoint(new_run, monkeypatch, capsys):
+    learn = Stepper.learn
+
+    def full_disk(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def slow_after_the_checkpoint(stepper, *arguments, **options):
+        time.sleep(0.5 if stepper.trainer.steps > 20 else 0)
+        return learn(stepper, *arguments, **options)
+
+    monkeypatch.setattr(checkpoint, "save_file", full_disk)
+    monkeypatch.setattr(Stepper, "learn", slow_after_the_checkpoint)
+    run = new_run(**{"train.steps": 100, "train.checkpoint_every": 20, "train.valid_every": 100})
+    assert "cannot save a checkpoint" in (message := run.refusal(capsys)) and "No space left" in message
+    assert len(run.records("loss")) < 40 and not run.checkpoints()
+
+
+@pytest.mark.gpu
+def test_pinned_memory_takes_any_tensor_and_what_does_not_fit():
+    tensors = [torch.randn(3, 5).t(), torch.tensor(7), torch.ones(0), torch.randn(9).bfloat16(), torch.randn(999)]
+    memory = PinnedMemory([tensor.nbytes for tensor in tensors[:-1]], torch.device("cuda", 0))
+    copies = [memory.copy(tensor.cuda()) for tensor in tensors]
+    torch.cuda.synchronize()
+    torch.testing.assert_close(copies, tensors, rtol=0, atol=0)
+    assert copies[0].is_pinned() and not copies[-1].is_pinned()
+
+
+@pytest.mark.gpu
+def test_memory_that_cannot_be_pinned_leaves_the_gpu_usable(monkeypatch):
+    runtime = torch.cuda.cudart()
+    register = runtime.cudaHostRegister
+    monkeypatch.setattr(runtime, "cudaHostRegister", lambda address, size, flags: register(address, 0, flags))
+    assert PinnedMemory.if_possible([4096], torch.device("cuda", 0)) is None
+    assert torch.ones(2, device="cuda").sum().item() == 2
