@@ -32,13 +32,13 @@ class Text(NamedTuple):
         return cls(ids, masked, ids.flatten()[masked])
 
 
-def engine_step(model: nn.Module, text: Text) -> Step:
+def engine_step(model: nn.Module, text: Text, **changes: Any) -> Step:
     """Packed, and from a CUDA graph on a GPU, as in a run."""
     (batch, seq), device = text.ids.shape, text.ids.device
     positions = torch.arange(seq, device=device).repeat(batch)
     starts = trust(torch.arange(0, text.ids.numel() + 1, seq, dtype=torch.int32, device=device))
     settings = {"device": str(device), "optimizer": {"lr": RATE}, "gradient_clipping": CLIPPING}
-    trainer, types = bert_engine.initialize(model, settings), torch.zeros_like(positions)
+    trainer, types = bert_engine.initialize(model, settings | changes), torch.zeros_like(positions)
     trainer.owns_weights = True
 
     def loss(ids: Tensor, masked: Tensor, labels: Tensor) -> Tensor:

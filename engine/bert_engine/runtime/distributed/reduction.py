@@ -52,7 +52,7 @@ class Reduction:
         self._stream = torch.cuda.Stream(totals.device, priority=-1) if totals.is_cuda else None
         self._buckets: list[_Bucket] = []
         target = min(max(sum(sizes) // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
-        start, end, members = 0, aligned(len(totals)), []
+        start, end, members = 0, aligned(len(totals)), list[Tensor]()
         for slot, size in zip(reversed(slots), reversed(sizes), strict=True):  # as a backward meets them
             if members and max(end - start, size) >= target:
                 self._add_bucket(start, end, members)
