@@ -183,7 +183,7 @@ def _parser() -> argparse.ArgumentParser:
 
     export = command("export", _export, "write a Hugging Face folder from a checkpoint, and print its path")
     export.add_argument("folder", metavar="RUN", type=Path, help="a run's output folder")
-    export.add_argument("--step", type=int, metavar="N", help="default: the last that is kept")
+    export.add_argument("--step", type=int, metavar="N", help="default: that of the model that the run keeps")
     export.add_argument("--output", type=Path, metavar="FOLDER", help="default: RUN/model-N")
 
     fill_mask = command("fill-mask", _fill_mask, "show a model's guesses for each [MASK]")

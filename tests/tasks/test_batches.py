@@ -8,8 +8,9 @@ import torch
 
 from bert_engine.data.examples.examples import Ragged
 from bert_engine.data.examples.framing import Framer
+from bert_engine.data.examples.holdout import hold_out
 from bert_engine.data.examples.packing import Buckets, exact_shape, round_up
-from bert_engine.data.examples.sampling import Order, hold_out
+from bert_engine.data.examples.sampling import Order
 from bert_engine.data.tokenizers import load_tokenizer
 from bert_engine.models.huggingface.pretrained import Pretrained
 from tests.tasks.toys import LIMIT, WORDS, labelled, paired, read, tagged, task_of, write

@@ -91,7 +91,7 @@ def test_training_and_the_export_follow_the_sources_own_files(new_run, bert, tmp
     source, rows = with_recipe(bert, tmp_path / "source", pooling, dense, **model), paired(12)
     rows[0]["positive"] = " ".join(WORDS)
     queries, documents = ([row[key] for row in rows] for key in ("anchor", "positive"))
-    valid = write(tmp_path / "valid.jsonl", rows)
+    valid = write(tmp_path / "valid.jsonl", paired(12, 1))
     run = new_run("embed", rows, model=source, **{"data.valid": valid, "train.epochs": 2}).finish()
 
     before, after, roles = open_model(source), open_model(run.model), "query" in model["prompts"]

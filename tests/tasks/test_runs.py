@@ -15,6 +15,7 @@ from tests.training.runs import assert_same_run, wait_until
 
 TASKS = ["classify", "tag", "embed"]
 ROWS = {"classify": labelled(78), "tag": tagged(78), "embed": paired(78, negatives=2)}
+VALID = {"classify": labelled(15, 1), "tag": tagged(13, 1), "embed": paired(13, 1, negatives=2)}
 DROPOUT = {"model.attn_dropout_ratio": 0.1, "model.hidden_dropout_ratio": 0.2}
 # With so large an epsilon Adam follows the gradient itself, so the weights show any error in it.
 PLAIN_DESCENT = {
@@ -35,7 +36,7 @@ def in_batches_of_64(new_run, tmp_path):
     """A whole batch, and a short one of 14."""
 
     def make(task, name, most, **settings):
-        valid = write(tmp_path / f"{task}.jsonl", ROWS[task][::6])
+        valid = write(tmp_path / f"{task}.jsonl", VALID[task])
         sizes = {"train.batch_size": 64, "train.micro_batch_size": most, "data.valid": valid}
         return new_run(task, ROWS[task], name, **PLAIN_DESCENT | sizes | settings)
 
@@ -175,9 +176,7 @@ def test_a_gpu_learns_in_bf16_and_scores_as_the_cpu(new_run, model_of, capsys, f
 @pytest.mark.parametrize("task", TASKS)
 def test_adapters_learn_and_the_model_has_them_merged(new_run, capsys, task):
     run = new_run(task, ROWS[task], **{"model.lora": "{rank: 4}", "train.epochs": 3, "train.keep_best": False})
-    run.finish(**{"data.valid": shutil.copy(run.settings["data.train"], run.output.with_suffix(".jsonl"))})
+    run.finish(**{"data.valid": (valid := write(run.output.with_suffix(".jsonl"), VALID[task]))})
     assert run.values("valid_loss")[-1] < run.values("valid_loss")[0]
-    assert evaluate(capsys, run.output, run.settings["data.train"])["loss"] == pytest.approx(
-        run.values("valid_loss")[-1], rel=1e-4
-    )
+    assert evaluate(capsys, run.output, valid)["loss"] == pytest.approx(run.values("valid_loss")[-1], rel=1e-4)
     assert (run.output / "adapter/adapter_config.json").is_file()

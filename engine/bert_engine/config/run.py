@@ -89,6 +89,7 @@ class TrainConfig(Settings):
     checkpoint_every: Interval = 500
     keep_checkpoints: int = Field(default=3, gt=0)
     keep_best: bool = True
+    best_metric: str | None = Field(default=None, min_length=1)
     report_to: tuple[Literal["wandb", "mlflow"], ...] = ()
 
     @field_validator("report_to", mode="before")
@@ -97,6 +98,11 @@ class TrainConfig(Settings):
         if isinstance(names, str):
             names = [name.strip().lower() for name in names.split(",")]
         return () if names is None else names
+
+    @field_validator("best_metric")
+    @classmethod
+    def _as_evaluate_names_it(cls, name: str | None) -> str | None:
+        return name and name.lower().removeprefix("valid_")
 
     @model_validator(mode="before")
     @classmethod
@@ -110,6 +116,8 @@ class TrainConfig(Settings):
         if (self.steps is None) == (self.epochs is None):
             given = "neither" if self.steps is None else "both"
             raise ValueError(f"train.steps or train.epochs must be given, and only one of them; got {given}")
+        if self.best_metric and not self.keep_best:
+            raise ValueError("train.best_metric has no effect with train.keep_best=false; leave one of them out")
         return self
 
 

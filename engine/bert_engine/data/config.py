@@ -1,5 +1,6 @@
 """The `data` section of a run's config."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -28,8 +29,24 @@ def _as_list(value: Any) -> list[str | InMemorySplits]:
     ]
 
 
-def _as_names(sources: tuple[str | InMemorySplits, ...]) -> list[str]:
-    return [str(source) for source in sources]
+def _as_names(sources: Any) -> Any:
+    return [str(source) for source in sources] if isinstance(sources, tuple) else sources
+
+
+def _as_share(value: Any) -> Any:
+    """A number is a share of the training data, and anything else names sources."""
+    if isinstance(value, str) and (number := re.fullmatch(r"(\d*\.?\d+)(%?)", value)) and not Path(value).exists():
+        value = float(number[1]) / (100 if number[2] else 1)
+    if not isinstance(value, int | float):
+        return None if value is None else tuple(_as_list(value))
+    if not 0 < value < 1:
+        raise ValueError(f"must name data, or be the share to hold out, between 0 and 1; got {value}")
+    return value
+
+
+def _as_cells(value: Any) -> list[str]:
+    given = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return ["" if one is None else str(one).lower() if isinstance(one, bool) else str(one).strip() for one in given]
 
 
 def _as_one_name(value: Any) -> Any:
@@ -55,6 +72,12 @@ Folder = Annotated[Path, BeforeValidator(_as_path), AfterValidator(Path.expandus
 Sources = Annotated[
     tuple[str | InMemorySplits, ...], BeforeValidator(_as_list), PlainSerializer(_as_names, when_used="json")
 ]
+SourcesOrShare = Annotated[
+    tuple[str | InMemorySplits, ...] | float | None,
+    BeforeValidator(_as_share),
+    PlainSerializer(_as_names, when_used="json"),
+]
+Cells = Annotated[tuple[str, ...], BeforeValidator(_as_cells)]  # one or several, as a file spells them
 Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]  # of a column or a sheet
 Columns = Annotated[Name, BeforeValidator(_as_one_name)]  # A list of them is read as one text.
 VocabType = Literal["uncased", "cased", "bpe"]
@@ -65,7 +88,12 @@ class ReadingConfig(Settings):
 
     text_column: Columns = "text"
     pair_column: Columns | None = None
-    label_column: Name = "label"
+    label_column: Name | Annotated[Cells, Field(min_length=1)] = Field(default="label", union_mode="left_to_right")
+    sentence_column: Name | None = None
+    group_column: Name | None = None
+    weight_column: Name | None = None
+    ignore_columns: Cells = ()
+    skip_labels: Cells = ()
     documents: Documents = "auto"
     quoting: Quoting = "auto"
     header: bool = True
@@ -85,7 +113,7 @@ class ReadingConfig(Settings):
 
 class _SourcesConfig(Settings, arbitrary_types_allowed=True):
     train: Sources
-    valid: Sources | None = None
+    valid: SourcesOrShare = None
     weights: tuple[float, ...] | None = None
 
 
@@ -93,6 +121,14 @@ class DataConfig(ReadingConfig, _SourcesConfig):
     vocab_size: int = Field(default=30522, ge=16, le=2**24)
     vocab_type: VocabType = "uncased"
     cache: Folder | None = None
+
+    @property
+    def valid_share(self) -> float | None:
+        return self.valid if isinstance(self.valid, float) else None
+
+    @property
+    def valid_sources(self) -> tuple[str | InMemorySplits, ...]:
+        return self.valid if isinstance(self.valid, tuple) else ()
 
     @model_validator(mode="after")
     def _check_weights(self) -> "DataConfig":

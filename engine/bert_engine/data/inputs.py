@@ -48,9 +48,8 @@ def find_to_score(entries: Any, config: ReadingConfig, outside: Sequence[Path] =
 
 def find_inputs(config: DataConfig, outside: list[Path], rules: FileFilter = BY_SUFFIX) -> Inputs:
     rules = ANY_TEXT if config.documents == "files" else rules
-    named = (
-        [find_source(config.valid, "data.valid", "validation", outside, rules, config.encoding)] if config.valid else []
-    )
+    given = config.valid_sources
+    named = [find_source(given, "data.valid", "validation", outside, rules, config.encoding)] if given else []
     train = [find_source(entry, "data.train", "train", outside, rules, config.encoding) for entry in config.train]
     own_validation = [part for source in train for part in source.validation]
     passed_over = [name for source in train + named for name in source.passed_over]
@@ -58,7 +57,7 @@ def find_inputs(config: DataConfig, outside: list[Path], rules: FileFilter = BY_
     valid = unseen(named[0].parts, seen) if named else []
     for source in train:
         source.parts = unseen(source.parts, seen)
-    if named:
+    if config.valid:
         passed_over += [part.name for part in unseen(own_validation, set(seen))]
     else:
         valid = unseen(own_validation, seen)

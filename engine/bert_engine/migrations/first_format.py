@@ -59,7 +59,7 @@ class FirstInputs(Inputs):
 def find_inputs(config: DataConfig, outside: list[Path]) -> Inputs:
     """Every split is text to train on, and a folder called like a licence is not."""
     seen: set[object] = set()
-    valid = unseen(_files(config.valid or (), "data.valid", outside), seen)
+    valid = unseen(_files(config.valid_sources, "data.valid", outside), seen)
     train = Source(", ".join(map(str, config.train)), unseen(_files(config.train, "data.train", outside), seen))
     return FirstInputs([train], valid, TextOptions(config.text_column, config.documents, Dialect("double")), [])
 

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from bert_engine.config.run import TaskConfig
 from bert_engine.data.batches import BatchShape, PackedBatch, Padded
-from bert_engine.data.config import ReadingConfig
+from bert_engine.data.config import DataConfig, ReadingConfig
 from bert_engine.data.examples.examples import Examples, Ragged
 from bert_engine.data.examples.framing import Framer
+from bert_engine.data.examples.holdout import row_keys
 from bert_engine.data.examples.packing import exact_shape, pack
 from bert_engine.data.files import Part
 from bert_engine.data.tokenizers import Tokenizer
@@ -27,6 +28,11 @@ from bert_engine.tasks.answers import Answers
 T = TypeVar("T", bound=TaskConfig)
 Row = Sequence[Any]  # the cells that an example is made from
 WeightFiles = dict[str, dict[str, Tensor]]  # by their path within the model's folder
+
+# The keys of `data` that only some tasks take.
+PRETRAINING_KEYS = ("documents", "vocab_size", "vocab_type", "mask_ratio", "valid_mask_ratio", "whole_word_mask")
+TABLE_KEYS = ("label_column", "group_column", "ignore_columns")
+_OPTIONAL_KEYS = (*PRETRAINING_KEYS, *TABLE_KEYS, "pair_column", "sentence_column", "weight_column", "skip_labels")
 
 
 class SourceModel(NamedTuple):
@@ -61,15 +67,28 @@ class Task(ABC, Generic[T]):
     # The keys that have an effect on a loaded model: on its predictions, and only on its scores.
     prediction_keys: ClassVar[tuple[str, ...]] = ()
     evaluation_keys: ClassVar[tuple[str, ...]] = ()
+    data_keys: ClassVar[tuple[str, ...]] = (*TABLE_KEYS, "pair_column")  # those of the optional ones that it takes
 
     def __post_init__(self) -> None:
         self.framer = Framer(self.tokenizer, self.data.seq_length)
-        self.keeps_head = False  # whether the source's last matrix serves these labels
+        self.keeps_head = False  # whether the source can do this task as it is, as with a head for these labels
 
     @classmethod
     def default_seq_length(cls, folder: Path) -> int | None:
         """Returns the length that the files of the model in `folder` name for this use, if they do."""
         return None
+
+    def idle_keys(self) -> dict[str, str]:
+        """Returns the keys that can have no effect, given what it has learned, each with the words that say why."""
+        return {f"data.{key}": f"in the task {self.config.name}" for key in _OPTIONAL_KEYS if key not in self.data_keys}
+
+    def refuse_idle_keys(self) -> None:
+        """A key at its default does not count as given, since a run's own config.yaml spells out every key."""
+        for key, why in self.idle_keys().items():
+            section, _, name = key.partition(".")
+            settings, schema = (self.config, type(self.config)) if section == "task" else (self.data, DataConfig)
+            if getattr(settings, name, default := schema.model_fields[name].default) != default:
+                raise UserError(f"{key} has no effect {why}; leave it out")
 
     # The reader
 
@@ -97,6 +116,27 @@ class Task(ABC, Generic[T]):
     def classes(self, examples: Examples) -> Ragged:
         """Returns those of each example, all of which a held-out sample should have."""
         return Ragged.cut(np.zeros(examples.count, np.int32))
+
+    def identities(self, examples: Examples) -> Ragged | None:
+        """Returns keys for each example. One that shares a key with a training example tells nothing by its score.
+
+        None stands for a validation set that is not made of rows.
+        """
+        ids = examples["ids"]
+        return Ragged.cut(row_keys(ids.values, ids.offsets[:-1], ids.offsets[1:])).beside(examples.get("groups"))
+
+    def groups(self, examples: Examples) -> Ragged:
+        """Returns keys for each example. Those that share one stay on one side of a held-out split.
+
+        By default they are its first sequence, which is the query where it has several, and its column `groups`.
+        """
+        ids, lengths = examples["ids"], examples["lengths"]
+        firsts = row_keys(ids.values, ids.offsets[:-1], ids.offsets[:-1] + lengths.values[lengths.offsets[:-1]])
+        return Ragged.cut(firsts).beside(examples.get("groups"))
+
+    def fitted(self, train: Examples) -> "Task[T]":
+        """Returns a task that has what follows from the examples that are trained on, such as the classes' weights."""
+        return self
 
     @abstractmethod
     def describe(self) -> str:
@@ -177,6 +217,10 @@ class Task(ABC, Generic[T]):
     @abstractmethod
     def metric(self) -> str | None:
         """The one of `score`'s that chooses the best model: the highest, or the lowest if it ends in `loss`."""
+
+    def source_competes(self, metrics: Mapping[str, float]) -> bool:
+        """Returns whether the source, with these scores before the first step, may end as the best model."""
+        return self.keeps_head
 
     @abstractmethod
     def score(self, data: Any, outputs: Tensor) -> Scores:

@@ -21,6 +21,7 @@ from bert_engine.support.atomic import replacing
 from bert_engine.support.errors import UserError
 from bert_engine.tasks import task_named
 from bert_engine.training import lora
+from bert_engine.training.checkpoints.best import read_best
 from bert_engine.training.checkpoints.notes import Notes
 from bert_engine.training.checkpoints.template import check_template
 from bert_engine.training.checkpoints.weights import save_tensors
@@ -78,20 +79,23 @@ def check_destination(destination: Path, weights_file: str = WEIGHTS_FILE) -> No
 
 
 def export(run: Path, step: int | None = None, destination: Path | None = None) -> Path:
-    """From a kept checkpoint, by default the last. The run may be going on meanwhile."""
+    """Writes the model that the run keeps, or that of one of its checkpoints. The run may be going on meanwhile."""
     folder = RunFolder(run)
     kept = folder.kept_steps()
     if not kept:
         raise UserError(f"{run} must be the output folder of a run; there is no checkpoint in {folder.checkpoints}")
-    step = kept[-1] if step is None else step
-    if step not in kept:
-        raise UserError(f"{run} has no checkpoint of step {step}; it keeps those of {', '.join(map(str, kept))}")
+    checkpoint = folder.checkpoint(step if step in kept and step else kept[-1])
+    notes = Notes.from_json(read_manifest(checkpoint).notes, checkpoint)
+    best = notes.progress.best.step if notes.progress.best else kept[-1]
+    step = best if step is None else step
+    if step not in (steps := sorted({*kept, best})):
+        raise UserError(f"{run} has no checkpoint of step {step}; it keeps those of {', '.join(map(str, steps))}")
     may_replace, destination = destination is None, destination or run / f"model-{step}"
     if exported_step(destination) is not None and (destination.is_symlink() or not may_replace):
         raise UserError(f"{destination} holds a model already; move it away, or choose another folder")
-    checkpoint = folder.checkpoint(step)
-    notes = Notes.from_json(read_manifest(checkpoint).notes, checkpoint)
-    write_model(folder, notes, read_weights(checkpoint), step, Path(os.path.realpath(destination)))
+    is_own = checkpoint == folder.checkpoint(step)
+    state = read_weights(checkpoint) if is_own else read_best(folder, step, f"export --step {kept[-1]}")
+    write_model(folder, notes, state, step, Path(os.path.realpath(destination)))
     return destination
 
 

@@ -22,10 +22,10 @@ from bert_engine.runtime.precision import resolved
 from bert_engine.support.atomic import replacing
 from bert_engine.support.errors import UserError
 from bert_engine.training import export, lora, origin, setup
+from bert_engine.training.checkpoints.best import kept_metrics
 from bert_engine.training.checkpoints.resume import with_total_steps
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.logging.display import Display
-from bert_engine.training.logging.metrics import last_metrics
 from bert_engine.training.loop import Loop
 from bert_engine.training.planning import Plan, Planned, make_plan
 from bert_engine.training.signals import StopRequests
@@ -35,7 +35,7 @@ from bert_engine.training.signals import StopRequests
 class Result:
     output: Path  # the run's folder
     model: Path  # the folder that Hugging Face loads
-    metrics: dict[str, Any]  # the last step's in metrics.jsonl, of training and of validation
+    metrics: dict[str, Any]  # those of `model`: its step's lines in metrics.jsonl, of training and of validation
 
 
 def run(config: RunConfig) -> Result:
@@ -55,7 +55,7 @@ def run(config: RunConfig) -> Result:
             planned = world.on_all(lambda: _with_model(own or _follow(plan, folder), folder), patient=True)
             with _in_plain_words(plan.config):  # which has the micro-batch that the task chose
                 _carry_out(planned, folder, world, stop, display)
-        return world.on_main(lambda: Result(folder.path, folder.model, last_metrics(folder.metrics)))
+        return world.on_main(lambda: Result(folder.path, folder.model, kept_metrics(folder)))
 
 
 def _follow(plan: Plan, folder: RunFolder) -> Planned:

@@ -8,6 +8,7 @@ from bert_engine.inference.predictor import Predictor
 from bert_engine.metrics import Scores
 from bert_engine.runtime.engine import Engine
 from bert_engine.runtime.precision import without_fp8
+from bert_engine.support.errors import UserError
 from bert_engine.training.checkpoints.best import Best
 from bert_engine.training.checkpoints.notes import Progress
 from bert_engine.training.checkpoints.weights import trained_state
@@ -31,44 +32,58 @@ class Validation:
         self._scores: Scores | None = None
         self.last_step = progress.validated_step
         self.best: Best | None = None
-        if data.task.metric and train.keep_best:
-            best = self.best = Best(f"valid_{data.task.metric}", trainer.module, folder, holds_weights=world.is_main)
+        if data.metric and train.keep_best:
+            best = self.best = Best(f"valid_{data.metric}", trainer.module, folder, holds_weights=world.is_main)
             world.on_all(lambda: best.restore(progress.best, trainer.steps))
 
     def run(self, journal: Journal, health: Health, logs: bool = True) -> None:
         journal.catch_up()
         step, scores = self._trainer.steps, self._score()
+        kept = self._without_fp8() if self._trainer.precision == "fp8" else scores
         if logs:
-            journal.add_validation(step, {**scores.metrics, **self._beside_fp8()})
+            beside = {} if kept is scores else {"valid_loss_bf16": kept.metrics["valid_loss"]}
+            journal.add_validation(step, {**(kept if self._data.metric else scores).metrics, **beside})
         health.add_validation(step, scores.metrics["valid_loss"], may_overfit=self._task.metric is not None)
-        if self.best and step and not health.is_ruined:
-            self.best.consider(step, scores)
-        self.last_step, self._scores = step, scores
+        if self.best and not health.is_ruined and (step or self._source_competes(kept)):
+            self.best.consider(step, kept)
+        self.last_step, self._scores = step, kept
 
     def kept_weights(self) -> dict[str, Tensor]:
         return self.best.weights() if self.best else trained_state(self._trainer.module)
 
     def report(self) -> Iterator[str]:
         """Yields the closing lines on the model that is kept."""
-        if self.best and (found := self.best.found):
-            yield f"Keeping the best model, that of step {found.step}: {self._data.describe_scores(found.metrics)}"
-            yield from found.details
-        elif self._scores and self._task.metric:
-            yield f"Keeping the last step's model: {self._data.describe_scores(self._scores.metrics)}"
-            yield from self._scores.details
-        if self._scores and 0 < self._task.chance_loss < self._scores.metrics["valid_loss"]:
+        found = self.best.found if self.best else None
+        kept = found or self._scores
+        if kept is None:
+            return
+        if self._data.metric:
+            which = f"the best model, that of step {found.step}" if found else "the last step's model"
+            yield f"Keeping {which}: {self._data.describe_scores(kept.metrics)}"
+            yield from kept.details
+        if found and not found.step:
+            yield (
+                f"The source model won: no step of training had a better {self._data.metric}, so model/ has the "
+                "source's weights. A lower engine.optimizer.lr or more examples may do better"
+            )
+        elif 0 < self._task.chance_loss < kept.metrics["valid_loss"]:
             yield (
                 f"Warning: the validation loss is above the {self._task.chance_loss:.4f} of a blind guess. "
                 "The learning rate may be too high, or the run too short"
             )
 
-    def _score(self) -> Scores:
-        metrics, details = self._predictor.score(self._data.valid)
-        return Scores({f"valid_{name}": value for name, value in metrics.items()}, details)
+    def _source_competes(self, scores: Scores) -> bool:
+        """Only the first process has seen the source."""
+        metrics = {name.removeprefix("valid_"): value for name, value in scores.metrics.items()}
+        return self._trainer.world.any(self._trainer.world.is_main and self._task.source_competes(metrics))
 
-    def _beside_fp8(self) -> dict[str, float]:
+    def _score(self) -> Scores:
+        scores, metric = self._predictor.score(self._data.valid), self._data.metric
+        if metric and metric not in scores.metrics:
+            raise UserError(f"train.best_metric must be one of {', '.join(scores.metrics)}; got {metric!r:.60}")
+        return scores._replace(metrics={f"valid_{name}": value for name, value in scores.metrics.items()})
+
+    def _without_fp8(self) -> Scores:
         """Returns what the same weights score without FP8's rounding, as `model/` will."""
-        if self._trainer.precision != "fp8":
-            return {}
         with without_fp8(self._trainer.module):
-            return {"valid_loss_bf16": self._score().metrics["valid_loss"]}
+            return self._score()

@@ -11,6 +11,9 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
+# Where an example came from, and its text, for a table of mistakes. They are no part of what a run learns from.
+SHOWN_COLUMNS = ("origin", "excerpt")
+
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """Where each row starts, and where the last one ends."""
@@ -42,6 +45,12 @@ class Ragged:
         return cls.cut(np.fromiter(itertools.chain.from_iterable(rows), dtype), np.fromiter(map(len, rows), np.int64))
 
     @classmethod
+    def of_texts(cls, texts: Sequence[str]) -> "Ragged":
+        """Holds each text as the bytes that `text` reads."""
+        rows = [text.encode(errors="replace") for text in texts]
+        return cls.cut(np.frombuffer(b"".join(rows), np.uint8), np.fromiter(map(len, rows), np.int64))
+
+    @classmethod
     def join(cls, parts: Sequence["Ragged"]) -> "Ragged":
         values, lengths = [part.values for part in parts], [part.lengths for part in parts]
         return cls.cut(np.concatenate(values), np.concatenate(lengths))
@@ -51,6 +60,9 @@ class Ragged:
 
     def __getitem__(self, row: int) -> np.ndarray:
         return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    def text(self, row: int) -> str:
+        return self[row].tobytes().decode()
 
     @property
     def lengths(self) -> np.ndarray:
@@ -70,6 +82,13 @@ class Ragged:
         """With each `counts[i]` rows in turn made one."""
         return Ragged(self.values, self.offsets[offsets_of(counts)])
 
+    def beside(self, other: "Ragged | None") -> "Ragged":
+        """Returns each row followed by that of `other`."""
+        if other is None:
+            return self
+        order = np.argsort(np.concatenate([self.owners, other.owners]), kind="stable")
+        return Ragged(np.concatenate([self.values, other.values])[order], self.offsets + other.offsets)
+
     def holding(self, values: np.ndarray) -> "Ragged":
         return Ragged(values, self.offsets)
 
@@ -78,7 +97,8 @@ class Examples(dict[str, Ragged]):
     """Columns by name, each with one row an example. An example has one or more sequences.
 
     `ids` and `types` hold its tokens, and `lengths` the length of each sequence. Until they are counted, `cut`
-    tells the sequences that lost tokens. The other columns are the task's.
+    tells the sequences that lost tokens. Until a run has split them, `groups` may have keys that tie rows together.
+    The other columns are the task's.
     """
 
     @classmethod
@@ -112,13 +132,16 @@ class Examples(dict[str, Ragged]):
         rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
         return Examples({name: column.take(rows) for name, column in self.items()})
 
+    def without(self, *names: str) -> "Examples":
+        return Examples({name: column for name, column in self.items() if name not in names})
+
     def to_bytes(self) -> bytes:
         """What `load` reads."""
         return save(self._arrays())
 
     def digest(self) -> str:
         digest = hashlib.sha256()
-        for name, array in sorted(self._arrays().items()):
+        for name, array in sorted(self.without(*SHOWN_COLUMNS)._arrays().items()):
             digest.update(f"{name} {array.dtype} {len(array)}".encode())
             digest.update(array.data)
         return digest.hexdigest()

@@ -32,13 +32,14 @@ _PROBLEM_TYPES: dict[Kind, str] = {
     "multi": "multi_label_classification",
     "number": "regression",
 }
-_METRICS: dict[Kind, str] = {"single": "accuracy", "multi": "micro_f1", "number": "pearson"}
+_METRICS: dict[Kind, str] = {"single": "macro_f1", "multi": "micro_f1", "number": "pearson"}
 
 
 class Classify(Task[ClassifyConfig]):
     """An example's `targets` are the ids of its labels, or its number."""
 
     head = "classify"
+    data_keys = ("label_column", "pair_column")
     prediction_keys = ("data.pair_column", "task.kind", "task.labels", "task.threshold")
     evaluation_keys = ("data.label_column", "task.separator")
 

@@ -26,7 +26,7 @@ from bert_engine.models.huggingface import hf_config
 from bert_engine.models.huggingface.sentence_files import copy_sentence_files
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.answers import Answers, Plain
-from bert_engine.tasks.base import Row, Task, name_parts
+from bert_engine.tasks.base import PRETRAINING_KEYS, Row, Task, name_parts
 from bert_engine.tasks.masked_lm.config import MaskedLMConfig
 
 _LABELS = ("masked_positions", "labels", "piece_starts", "next_sentence_labels")
@@ -41,6 +41,7 @@ class MaskedLM(Task[MaskedLMConfig]):
 
     head = "masked_lm"
     metric = None
+    data_keys = PRETRAINING_KEYS
     evaluation_keys = ("data.documents", "data.mask_ratio", "data.valid_mask_ratio", "data.whole_word_mask")
 
     def read(self, parts: Sequence[Part]) -> Batches:
@@ -64,7 +65,7 @@ class MaskedLM(Task[MaskedLMConfig]):
         if not hf_config.fits_transformers(config):
             self.report(
                 f"transformers has no BERT with model.activation {config.layer.activation}, so the model will be "
-                "in bert-engine's own options, which model.init_from and fill-mask read"
+                "in bert-engine's own layout, which model.init_from and fill-mask read"
             )
         if self.source.folder:
             copy_sentence_files(self.source.folder, folder)

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -14,6 +15,29 @@ from bert_engine.support.errors import UserError
 from bert_engine.training.checkpoints.notes import BestStep, read_notes
 from bert_engine.training.checkpoints.weights import save_tensors, trained_state
 from bert_engine.training.folder import RunFolder
+from bert_engine.training.logging.metrics import last_metrics
+
+
+def best_file(folder: RunFolder, step: int) -> Path:
+    """Returns where the weights of the best step are, unless they are those of the checkpoint that names it."""
+    return folder.checkpoints / f"best-{step:08d}.safetensors"
+
+
+def read_best(folder: RunFolder, step: int, remedy: str) -> dict[str, Tensor]:
+    try:
+        return load_file(best_file(folder, step))
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"cannot read the best model so far, {best_file(folder, step)}: {error}. Put it back, or {remedy}"
+        ) from None
+
+
+def kept_metrics(folder: RunFolder) -> dict[str, Any]:
+    """Returns the validation of a finished run's `model/`, with the last line of training up to its step."""
+    notes = read_notes(folder.checkpoint(steps[-1])) if (steps := folder.kept_steps()) else None
+    if not notes or not (best := notes.progress.best):
+        return last_metrics(folder.metrics)
+    return {**last_metrics(folder.metrics, up_to=best.step), **best.metrics, "step": best.step}
 
 
 class Best:
@@ -33,13 +57,8 @@ class Best:
         if found.step == step:
             self._copy_weights()
             return
-        try:
-            self._weights, self._filed_step = load_file(self._file(found.step)), found.step
-        except (OSError, SafetensorError) as error:
-            raise UserError(
-                f"cannot read the best model so far, {self._file(found.step)}: {error}. "
-                "Put it back, or set train.keep_best=false to end with the last step's"
-            ) from None
+        remedy = "set train.keep_best=false to end with the last step's"
+        self._weights, self._filed_step = read_best(self._folder, found.step, remedy), found.step
 
     def consider(self, step: int, scores: Scores) -> None:
         """Of equals, as on a small validation set that is soon all right, the one with the lower loss."""
@@ -66,7 +85,7 @@ class Best:
                 file.unlink()
 
     def _merit(self, metrics: dict[str, float]) -> tuple[float, float]:
-        value = -metrics[self._metric] if self._metric.endswith("loss") else metrics[self._metric]
+        value = -metrics[self._metric] if self._metric.endswith(("loss", "mse")) else metrics[self._metric]
         return -math.inf if math.isnan(value) else value, -metrics["valid_loss"]
 
     def _copy_weights(self) -> None:
@@ -75,4 +94,4 @@ class Best:
             self._weights.setdefault(name, torch.empty_like(tensor, device="cpu")).copy_(tensor)
 
     def _file(self, step: int) -> Path:
-        return self._folder.checkpoints / f"best-{step:08d}.safetensors"
+        return best_file(self._folder, step)

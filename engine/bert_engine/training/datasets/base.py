@@ -45,6 +45,11 @@ class TrainingData(ABC):
     def valid(self) -> Any:
         """The validation set, as `task.read` gives one."""
 
+    @property
+    def metric(self) -> str | None:
+        """The one that chooses the best model, if any does."""
+        return self.config.train.best_metric or self.task.metric
+
     @abstractmethod
     def keep(self) -> None:
         """Leaves the tokenized data where the other processes and a resumed run find it."""

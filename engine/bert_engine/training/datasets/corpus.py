@@ -36,6 +36,8 @@ class CorpusData(TrainingData):
         self.looks_ahead = pairs = config.model.next_sentence
         tokenizer, source = opening.tokenizer or self.corpus.tokenizer, SourceModel.of(opening.source, MaskedLM.head)
         self.task = MaskedLM(config.task, config.data, tokenizer, source, opening.report, next_sentence=pairs)
+        if not opening.resuming:
+            self.task.refuse_idle_keys()
 
     @cached_property
     def corpus(self) -> Corpus:

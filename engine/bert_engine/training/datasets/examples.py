@@ -3,19 +3,21 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from bert_engine.data.batches import PackedBatch
 from bert_engine.data.examples.examples import Examples
 from bert_engine.data.examples.packing import Buckets, exact_shape
 from bert_engine.data.examples.sampling import Order
 from bert_engine.data.fingerprints import Fingerprints
-from bert_engine.data.inputs import find_inputs
+from bert_engine.data.inputs import Inputs, find_inputs
 from bert_engine.data.tokenizers import Tokenizer, load_tokenizer
+from bert_engine.migrations import first_examples
 from bert_engine.support.errors import UserError
 from bert_engine.tasks import task_named
-from bert_engine.tasks.base import SourceModel
+from bert_engine.tasks.base import SourceModel, Task
 from bert_engine.training.datasets.base import Opening, TrainingData
-from bert_engine.training.datasets.splits import SplitCache, read_splits
+from bert_engine.training.datasets.splits import SplitCache, Splits, read_splits
 
 
 class ExampleData(TrainingData):
@@ -29,17 +31,20 @@ class ExampleData(TrainingData):
         self._cache = SplitCache(config, inputs)
         cached = self._cache.load(resuming) if resuming else None
         source, batch_size = SourceModel.of(opening.source, kind.head), config.train.batch_size
-        task = kind(config.task, config.data, tokenizer, source, opening.report, batch_size, trains=not cached)
-        self.task, self._splits = (task, cached) if cached else read_splits(task, inputs)
-        self._fingerprints = found = self._splits.fingerprints(tokenizer)
+        self._began_earlier = resuming is not None and resuming.version == 1
+        learns = not cached and not self._began_earlier
+        task = kind(config.task, config.data, tokenizer, source, opening.report, batch_size, trains=learns)
+        if learns:
+            task, splits = read_splits(task, inputs, config.data.valid_share)
+        else:
+            splits = cached or _read_as_release_2(task, inputs, opening)
+        self._fingerprints = found = splits.fingerprints(tokenizer)
         if resuming and opening.source:
             has = opening.source.config
-            if found.text != resuming.text or self.task.with_head(has).labels != has.labels:
-                raise UserError(
-                    f"the examples of data.train or data.valid have changed since the run in {opening.folder} began; "
-                    "put the files back as they were, or choose another output"
-                )
+            if found.text != resuming.text or task.with_head(has).labels != has.labels:
+                raise _changed(opening)
             self._fingerprints = resuming
+        self.task, self._splits = task.fitted(splits.train), splits
         self._is_cached, train = bool(cached), self._splits.train
         self._order, self._weights = Order(train.count, batch_size, config.engine.seed), self.task.weight(train)
         most = min(batch_size, config.train.micro_batch_size, train.count)
@@ -53,6 +58,11 @@ class ExampleData(TrainingData):
     @property
     def valid(self) -> Examples:
         return self._splits.valid
+
+    @property
+    def metric(self) -> str | None:
+        earlier = first_examples.best_metric(self.task) if self._began_earlier else None
+        return self.config.train.best_metric or earlier or super().metric
 
     def keep(self) -> None:
         if not self._is_cached:
@@ -68,7 +78,7 @@ class ExampleData(TrainingData):
         of_step = self._order.rows(step)
         own = of_step[rows.start : rows.stop]
         examples = self._splits.train.take(own)
-        share = self._weights[own].sum() / max(self._weights[of_step].sum(), 1)
+        share = self._weights[own].sum() / (self._weights[of_step].sum() or 1)
         return replace(self.task.pack_for_loss(examples, self._shape_of(examples)), share=float(share))
 
     def examples(self, step: int) -> Examples:
@@ -80,6 +90,19 @@ class ExampleData(TrainingData):
 
     def opening_lines(self) -> Iterable[str]:
         yield f"Learning {self.task.describe()}"
+
+
+def _read_as_release_2(task: Task[Any], inputs: Inputs, opening: Opening) -> Splits:
+    if (found := first_examples.read_splits(task, inputs.train_parts, inputs.valid)) is None:
+        raise _changed(opening)
+    return Splits(*found)
+
+
+def _changed(opening: Opening) -> UserError:
+    return UserError(
+        f"the examples of data.train or data.valid have changed since the run in {opening.folder} began; "
+        "put the files back as they were, or choose another output"
+    )
 
 
 def _tokenizer(opening: Opening) -> Tokenizer:

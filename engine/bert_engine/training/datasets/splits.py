@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bert_engine.config.run import RunConfig
-from bert_engine.data.examples.examples import Examples
-from bert_engine.data.examples.sampling import hold_out
+from bert_engine.data.examples.examples import SHOWN_COLUMNS, Examples
+from bert_engine.data.examples.holdout import connect, hold_out
 from bert_engine.data.fingerprints import Fingerprints, digest
 from bert_engine.data.inputs import Inputs
 from bert_engine.data.summary import describe_inputs
 from bert_engine.data.tokenizers import Tokenizer
+from bert_engine.migrations import first_examples
 from bert_engine.support.atomic import replacing
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.base import Task, name_parts
 
-_VERSION = 1  # of the rules by which files become examples
+VERSION = 2  # of the rules by which files become examples
 
 
 class Splits(NamedTuple):
@@ -25,26 +26,71 @@ class Splits(NamedTuple):
 
     def fingerprints(self, tokenizer: Tokenizer) -> Fingerprints:
         """They are of the examples and not of the files, which may be saved again in another form."""
-        return Fingerprints(digest(self.train.digest(), self.valid.digest()), tokenizer.fingerprint)
+        return Fingerprints(digest(self.train.digest(), self.valid.digest()), tokenizer.fingerprint, VERSION)
 
 
-def read_splits(task: Task[Any], inputs: Inputs) -> tuple[Task[Any], Splits]:
+def read_splits(task: Task[Any], inputs: Inputs, share: float | None = None) -> tuple[Task[Any], Splits]:
     """Returns the task with what it has learned of the training data, and the examples."""
     for line in describe_inputs(inputs):
         task.report(line)
     task, train = task.learn(inputs.train_parts)
-    if inputs.valid:
-        splits, origin = Splits(train, task.read(inputs.valid)), ""
+    task.refuse_idle_keys()
+    valid = task.read(inputs.valid) if inputs.valid else train
+    if apart := _apart(task, train, valid, name_parts(inputs.valid)) if inputs.valid else None:
+        trained, scored = apart
     else:
-        held = hold_out(task.classes(train))
-        if not held.any():
-            raise UserError(
-                f"{name_parts(inputs.train_parts)} has no example to spare for validation, since no two have the same "
-                f"label ({task.describe()}); check data.label_column, add examples, or name data.valid"
-            )
-        splits, origin = Splits(train.take(np.flatnonzero(~held)), train.take(np.flatnonzero(held))), ", held out"
+        valid, scored = train, _held_out(task, train, share, name_parts(inputs.train_parts))
+        trained = ~scored
+    splits = Splits(_rows(train.without("groups", *SHOWN_COLUMNS), trained), _rows(valid.without("groups"), scored))
+    origin = "" if apart else ", held out"
     task.report(f"Examples: {splits.train.count:,} to train on, and {splits.valid.count:,} to validate{origin}")
     return task, splits
+
+
+def _rows(examples: Examples, chosen: np.ndarray) -> Examples:
+    return examples if chosen.all() else examples.take(np.flatnonzero(chosen))
+
+
+def _held_out(task: Task[Any], examples: Examples, share: float | None, where: str) -> np.ndarray:
+    groups = connect(task.groups(examples))
+    held, count = hold_out(task.classes(examples), groups, share), int(groups.max()) + 1
+    if not held.any():
+        tied = ", but for copies and rows of one group, which stay on one side" if count < examples.count else ""
+        raise UserError(
+            f"{where} has no example to spare for validation, since no two have the same label ({task.describe()})"
+            f"{tied}; check data.label_column, add examples, or name a file as data.valid"
+        )
+    if count < examples.count:
+        task.report(
+            f"Copies of a text, and rows of one query or group, stay on one side of the split: the {examples.count:,} "
+            f"examples form {count:,} groups"
+        )
+    return held
+
+
+def _apart(task: Task[Any], train: Examples, valid: Examples, where: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns which examples are trained on and which are scored, so that none is both, or None if no choice does."""
+    trained, scored = np.ones(train.count, bool), np.ones(valid.count, bool)
+    ours, theirs = task.identities(train), task.identities(valid)
+    if ours is None or theirs is None:
+        return trained, scored
+    scored[theirs.owners[np.isin(theirs.values, ours.values)]] = False
+    shared = f"data.train{', or in one of its groups' if task.data.group_column else ''}"
+    if scored.any():
+        if not scored.all():
+            task.report(
+                f"{where}: {np.count_nonzero(~scored):,} of its {valid.count:,} examples are also in {shared}, so the "
+                f"score is that of the other {np.count_nonzero(scored):,}"
+            )
+        return trained, scored
+    trained[ours.owners[np.isin(ours.values, theirs.values)]] = False
+    if not trained.any():
+        task.report(f"{where} has the same examples as {shared}, so a sample of them is held out in its place")
+        return None
+    task.report(
+        f"{where}: all its examples are also in {shared}, so {np.count_nonzero(~trained):,} are left out of training"
+    )
+    return trained, ~scored
 
 
 class SplitCache:
@@ -65,5 +111,6 @@ class SplitCache:
                 draft.write_bytes(examples.to_bytes())
 
     def _paths(self, fingerprints: Fingerprints) -> list[Path]:
-        name = digest(_VERSION, self._reading, self._inputs.digests(self._folder), fingerprints.text)
+        reading = first_examples.cache_keys(self._reading) if fingerprints.version == 1 else self._reading
+        name = digest(fingerprints.version, reading, self._inputs.digests(self._folder), fingerprints.text)
         return [self._folder / f"examples-{name}.{split}.safetensors" for split in Splits._fields]

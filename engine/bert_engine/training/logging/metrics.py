@@ -51,11 +51,13 @@ def parse(line: bytes) -> dict[str, Any] | None:
     return record if isinstance(record, dict) and isinstance(record.get("step"), int) else None
 
 
-def last_metrics(path: Path) -> dict[str, Any]:
+def last_metrics(path: Path, up_to: float = math.inf) -> dict[str, Any]:
     """The last step's lines, of training and of validation, as one."""
     merged: dict[str, Any] = {}
     with closing(_records_backwards(path)) as records:
         for _, record in records:
+            if record["step"] > up_to:
+                continue
             if merged.get("step", record["step"]) != record["step"]:
                 break
             merged = record | merged

@@ -1,0 +1,82 @@
+"""Which examples are held out for validation. That does not depend on the run's seed."""
+
+import hashlib
+
+import numpy as np
+
+from bert_engine.data.examples.examples import Ragged
+from bert_engine.data.examples.sampling import shuffled
+
+_HELD_SHARE, _MOST_HELD = 0.05, 5000
+_FEWEST_HELD, _LARGEST_SHARE = 50, 0.2  # A small file gives a larger share, so that its score says something.
+_SEED = 0  # so that runs with different seeds are scored on the same sample
+_ROOM = 0.25  # of all examples: how far whole groups may take the sample beyond its share
+
+
+def row_keys(values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """Returns for each run of `values` a number that only equal runs share."""
+    data = np.ascontiguousarray(values).data
+    runs = zip(starts.tolist(), stops.tolist(), strict=True)
+    digests = b"".join(hashlib.blake2b(data[start:stop], digest_size=8).digest() for start, stop in runs)
+    return np.frombuffer(digests, "<i8")
+
+
+def connect(keys: Ragged) -> np.ndarray:
+    """Returns a group for each example, counted in their order. Examples that share any key are in one group."""
+    order = np.argsort(keys.values, kind="stable")
+    owners, same = keys.owners[order], np.flatnonzero(np.diff(keys.values[order]) == 0)
+    parents = list(range(len(keys)))
+
+    def root(row: int) -> int:
+        while parents[row] != row:
+            parents[row] = row = parents[parents[row]]
+        return row
+
+    for pair in zip(owners[same].tolist(), owners[same + 1].tolist(), strict=True):
+        first, second = sorted(map(root, pair))
+        parents[second] = first
+    return np.unique([root(row) for row in range(len(keys))], return_inverse=True)[1]
+
+
+def hold_out(classes: Ragged, groups: np.ndarray | None = None, share: float | None = None) -> np.ndarray:
+    """Returns whether each example is held out, given its distinct classes and its group from `connect`.
+
+    Each class gives its share in whole groups, and at least one group, but keeps an example to train on. Rare classes
+    choose first.
+    """
+    count = len(classes)
+    groups = np.arange(count) if groups is None else groups
+    if share is None:
+        share = float(np.clip(_HELD_SHARE * count, min(_FEWEST_HELD, _LARGEST_SHARE * count), _MOST_HELD)) / count
+    without = np.flatnonzero(classes.lengths == 0)  # These form a class of their own.
+    of_member = np.concatenate([classes.values, np.full(len(without), classes.values.max(initial=0) + 1)])
+    sizes, group_sizes = np.bincount(of_member), np.bincount(groups)
+    members = groups[np.concatenate([classes.owners, without])]
+    # A cell is the examples of one class in one group.
+    cells, in_cell = np.unique(members * len(sizes) + of_member, return_counts=True)
+    group_of, class_of = np.divmod(cells, len(sizes))
+    by_group = Ragged.cut(np.arange(len(cells)), np.bincount(group_of))
+    order = np.lexsort((shuffled(len(group_sizes), _SEED, 0)[group_of], class_of))
+    by_class = Ragged.cut(order, np.bincount(class_of, minlength=len(sizes)))
+    held, left, taken = np.zeros(len(group_sizes), bool), sizes.copy(), 0
+
+    def take(group: int) -> None:
+        nonlocal taken
+        own, size = by_group[group], group_sizes[group]
+        has_room = size == 1 or taken + size <= (share + _ROOM) * count or (not taken and 2 * size <= count)
+        if not held[group] and has_room and (left[class_of[own]] > in_cell[own]).all():
+            held[group], taken = True, taken + size
+            left[class_of[own]] -= in_cell[own]
+
+    for one in np.argsort(sizes, kind="stable"):
+        keeps, own = max(1, sizes[one] - max(1, round(share * sizes[one]))), by_class[one]
+        for cell in own:
+            if left[one] <= keeps:
+                break
+            if 2 * (left[one] - keeps) > in_cell[cell]:  # It comes nearer to its share with this group than without.
+                take(int(group_of[cell]))
+        for cell in own[np.argsort(group_sizes[group_of[own]], kind="stable")] if left[one] == sizes[one] else ():
+            take(int(group_of[cell]))
+            if left[one] < sizes[one]:
+                break
+    return held[groups]
