@@ -32,9 +32,8 @@ import transformers
 import bert_engine
 from benchmarks import tasks_peers as peers
 from benchmarks.timing import default_device, hardware, print_header, print_row
-from bert_engine.data.files import File
+from bert_engine.inference.corpus.job import predict_files
 from bert_engine.inference.model import Model
-from bert_engine.inference.predict import write_predictions
 
 
 class Ours(NamedTuple):
@@ -141,7 +140,7 @@ def predict(bench: Bench) -> None:
     texts, model = [text for text, _ in bench.rows], str(bench.model("bert"))
     file, inference = bench.table(["text"], [[text] for text in texts]), Model(model, {})
     peer = SentenceTransformer(model, model_kwargs={"dtype": torch.bfloat16})
-    ours = min(_seconds(lambda: write_predictions(inference, [File(file)], bench.new_path(".npy"))) for _ in range(3))
+    ours = min(_seconds(lambda: predict_files(inference, [str(file)], str(bench.new_path(".npy")))) for _ in range(3))
     large, usual = (
         min(_seconds(functools.partial(peer.encode, texts, batch_size=size)) for _ in range(2)) for size in (256, 32)
     )

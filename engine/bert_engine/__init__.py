@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bert_engine.api import load as load
     from bert_engine.api import train as train
     from bert_engine.layer.config import TransformerConfig as TransformerConfig
     from bert_engine.layer.handle import live_layers as live_layers
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that the command line answers at once and the layer needs only torch.
 _NAMES = {
-    "api": ["train"],
+    "api": ["load", "train"],
     "layer.config": ["TransformerConfig"],
     "layer.handle": ["live_layers"],
     "layer.module": ["TransformerLayer", "create_layer"],

@@ -6,6 +6,7 @@ import gc
 import io
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -101,14 +102,19 @@ def _evaluate(options: argparse.Namespace) -> None:
     from bert_engine.config.files import parse_overrides
     from bert_engine.inference.model import Model
 
-    metrics, details = Model(options.model, parse_overrides(options.overrides)).score(options.file)
+    metrics, details = Model(options.model, parse_overrides(options.overrides), ["evaluate"]).score(options.file)
     print(*details, json.dumps(metrics), sep="\n")
 
 
 def _predict(options: argparse.Namespace) -> None:
-    from bert_engine.inference.predict import predict
+    from bert_engine.config.files import parse_overrides
+    from bert_engine.inference.corpus.job import predict_files
+    from bert_engine.inference.model import Model
 
-    predict(options.model, options.file, options.output, options.overrides)
+    # A path such as year=2024/a.parquet is no key.
+    keys = [word for word in options.overrides if re.match(r"\s*\w+\.[\w.]+\s*=", word) and not os.path.exists(word)]
+    files = [options.file, *(word for word in options.overrides if word not in keys)]
+    predict_files(Model(options.model, parse_overrides(keys), ["predict"]), files, options.output)
 
 
 def _export(options: argparse.Namespace) -> None:
@@ -174,12 +180,15 @@ def _parser() -> argparse.ArgumentParser:
         with_config.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in train.steps=200")
 
     evaluate = command("evaluate", _evaluate, "score a model on a file; the last line is JSON")
-    predict = command("predict", _predict, "write a model's result for each row of a file")
+    predict = command("predict", _predict, "write a model's result for each row of some files")
     for with_file in (evaluate, predict):
         with_file.add_argument("model", metavar="FOLDER", help="a run's output, a model, or a Hugging Face name")
         with_file.add_argument("file", metavar="FILE", help="in any form that data.train takes")
-        with_file.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in data.text_column=q")
-    predict.add_argument("--output", type=Path, required=True, metavar="OUT", help="JSON Lines, or .npy for embeddings")
+    evaluate.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in data.text_column=q")
+    predict.add_argument("overrides", metavar="FILE|KEY=VALUE", nargs="*", default=[], help="more files, and keys")
+    predict.add_argument(
+        "--output", required=True, metavar="OUT", help="a .jsonl, .csv, .parquet or .npy file, or FOLDER/ for one each"
+    )
 
     export = command("export", _export, "write a Hugging Face folder from a checkpoint, and print its path")
     export.add_argument("folder", metavar="RUN", type=Path, help="a run's output folder")

@@ -6,10 +6,15 @@ from typing import Any
 
 from pydantic import Field, create_model
 
+from bert_engine.config.finetuning import Names
 from bert_engine.config.run import TaskConfig, set_key
 from bert_engine.data.config import ReadingConfig
 from bert_engine.runtime.config import DeviceConfig
 from bert_engine.support.validation import Settings, validate
+
+
+class InputConfig(ReadingConfig):
+    keep_columns: Names = ()
 
 
 class BatchConfig(Settings):
@@ -18,7 +23,7 @@ class BatchConfig(Settings):
 
 class InferenceConfig(Settings):
     task: TaskConfig
-    data: ReadingConfig = ReadingConfig()
+    data: InputConfig = InputConfig()
     engine: DeviceConfig = DeviceConfig()
     train: BatchConfig = BatchConfig()
 

@@ -16,7 +16,9 @@ def fill_mask(name: str, texts: Sequence[str], top: int) -> Iterator[str]:
             raise UserError(f"the text must be UTF-8; got {text!a:.80}")
     model, rows = Model(name, {"task.name": "masked_lm", "engine.device": "cpu"}), [[text] for text in texts]
     assert isinstance(model.task, MaskedLM)
-    model.task = replace(model.task, top=top, data=model.task.data.model_copy(update={"seq_length": model.longest}))
+    model.task = replace(
+        model.task, top=top, data=model.task.data.model_copy(update={"seq_length": model.architecture.longest})
+    )
     examples = model.task.prepare(rows)
     for text, answer in zip(texts, as_dicts(model.predictor.answers(rows, examples)), strict=True):
         yield text

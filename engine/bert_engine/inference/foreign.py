@@ -5,13 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from bert_engine.models.config import HeadKind
 from bert_engine.models.heads import HEADS
 from bert_engine.support.errors import UserError
 
-_ROWS = 32  # of about one length, padded together
+# Large, since only texts of equal length run together: models differ in which side they pad, and some read padding.
+BATCH_TOKENS = {"cuda": 1 << 18, "cpu": 1 << 15}
+_TOKENS_AT_ONCE = 1 << 13
+# sentence-transformers embeds with the encoder alone.
+_ENCODERS = {
+    "t5": "T5EncoderModel",
+    "mt5": "MT5EncoderModel",
+    "umt5": "UMT5EncoderModel",
+    "longt5": "LongT5EncoderModel",
+}
 
 
 def read_config(folder: Path, name: str) -> Any:
@@ -26,33 +34,35 @@ def read_config(folder: Path, name: str) -> Any:
 class Foreign(nn.Module):
     """Takes a packed batch, as our models do."""
 
-    def __init__(self, location: str | Path, head: HeadKind, takes_types: bool) -> None:
+    def __init__(self, location: Path, head: HeadKind, takes_types: bool) -> None:
         import transformers
 
         super().__init__()
         self._head, self._takes_types = head, takes_types
+        config, kind = read_config(location, str(location)), HEADS[head].auto_class
+        if head == "none" and (config.is_encoder_decoder or config.model_type in _ENCODERS):
+            if config.model_type not in _ENCODERS:
+                raise UserError(f"{location} is a {config.model_type}, whose encoder transformers cannot load alone")
+            kind = _ENCODERS[config.model_type]
         try:
-            self.model, found = getattr(transformers, HEADS[head].auto_class).from_pretrained(
+            self.model, found = getattr(transformers, kind).from_pretrained(
                 location, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
         except (OSError, ValueError, RuntimeError) as error:
             raise UserError(f"transformers cannot load {location}: {str(error).splitlines()[0]}") from None
         if missing := [name for name in found["missing_keys"] if head != "none" or "pooler" not in name]:
             raise UserError(f"{location} lacks weights of this task, such as {min(missing)}")
+        if getattr(self.model.config, "pad_token_id", None) is None:
+            self.model.config.pad_token_id = -1  # GPT-2's classifier takes no batch without one, though none is padded.
 
     def forward(self, input_ids: Tensor, token_type_ids: Tensor, cu_seqlens: Tensor, **_: Any) -> Tensor:
-        lengths = cu_seqlens.diff().tolist()
-        columns = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
-        columns |= {"token_type_ids": token_type_ids} if self._takes_types else {}
-        split = {name: column.split(lengths) for name, column in columns.items()}
-        pads = {"input_ids": self.model.config.pad_token_id or 0}
-        order, results = sorted(range(len(lengths)), key=lengths.__getitem__), {}
-        for start in range(0, len(order), _ROWS):
-            rows = order[start : start + _ROWS]
-            padded = {
-                name: pad_sequence([pieces[row] for row in rows], batch_first=True, padding_value=pads.get(name, 0))
-                for name, pieces in split.items()
-            }
-            for row, result in zip(rows, self.model(**padded)[0].float(), strict=True):
-                results[row] = result[None] if self._head == "classify" else result[: lengths[row]]
-        return torch.cat([results[row] for row in range(len(lengths))])
+        lengths, per_sequence = cu_seqlens.diff().long(), self._head == "classify"
+        width = self.model.config.hidden_size if self._head == "none" else self.model.config.num_labels
+        results = torch.zeros(len(lengths) if per_sequence else len(input_ids), width, device=input_ids.device)
+        for length in filter(None, lengths.unique().tolist()):
+            for rows in (lengths == length).nonzero()[:, 0].split(max(1, _TOKENS_AT_ONCE // length)):
+                places = cu_seqlens[rows, None] + torch.arange(length, device=rows.device)
+                types = {"token_type_ids": token_type_ids[places]} if self._takes_types else {}
+                output = self.model(input_ids=input_ids[places], attention_mask=torch.ones_like(places), **types)
+                results[rows if per_sequence else places] = output[0].float()
+        return results

@@ -1,78 +1,81 @@
-"""A trained model, loaded once for any number of calls."""
+"""A trained model, loaded once for any number of calls from any number of threads."""
 
-import difflib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cached_property
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import nn
+import numpy as np
+from torch import Tensor
 
-from bert_engine.config.inference import InferenceConfig, inference_config
-from bert_engine.data.files import name_some
-from bert_engine.data.inputs import find_to_score
-from bert_engine.data.tokenizers import load_tokenizer
-from bert_engine.inference import foreign
+from bert_engine.data.files import find_source, name_some
+from bert_engine.data.files.finding import ANY_TEXT, BY_SUFFIX
+from bert_engine.inference import loading
 from bert_engine.inference.finding import FoundModel
+from bert_engine.inference.inputs import rows_of, table_of
+from bert_engine.inference.pipeline import Scored, check_finite, in_chunks, score_chunks
 from bert_engine.inference.predictor import Predictor
 from bert_engine.metrics import Scores
-from bert_engine.models.heads import HEADS
-from bert_engine.models.huggingface.hf_config import UnsupportedModel
-from bert_engine.models.huggingface.pretrained import Pretrained
-from bert_engine.runtime.distributed.world import World, choose_device
-from bert_engine.runtime.precision import HALF_TYPES, resolved, set_precision
+from bert_engine.runtime.distributed.world import choose_device
+from bert_engine.runtime.precision import resolved
 from bert_engine.support.errors import UserError, say
-from bert_engine.tasks import task_named, task_schema
-from bert_engine.tasks.base import SourceModel, Task, name_parts
-
-_READING_KEYS = ("data.text_column", "data.seq_length")
-_OTHER_KEYS = ("task.name", "data.tokenizer", "engine.device", "engine.precision")
-# These describe one file, so a run does not hand them on.
-_FILE_KEYS = ("data.quoting", "data.header", "data.delimiter", "data.sheet", "data.encoding")
+from bert_engine.tasks.answers import as_dicts, with_kept
+from bert_engine.tasks.base import Row, Task, name_parts
 
 
 class Model:
-    """The weights are read when they are first needed, so that a fault in a file is named without that wait."""
+    """`bert_engine.load` makes one.
 
-    def __init__(self, name: str, keys: Mapping[str, Any]) -> None:
-        self.found = found = FoundModel.find(name)
-        task = str(keys.get("task.name") or found.task()).lower()
-        kind, config = task_named(task), _config(found, task, keys)
-        tokenizer = load_tokenizer(config.data.tokenizer or found.folder, masked_lm=kind.head == "masked_lm")
-        self._native: Pretrained | None = None
-        try:
-            self._native = Pretrained.find(name)
-            has, source = self._native.config, SourceModel.of(self._native, kind.head)
-            self._hidden, longest, words = has.layer.hidden_size, has.max_length, has.vocab_size
-        except UnsupportedModel as reason:
-            if kind.head == "masked_lm":
-                raise
-            say(f"{reason}. It runs through transformers instead, which is slower")
-            theirs = foreign.read_config(found.folder, name)
-            labels = tuple(str(label) for _, label in sorted(theirs.id2label.items()))
-            source = SourceModel(name, found.folder, labels, getattr(theirs, "problem_type", None))
-            self._hidden, longest = theirs.hidden_size, getattr(theirs, "max_position_embeddings", 512)
-            words = getattr(theirs, "vocab_size", tokenizer.vocab_size)
-        if HEADS[kind.head].has_labels and not source.labels:
-            raise UserError(f"{name} has no head for the task {task}; fine-tune it first")
-        if kind.head == "masked_lm" and tokenizer.vocab_size > words:
-            raise UserError(f"the tokenizer has {tokenizer.vocab_size} tokens; {name} has {words}")
-        data = config.data
-        if "seq_length" not in data.model_fields_set:
-            usual = data.seq_length if kind.head == "masked_lm" else tokenizer.model_max_length
-            data = data.model_copy(
-                update={"seq_length": int(min(kind.default_seq_length(found.folder) or usual, longest))}
-            )
-        elif data.seq_length > longest:
-            raise UserError(f"data.seq_length ({data.seq_length}) must be at most {longest}, as {name} has it")
-        self.longest = longest
-        self.task: Task[Any] = kind(config.task, data, tokenizer, source, say, config.train.batch_size)
-        self.device = choose_device(config.engine.device, None)
-        self.precision = resolved(config.engine.precision, self.device)
+    The weights are read when they are first needed, so that a command names a fault in a file without that wait.
+    """
+
+    def __init__(self, name: str, keys: Mapping[str, Any], uses: Sequence[str] = ("predict", "evaluate")) -> None:
+        self.found, self.given_keys = FoundModel.find(name), keys
+        self.config = loading.settle_config(self.found, keys, uses)
+        self.architecture = loading.read_architecture(self.found, self.config.task.name)
+        self.task = loading.make_task(self.found, self.config, self.architecture)
+        self.device = choose_device(self.config.engine.device, None)
+        self.precision = resolved(self.config.engine.precision, self.device)
+        self.lock = threading.RLock()  # for the model, whose graphs have one set of inputs
+        self._predictor: Predictor | None = None
+        self._prompted: dict[str | None, Task[Any]] = {}
+
+    def predict(self, inputs: Any) -> Any:
+        """Returns a dict for each text, pair of texts or row of a table, as `bert-engine predict` writes them.
+
+        A single string gives a single dict.
+        """
+        task, rows, kept = rows_of(self.task, inputs, self.config.data.keep_columns, self.given_keys)
+        results: list[dict[str, Any]] = []
+        for scored in self._scored(task, rows):
+            results += as_dicts(with_kept(task.answers(*scored), scored.rows, kept))
+        return results[0] if isinstance(inputs, str) else results
+
+    def encode(self, texts: Any, prompt: str | None = None) -> np.ndarray:
+        """Returns a float32 array with an embedding for each text, or the one of a single string.
+
+        `prompt` names one of the model's, such as "query" or "document".
+        """
+        if not hasattr(self.task, "arrays"):
+            raise UserError(f"{self.found.name} is a model of the task {self.config.task.name}; call predict")
+        if prompt not in self._prompted:
+            named = self.task.config.model_copy(update={"prompt_name": prompt})
+            self._prompted[prompt] = self.task if prompt is None else replace(self.task, config=named)
+        task: Any
+        task, rows, _ = rows_of(self._prompted[prompt], texts, (), self.given_keys)
+        pieces = [task.arrays(scored.outputs).numpy() for scored in self._scored(task, rows)]
+        vectors = np.concatenate(pieces) if pieces else self.encode([""], prompt)[:0]
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def evaluate(self, data: Any) -> dict[str, float]:
+        """Returns the metrics that `bert-engine evaluate` prints, for files, a data set, a table or a list of dicts."""
+        if isinstance(data, Sequence) and data and isinstance(data[0], Mapping):
+            data = table_of(data)
+        return self.score(data).metrics
 
     def score(self, data: Any) -> Scores:
-        source = find_to_score(data, self.task.data)
+        rules = ANY_TEXT if self.task.data.documents == "files" else BY_SUFFIX
+        source = find_source(data, "FILE", "test", [], rules)
         if source.passed_over:
             say(f"Not read: {name_some(source.passed_over)}")
         labelled = self.task.read(source.parts)
@@ -80,46 +83,26 @@ class Model:
         say(f"Scored {len(labelled.token_offsets) - 1:,} examples from {name_parts(source.parts)}")
         return scores
 
-    def outputs(self, data: Any) -> torch.Tensor:
-        outputs = self.predictor.outputs(data)
-        if not outputs.isfinite().all():
-            raise UserError(f"{self.found.name} gives values that are not finite; try engine.precision=fp32")
-        return outputs
+    def outputs(self, data: Any) -> Tensor:
+        """Returns the task's outputs for what it has read or prepared, on the device."""
+        with self.lock:
+            return check_finite(self.predictor.outputs(data), self.found.name)
 
-    @cached_property
+    @property
     def predictor(self) -> Predictor:
-        model = self.task.complete(self._load(), self._hidden).to(self.device).eval().requires_grad_(False)
-        set_precision(model, self.precision, self.device)
-        for module in list(model.modules())[1:]:  # The model's own are its table of words, which stays in fp32.
-            for parameter in getattr(module, "half_precision_parameters", list)():
-                parameter.data = parameter.data.to(HALF_TYPES.get(self.precision, torch.float32))
-        return Predictor(self.task, model, World(self.device), self._evaluating)
+        with self.lock:
+            if self._predictor is None:
+                parts = (self.found, self.architecture, self.task, self.device, self.precision)
+                self._predictor = loading.make_predictor(*parts)
+            return self._predictor
 
-    def _load(self) -> nn.Module:
-        if self._native:
-            return self._native.load(self.task.head)
-        location = self.found.folder if self.found.is_local else self.found.name
-        return foreign.Foreign(location, self.task.head, "token_type_ids" in self.task.tokenizer.model_input_names)
+    def _scored(self, task: Task[Any], rows: Iterable[Row]) -> Iterator[Scored]:
+        chunks = ((None, (task, chunk)) for chunk in in_chunks(rows, self.device))
+        for _, result in score_chunks(self.predictor, self.lock, chunks, lambda _, scored: scored):
+            if isinstance(result, UserError):
+                raise result
+            if result:
+                yield result
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        with (
-            torch.no_grad(),
-            torch.autocast(self.device.type, HALF_TYPES.get(self.precision), self.precision != "fp32"),
-        ):
-            yield
-
-
-def _config(found: FoundModel, task: str, keys: Mapping[str, Any]) -> InferenceConfig:
-    """With what the model was trained with, where `keys` do not say otherwise."""
-    kind = task_named(task)
-    handed_on = (*_READING_KEYS, *kind.prediction_keys, *kind.evaluation_keys)
-    for key in keys:
-        if key not in (known := (*handed_on, *_OTHER_KEYS, *_FILE_KEYS)):
-            close = difflib.get_close_matches(key, known, n=1, cutoff=0.9)
-            hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
-            raise UserError(f"{key} has no effect here; {hint}")
-    stored = {key: value for key, value in found.stored_keys(task).items() if key in handed_on}
-    if "data.mask_ratio" in keys:
-        stored.pop("data.valid_mask_ratio", None)
-    return inference_config(task_schema(task), {**stored, **keys, "task.name": task})
+    def __repr__(self) -> str:
+        return f"<{self.config.task.name} model {self.found.name!r}, in {self.precision} on {self.device}>"

@@ -1,5 +1,6 @@
 """Runs a model without training it: packed, in large batches, with nothing kept for backward."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -7,8 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from bert_engine.data.batches import PackedBatch
 from bert_engine.data.batches.feeding import made_ahead, micro_batches
 from bert_engine.data.examples.examples import Examples
 from bert_engine.metrics import Scores
@@ -30,15 +32,18 @@ class Predictor:
     """All processes of `world` make the same calls. They share the rows out, and each gets the whole result."""
 
     task: Task[Any]
-    model: nn.Module
+    model: Any
     world: World
     evaluating: Callable[[], AbstractContextManager[Any]]  # in which the model runs, in its precision
     batch_rows: int | None = None  # in a run, whose memory is not ours to fill; else a batch is measured in tokens
     stop: Stoppable | None = None
+    batch_tokens: int | None = None
 
     def outputs(self, data: Any) -> Tensor:
         """Returns the task's outputs for what it has read or prepared, on the device."""
         parts, device, stop, own = self._parts(data.token_offsets), self.world.device, self.stop, []
+        if len(parts) == self.world.size == 1 and not stop:  # A thread would take longer than a short text does.
+            return self.run([self.task.pack(data, parts[0])])
         with made_ahead(self.task.pack, ((data, part) for part in parts if part), device) as ready, self.evaluating():
             for part in parts:
                 if stop:
@@ -51,6 +56,20 @@ class Predictor:
         gathered = self.world.gather([part.cpu().numpy() for part in own])
         return torch.from_numpy(np.concatenate([part for some in gathered for part in some])).to(device)
 
+    def batches(self, data: Any) -> list[PackedBatch]:
+        """Returns all that `run` needs for `data`. Any thread may call it."""
+        batches, device = [self.task.pack(data, part) for part in self._parts(data.token_offsets)], self.world.device
+        if device.type != "cuda":
+            return batches
+        with torch.cuda.device(device):  # A new thread's device is the first.
+            return [batch.pin_memory() for batch in batches]
+
+    def run(self, batches: Sequence[PackedBatch]) -> Tensor:
+        """Returns the outputs on the device, without waiting for it."""
+        with self.evaluating():
+            outputs = [self.task.outputs(self.model, batch.to(self.world.device)) for batch in batches]
+        return torch.cat(outputs) if outputs[1:] else outputs[0]
+
     def score(self, data: Any) -> Scores:
         return self.task.score(data, self.outputs(data))
 
@@ -61,5 +80,9 @@ class Predictor:
         count, world = len(token_offsets) - 1, self.world
         if self.batch_rows:
             return micro_batches(count, self.batch_rows, world.rank, world.size)
-        cuts = (np.flatnonzero(np.diff(token_offsets[:-1] // _BATCH_TOKENS[world.device.type])) + 1).tolist()
-        return list(map(range, [0, *cuts], [*cuts, count]))
+        # At most so many tokens, since a few more would start another wave of tiles in each product.
+        most, cuts = self.batch_tokens or _BATCH_TOKENS[world.device.type], [0]
+        while cuts[-1] < count:
+            fitting = int(token_offsets.searchsorted(token_offsets[cuts[-1]] + most, "right")) - 1
+            cuts.append(max(fitting, cuts[-1] + 1))
+        return list(itertools.starmap(range, itertools.pairwise(cuts)))

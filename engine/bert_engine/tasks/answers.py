@@ -28,7 +28,15 @@ class Plain(NamedTuple):
     example: Any
 
 
-Answers = Mapping[str, np.ndarray | Chosen | ByName | Plain]  # An array has a number, or a list of them, for each row.
+class Kept(NamedTuple):
+    """For each row, a cell of the input."""
+
+    column: str
+    values: Sequence[Any]
+
+
+Answer = np.ndarray | Chosen | ByName | Plain | Kept  # An array has a number, or a list of them, for each row.
+Answers = Mapping[str, Answer]
 
 
 def rounded(values: Tensor) -> np.ndarray:
@@ -36,14 +44,30 @@ def rounded(values: Tensor) -> np.ndarray:
     return values.numpy().astype(np.float64).round(7)
 
 
+def with_kept(answers: Answers, rows: Sequence[Sequence[Any]], keep: Sequence[str]) -> Answers:
+    """Puts the cells that end each row before its answers. One that is called like an answer gets `input_` in front."""
+    kept: dict[str, Answer] = {}
+    for place, column in enumerate(keep, -len(keep)):
+        name = column
+        while name in answers or (name != column and name in keep):
+            name = f"input_{name}"
+        kept[name] = Kept(column, [row[place] for row in rows])
+    return {**kept, **answers}
+
+
 def as_dicts(answers: Answers) -> Iterator[dict[str, Any]]:
-    for row in zip(*map(_as_list, answers.values()), strict=True):
-        yield {key: value for key, value in zip(answers, row, strict=True) if value is not None}
+    optional = [name for name, column in answers.items() if isinstance(column, Plain)]
+    for values in zip(*map(as_list, answers.values()), strict=True):
+        row = dict(zip(answers, values, strict=True))
+        for name in optional:
+            if row[name] is None:
+                del row[name]
+        yield row
 
 
-def _as_list(column: np.ndarray | Chosen | ByName | Plain) -> Sequence[Any]:
+def as_list(column: Answer) -> Sequence[Any]:
     if isinstance(column, Chosen):
         return [column.names[index] for index in column.ids.tolist()]
     if isinstance(column, ByName):
         return [dict(zip(column.names, row, strict=True)) for row in column.values.tolist()]
-    return column.values if isinstance(column, Plain) else column.tolist()
+    return column.tolist() if isinstance(column, np.ndarray) else column.values

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -227,6 +227,15 @@ class Task(ABC, Generic[T]):
         """Returns the metrics, with `loss` among them."""
 
     # Predictions
+
+    def with_texts(self, count: int) -> "Task[T]":
+        """Returns this task for rows that a program gives as `count` texts each, without naming columns."""
+        if count == (2 if self.data.pair_column and "data.pair_column" in self.prediction_keys else 1):
+            return self
+        if count == 2 and "data.pair_column" in self.prediction_keys:
+            return replace(self, data=self.data.model_copy(update={"pair_column": "pair"}))
+        wanted = "a pair of texts, as a tuple," if count == 1 else "one text"
+        raise UserError(f"{self.source.name} takes {wanted} for each row; got {count} text{'s' * (count != 1)}")
 
     @abstractmethod
     def rows_to_predict(self, part: Part, keep: Sequence[str] = ()) -> Iterator[Row]:

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
+from bert_engine.inference.stored_keys import write_keys
 from bert_engine.models.huggingface.pretrained import WEIGHTS_FILE
 from bert_engine.runtime.checkpoint import MANIFEST, read_manifest, read_weights
 from bert_engine.support.atomic import replacing
@@ -58,6 +59,7 @@ def write_model(folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], st
         for file in [folder.template / name for name in notes.template] or files_under(folder.template):
             if file not in (carried, folder.template / lora.FROZEN_FILE):
                 _copy(file, target / file.relative_to(folder.template))
+        write_keys(target, notes.config)
         for name, tensors in files.items():
             save_tensors(tensors, target / name)
         save_tensors(weights, target / WEIGHTS_FILE, {_STEP_KEY: str(step)})

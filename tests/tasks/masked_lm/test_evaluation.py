@@ -19,6 +19,8 @@ def test_it_gives_a_runs_own_validation_and_takes_a_model_without_its_run(new_ru
     file, source = str(corpus / "valid.txt"), Pretrained.find(run.output)
     assert evaluate(source, file, {}) == expected
     alone = Pretrained.find(shutil.copytree(source.folder, tmp_path / "alone"))
+    assert evaluate(alone, file, {}) == expected
+    (alone.folder / "bert_engine.json").unlink()
     assert evaluate(alone, file, {}) != expected
     assert evaluate(alone, file, {"data.seq_length": "16", "data.mask_ratio": "0.4"}) == expected
 

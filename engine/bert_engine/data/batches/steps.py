@@ -1,6 +1,5 @@
 """The batch of each step, as a function of the seed and the step alone."""
 
-
 import numpy as np
 
 from bert_engine.data.batches.masking import Masker

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from bert_engine.data.config import ReadingConfig
 from bert_engine.data.files import File, Part, Record, Table, open_table, text_columns
+from bert_engine.data.files.records import find_column
 from bert_engine.support.errors import UserError
 
 T = TypeVar("T")
@@ -76,6 +77,10 @@ def cells_to_predict(
         yield from ([line] for _, line in part.lines())
         return
     kept = {f"data.keep_columns[{index}]": name for index, name in enumerate(keep)}
+    if table and table.columns and not set(keep) <= set(table.columns):  # A JSON record may lack one, but not all.
+        present = table.all_columns()
+        for key, name in kept.items():
+            find_column(present, name, key, table.name)
     for record in require_table(table, part).records(wanted | kept, optional=kept):
         words = as_list(record.values[0], quoted=True) if lists else None
         texts: list[Any]

@@ -41,9 +41,9 @@ class Pretrained:
     hub_name: str | None = None
 
     @classmethod
-    def find(cls, name: str | Path) -> "Pretrained":
+    def find(cls, name: str | Path, folder: Path | None = None) -> "Pretrained":
         """From a folder, a run's output folder, or a name on the Hugging Face hub. No weights are fetched yet."""
-        folder, hub_name = find_folder(name), None if Path(name).expanduser().is_dir() else str(name)
+        folder, hub_name = folder or find_folder(name), hub_name_of(name)
         settings = read_json(folder / CONFIG_FILE)
         if not isinstance(settings, dict):
             raise UserError(f"{folder / CONFIG_FILE} must hold a JSON object")
@@ -83,6 +83,10 @@ class Pretrained:
         if imported.new_heads:
             raise UserError(f"{self.name} has no {imported.new_heads[0]}")
         return model.eval()
+
+
+def hub_name_of(name: str | Path) -> str | None:
+    return None if Path(name).expanduser().is_dir() else str(name)
 
 
 def find_folder(name: str | Path) -> Path:

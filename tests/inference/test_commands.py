@@ -10,14 +10,8 @@ import torch
 import transformers
 
 from bert_engine.cli import main
-from bert_engine.data.examples import cells
 from bert_engine.tasks.classify.task import Classify
 from tests.tasks.toys import TOPICS, evaluate, labelled, predict, refusal, tagged, wordpiece, write
-
-
-@pytest.fixture
-def classifier(model_of):
-    return model_of("Bert", "ForSequenceClassification", tuple(TOPICS))
 
 
 @pytest.mark.parametrize(
@@ -29,8 +23,7 @@ def classifier(model_of):
         ("a.jsonl", '{"text": "ba be"}\n{"text": null}\n{"text": ""}\n{"text": "ka"}\n'),
     ],
 )
-def test_a_prediction_keeps_its_row_also_for_an_empty_text(classifier, tmp_path, monkeypatch, name, content):
-    monkeypatch.setattr(cells, "_CHUNK_ROWS", 3)
+def test_a_prediction_keeps_its_row_also_for_an_empty_text(classifier, tmp_path, small_chunks, name, content):
     (tmp_path / name).write_text(content)
     theirs = transformers.pipeline("text-classification", str(classifier), device="cpu")(["ba be", "", "", "ka"])
     ours = predict(classifier, tmp_path / name)
@@ -38,8 +31,7 @@ def test_a_prediction_keeps_its_row_also_for_an_empty_text(classifier, tmp_path,
 
 
 @pytest.mark.parametrize("rows", [0, 3])
-def test_an_array_has_a_row_for_each_text_even_for_none(model_of, tmp_path, monkeypatch, rows):
-    monkeypatch.setattr(cells, "_CHUNK_ROWS", 2)
+def test_an_array_has_a_row_for_each_text_even_for_none(model_of, tmp_path, small_chunks, rows):
     model, file, output = model_of("Bert", "Model"), tmp_path / "a.txt", tmp_path / "new/out.npy"
     file.write_text("".join(["ba\n", "\n", "be bi\n"][:rows]))
     assert main(["predict", str(model), str(file), "--output", str(output), "engine.device=cpu"]) == 0
@@ -47,7 +39,7 @@ def test_an_array_has_a_row_for_each_text_even_for_none(model_of, tmp_path, monk
     np.testing.assert_allclose(np.load(output), expected, atol=1e-6, strict=True)
 
 
-def test_predict_holds_a_few_chunks_however_many_rows_there_are(classifier, tmp_path, monkeypatch):
+def test_predict_holds_a_few_chunks_however_many_rows_there_are(classifier, tmp_path, small_chunks, monkeypatch):
     alive, most, prepare = weakref.WeakSet(), [], Classify.prepare
 
     def counting(problem, rows):
@@ -56,7 +48,6 @@ def test_predict_holds_a_few_chunks_however_many_rows_there_are(classifier, tmp_
         most.append(len(alive) * len(rows))
         return examples
 
-    monkeypatch.setattr(cells, "_CHUNK_ROWS", 10)
     monkeypatch.setattr(Classify, "prepare", counting)
     assert len(predict(classifier, write(tmp_path / "a.csv", labelled(600)))) == 600
     assert max(most) <= 50
@@ -71,7 +62,9 @@ def test_a_fault_leaves_the_output_and_the_input_as_they_were(classifier, bert, 
     for arguments, message in [
         ([file], "is the file that is read"),
         ([tmp_path], "is a folder"),
-        ([tmp_path / "out.csv"], "are JSON Lines"),
+        ([tmp_path / "out.xlsx"], "go into a .jsonl"),
+        ([output, "data.label_column=x"], "has no effect here"),
+        ([output, "data.keep_columns=[id]"], "no column 'id'"),
         ([tmp_path / "out.npy"], "only embeddings"),
         ([output, "data.text_column=body"], "no column 'body'"),
         ([output, "data.text_colum=body"], "did you mean data.text_column"),

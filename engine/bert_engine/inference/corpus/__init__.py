@@ -1,0 +1,1 @@
+"""`bert-engine predict`: scores files of any size and number."""

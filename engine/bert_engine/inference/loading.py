@@ -1,0 +1,122 @@
+"""Loads a model for use: its config, its task and its weights, with our layers or else with transformers'."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from bert_engine.config.inference import InferenceConfig, inference_config
+from bert_engine.data.tokenizers import load_tokenizer
+from bert_engine.inference import foreign
+from bert_engine.inference.finding import FoundModel
+from bert_engine.inference.predictor import Predictor
+from bert_engine.inference.replay import Replayed
+from bert_engine.inference.stored_keys import keys_of
+from bert_engine.models.heads import HEADS
+from bert_engine.models.huggingface.hf_config import UnsupportedModel
+from bert_engine.models.huggingface.pretrained import Pretrained, find_weights, hub_name_of
+from bert_engine.runtime.distributed.world import World
+from bert_engine.runtime.precision import HALF_TYPES, set_precision
+from bert_engine.support.errors import UserError, say
+from bert_engine.tasks import task_named, task_schema
+from bert_engine.tasks.base import SourceModel, Task
+
+_LOADING_KEYS = ("data.tokenizer", "engine.device", "engine.precision")
+# These describe one file, so a model does not keep them.
+FILE_KEYS = ("data.quoting", "data.header", "data.delimiter", "data.sheet", "data.encoding")
+_USUAL_LENGTH = 512  # for a model that names no limit
+
+
+class Architecture(NamedTuple):
+    native: Pretrained | None  # None where our layers do not compute it
+    source: SourceModel
+    hidden: int
+    longest: int | None
+    words: int | None
+
+
+def settle_config(found: FoundModel, keys: Mapping[str, Any], uses: Sequence[str]) -> InferenceConfig:
+    """Returns what the model was trained with, where `keys` do not say otherwise. Each must bear on one of `uses`."""
+    task = str(keys.get("task.name") or found.task()).lower()
+    known = (
+        *keys_of(task, "evaluate" in uses),
+        *_LOADING_KEYS,
+        *FILE_KEYS,
+        *["data.keep_columns"] * ("predict" in uses),
+    )
+    for key in keys:
+        if key not in known:
+            close = difflib.get_close_matches(key, known, n=1, cutoff=0.9)
+            hint = f"did you mean {close[0]}?" if close else f"leave it out. The keys are {', '.join(known)}"
+            raise UserError(f"{key} has no effect here; {hint}")
+    stored = {key: found.keys[key] for key in keys_of(task) if key in found.keys and found.task() == task}
+    if "data.mask_ratio" in keys:
+        stored.pop("data.valid_mask_ratio", None)
+    return inference_config(task_schema(task), {**stored, **keys, "task.name": task})
+
+
+def read_architecture(found: FoundModel, task: str) -> Architecture:
+    head = task_named(task).head
+    try:
+        native = Pretrained.find(found.name, found.folder)
+        has = native.config
+        result = Architecture(
+            native, SourceModel.of(native, head), has.layer.hidden_size, has.max_length, has.vocab_size
+        )
+    except UnsupportedModel as reason:
+        if head == "masked_lm":
+            raise
+        say(f"{reason}. It runs through transformers instead, which is slower")
+        theirs = foreign.read_config(found.folder, found.name)
+        labels = tuple(str(label) for _, label in sorted(theirs.id2label.items()))
+        source = SourceModel(found.name, found.folder, labels, getattr(theirs, "problem_type", None))
+        positions = max(getattr(theirs, "max_position_embeddings", None) or 0, 0)  # XLNet has -1, and T5 none.
+        result = Architecture(None, source, theirs.hidden_size, positions or None, getattr(theirs, "vocab_size", None))
+    if HEADS[head].has_labels and not result.source.labels:
+        raise UserError(f"{found.name} has no head for the task {task}; fine-tune it first")
+    return result
+
+
+def make_task(found: FoundModel, config: InferenceConfig, architecture: Architecture) -> Task[Any]:
+    kind, data, longest = task_named(config.task.name), config.data, architecture.longest
+    pretrains = kind.head == "masked_lm"
+    tokenizer = load_tokenizer(data.tokenizer or found.folder, masked_lm=pretrains)
+    if (pretrains or data.tokenizer) and tokenizer.vocab_size > (architecture.words or tokenizer.vocab_size):
+        raise UserError(f"the tokenizer has {tokenizer.vocab_size} tokens; {found.name} has {architecture.words}")
+    if "seq_length" not in data.model_fields_set:
+        usual = kind.default_seq_length(found.folder) or (data.seq_length if pretrains else tokenizer.model_max_length)
+        limit = longest or (usual if usual < 1 << 20 else _USUAL_LENGTH)
+        data = data.model_copy(update={"seq_length": int(min(usual, limit))})
+    elif longest and data.seq_length > longest:
+        raise UserError(f"data.seq_length ({data.seq_length}) must be at most {longest}, as {found.name} has it")
+    return kind(config.task, data, tokenizer, architecture.source, say, config.train.batch_size)
+
+
+def make_predictor(
+    found: FoundModel, architecture: Architecture, task: Task[Any], device: torch.device, precision: str
+) -> Predictor:
+    """Reads the weights."""
+    model: nn.Module
+    if architecture.native:
+        model = architecture.native.load(task.head)
+    else:
+        find_weights(found.folder, hub_name_of(found.name))  # which fetches them
+        model = foreign.Foreign(found.folder, task.head, "token_type_ids" in task.tokenizer.model_input_names)
+    model = task.complete(model, architecture.hidden).to(device).eval().requires_grad_(False)
+    set_precision(model, precision, device)
+    half = HALF_TYPES.get(precision)
+    for module in list(model.modules())[1:] if half else ():  # The model's own are its words, which stay in fp32.
+        for parameter in getattr(module, "half_precision_parameters", list)():
+            parameter.data = parameter.data.to(half)
+
+    @contextmanager
+    def evaluating() -> Iterator[None]:
+        with torch.no_grad(), torch.autocast(device.type, half, enabled=half is not None):
+            yield
+
+    if not architecture.native:
+        return Predictor(task, model, World(device), evaluating, batch_tokens=foreign.BATCH_TOKENS[device.type])
+    return Predictor(task, Replayed(model, device) if device.type == "cuda" else model, World(device), evaluating)

@@ -1,0 +1,201 @@
+"""`predict` over many files: formats, reruns, and what it must not destroy."""
+
+import csv
+import datetime
+import gzip
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import bert_engine
+from bert_engine.cli import main
+from bert_engine.inference.corpus.ledger import Ledger
+from tests.tasks.toys import labelled, refusal, write
+
+ROWS = [{"id": f"{number:03}", **row} for number, row in enumerate(labelled(30))]
+KEEP = "data.keep_columns=[id]"
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def crawl(tmp_path, monkeypatch, small_chunks):
+    monkeypatch.chdir(tmp_path)
+    os.makedirs("crawl/year=2024")
+    write(tmp_path / "crawl/train.jsonl", ROWS[:10])
+    write(tmp_path / "crawl/test.csv", ROWS[10:20])
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS[20:]), "crawl/year=2024/c.parquet")
+
+
+def predict(model, *arguments):
+    return main(["predict", str(model), *arguments, "engine.device=cpu"])
+
+
+def rows_in(path):
+    if path.endswith(".parquet"):
+        return pyarrow.parquet.ParquetFile(path).read().to_pylist()
+    with (gzip.open if path.endswith(".gz") else open)(path, "rt", encoding="utf-8", newline="") as file:
+        if ".jsonl" in path:
+            return list(map(json.loads, file))
+        return list(csv.DictReader(file, delimiter="\t" if ".tsv" in path else ","))
+
+
+def content(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def stamps(folder):
+    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.glob("[!.]*.*")}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet", "a.csv", "a.tsv"])
+def test_several_files_go_into_one_output_in_their_order_with_their_ids(classifier, name):
+    assert (
+        predict(classifier, "crawl/train.jsonl", "crawl/*.csv", KEEP, "crawl/year=2024/c.parquet", "--output", name)
+        == 0
+    )
+    expected, found = bert_engine.load(classifier, {"engine.device": "cpu"}).predict(ROWS), rows_in(name)
+    assert [(row["id"], row["label"]) for row in found] == [
+        (r["id"], e["label"]) for r, e in zip(ROWS, expected, strict=True)
+    ]
+    for row, answer in zip(found, expected, strict=True):
+        chances = row.get("probabilities") or {
+            name: float(row[f"probabilities.{name}"]) for name in answer["probabilities"]
+        }
+        assert chances == pytest.approx(answer["probabilities"], abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.csv", "a.jsonl"])
+@pytest.mark.parametrize(("head", "key"), [("Model", "embedding"), ("ForTokenClassification", "entities")])
+def test_embeddings_and_entities_fit_every_format(model_of, name, head, key):
+    model = model_of("Bert", head, ("O", "B-art", "I-art"))
+    assert predict(model, "crawl/train.jsonl", "--output", name) == 0
+    for row, answer in zip(
+        rows_in(name), bert_engine.load(model, {"engine.device": "cpu"}).predict(ROWS[:10]), strict=True
+    ):
+        value = json.loads(row[key]) if name == "a.csv" else row[key]
+        assert value == (pytest.approx(answer[key], abs=1e-6) if head == "Model" else answer[key])
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.csv", "a.jsonl"])
+def test_a_file_without_rows_gives_one_without_results(classifier, tmp_path, name):
+    (tmp_path / "none.csv").write_text("id,text\n")
+    assert predict(classifier, "none.csv", KEEP, "--output", name) == 0 and rows_in(name) == []
+
+
+def test_parquet_keeps_the_types_of_kept_columns(classifier):
+    columns = {"n": pyarrow.array([None] * 8 + [7], pyarrow.int16()), "day": [datetime.date(2024, 1, 2)] * 9}
+    pyarrow.parquet.write_table(table := pyarrow.table({"text": ["ba"] * 9, **columns}), "in.parquet")
+    assert predict(classifier, "in.parquet", "data.keep_columns=[n,day]", "--output", "a.parquet") == 0
+    assert pyarrow.parquet.read_table("a.parquet", columns=list(columns)) == table.select(list(columns))
+
+
+def test_parquet_never_turns_a_text_into_a_number(classifier, tmp_path, capsys):
+    write(tmp_path / "in.jsonl", [{"text": "ba", "id": one} for one in [1, 2, 3, 4, "007"]])
+    assert "several types" in refusal(capsys, "predict", classifier, "in.jsonl", KEEP, "--output", "a.parquet")
+
+
+def test_text_that_a_spreadsheet_would_run_stays_text(model_of, tmp_path):
+    cells = ["=1+1", " @SUM(A1)", "-2+3", "+cmd|x", "\t=1", "-1.5", 'plain, "quoted"\nline']
+    write(tmp_path / "in.jsonl", [{"text": "ba", "=id": cell} for cell in cells])
+    model = model_of("Bert", "ForSequenceClassification", ("=a", "=b"))
+    assert predict(model, "in.jsonl", "data.keep_columns=['=id']", "--output", "a.csv") == 0
+    assert [row["'=id"] for row in rows_in("a.csv")] == [*(f"'{cell}" for cell in cells[:5]), *cells[5:]]
+    assert {row["label"] for row in rows_in("a.csv")} <= {"'=a", "'=b"}
+
+
+def test_a_folder_gets_a_file_for_each_input_and_a_rerun_does_only_what_changed(classifier, tmp_path):
+    arguments, scored = ("crawl/**/*.*", KEEP, "--output", "scored/"), tmp_path / "scored"
+    assert predict(classifier, *arguments) == 0
+    names = ["train.jsonl", "test.csv", "year=2024/c.parquet"]
+    assert [row["id"] for name in names for row in rows_in(f"scored/{name}")] == [row["id"] for row in ROWS]
+    before, whole = stamps(scored), content(scored)
+    assert predict(shutil.copytree(classifier, "moved"), *arguments) == 0 and stamps(scored) == before
+
+    (scored / "test.csv").write_bytes(b"id,label")
+    assert predict(classifier, *arguments) == 0 and content(scored) == whole
+    assert stamps(scored)["train.jsonl"] == before["train.jsonl"]
+    source = tmp_path / "crawl/train.jsonl"
+    times = source.stat().st_atime_ns, source.stat().st_mtime_ns
+    source.write_text(source.read_text().replace('"000"', '"999"'))
+    os.utime(source, ns=times)
+    assert predict(classifier, *arguments) == 0 and rows_in("scored/train.jsonl")[0]["id"] == "999"
+
+
+def test_a_folder_never_mixes_two_jobs_and_keeps_the_users_files(classifier, model_of, tmp_path, capsys):
+    assert predict(classifier, "crawl/test.csv", "data.text_column=body", "--output", "scored/") == 1
+    assert predict(classifier, "crawl/test.csv", "--output", "scored/") == 0
+    (tmp_path / "scored/train.jsonl").write_text("mine")
+    before, other = content(tmp_path / "scored"), model_of("Bert", "ForSequenceClassification", ("a", "b"))
+    for model, arguments, message in [
+        (other, ["crawl/year=2024/c.parquet"], "the model has changed"),
+        (classifier, ["crawl/test.csv", "data.seq_length=8"], "data.seq_length was 40 and is now 8"),
+        (classifier, ["crawl/test.csv", KEEP], "data.keep_columns was"),
+        (classifier, ["crawl/train.jsonl"], "is no result of ours"),
+    ]:
+        assert message in refusal(capsys, "predict", model, *arguments, "engine.device=cpu", "--output", "scored/")
+    assert content(tmp_path / "scored") == before
+
+
+def test_a_damaged_file_is_named_and_the_others_are_done(classifier, tmp_path, capsys):
+    (tmp_path / "crawl/a.parquet").write_bytes(b"PAR1 cut short")
+    (tmp_path / "crawl/b.jsonl").write_text('{"text": "ba"}\n' * 20 + "{")
+    said = refusal(capsys, "predict", classifier, "crawl/*.*", "--output", "scored/")
+    assert "crawl/a.parquet is damaged" in said and "crawl/b.jsonl, line 21" in said and "2 of the 4 files" in said
+    assert sorted(os.listdir("scored")) == [".bert-engine", "test.csv", "train.jsonl"]
+
+
+def test_a_kill_between_a_record_and_its_file_is_made_up_for(classifier, tmp_path, monkeypatch):
+    assert predict(classifier, "crawl/*.*", "--output", "scored/") == 0
+    write(tmp_path / "crawl/train.jsonl", ROWS[:3])
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+
+        def note(*arguments, original=Ledger.note):
+            original(*arguments)
+            raise Killed
+
+        patch.setattr(Ledger, "note", note)
+        predict(classifier, "crawl/*.*", "--output", "scored/")
+    assert predict(classifier, "crawl/*.*", "--output", "scored/") == 0
+    assert predict(classifier, "crawl/*.*", "--output", "unbroken/") == 0
+    assert content(tmp_path / "scored") == content(tmp_path / "unbroken")
+
+
+def test_no_output_lands_on_an_input_or_on_the_model(new_run, tmp_path, capsys):
+    run = new_run("classify").finish()
+    os.symlink("crawl/train.jsonl", "soft.jsonl")
+    os.link("crawl/train.jsonl", "hard.jsonl")
+    os.symlink("crawl", "linked")
+    os.symlink(run.model / "tokenizer.json", "tokens.jsonl")
+    before = content(tmp_path)
+    for output in ("crawl/train.jsonl", "soft.jsonl", "hard.jsonl", "crawl/", "linked/"):
+        assert "is the file that is read" in refusal(capsys, "predict", run.output, "crawl/*.*", "--output", output)
+    for output in (
+        "run/model/config.json",
+        "run/model/adapter_config.json",
+        "run/metrics.jsonl",
+        "tokens.jsonl",
+        "run/template/",
+    ):
+        assert "files of the model" in refusal(capsys, "predict", run.output, "crawl/*.*", "--output", output)
+    assert content(tmp_path) == before
+    assert predict(run.output, "crawl/*.*", "--output", "run/answers.jsonl") == 0
+
+
+@pytest.mark.slow
+def test_processes_share_the_files_and_all_finish_beside_a_damaged_one(classifier, tmp_path):
+    assert predict(classifier, "crawl/**/*.*", "--output", "alone/") == 0
+    (tmp_path / "crawl/a.jsonl").write_text("{")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    command = ["-m", "bert_engine", "predict", classifier, "crawl/**/*.*", "engine.device=cpu", "--output", "shared/"]
+    done = subprocess.run([sys.executable, *torchrun, *command], capture_output=True, text=True, timeout=300)
+    assert done.returncode and "Wrote 30 results" in done.stderr
+    assert content(tmp_path / "shared") == content(tmp_path / "alone")

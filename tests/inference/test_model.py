@@ -1,0 +1,154 @@
+"""`bert_engine.load`."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas
+import pytest
+import torch
+import transformers
+
+import bert_engine
+from tests.tasks.toys import evaluate, labelled, paired, predict, tagged, write
+
+CPU = {"engine.device": "cpu"}
+ROWS = labelled(21)
+TEXTS = [row["text"] for row in ROWS]
+
+
+def dataset(rows):
+    import datasets
+
+    return datasets.Dataset.from_list(rows)
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        lambda file: TEXTS,
+        lambda file: iter(TEXTS),
+        lambda file: np.array(TEXTS),
+        lambda file: ROWS,
+        lambda file: {"text": TEXTS},
+        lambda file: pandas.DataFrame(ROWS, index=range(50, 29, -1)),
+        lambda file: pandas.Series(TEXTS),
+        lambda file: dataset(ROWS),
+        lambda file: dataset(ROWS)["text"],
+        lambda file: file,
+    ],
+)
+def test_every_form_of_input_gives_the_lines_of_the_command(classifier, tmp_path, small_chunks, inputs):
+    file = write(tmp_path / "a.csv", ROWS)
+    assert bert_engine.load(classifier, CPU).predict(inputs(file)) == predict(classifier, file)
+
+
+def test_texts_pairs_and_empty_cells_give_what_pipeline_does(classifier):
+    model, pipeline = bert_engine.load(classifier, CPU), transformers.pipeline("text-classification", str(classifier))
+    pairs = list(zip(TEXTS, reversed(TEXTS), strict=True))
+    for ours, theirs in [
+        (TEXTS, TEXTS),
+        (pairs, [{"text": first, "text_pair": second} for first, second in pairs]),
+        ([None, float("nan"), pandas.NA], [""] * 3),
+    ]:
+        expected = [(one["label"], pytest.approx(one["score"], abs=1e-5)) for one in pipeline(theirs)]
+        assert [(one["label"], one["score"]) for one in model.predict(ours)] == expected
+    assert model.predict(TEXTS[0]) == model.predict(TEXTS[:1])[0] and model.predict([]) == []
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        (["ba", 7], "item 1 of the input must be a text"),
+        (["ba", ("ba", "be")], "equally many texts"),
+        ([("ba", "be", "bi")], "got 3 texts"),
+        (None, "must be a list of texts"),
+        ({"text": "ba"}, "put a single row into a list"),
+        (pandas.DataFrame({"body": ["ba"]}), "no column 'text'"),
+    ],
+)
+def test_bad_input_is_named(classifier, inputs, message):
+    with pytest.raises(ValueError, match=message):
+        bert_engine.load(classifier, CPU).predict(inputs)
+
+
+def test_a_table_keeps_its_columns_also_one_that_is_called_like_an_answer(classifier):
+    model = bert_engine.load(classifier, CPU | {"data.keep_columns": ["id", "label"]})
+    (answer,) = model.predict(pandas.DataFrame({"id": ["007"], "text": ["ba"], "label": ["mine"]}))
+    assert answer == {"id": "007", "input_label": "mine", **model.predict("ba")}
+
+
+def test_a_tagger_takes_texts_and_lists_of_words(model_of):
+    model = bert_engine.load(model_of("Bert", "ForTokenClassification", ("O", "B-art", "I-art")), CPU)
+    words, text = model.predict([["ba", "be", "ka"], "ba be ka"])
+    assert len(words.pop("tags")) == 3 and words == text
+
+
+def test_masks_are_filled_as_by_pipeline(bert):
+    theirs = transformers.pipeline("fill-mask", str(bert))("ba [MASK] bi")
+    (ours,) = bert_engine.load(bert, CPU).predict("ba [MASK] bi")["masks"]
+    assert [one["score"] for one in ours] == pytest.approx([one["score"] for one in theirs], abs=1e-5)
+
+
+def test_encode_gives_the_vectors_of_sentence_transformers_under_each_prompt(new_run, classifier):
+    from sentence_transformers import SentenceTransformer
+
+    run = new_run("embed", **{"task.query_prompt": '"query: "', "task.document_prompt": '"passage: "'}).finish()
+    ours, theirs = bert_engine.load(run.output, CPU), SentenceTransformer(str(run.model), device="cpu")
+    for prompt in (None, "query", "document"):
+        expected = theirs.encode(TEXTS, prompt_name=prompt)
+        np.testing.assert_allclose(ours.encode(TEXTS, prompt=prompt), expected, atol=1e-5, strict=True)
+    assert (ours.encode("ba").shape, ours.encode([]).shape) == ((32,), (0, 32))
+    with pytest.raises(ValueError, match="query, document"):
+        ours.encode(TEXTS, prompt="question")
+    with pytest.raises(ValueError, match="call predict"):
+        bert_engine.load(classifier, CPU).encode(TEXTS)
+
+
+def test_evaluate_gives_the_metrics_of_the_command(classifier, tmp_path, capsys):
+    file, model = write(tmp_path / "a.csv", ROWS), bert_engine.load(classifier, CPU)
+    expected = evaluate(capsys, classifier, file)
+    for data in (str(file), file, ROWS, pandas.DataFrame(ROWS), dataset(ROWS)):
+        assert model.evaluate(data) == expected
+
+
+def test_threads_get_the_answers_that_each_gets_alone(classifier, device):
+    model = bert_engine.load(classifier, {"engine.device": device})
+    calls = [TEXTS[start : start + count] for start in range(12) for count in (1, 3, 9)] * 3
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(model.predict, calls)) == list(map(model.predict, calls))
+
+
+@pytest.mark.parametrize(
+    ("task", "rows", "keys"),
+    [
+        ("classify", [{"q": row["text"], "a": row["text"][::-1], "y": [row["label"], "x"]} for row in ROWS * 3],
+         {"data.text_column": "q", "data.pair_column": "a", "data.label_column": "y", "task.threshold": 0.3}),
+        ("tag", tagged(40), {"data.seq_length": 8}),
+        ("embed", paired(40), {"task.scale": 5, "train.batch_size": 8}),
+    ],
+)  # fmt: skip
+def test_a_copy_of_the_model_predicts_and_scores_as_its_run(new_run, tmp_path, task, rows, keys):
+    run = new_run(task, rows, **keys).finish()
+    copy, file = shutil.copytree(run.model, tmp_path / "copy"), run.settings["data.train"]
+    ours, alone = bert_engine.load(run.output, CPU), bert_engine.load(copy, CPU)
+    assert alone.predict(file) == ours.predict(file) and alone.evaluate(file) == ours.evaluate(file)
+    assert keys.items() <= json.loads((copy / "bert_engine.json").read_text())["keys"].items()
+    if task == "classify":
+        with pytest.raises(ValueError, match="takes a pair"):
+            alone.predict(["ba"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["Bert", "ModernBert", "MPNet"])
+@pytest.mark.parametrize("head", ["ForSequenceClassification", "ForTokenClassification", "Model"])
+def test_a_gpu_replays_short_calls_with_the_results_of_the_cpu(model_of, family, head):
+    folder = model_of(family, head, ("O", "B-art", "I-art"))
+    on_gpu, on_cpu = (
+        bert_engine.load(folder, {"engine.device": d, "engine.precision": "fp32"}) for d in ("cuda", "cpu")
+    )
+    for texts in [TEXTS[:4], TEXTS[4:5], [""], TEXTS[:2], TEXTS, TEXTS[5:9], TEXTS[9:10]]:
+        examples = on_cpu.task.prepare([[text] for text in texts])
+        torch.testing.assert_close(on_gpu.outputs(examples).cpu(), on_cpu.outputs(examples), atol=1e-4, rtol=0)
+    assert on_gpu.predictor.model._graphs._recordings
