@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from bert_engine.data.examples.cells import Column, open_columns
-from bert_engine.data.files import Part, find_source
+from bert_engine.data.files import Part
+from bert_engine.data.inputs import find_to_score
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.base import Row, Task
 
@@ -71,7 +72,7 @@ def _is_columns(inputs: Any) -> bool:
 def _of_tables(
     task: Task[Any], tables: Any, keep: Sequence[str], given: Mapping[str, Any]
 ) -> tuple[Task[Any], Iterable[Row], Sequence[str]]:
-    parts = find_source(tables, "the input", "test").parts
+    parts = find_to_score(tables, task.data).parts
     rows = (task_for(task, part, given).rows_to_predict(part, keep) for part in parts)
     return task, itertools.chain.from_iterable(rows), keep
 

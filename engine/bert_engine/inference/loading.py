@@ -16,8 +16,9 @@ from bert_engine.inference.predictor import Predictor
 from bert_engine.inference.replay import Replayed
 from bert_engine.inference.stored_keys import keys_of
 from bert_engine.models.heads import HEADS
+from bert_engine.models.huggingface.folders import find_weights, hub_name_of
 from bert_engine.models.huggingface.hf_config import UnsupportedModel
-from bert_engine.models.huggingface.pretrained import Pretrained, find_weights, hub_name_of
+from bert_engine.models.huggingface.pretrained import Pretrained
 from bert_engine.runtime.distributed.world import World
 from bert_engine.runtime.precision import HALF_TYPES, set_precision
 from bert_engine.support.errors import UserError, say

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from bert_engine.data.files import find_source, name_some
-from bert_engine.data.files.finding import ANY_TEXT, BY_SUFFIX
+from bert_engine.data.files import name_some
+from bert_engine.data.inputs import find_to_score
 from bert_engine.inference import loading
 from bert_engine.inference.finding import FoundModel
 from bert_engine.inference.inputs import rows_of, table_of
@@ -74,8 +74,7 @@ class Model:
         return self.score(data).metrics
 
     def score(self, data: Any) -> Scores:
-        rules = ANY_TEXT if self.task.data.documents == "files" else BY_SUFFIX
-        source = find_source(data, "FILE", "test", [], rules)
+        source = find_to_score(data, self.task.data)
         if source.passed_over:
             say(f"Not read: {name_some(source.passed_over)}")
         labelled = self.task.read(source.parts)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bert_engine.models.huggingface.pretrained import read_json
+from bert_engine.models.huggingface.folders import read_json
 from bert_engine.support.atomic import replacing
 from bert_engine.support.errors import UserError
 from bert_engine.tasks import task_named

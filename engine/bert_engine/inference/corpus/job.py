@@ -23,7 +23,7 @@ from bert_engine.inference.loading import FILE_KEYS
 from bert_engine.inference.model import Model
 from bert_engine.inference.pipeline import Chunk, Scored, in_chunks, score_chunks
 from bert_engine.inference.stored_keys import KEYS_FILE, keys_of
-from bert_engine.models.huggingface.pretrained import find_weights, hub_name_of
+from bert_engine.models.huggingface.folders import find_weights, hub_name_of
 from bert_engine.runtime.distributed.world import join_world
 from bert_engine.support.atomic import WriteError, remove_abandoned_drafts, replacing, writing
 from bert_engine.support.errors import UserError, say
@@ -56,7 +56,7 @@ def predict_files(model: Model, entries: Sequence[str], output: str) -> None:
             f"{name} is a masked language model: `bert-engine fill-mask` shows its guesses, and task.name=embed gives "
             "the mean of its states"
         )
-    parts, world = find_parts(entries, [path] if in_folder else []), join_world("cpu")
+    parts, world = find_parts(entries, model.task.data, [path] if in_folder else []), join_world("cpu")
     paths = outputs_in(path, entries, parts) if in_folder else [path]
     check_outputs(paths, parts, model.found.folder, model.config.data.tokenizer)
     if in_folder:
@@ -126,8 +126,7 @@ class Job:
 
     def _kept_types(self, part: Part) -> Mapping[str, Any]:
         table = open_table(part, {}) if self._keep and part.suffix in BINARY_SUFFIXES else None
-        first = next(table.batches({name: name for name in self._keep}, 1), None) if table else None
-        return {name: column.type for name, column in zip(self._keep, first.columns, strict=True)} if first else {}
+        return {name: table.arrow_type(name) for name in self._keep} if table else {}
 
     def _encode(self, output: Output, scored: Scored) -> Encoded:
         encoded = output.format.encode(self._answers(output, scored))

@@ -5,9 +5,11 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from bert_engine.data.files import File, Part, find_source, name_some
+from bert_engine.data.config import ReadingConfig
+from bert_engine.data.files import File, Part, name_some
 from bert_engine.data.files.finding import BY_SUFFIX, expand, real
 from bert_engine.data.files.parts import content_suffix
+from bert_engine.data.inputs import find_to_score
 from bert_engine.inference.corpus.formats import COMPRESSIONS
 from bert_engine.support.errors import UserError, say
 
@@ -16,7 +18,7 @@ _RESULT_FORMATS = (*_TEXT_FORMATS, ".parquet", ".pq", ".npy")
 _OF_A_RUN = (".bert-engine-run", "config.yaml", "metrics.jsonl", "model", "adapter", "template", "checkpoints", "cache")
 
 
-def find_parts(entries: Sequence[str], outside: Sequence[Path]) -> list[Part]:
+def find_parts(entries: Sequence[str], reading: ReadingConfig, outside: Sequence[Path]) -> list[Part]:
     """A glob gives all that it matches. A folder or a data set with splits gives its test split."""
     named: list[str | Path] = []
     passed_over: list[Path] = []
@@ -24,7 +26,7 @@ def find_parts(entries: Sequence[str], outside: Sequence[Path]) -> list[Part]:
         matches = expand(entry, "FILE", outside, BY_SUFFIX) if _is_glob(entry) else {}
         named += [path for path, wanted in matches.items() if wanted] or [entry]
         passed_over += [path for path, wanted in matches.items() if not wanted]
-    source = find_source(named, "FILE", "test", outside)
+    source = find_to_score(named, reading, outside)
     skipped = [*passed_over, *map(Path, source.passed_over)]
     if others := [path for path in skipped if not any(real(path).is_relative_to(real(one)) for one in outside)]:
         say(f"Not read: {name_some(others)}")

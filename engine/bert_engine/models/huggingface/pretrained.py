@@ -1,8 +1,6 @@
 """Finds and reads a model in Hugging Face's layout, without transformers."""
 
-import json
 import pickle
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,20 +15,22 @@ from bert_engine.models.config import EncoderConfig, HeadKind
 from bert_engine.models.encoder import Encoder
 from bert_engine.models.heads import HEADS
 from bert_engine.models.huggingface import hf_config
+from bert_engine.models.huggingface.folders import (
+    ADAPTER_CONFIG,
+    CONFIG_FILE,
+    TORCH_FILE,
+    WEIGHTS_FILE,
+    find_weights,
+    first_line,
+    hub_name_of,
+    locate,
+    read_json,
+)
 from bert_engine.models.huggingface.hf_weights import Imported, load_hugging_face
+from bert_engine.models.huggingface.peft_folders import is_merged, merged_folder
 from bert_engine.support.errors import UserError
 
-CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
-TORCH_FILE = "pytorch_model.bin"
-# A tokenizer's files and the settings of sentence-transformers; then the weights of its own modules, as in 2_Dense/.
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "[0-9]*_*/*"]
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+__all__ = ["CONFIG_FILE", "TORCH_FILE", "WEIGHTS_FILE", "Pretrained", "find_folder", "find_weights", "read_json"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Pretrained:
     settings: dict[str, Any]  # its config.json
     config: EncoderConfig
     hub_name: str | None = None
+    given: str = ""  # the name that it was asked for by
 
     @classmethod
     def find(cls, name: str | Path, folder: Path | None = None) -> "Pretrained":
@@ -47,11 +48,11 @@ class Pretrained:
         settings = read_json(folder / CONFIG_FILE)
         if not isinstance(settings, dict):
             raise UserError(f"{folder / CONFIG_FILE} must hold a JSON object")
-        return cls(folder, settings, hf_config.from_json(settings, str(name)), hub_name)
+        return cls(folder, settings, hf_config.from_json(settings, str(name)), hub_name, str(name))
 
     @property
     def name(self) -> str:
-        return self.hub_name or str(self.folder)
+        return self.hub_name or (self.given if is_merged(self.folder) else str(self.folder))
 
     def weight_files(self) -> list[Path]:
         return find_weights(self.folder, self.hub_name)
@@ -63,7 +64,7 @@ class Pretrained:
                 safe = file.suffix == ".safetensors"
                 weights |= load_file(file) if safe else torch.load(file, map_location="cpu", weights_only=True)
             except (OSError, EOFError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
-                raise UserError(f"cannot read the weights in {file}: {_first_line(error)}") from None
+                raise UserError(f"cannot read the weights in {file}: {first_line(error)}") from None
         return weights
 
     def build(self, config: EncoderConfig, keep_head: bool = True) -> tuple[Encoder, Imported]:
@@ -85,47 +86,7 @@ class Pretrained:
         return model.eval()
 
 
-def hub_name_of(name: str | Path) -> str | None:
-    return None if Path(name).expanduser().is_dir() else str(name)
-
-
 def find_folder(name: str | Path) -> Path:
-    """The one with config.json and the other small files, whatever the family."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return _model_within(path)
-    if path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
-        raise UserError(f"{name} must be a model's folder, or its name on the Hugging Face hub")
-    return _model_within(_download(str(name), _SMALL_FILES))
-
-
-def find_weights(folder: Path, hub_name: str | None) -> list[Path]:
-    for name in (WEIGHTS_FILE, TORCH_FILE):
-        folder = _download(hub_name, [name.replace(".", "*.")]) if hub_name else folder
-        if (folder / name).is_file():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
-            return [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
-    raise UserError(f"{hub_name or folder} has neither {WEIGHTS_FILE} nor {TORCH_FILE}")
-
-
-def _model_within(folder: Path) -> Path:
-    for candidate in (folder, folder / "model"):
-        if (candidate / CONFIG_FILE).is_file():
-            return candidate
-    if (folder / "checkpoints").is_dir():
-        raise UserError(f"the run in {folder} has not finished; `bert-engine export {folder}` makes a model of it")
-    raise UserError(f"{folder} holds no model: it has no {CONFIG_FILE}")
-
-
-def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["onnx/*", "openvino/*"]))
-    except Exception as error:  # The client raises its own errors, and those of whichever HTTP library it uses.
-        raise UserError(f"{name} is no folder here, and the Hugging Face hub gave: {_first_line(error)}") from None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    """Returns the one with config.json and the other small files, whatever the family. An adapter is applied there."""
+    folder = locate(name)
+    return merged_folder(folder, str(name)) if (folder / ADAPTER_CONFIG).is_file() else folder
