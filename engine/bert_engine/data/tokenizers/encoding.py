@@ -16,6 +16,7 @@ from bert_engine.data.tokenizers.packed import PackedIds, pack_ids, replace_rows
 from bert_engine.data.tokenizers.settings import TokenizerSettings
 
 _FAST_AFTER_CHARACTERS = 1 << 17
+_FEWEST_FAST_CHARACTERS = 64  # Below this, the library is done before a call through ctypes has begun.
 
 
 class TextEncoder:
@@ -40,10 +41,12 @@ class TextEncoder:
 
     def encode(self, texts: Sequence[str]) -> PackedIds:
         """A reserved token, such as [SEP], stays text where a text spells it."""
+        characters = sum(map(len, texts))
         if self._characters_to_wait > 0:
-            self._count_towards_fast(sum(map(len, texts)))
+            self._count_towards_fast(characters)
         by_library = partial(encode_in_windows, self._by_library)
-        packed = self.fast.encode(texts, by_library) if self.fast else by_library(texts)
+        fast = self.fast if characters >= _FEWEST_FAST_CHARACTERS else None
+        packed = fast.encode(texts, by_library) if fast else by_library(texts)
         reserved = self._reserved.take(packed.ids)
         if not reserved.any():
             return packed
