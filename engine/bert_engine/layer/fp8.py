@@ -9,6 +9,7 @@ from torch import Tensor
 from bert_engine.layer.config import TransformerConfig
 from bert_engine.native import extension
 from bert_engine.support.errors import UserError
+from bert_engine.support.torch_private import assume_constant_result
 
 # Tokens times the elements of a layer's matrices. Below this, FP8's further launches cost a GPU more than it saves.
 LEAST_WORK = 3 * 2**33
@@ -36,7 +37,7 @@ def check_device(device: torch.device) -> None:
         )
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _is_possible(device: str, dtype: torch.dtype, hidden: int, intermediate: int) -> bool:
     check_device(torch.device(device))
     multiple = extension().FP8_MULTIPLE
@@ -54,7 +55,7 @@ def _is_possible(device: str, dtype: torch.dtype, hidden: int, intermediate: int
     return False
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _note_small_call(hidden: int, intermediate: int) -> None:
     _notice(
         f"fp8 speeds up a layer of this size from {least_tokens(hidden, intermediate):,} tokens a call; "

@@ -1,7 +1,7 @@
 """Every use of torch's private Python names, which any upgrade may change. csrc/torch_private.h has those of C++."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,14 @@ from torch.autograd import forward_ad
 from torch.utils import _pytree
 
 pytree: Any = _pytree
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def assume_constant_result(function: F) -> F:
+    """Does what `torch.compiler.assume_constant_result` does, without importing the compiler, which takes seconds."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def version_of(tensor: Tensor) -> int | None:
