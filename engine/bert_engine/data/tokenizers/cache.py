@@ -24,6 +24,8 @@ _KEYED_FILES = (
     *("config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template*", "tekken*"),
     *("vocab*", "merges.txt", "*.model"),
 )
+# These keys of a config.json describe the model's head, so models that differ only in them share an entry.
+_HEAD_KEYS = ("architectures", "id2label", "label2id", "problem_type", "bert_engine")
 _LARGEST_FILE = 1 << 27
 
 
@@ -35,9 +37,9 @@ def files_key(path: Path, *more: object) -> str | None:
         files += sorted(folder.glob("additional_chat_templates/*"))
         if any(not file.is_file() or file.stat().st_size > _LARGEST_FILE for file in files):
             return None
-        contents = [(file.name, _digest(file.read_bytes())) for file in files]
+        contents = [(file.name, _digest(_keyed_content(file))) for file in files]
         return _digest(repr([_code_key(), contents, *more]).encode())
-    except (OSError, importlib.metadata.PackageNotFoundError):
+    except (OSError, ValueError, importlib.metadata.PackageNotFoundError):
         return None
 
 
@@ -89,6 +91,13 @@ def write_entry(key: str, files: dict[str, bytes]) -> None:
         for name, content in (contents | {f"{key}.json": json.dumps(digests).encode()}).items():
             with replacing(_folder() / name) as draft:
                 draft.write_bytes(content)
+
+
+def _keyed_content(file: Path) -> bytes:
+    content = file.read_bytes()
+    if file.name == "config.json" and isinstance(config := json.loads(content.decode()), dict):
+        return json.dumps({key: value for key, value in config.items() if key not in _HEAD_KEYS}).encode()
+    return content
 
 
 def _folder() -> Path:

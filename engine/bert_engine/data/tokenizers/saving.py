@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from bert_engine.data.tokenizers.backend import lift_limits, steps_digest
-from bert_engine.data.tokenizers.reading import auto_tokenizer
 from bert_engine.support.errors import UserError
 
 _PLAIN_CLASS = "PreTrainedTokenizerFast"  # It takes tokenizer.json as it is, in transformers 4 and 5.
 
 
-def save_tokenizer(tokenizer: Any, folder: Path, max_length: int | None, is_same: Callable[[Any], bool]) -> list[Path]:
-    """Returns the files that it wrote. `is_same` judges the tokenizer that is read back."""
+def save_tokenizer(tokenizer: Any, folder: Path, max_length: int | None, reads_back: Callable[[], bool]) -> list[Path]:
+    """Returns the files that it wrote. `reads_back` says whether the folder now gives the same tokenizer."""
     originals = {} if tokenizer.is_fast else _vocabulary_files(tokenizer)
     if tokenizer.is_fast:
         lift_limits(tokenizer.backend_tokenizer)
@@ -27,14 +26,11 @@ def save_tokenizer(tokenizer: Any, folder: Path, max_length: int | None, is_same
         tokenizer.model_max_length = own_length
     for name, content in originals.items():  # BERTweet's class writes a bpe.codes that it then misreads.
         (folder / name).write_bytes(content)
-    if type(tokenizer).__name__ == "TokenizersBackend":
+    if type(tokenizer).__name__ == "TokenizersBackend" or not reads_back():
         _pin(tokenizer, folder)
-    elif not _reads_back(folder, is_same):
-        _pin(tokenizer, folder)
-        if not tokenizer.is_fast and not _reads_back(folder, is_same):
-            raise UserError(
-                f"transformers cannot save a {type(tokenizer).__name__} so that it gives the same ids again"
-            )
+        # A tokenizer.json is then taken as it is, though a Unigram's scores may be read off by their last bit.
+        if not reads_back() and not tokenizer.is_fast:
+            raise UserError(f"transformers cannot save a {type(tokenizer).__name__} so that it gives the same ids")
     return [Path(file) for file in written if Path(file).is_file()]
 
 
@@ -43,13 +39,6 @@ def _vocabulary_files(tokenizer: Any) -> dict[str, bytes]:
     return {
         name: Path(path).read_bytes() for name, path in paths.items() if isinstance(path, str) and Path(path).is_file()
     }
-
-
-def _reads_back(folder: Path, is_same: Callable[[Any], bool]) -> bool:
-    try:
-        return is_same(auto_tokenizer(folder))
-    except ValueError:
-        return False
 
 
 def _pin(tokenizer: Any, folder: Path) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from bert_engine.data.tokenizers import cache
 from bert_engine.data.tokenizers.backend import SAMPLE_TEXT, steps_digest
 from bert_engine.data.tokenizers.encoding import TextEncoder
 from bert_engine.data.tokenizers.long_texts import encode_kept_part
-from bert_engine.data.tokenizers.reading import find_tokenizer, read_tokenizer
+from bert_engine.data.tokenizers.reading import auto_tokenizer, find_tokenizer, read_tokenizer
 from bert_engine.data.tokenizers.saving import save_tokenizer
 from bert_engine.data.tokenizers.settings import Template, TokenizerSettings
 from bert_engine.data.tokenizers.special import USUAL_NAMES, SpecialIds
@@ -121,14 +121,24 @@ class Tokenizer:
                 (folder / name).write_bytes(content)
             return
         tokenizer = vars(self).get("transformers") or self._get_transformers()
-        written = save_tokenizer(tokenizer, folder, max_length, self._is_same)
+        written = save_tokenizer(tokenizer, folder, max_length, partial(self._is_in, folder))
         if key and all(path.parent == folder for path in written):
             cache.write_entry(key, {path.name: path.read_bytes() for path in written})
 
-    def _is_same(self, tokenizer: Any) -> bool:
-        other = Tokenizer.from_transformers(tokenizer, self.name, masked_lm=False)
+    def _is_in(self, folder: Path) -> bool:
+        """Returns whether `AutoTokenizer` reads this tokenizer there, and caches that read for later use."""
+        try:
+            other = Tokenizer.from_transformers(auto_tokenizer(folder), self.name, masked_lm=False)
+        except ValueError:
+            return False
+        other._keep(cache.files_key(folder, False))
         ours, theirs = ([index for index, _ in one.template()] for one in (self, other))
         return other.fingerprint == self.fingerprint and ours == theirs
+
+    def _keep(self, key: str | None) -> None:
+        is_keyed = cache.are_keyed(self._get_transformers().vocab_files_names.values())
+        if key and is_keyed and cache.keep_backend(key, self._settings, self.backend):
+            self._cache_key = key
 
 
 def load_tokenizer(source: str | Path, masked_lm: bool = True) -> Tokenizer:
@@ -152,7 +162,6 @@ def load_tokenizer(source: str | Path, masked_lm: bool = True) -> Tokenizer:
         tokenizer._cache_key = key
         return tokenizer
     tokenizer = read()
-    is_keyed = cache.are_keyed(tokenizer._get_transformers().vocab_files_names.values())
-    if key and is_keyed and key == cache.files_key(path, masked_lm):  # The files may have changed meanwhile.
-        tokenizer._cache_key = key if cache.keep_backend(key, tokenizer._settings, tokenizer.backend) else None
+    if key == cache.files_key(path, masked_lm):  # The files may have changed meanwhile.
+        tokenizer._keep(key)
     return tokenizer
