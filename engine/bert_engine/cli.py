@@ -100,7 +100,10 @@ def _prepare(options: argparse.Namespace) -> None:
 
 def _evaluate(options: argparse.Namespace) -> None:
     from bert_engine.config.files import parse_overrides
-    from bert_engine.inference.model import Model
+    from bert_engine.data.tokenizers.preloading import preloading
+
+    with preloading(options.model):
+        from bert_engine.inference.model import Model
 
     metrics, details = Model(options.model, parse_overrides(options.overrides), ["evaluate"]).score(options.file)
     print(*details, json.dumps(metrics), sep="\n")
@@ -108,8 +111,11 @@ def _evaluate(options: argparse.Namespace) -> None:
 
 def _predict(options: argparse.Namespace) -> None:
     from bert_engine.config.files import parse_overrides
-    from bert_engine.inference.corpus.job import predict_files
-    from bert_engine.inference.model import Model
+    from bert_engine.data.tokenizers.preloading import preloading
+
+    with preloading(options.model):
+        from bert_engine.inference.corpus.job import predict_files
+        from bert_engine.inference.model import Model
 
     # A path such as year=2024/a.parquet is no key.
     keys = [word for word in options.overrides if re.match(r"\s*\w+\.[\w.]+\s*=", word) and not os.path.exists(word)]

@@ -9,6 +9,7 @@ import pytest
 import transformers
 
 from bert_engine.data.tokenizers import cache, load_tokenizer
+from bert_engine.data.tokenizers.preloading import preloading
 from bert_engine.support.errors import UserError
 from tests.data.samples import mixed, write
 from tests.data.tokenizers.published import XLM_R, reachable
@@ -73,6 +74,20 @@ def test_loading_and_saving_again_import_neither_transformers_nor_torch(folder, 
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "set()\n"
     first, second = ({f.name: f.read_bytes() for f in (tmp_path / name).iterdir()} for name in ("first", "second"))
     assert first == second
+
+
+def test_another_process_can_fill_the_cache(folder, tmp_path, reads, monkeypatch):
+    write(tmp_path / "tokenizers.py", ["raise SystemExit"])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [entry for entry in sys.path if entry])
+    with monkeypatch.context() as before_torch:
+        before_torch.delitem(sys.modules, "torch")
+        with preloading(str(tmp_path)):
+            pass
+    cached = behaviour(load_tokenizer(folder, masked_lm=False))
+    assert not reads
+    shutil.rmtree(tmp_path / "cache")
+    assert behaviour(load_tokenizer(folder, masked_lm=False)) == cached
 
 
 @pytest.mark.parametrize(

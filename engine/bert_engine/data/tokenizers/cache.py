@@ -8,6 +8,7 @@ import functools
 import hashlib
 import importlib.metadata
 import json
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -41,6 +42,13 @@ def files_key(path: Path, *more: object) -> str | None:
         return _digest(repr([_code_key(), contents, *more]).encode())
     except (OSError, ValueError, importlib.metadata.PackageNotFoundError):
         return None
+
+
+def lacks(key: str | None) -> bool:
+    """Returns whether there is no entry for `key`, and one could be written."""
+    with suppress(OSError):
+        return key is not None and os.access(_made_folder(), os.W_OK) and not (_folder() / f"{key}.json").exists()
+    return False
 
 
 def are_keyed(names: Iterable[str]) -> bool:
@@ -87,9 +95,8 @@ def write_entry(key: str, files: dict[str, bytes]) -> None:
     digests = {name: _digest(content) for name, content in files.items()}
     contents = {digests[name]: content for name, content in files.items()}
     with suppress(OSError, WriteError):
-        _folder().mkdir(0o700, parents=True, exist_ok=True)  # A vocabulary may have words of a private corpus.
         for name, content in (contents | {f"{key}.json": json.dumps(digests).encode()}).items():
-            with replacing(_folder() / name) as draft:
+            with replacing(_made_folder() / name) as draft:
                 draft.write_bytes(content)
 
 
@@ -102,6 +109,11 @@ def _keyed_content(file: Path) -> bytes:
 
 def _folder() -> Path:
     return cache_folder() / "tokenizers" / "read"
+
+
+def _made_folder() -> Path:
+    _folder().mkdir(0o700, parents=True, exist_ok=True)  # A vocabulary may have words of a private corpus.
+    return _folder()
 
 
 @functools.cache
