@@ -24,7 +24,7 @@ def load_config(
     source = "the config" if isinstance(config, Mapping) else str(config)
     section = values.get("task")
     given, data = section.get("name") if isinstance(section, Mapping) else section, values["data"]
-    has_labels = isinstance(data, Mapping) and (data.get("label_column") or data.get("pair_column"))
+    has_labels = isinstance(data, Mapping) and (data.get("label_column", "label") != "label" or data.get("pair_column"))
     if not given and (needs_task or has_labels):
         raise UserError(f"{source}: task.name is required for fine-tuning; set it to one of {', '.join(NAMES)}")
     name = str(given or NAMES[0]).lower()
