@@ -199,3 +199,16 @@ def test_processes_share_the_files_and_all_finish_beside_a_damaged_one(classifie
     done = subprocess.run([sys.executable, *torchrun, *command], capture_output=True, text=True, timeout=300)
     assert done.returncode and "Wrote 30 results" in done.stderr
     assert content(tmp_path / "shared") == content(tmp_path / "alone")
+
+
+def test_json_lines_that_are_not_plain_keep_their_rows_and_ids(classifier, tmp_path):
+    lines = [
+        '{"text": "ba", "id": 123456789012345678901234567890}',
+        "",
+        '{"Text": "\\ud83d", "id": NaN}',
+        '{"text": 7}',
+    ]
+    for line, expected in zip(lines, [[123456789012345678901234567890], [], [None], [None]], strict=True):
+        (tmp_path / "in.jsonl").write_text(f'{{"text": "be", "id": 1}}\n{line}\n\ufeff{{"text": "bi", "id": "02"}}')
+        assert predict(classifier, "in.jsonl", KEEP, "--output", "a.jsonl") == 0
+        assert [row["id"] for row in rows_in("a.jsonl")] == [1, *expected, "02"]

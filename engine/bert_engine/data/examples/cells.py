@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from bert_engine.data.config import ReadingConfig
-from bert_engine.data.files import File, Part, Record, Table, open_table, text_columns
-from bert_engine.data.files.records import find_column
+from bert_engine.data.files import Part, Record, Table, open_table, text_columns
 from bert_engine.support.errors import UserError
 
 T = TypeVar("T")
@@ -63,32 +62,6 @@ def require_table(table: Table | None, part: Part) -> Table:
             ".csv, .tsv, .xlsx, .jsonl, .json, .parquet or .arrow"
         )
     return table
-
-
-def cells_to_predict(
-    part: Part, data: ReadingConfig, columns: Sequence[Column], keep: Sequence[str] = (), lists: bool = False
-) -> Iterator[list[Any]]:
-    """Yields the texts of every row, the empty ones too, and then its cells under `keep` as they are.
-
-    Plain text has one text a line. With `lists`, a text may be a list of words.
-    """
-    table, wanted = open_columns(part, data, *columns, keep_blank=True)
-    if table is None and len(columns) == 1 and isinstance(part, File) and not keep:
-        yield from ([line] for _, line in part.lines())
-        return
-    kept = {f"data.keep_columns[{index}]": name for index, name in enumerate(keep)}
-    if table and table.columns and not set(keep) <= set(table.columns):  # A JSON record may lack one, but not all.
-        present = table.all_columns()
-        for key, name in kept.items():
-            find_column(present, name, key, table.name)
-    for record in require_table(table, part).records(wanted | kept, optional=kept):
-        words = as_list(record.values[0], quoted=True) if lists else None
-        texts: list[Any]
-        if words is not None:
-            texts = [[as_text(word, record, columns[0].key) for word in words]]
-        else:
-            texts = [as_text(value, record, key) for value, key in zip(record.values, wanted, strict=False)]
-        yield [*texts, *record.values[len(wanted) :]]
 
 
 def as_text(value: Any, record: Record, key: str) -> str:

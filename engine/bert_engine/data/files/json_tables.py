@@ -1,16 +1,19 @@
 """JSON Lines, and JSON files that hold a list of records or a table as pandas writes it."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
+from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any
+
+import orjson
 
 from bert_engine.data.files.dialect import MAX_CHARS
 from bert_engine.data.files.json_shapes import records_in
 from bert_engine.data.files.parts import File
-from bert_engine.data.files.records import Record, Table, Wanted, find_column, fold
+from bert_engine.data.files.records import Record, RecordBatch, Table, Wanted, find_column, fold
 from bert_engine.support.errors import UserError
 
 _HEAD_RECORDS = 100  # These name the columns.
@@ -31,8 +34,26 @@ class JsonLines(Table):
         self.columns = list(dict.fromkeys(key for _, record in self._objects({}) for key in record))
         return self.columns
 
+    def batches(self, wanted: Wanted, rows: int, optional: Collection[str] = ()) -> Iterator[RecordBatch]:
+        if isinstance(self, JsonDocument) or any(map(self._is_joined, wanted.values())):
+            yield from super().batches(wanted, rows, optional)
+            return
+        for first, block in self._file.blocks():
+            for start in range(0, len(block), rows):
+                lines, number = block[start : start + rows], first + start
+                if columns := _plain_columns(lines, wanted.values()):
+                    yield RecordBatch(self, range(number, number + len(lines)), columns)
+                elif records := list(self._values(self._parsed(enumerate(lines, number)), wanted, optional)):
+                    _, numbers, values = zip(*records, strict=True)
+                    yield RecordBatch(self, numbers, list(map(list, zip(*values, strict=True))))
+
     def _records(self, wanted: Wanted, optional: Collection[str]) -> Iterator[Record]:
-        for number, record in self._objects(wanted):
+        return self._values(self._objects(wanted), wanted, optional)
+
+    def _values(
+        self, objects: Iterable[tuple[int, dict[str, Any]]], wanted: Wanted, optional: Collection[str]
+    ) -> Iterator[Record]:
+        for number, record in objects:
             try:
                 values = tuple([record[column] for column in wanted.values()])
             except KeyError:
@@ -46,7 +67,10 @@ class JsonLines(Table):
             yield Record(self, number, values)
 
     def _objects(self, wanted: Wanted) -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, line in self._file.lines():
+        return self._parsed(self._file.lines())
+
+    def _parsed(self, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, dict[str, Any]]]:
+        for number, line in lines:
             if not line.strip():
                 continue
             try:
@@ -59,6 +83,17 @@ class JsonLines(Table):
             if not isinstance(record, dict):
                 raise UserError(f"{self.place(number)}: each line must be a JSON object; got {line.strip():.40}")
             yield number, record
+
+
+def _plain_columns(lines: list[str], names: Iterable[str]) -> list[list[Any]] | None:
+    """Returns the columns in a fifth of the time, if every line is strict JSON with a text or an integer in each."""
+    try:
+        records = list(map(orjson.loads, lines))
+        columns = [list(map(itemgetter(name), records)) for name in names]
+    except (ValueError, KeyError, TypeError):
+        return None
+    # orjson reads an integer of over 64 bits as a float.
+    return columns if set(map(type, chain(*columns))) <= {str, int, type(None)} else None
 
 
 class JsonDocument(JsonLines):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +15,7 @@ from bert_engine.support.errors import UserError
 
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".snappy")
 _DIGEST_ROWS = 1024
+_BLOCK_CHARS = 1 << 17
 
 
 def content_suffix(path: Path) -> str:
@@ -60,11 +61,20 @@ class File:
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Each line with its number, from 1, and without its line end."""
+        for first, lines in self.blocks():
+            yield from enumerate(lines, first)
+
+    def blocks(self) -> Iterator[tuple[int, list[str]]]:
+        """Yields the same lines some hundred kilobytes at a time, with the number of the first."""
         with self.text() as text:
-            for number, line in enumerate(iter(partial(text.readline, MAX_CHARS + 2), ""), 1):
-                if len(line) > MAX_CHARS + 1:
-                    raise too_long(f"{self.name}, line {number}", "line")
-                yield number, line.rstrip("\n").lstrip("\ufeff")  # Files that were joined keep their byte order marks.
+            first = 1
+            while block := text.read(_BLOCK_CHARS) + text.readline(MAX_CHARS + 2):
+                lines = block.removesuffix("\n").split("\n")
+                if len(lines[-1]) > MAX_CHARS:
+                    raise too_long(f"{self.name}, line {first + len(lines) - 1}", "line")
+                # Files that were joined keep their byte order marks.
+                yield first, [line.lstrip("\ufeff") for line in lines] if "\ufeff" in block else lines
+                first += len(lines)
 
     @cached_property
     def _legacy_encoding(self) -> str | None:

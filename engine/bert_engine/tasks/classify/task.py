@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bert_engine.data.batches import IGNORED, BatchShape, PackedBatch, Padded
-from bert_engine.data.examples.cells import Column, as_text, cells_to_predict, in_chunks, open_columns, require_table
+from bert_engine.data.examples.cells import Column, as_text, in_chunks, open_columns, require_table
 from bert_engine.data.examples.examples import Examples, Ragged
 from bert_engine.data.examples.labels import Labeller, Labels, Tally
+from bert_engine.data.examples.unlabelled import cells_to_predict
 from bert_engine.data.files import Part, name_some
 from bert_engine.metrics import Scores
 from bert_engine.metrics.classes import score_classes, score_sets

@@ -14,6 +14,7 @@ from bert_engine.data.batches import BatchShape, PackedBatch, Padded
 from bert_engine.data.examples import cells
 from bert_engine.data.examples.examples import Examples, Ragged, runs
 from bert_engine.data.examples.sampling import Order
+from bert_engine.data.examples.unlabelled import cells_to_predict
 from bert_engine.data.files import Part, Table, text_columns
 from bert_engine.losses.in_batch import ContrastiveLoss
 from bert_engine.metrics import Scores
@@ -189,7 +190,7 @@ class Embed(Task[EmbedConfig]):
 
     def rows_to_predict(self, part: Part, keep: Sequence[str] = ()) -> Iterator[Row]:
         data = self.data
-        return cells.cells_to_predict(part, data, [cells.Column(data, "text_column", "text", *_ANCHOR_COLUMNS)], keep)
+        return cells_to_predict(part, data, [cells.Column(data, "text_column", "text", *_ANCHOR_COLUMNS)], keep)
 
     def prepare(self, rows: Sequence[Row]) -> Examples:
         return self._sequences([row[0] for row in rows], [self._prompt_to_predict], np.zeros(len(rows), int))

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from bert_engine.data.batches import Batches, BatchShape, PackedBatch, Padded, validation_batches
-from bert_engine.data.examples.cells import Column, cells_to_predict
+from bert_engine.data.examples.cells import Column
 from bert_engine.data.examples.examples import Examples, Ragged
+from bert_engine.data.examples.unlabelled import cells_to_predict
 from bert_engine.data.files import Part, Text, TextOptions
 from bert_engine.data.store.spool import Spool
 from bert_engine.data.store.tokenizing import Reader, tokenize

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bert_engine.data.config import ReadingConfig
-from bert_engine.data.examples.cells import Column, as_list, as_text, cells_to_predict, open_columns, require_table
+from bert_engine.data.examples.cells import Column, as_list, as_text, open_columns, require_table
 from bert_engine.data.examples.labels import Labeller, Tally, named, spell
+from bert_engine.data.examples.unlabelled import cells_to_predict
 from bert_engine.data.files import File, Part, Record, Table
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.base import Row

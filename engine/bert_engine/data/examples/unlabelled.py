@@ -1,0 +1,55 @@
+"""The rows to predict for. They are read by column, since a GPU leaves a few microseconds for each."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from bert_engine.data.config import ReadingConfig
+from bert_engine.data.examples.cells import Column, as_list, as_text, open_columns, require_table
+from bert_engine.data.files import File, Part, Record
+from bert_engine.data.files.records import RecordBatch, find_column
+
+_ROWS_AT_ONCE = 512
+
+
+def cells_to_predict(
+    part: Part, data: ReadingConfig, columns: Sequence[Column], keep: Sequence[str] = (), lists: bool = False
+) -> Iterator[Sequence[Any]]:
+    """Yields the texts of every row, the empty ones too, and then its cells under `keep` as they are.
+
+    Plain text has one text a line. With `lists`, a text may be a list of words.
+    """
+    found, wanted = open_columns(part, data, *columns, keep_blank=True)
+    if found is None and len(columns) == 1 and isinstance(part, File) and not keep:
+        return itertools.chain.from_iterable(zip(lines) for _, lines in part.blocks())
+    table, kept = require_table(found, part), {f"data.keep_columns[{index}]": name for index, name in enumerate(keep)}
+    if table.columns and not set(keep) <= set(table.columns):  # A JSON record may lack one, but not all of them.
+        present = table.all_columns()
+        for key, name in kept.items():
+            find_column(present, name, key, table.name)
+
+    def rows_of(batch: RecordBatch) -> Iterator[Sequence[Any]]:
+        cells = [column if isinstance(column, list) else column.to_pylist() for column in batch.columns]
+        texts = [_texts(batch, own, key, lists) for own, key in zip(cells, wanted, strict=False)]
+        return zip(*texts, *cells[len(wanted) :], strict=True)
+
+    return itertools.chain.from_iterable(map(rows_of, table.batches(wanted | kept, _ROWS_AT_ONCE, optional=kept)))
+
+
+def _texts(batch: RecordBatch, cells: list[Any], key: str, lists: bool) -> list[Any]:
+    if not lists and _are_clean(cells):
+        return cells
+    texts: list[Any] = []
+    for number, cell in zip(batch.numbers, cells, strict=True):
+        record, words = Record(batch.table, number, ()), as_list(cell, quoted=True) if lists else None
+        texts.append(as_text(cell, record, key) if words is None else [as_text(word, record, key) for word in words])
+    return texts
+
+
+def _are_clean(cells: list[Any]) -> bool:
+    """Whether all are texts, none with half of an emoji."""
+    try:
+        "".join(itertools.filterfalse(str.isascii, cells)).encode("utf-16")
+    except (TypeError, UnicodeError):
+        return False
+    return True
