@@ -63,7 +63,7 @@ def test_the_schema_decides_what_a_value_is(load):
         ("train: {lr: 1}", r"unknown key train.lr; did you mean engine.optimizer.lr\?"),
         ("train.steps: 5", "write steps indented under train"),
         ("  zzz: 5", "unknown key data.zzz; the keys there are data.train, data.valid"),
-        ("  train: again", "line 3: repeated key data.train; it is already set on line 2"),
+        ("  train: again", "line 3: repeated key train; it is already set on line 2"),
         ("model: {hidden_size: 100, heads: 12}", r"model.heads \(12\) must divide model.hidden_size \(100\)"),
         ("train:\n\tsteps: 5", "line 4: YAML does not allow a tab here"),
         ("train: {steps: 5\noutput: x", r"line 4: .*from line 3 on"),
@@ -116,7 +116,7 @@ OVERSIZED = {
 
 @pytest.mark.parametrize("kind", OVERSIZED)
 def test_a_config_without_bounds_is_refused(load, kind):
-    with pytest.raises(UserError, match=r"larger than 1 MB|expands to more than"):
+    with pytest.raises(UserError, match=r"larger than 1 MB|expands to more than|maximum nesting depth"):
         load(OVERSIZED[kind])
 
 

@@ -19,12 +19,11 @@ MAX_DEPTH = 16
 
 # No parser takes the no-break spaces of a config from a web page for blanks, or a tab on a line of its own.
 _PASTED_BLANKS = re.compile(r"(?<![ \t\xa0])[ \t\xa0]+(?![^\r\n])|(?<![^\r\n:])[ \xa0]+")
-_NULL = "tag:yaml.org,2002:null"
-_MERGE = "tag:yaml.org,2002:merge"
+_KEPT_TAGS = [f"tag:yaml.org,2002:{name}" for name in ("null", "map", "seq")]
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    """The keys of a YAML or JSON file, with text, None, lists and mappings as their values."""
+    """Returns the keys of a YAML or JSON file, with text, None, lists and mappings as their values."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -46,14 +45,13 @@ def read_mapping(path: Path) -> dict[str, Any]:
 def parse(text: str, source: str) -> Any:
     text = _PASTED_BLANKS.sub(lambda blanks: " " * len(blanks[0]), text)
     try:
-        return _Values(source).of(text)
+        _check_size(text, source)
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line, column = (error.problem_mark.line, error.problem_mark.column) if error.problem_mark else (0, 0)
         problem = ", ".join(filter(None, [error.context, error.problem]))
         if "".join(text.split("\n")[line : line + 1])[column : column + 1] == "\t":
             problem = "YAML does not allow a tab here; use spaces"
-        elif "nesting" in problem:
-            raise _Values(source).too_large() from None
         elif "alias" in problem:
             problem += "; put a value that starts with * in quotes"
         elif error.context_mark and error.context_mark.line != line:
@@ -66,58 +64,43 @@ def parse(text: str, source: str) -> Any:
         raise UserError(f"{source} is not UTF-8") from None
 
 
-class _Values:
-    """Turns YAML's nodes into plain values, within limits that no real config comes near."""
+class _Loader(yaml.CSafeLoader):
+    """libyaml takes a tab wherever YAML and JSON allow one."""
 
-    def __init__(self, source: str) -> None:
-        self._source = source
-        self._values = 0
+    yaml_constructors = {  # noqa: RUF012
+        **{tag: yaml.CSafeLoader.yaml_constructors[tag] for tag in _KEPT_TAGS},
+        None: yaml.CSafeLoader.construct_scalar,
+    }
 
-    def of(self, text: str) -> Any:
-        """Through libyaml, which takes a tab wherever YAML and JSON allow one."""
-        depth = 0
-        for event in yaml.parse(text, yaml.CSafeLoader):  # Composing recurses in C, and older versions have no limit.
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise self.too_large()
-        root = yaml.compose(text, yaml.CSafeLoader)
-        return None if root is None else self._plain(root, "", 0)
-
-    def _plain(self, node: yaml.Node, key: str, depth: int) -> Any:
-        self._values += 1
-        if self._values > MAX_VALUES or depth > MAX_DEPTH:
-            raise self.too_large()
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, key, depth + 1)
-        if isinstance(node, yaml.SequenceNode):
-            return [self._plain(item, key, depth + 1) for item in node.value]
-        return None if node.tag == _NULL else node.value
-
-    def _mapping(self, node: yaml.MappingNode, section: str, depth: int) -> dict[str, Any]:
-        inherited: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """PyYAML would let the last of two equal keys win."""
         lines: dict[str, int] = {}
-        for name, value in node.value:
-            line = name.start_mark.line + 1
-            where = f"{self._source}, line {line}"
-            if not isinstance(name, yaml.ScalarNode):
-                raise UserError(f"{where}: a key must be a plain name")
-            key = f"{section}.{name.value}".lstrip(".")
-            if key in lines:
-                raise UserError(f"{where}: repeated key {key}; it is already set on line {lines[key]}")
-            lines[key] = line
-            plain = self._plain(value, key, depth)
-            if name.tag != _MERGE:
-                own[name.value] = plain
-                continue
-            for merged in plain if isinstance(plain, list) else [plain]:
-                if not isinstance(merged, dict):
-                    raise UserError(f"{where}: << takes keys with values")
-                inherited = merged | inherited
-        return inherited | own
+        for key, _ in node.value:
+            if (name := str(key.value)) in lines:
+                problem = f"repeated key {name}; it is already set on line {lines[name]}"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            lines[name] = key.start_mark.line + 1
+        return super().construct_mapping(node, deep)
 
-    def too_large(self) -> UserError:
-        return UserError(
-            f"{self._source} expands to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels; "
-            "look for aliases (*name) that repeat each other"
-        )
+    def flatten_mapping(self, node: Any) -> None:
+        """Leaves each key once, with the value that wins, so that a merged one does not pass for a repeat."""
+        super().flatten_mapping(node)
+        node.value = list({str(key.value): (key, value) for key, value in node.value}.values())
+
+
+def _check_size(text: str, source: str) -> None:
+    """Counts before anything is built, since aliases can repeat each other without bound, and nesting recurses in C."""
+    count, sizes, starts = 0, dict[str | None, int](), list[tuple[str | None, int]]()
+    for event in yaml.parse(text, _Loader):
+        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            starts.append((event.anchor, count))
+            sizes[event.anchor] = MAX_VALUES  # While it is open, an alias of it is a loop.
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = starts.pop()
+            sizes[anchor] = count - start
+        if count > MAX_VALUES or len(starts) > MAX_DEPTH:
+            raise UserError(
+                f"{source} expands to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels; "
+                "look for aliases (*name) that repeat each other"
+            )
