@@ -82,6 +82,7 @@ FORMS = {
     "bare.csv": by_csv(header=False, keys=NUMBERED),
     "bare-quoted.tsv": by_csv(header=False, keys=NUMBERED, delimiter="\t", quoting=csv.QUOTE_ALL),
     "unicode.txt": by_csv(encoding="utf-16", delimiter="\t"),
+    "titled.txt": by_csv(above=[["Tickets"], []], delimiter="\t"),
     "commas.txt": by_csv(),
     "r.csv": as_r_does,
     "index.csv": by_pandas("to_csv"),

@@ -58,6 +58,8 @@ def test_a_table_without_a_header_is_asked_about_and_loses_no_row(tmp_path):
     for keys in ({}, {"text_column": 1, "label_column": 2}):
         with pytest.raises(UserError, match=r"data.header=false"):
             read(tmp_path / "a.tsv", content, **keys)
+    with pytest.raises(UserError, match=r"data.header=false"):
+        read(tmp_path / "a.txt", content * 2)
     assert read(tmp_path / "a.tsv", **NUMBERED) == [("the kettle leaks", "1"), ("it came late", "2")]
     with pytest.raises(UserError, match=r"line 1: this is a header"):
         read(tmp_path / "a.tsv", "text\tlabel\n" + content, **NUMBERED)

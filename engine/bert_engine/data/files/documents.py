@@ -52,11 +52,8 @@ class Text:
 
     def check_is_no_table(self, options: TextOptions) -> None:
         """Refuses plain text that may as well be a table, whose other columns would be learned as text."""
-        if (
-            not self._table
-            and options.documents == "auto"
-            and isinstance(open_table(self.part, self._wanted), CsvTable)
-        ):
+        table = None if self._table or options.documents != "auto" else open_table(self.part, self._wanted)
+        if isinstance(table, CsvTable) and table.sources_of(options.column):
             raise UserError(
                 f"{self.part.name} looks like a table; set data.delimiter (tab, or a sign such as |) to read its "
                 f"column {options.column!r}, or data.documents=lines to read it as it stands"

@@ -32,7 +32,9 @@ class GridTable(Table):
 
     def find(self, column: str, key: str) -> str:
         advice = f". If the file has no header, set data.header=false and give numbers from 1, as in {key}=1"
-        return find_column(self.columns, column, key, self.place(self._header_number), advice * self.has_header)
+        if not self.has_header:
+            advice = ". If its columns were not told apart, set data.delimiter" * (len(self.columns) == 1)
+        return find_column(self.columns, column, key, self.place(self._header_number), advice)
 
 
 def text_columns(table: Table) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from bert_engine.data.files import fasttext
 from bert_engine.data.files.arrow_tables import ARROW, PARQUET, ArrowTable
 from bert_engine.data.files.csv_tables import CsvTable
-from bert_engine.data.files.delimiters import fitting_delimiters, split_line
+from bert_engine.data.files.delimiters import DELIMITERS, fitting_delimiters, split_line, usual_width
 from bert_engine.data.files.dialect import Dialect
 from bert_engine.data.files.grids import HEAD_ROWS, GridTable, is_header
 from bert_engine.data.files.json_tables import JsonDocument, JsonLines
@@ -24,6 +24,7 @@ TAGGED_SUFFIXES = {".conll", ".conllu", ".bio", ".iob", ".iob2", ".annotated"}
 _JSON_OBJECTS = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _TAG = re.compile(r"O|[BIESLUM]-\w+")
 _HEAD_CHARS = 1 << 16
+_LEAST_ROWS = 3  # Fewer may be even by chance.
 _USUAL = Dialect()
 
 
@@ -86,13 +87,18 @@ def _is_fasttext(head: str) -> bool:
 
 
 def _is_delimited(head: str, expected: Collection[str], has_header: bool) -> bool:
-    """Tells a table from prose by its even rows and its header, and from CoNLL by its lack of empty lines."""
+    """Tells a table from prose by its even rows below a header, and from CoNLL by its lack of empty lines."""
     lines = [line + "\n" for line in head.rstrip().split("\n")[:HEAD_ROWS]]
     if not has_header:
         return bool(fitting_delimiters(lines))
-    for delimiter in fitting_delimiters(lines):
-        header = split_line(lines[0], delimiter)
-        if len(header) > 1 and len(lines) > 1 and is_header([header], 0, expected):
-            has_tags = any(_TAG.fullmatch(line.rpartition(delimiter)[2].strip()) for line in lines)
-            return not has_tags or (all(map(str.strip, lines)) and not _TAG.fullmatch(header[-1]))
-    return False
+    for delimiter in DELIMITERS:
+        rows = [split_line(line, delimiter) for line in lines]
+        above = next((n for n, row in enumerate(rows) if len(row) > 1 and is_header(rows, n, expected)), None)
+        if above is not None and len(body := lines[above + 1 :]) >= (_LEAST_ROWS if above else 1):
+            has_tags = any(_TAG.fullmatch(row[-1]) for row in rows if row)
+            is_conll = has_tags and (not all(map(str.strip, body)) or bool(_TAG.fullmatch(rows[above][-1])))
+            if delimiter in fitting_delimiters(body) and not is_conll:
+                return True
+    # Texts between tabs are a table whatever its header, which then gets a message.
+    has_texts = all("\t" in line.strip() for line in lines) and 2 * sum(" " in line for line in lines) > len(lines)
+    return has_texts and len(lines) >= _LEAST_ROWS and usual_width(lines, "\t")[0] == 1
