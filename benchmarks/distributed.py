@@ -49,7 +49,8 @@ CLUSTERS = [
 class Update(NamedTuple):
     own: float  # milliseconds for the weights that the process updates
     rest: float  # for clearing the other gradients and rounding the other copies
-    state_bytes: int
+    state_bytes: int  # of moments and fp32 weights
+    gathered_bytes: int
 
 
 def new_model(device: torch.device) -> torch.nn.Module:
@@ -103,7 +104,7 @@ def as_one_of_a_machine(rank: int) -> Iterator[None]:
 
 def time_update(rule: str, device: torch.device, shard: bool) -> Update:
     model = new_model(device)
-    trainer: Any = bert_engine.initialize(model, {"optimizer": {"name": rule}, "shard": shard})
+    trainer: Any = bert_engine.Engine(model, {"optimizer": {"name": rule}, "shard": shard}, shards_weights=True)
     fill, optimizer = stand_in_backward(list(model.parameters())), trainer._optimizer
 
     def backward() -> None:
@@ -116,9 +117,10 @@ def time_update(rule: str, device: torch.device, shard: bool) -> Update:
 
     steps = {"backward": backward, "all": both, "rest": optimizer._kernels.finish}
     ms = compare({name: graphed(step) for name, step in steps.items() if shard or name != "rest"}, device, 0.1, 3)
-    moments = [moment for slot in trainer._parameters.slots for moment in (slot.mean, slot.variance)]
-    rest = ms.get("rest", 0)
-    return Update(ms["all"] - ms["backward"] - rest, rest, sum(one.nbytes for one in moments if one is not None))
+    state = [one for slot in trainer._parameters.slots for one in (slot.weight, slot.master, slot.mean, slot.variance)]
+    state_bytes = sum(one.nbytes for one in state if one is not None and one.dtype == torch.float32)
+    rest, gathered = ms.get("rest", 0), sum(parameter.nbytes for parameter in model.parameters())
+    return Update(ms["all"] - ms["backward"] - rest, rest, state_bytes, gathered)
 
 
 def estimated_ms(cluster: Cluster, step: float, whole: Update, share: Update, sizes: list[int]) -> float:
@@ -126,7 +128,7 @@ def estimated_ms(cluster: Cluster, step: float, whole: Update, share: Update, si
     ms_a_byte = 2 * (cluster.gpus - 1) / cluster.gpus / cluster.bus_bandwidth / 1e6
     passes, beside = step - whole.own, (sum(sizes) - max(sizes)) * ms_a_byte
     backward = max(passes * 2 / 3 + LOST_BESIDE_NCCL * beside, beside)
-    gather = sum(sizes) * (MACHINE - 1) / MACHINE / cluster.bus_bandwidth / 1e6
+    gather = share.gathered_bytes * (MACHINE - 1) / MACHINE / cluster.bus_bandwidth / 1e6
     update = share.own + share.rest + gather if cluster.shards else whole.own
     return passes / 3 + backward + max(sizes) * ms_a_byte + update
 

@@ -38,7 +38,7 @@ def engine_step(model: nn.Module, text: Text, **changes: Any) -> Step:
     positions = torch.arange(seq, device=device).repeat(batch)
     starts = trust(torch.arange(0, text.ids.numel() + 1, seq, dtype=torch.int32, device=device))
     settings = {"device": str(device), "optimizer": {"lr": RATE}, "gradient_clipping": CLIPPING}
-    trainer, types = bert_engine.initialize(model, settings | changes), torch.zeros_like(positions)
+    trainer, types = bert_engine.Engine(model, settings | changes, shards_weights=True), torch.zeros_like(positions)
     trainer.owns_weights = True
 
     def loss(ids: Tensor, masked: Tensor, labels: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def stand_in_backward(parameters: list[nn.Parameter]) -> Step:
     for parameter in parameters:
         parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     buffers = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    return functools.partial(torch._foreach_copy_, buffers, [torch.randn_like(weight) for weight in parameters])
+    return functools.partial(torch._foreach_copy_, buffers, [torch.randn_like(buffer) for buffer in buffers])
 
 
 def engine_step(weights: Weights, name: str) -> Step:

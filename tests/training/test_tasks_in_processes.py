@@ -24,6 +24,7 @@ CASES = {
     "lamb": ("tag", {"engine.optimizer.name": "lamb", "engine.optimizer.eps": 1e-3}, 1e-4),
     # The rest round to 16 bits or fewer, in a way that depends on how the rows are cut.
     "muon": ("masked_lm", {"engine.optimizer.name": "muon", "engine.optimizer.lr": 1e-3}, 1e-2),
+    "bf16": ("tag", DESCENT | {"engine.precision": "bf16", "train.keep_best": True, "model.lora.rank": 4}, 1e-2),
     "fp16": ("classify", DESCENT | {"engine.precision": "fp16"}, 1e-2),
     "fp8": ("masked_lm", DESCENT | {"engine.precision": "fp8"}, 1e-2),
 }
@@ -62,6 +63,12 @@ def test_several_processes_sharded_or_not_give_the_losses_and_gradients_of_one(r
         for key in ("loss", "gradient_norm", "valid_loss", "skipped_steps"):
             assert run.values(key) and run.values(key) == pytest.approx(alone.values(key), rel=tolerance)
         torch.testing.assert_close(run.weights(), alone.weights(), atol=tolerance / 10, rtol=tolerance)
+
+
+@pytest.mark.parametrize("case", ["bf16", "fp16", "fp8"])
+def test_the_model_has_all_the_bits_of_sharded_fp32_weights(runs, case):
+    """Without clipping, the order in which the norm is summed changes nothing."""
+    torch.testing.assert_close(runs.several[case, True].weights(), runs.several[case, False].weights(), rtol=0, atol=0)
 
 
 def test_the_runs_say_how_they_train(runs):

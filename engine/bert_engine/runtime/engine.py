@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -44,7 +43,10 @@ class _Progress:
 class Engine:
     """Made by `initialize`. Hand `train_step` a loss function; or call it, then `backward`, then `step`."""
 
-    def __init__(self, module: nn.Module, config: ConfigSource = None) -> None:
+    def __init__(self, module: nn.Module, config: ConfigSource = None, *, shards_weights: bool = False) -> None:
+        """A run sets `shards_weights`. A sharded optimizer may then turn the module's matrices into half precision, so
+        the caller must read the weights through `trained_weights`, and set them only through `load_checkpoint`.
+        """
         checks.check_kind(module)
         self.module, self.config = module, read_config(config)
         home = next((parameter.device for parameter in module.parameters()), None)
@@ -57,8 +59,9 @@ class Engine:
         self.owns_weights = False  # the caller's promise to edit none through `.data`, which saves a pass over them
         self._seed, self._randomness = self.config.seed, Randomness(self.device)
         self._progress = _Progress()
-        self._optimizer = Optimizer(self.config, self.world, dynamic_loss_scale=self.precision == "fp16")
+        self._optimizer = Optimizer(self.config, self.world, self.precision == "fp16", shards_weights)
         self._parameters = Parameters(module, self.world, self.precision, self._optimizer)
+        self._state = state.State(self._parameters, self.world, self._optimizer.sharding)
         preparation.set_layer_options(module, self.config.layer_options())
         self._weight = torch.zeros((), dtype=torch.float64, device=self.device)  # where graphs read a micro-batch's
         self._graphs, self._graphs_generation = Graphs(self.device), -1
@@ -206,16 +209,14 @@ class Engine:
         self, notes: Mapping[str, Any] | None, frozen: bool, copy: state.Copy
     ) -> checkpoint.Contents:
         """Every process calls it. The first gets a `copy` of each tensor, and the others get none."""
-        parameters, progress, world = self._parameters, self._progress, self.world
-        parameters.follow_module()
+        self._parameters.follow_module()
+        progress, world = self._progress, self.world
         half_done = world.any(progress.begun)
-        check_weights_agree(parameters.slots, world)
-        weights, left_out = state.collect_weights(parameters, frozen, copy if world.is_main else Tensor.detach)
-        tensors = state.optimizer_tensors(parameters, self._optimizer.sharding)
-        if half_done:
-            tensors = chain(tensors, state.gradients_so_far(parameters, world.size > 1 and not progress.reduced))
+        check_weights_agree(self._parameters.slots, world)
+        left_out = {} if frozen else {name: state.checksum(weight) for name, weight in self._state.untrained().items()}
         with world.waiting():
-            optimizer = {name: copy(tensor) for name, tensor in tensors if world.is_main}
+            weights = self._state.collect_weights(left_out, copy)
+            optimizer = self._state.collect_optimizer(half_done, progress.reduced, copy)
         own = {
             "seed": self._seed,
             "micro_batches": progress.micro_batches,
@@ -230,23 +231,29 @@ class Engine:
 
     def checkpoint_sizes(self, frozen: bool) -> list[int]:
         """Returns the bytes of each tensor that `checkpoint_contents` copies between steps."""
-        return state.tensor_sizes(self._parameters, frozen)
+        return self._state.sizes(() if frozen else self._state.untrained())
+
+    def trained_weights(self) -> dict[str, Tensor]:
+        """All processes call it. The first gets the `state_dict` less what was never trained; the rest get none."""
+        with self.world.waiting():
+            return self._state.collect_weights(
+                self._state.untrained(), Tensor.cpu if self.is_sharded else Tensor.detach
+            )
 
     def load_checkpoint(self, folder: checkpoint.Folder) -> dict[str, Any]:
         """Every process calls it, however many saved. Returns the notes. An error leaves the Engine as it was."""
         self._parameters.follow_module()
-        read = functools.partial(state.read, folder, self._parameters, self.config.optimizer.name)
-        manifest, weights, tensors = self.world.on_all(read)
-        self.module.load_state_dict(weights, strict=not manifest.left_out)
+        saved = self.world.on_all(lambda: self._state.read(folder, self.config.optimizer.name))
+        self._state.load_weights(saved)
         self._follow_module(untraceable_edits=True)
-        state.load_optimizer(self._parameters, tensors, self.world)
-        self._optimizer.load_scalars(manifest.engine["scalars"])
-        self.steps, self._seed = manifest.step, manifest.engine["seed"]
+        self._state.load_optimizer(saved.optimizer)
+        self._optimizer.load_scalars(saved.engine["scalars"])
+        self.steps, self._seed = saved.step, saved.engine["seed"]
         self._start_step()
-        self._progress = _Progress(manifest.engine["micro_batches"], begun=manifest.engine["half_done"])
+        self._progress = _Progress(saved.engine["micro_batches"], begun=saved.engine["half_done"])
         if self._progress.begun:
             self._parameters.mark_gathered()
-        return manifest.notes
+        return saved.notes
 
     def _run_micro_batch(
         self,

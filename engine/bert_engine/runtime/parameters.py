@@ -103,6 +103,8 @@ class Parameters:
     def _bind(self) -> None:
         checks.check_module(self.module)
         leaving = self._find_leaving()
+        if self._optimizer.sharding:
+            self._optimizer.sharding.restore_weights(self.slots)
         preparation.place_parameters(self.module, self._world.device, self._half_type)
         self._make_slots(leaving)
         self._all = [slot.parameter for slot in self.slots]

@@ -1,7 +1,7 @@
 """What the Engine keeps for one parameter."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +41,7 @@ class Slot:
     mean: Tensor | None = None  # the moments: None until it is first trained
     variance: Tensor | None = None
     share: Share | None = None  # what the moments cover, where the optimizer is sharded
+    master: Tensor | None = None  # that share of the weight in fp32, where the parameter itself is in half precision
 
     def inherit(self, earlier: "Slot") -> None:
         self.updates.copy_(earlier.updates)
@@ -53,7 +54,14 @@ class Slot:
         return whole if stop - start == whole.numel() else whole.view(-1)[start:stop]
 
     def move_weight(self, place: Tensor) -> None:
-        self.parameter.data = place.view_as(self.weight).copy_(self.weight)
+        """A `place` in half precision serves as the copy too, and this process keeps only its share in fp32."""
+        if place.dtype != self.weight.dtype:
+            self.master, self.copy = self.own(self.weight).clone(), None
+        self.set_weight(place.view_as(self.weight).copy_(self.weight))
+
+    def set_weight(self, weight: Tensor) -> None:
+        self.parameter.data = weight
+        cast(Any, self.parameter).grad_dtype = torch.float32
         self.weight = self.parameter.detach()
 
     def move_gradient(self, place: Tensor) -> None:
@@ -83,16 +91,19 @@ class Slot:
     def allocate_moments(self, with_variance: bool) -> None:
         """Those of another kind of rule are of no use, so it then starts afresh."""
         if self.mean is None or with_variance != (self.variance is not None):
-            self.mean = torch.zeros_like(self.own(self.weight))
+            self.mean = torch.zeros_like(self.own(self.weight), dtype=torch.float32)
             self.variance = torch.zeros_like(self.mean) if with_variance else None
             self.updates.zero_()
 
     def updated_weights(self, block: int = 0, blocks: int = 1) -> dict[str, Tensor | None]:
-        """Returns what an update writes. A share has no copies, which are rounded once the weight is whole again."""
+        """Returns what an update writes. Any further copies of a share are rounded once the weight is whole again."""
         if self.share is None:
             return self.weights(block, blocks)
         own = self.own(self.weight)
-        return dict.fromkeys(self.weights()) | {"weight": own if blocks == 1 else own.chunk(blocks)[block]}
+        written = {"weight": own} if self.master is None else {"weight": self.master, "copy": own}
+        return dict.fromkeys(self.weights()) | {
+            k: x if blocks == 1 else x.chunk(blocks)[block] for k, x in written.items()
+        }
 
     def weights(self, block: int = 0, blocks: int = 1) -> dict[str, Tensor | None]:
         """Returns each form of the weight, or of one of the matrices that are stacked in it, for a kernel's table."""

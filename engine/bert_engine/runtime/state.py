@@ -1,17 +1,19 @@
 """Moves the Engine's tensors into a checkpoint and out of it."""
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from bert_engine.runtime import checkpoint
+from bert_engine.runtime.checkpoint import memory_of
 from bert_engine.runtime.distributed.sharding import Sharding
 from bert_engine.runtime.distributed.world import World
 from bert_engine.runtime.parameters import Parameters
-from bert_engine.runtime.slots import bits_of
+from bert_engine.runtime.slots import Slot, bits_of
 from bert_engine.support.errors import UserError
 
 _PER_PARAMETER = ("mean", "variance", "updates")
@@ -20,75 +22,112 @@ _TOTALS = "totals"
 Copy = Callable[[Tensor], Tensor]
 
 
-def collect_weights(parameters: Parameters, frozen: bool, copy: Copy) -> tuple[dict[str, Tensor], dict[str, int]]:
-    """Returns a `copy` of each weight to save, and the checksums of the frozen ones that are left out."""
-    left_out = {} if frozen else {name: _checksum(weight) for name, weight in _untrained(parameters).items()}
-    kept = {name: weight for name, weight in _weights(parameters.module).items() if name not in left_out}
-    distinct = {checkpoint.memory_of(weight): weight for weight in kept.values()}
-    copies = {memory: copy(weight) for memory, weight in distinct.items()}
-    return {name: copies[checkpoint.memory_of(weight)] for name, weight in kept.items()}, left_out
+class State:
+    """A checkpoint's tensors are whole and in the parameters' shapes, however many processes hold them, and how.
+
+    Every process makes the same calls. What they collect, only the first one gets, as a `copy` of each tensor.
+    """
+
+    def __init__(self, parameters: Parameters, world: World, sharding: Sharding | None) -> None:
+        self._parameters, self._world, self._sharding = parameters, world, sharding
+
+    def collect_weights(self, left_out: Collection[str], copy: Copy) -> dict[str, Tensor]:
+        """Returns the module's `state_dict`, in which the names of a tied weight have one copy."""
+        kept, masters = self._kept(left_out), self._slots_with_masters()
+        distinct = {memory_of(weight): weight for weight in kept.values()}
+        whole = ((key, self._whole(masters[key], "master") if key in masters else w) for key, w in distinct.items())
+        copies = {key: copy(weight) for key, weight in whole if self._world.is_main}
+        return {name: copies[memory_of(weight)] for name, weight in kept.items() if self._world.is_main}
+
+    def collect_optimizer(self, half_done: bool, summed: bool, copy: Copy) -> dict[str, Tensor]:
+        """A step that is `half_done` has its gradients saved too, which may be `summed` over the processes already."""
+
+        def tensors() -> Iterator[tuple[str, Tensor]]:
+            yield from ((f"{kind}/{slot.name}", self._whole(slot, kind)) for slot, kind in self._optimizer_tensors())
+            for name, tensor in self._gradients().items() if half_done else ():
+                if self._world.size > 1 and not summed:
+                    dist.all_reduce(tensor := tensor.clone())
+                yield name, tensor
+
+        return {name: copy(tensor) for name, tensor in tensors() if self._world.is_main}
+
+    def untrained(self) -> dict[str, Tensor]:
+        """Returns the entries of the `state_dict` whose parameters have never been trained."""
+        untrained = {id(slot.parameter) for slot in self._parameters.slots if slot.mean is None}
+        named = self._parameters.module.state_dict(keep_vars=True)
+        return {name: weight.detach() for name, weight in named.items() if id(weight) in untrained}
+
+    def sizes(self, left_out: Collection[str]) -> list[int]:
+        """Returns the bytes of each tensor that is collected between steps."""
+        masters, distinct = self._slots_with_masters(), {memory_of(w): w for w in self._kept(left_out).values()}
+        weights = [weight.nbytes * (2 if key in masters else 1) for key, weight in distinct.items()]
+        pairs = self._optimizer_tensors()
+        return weights + [slot.updates.nbytes if kind == "updates" else 4 * slot.weight.numel() for slot, kind in pairs]
+
+    def read(self, folder: checkpoint.Folder, optimizer: str) -> checkpoint.Contents:
+        """Returns what the checkpoint holds, once that is known to fit."""
+        manifest = checkpoint.read_manifest(folder)
+        if (theirs := manifest.engine["optimizer"]["name"]) != optimizer:
+            raise UserError(f"optimizer.name is {optimizer}, but the checkpoint in {folder} was made with {theirs}")
+        weights = checkpoint.read_tensors(folder, manifest, "weights")
+        _check_weights_fit(self._parameters.module, weights, manifest.left_out, folder)
+        saved = checkpoint.read_tensors(folder, manifest, "optimizer")
+        for slot in self._parameters.slots:
+            was_muon, is_muon = f"variance/{slot.name}" not in saved, slot.variance is None
+            if f"mean/{slot.name}" in saved and slot.gradient is not None and was_muon != is_muon:
+                now, then = ("takes", "did not") if is_muon else ("does not take", "did")
+                raise UserError(
+                    f"{slot.name} {now} muon, but {then} in the checkpoint in {folder}; check optimizer.groups"
+                )
+        return checkpoint.Contents(manifest.step, manifest.engine, manifest.notes, weights, saved, manifest.left_out)
+
+    def load_weights(self, contents: checkpoint.Contents) -> None:
+        self._parameters.module.load_state_dict(contents.weights, strict=not contents.left_out)
+        masters = self._slots_with_masters()
+        for name, weight in self._kept(contents.left_out).items():
+            if slot := masters.get(memory_of(weight)):
+                cast(Tensor, slot.master).copy_(slot.own(contents.weights[name]))
+
+    def load_optimizer(self, saved: Mapping[str, Tensor]) -> None:
+        """A parameter that had never been trained starts afresh. The first process takes over a half-done step."""
+        for slot in self._parameters.slots:
+            if slot.gradient is None:
+                slot.mean = slot.variance = None
+            for kind in _PER_PARAMETER:
+                tensor, value = getattr(slot, kind), saved.get(f"{kind}/{slot.name}")
+                if tensor is not None:
+                    tensor.zero_() if value is None else tensor.copy_(value if kind == "updates" else slot.own(value))
+                elif value is not None:  # Frozen now, but it may be trained again.
+                    setattr(slot, kind, value.to(self._world.device, copy=True))
+        self._parameters.clear_gradients()
+        for name, tensor in self._gradients().items():
+            if self._world.is_main and name in saved:
+                tensor.copy_(saved[name])
+
+    def _kept(self, left_out: Collection[str]) -> dict[str, Tensor]:
+        return {name: weight for name, weight in _weights(self._parameters.module).items() if name not in left_out}
+
+    def _slots_with_masters(self) -> dict[Hashable, Slot]:
+        return {memory_of(slot.weight): slot for slot in self._parameters.slots if slot.master is not None}
+
+    def _optimizer_tensors(self) -> list[tuple[Slot, str]]:
+        trained = (slot for slot in self._parameters.slots if slot.mean is not None)
+        return [(slot, kind) for slot in trained for kind in _PER_PARAMETER if getattr(slot, kind) is not None]
+
+    def _whole(self, slot: Slot, kind: str) -> Tensor:
+        tensor = getattr(slot, kind)
+        return self._sharding.whole(slot, tensor) if self._sharding and kind != "updates" else tensor
+
+    def _gradients(self) -> dict[str, Tensor]:
+        slots = self._parameters.slots
+        gradients = {f"gradient/{slot.name}": slot.gradient for slot in slots if slot.gradient is not None}
+        return gradients | {_TOTALS: self._parameters.totals}
 
 
-def optimizer_tensors(parameters: Parameters, sharding: Sharding | None) -> Iterator[tuple[str, Tensor]]:
-    """Yields the state in the parameters' shapes. Every process takes each tensor, which a GPU holds one at a time."""
-    for slot in parameters.slots:
-        for kind in _PER_PARAMETER if slot.mean is not None else ():
-            if (tensor := getattr(slot, kind)) is not None:
-                yield f"{kind}/{slot.name}", sharding.whole(slot, tensor) if sharding and kind != "updates" else tensor
-
-
-def gradients_so_far(parameters: Parameters, needs_sum: bool) -> Iterator[tuple[str, Tensor]]:
-    """Yields what a step that is half done has gathered in all processes."""
-    for name, tensor in _gathered(parameters).items():
-        if needs_sum:
-            dist.all_reduce(tensor := tensor.clone())
-        yield name, tensor
-
-
-def tensor_sizes(parameters: Parameters, frozen: bool) -> list[int]:
-    """Returns the bytes of each tensor of a checkpoint that is saved between steps."""
-    left_out = {} if frozen else _untrained(parameters)
-    kept = (weight for name, weight in _weights(parameters.module).items() if name not in left_out)
-    sizes = list({checkpoint.memory_of(weight): weight.nbytes for weight in kept}.values())
-    for slot in parameters.slots:
-        if slot.mean is not None:
-            sizes += [slot.updates.nbytes, *[slot.weight.nbytes] * (1 if slot.variance is None else 2)]
-    return sizes
-
-
-def read(
-    folder: checkpoint.Folder, parameters: Parameters, optimizer: str
-) -> tuple[checkpoint.Manifest, dict[str, Tensor], dict[str, Tensor]]:
-    """Returns the manifest, the weights and the optimizer's tensors, once they are known to fit."""
-    manifest = checkpoint.read_manifest(folder)
-    if (theirs := manifest.engine["optimizer"]["name"]) != optimizer:
-        raise UserError(f"optimizer.name is {optimizer}, but the checkpoint in {folder} was made with {theirs}")
-    weights = checkpoint.read_tensors(folder, manifest, "weights")
-    _check_weights_fit(parameters.module, weights, manifest.left_out, folder)
-    saved = checkpoint.read_tensors(folder, manifest, "optimizer")
-    for slot in parameters.slots:
-        was_muon, is_muon = f"variance/{slot.name}" not in saved, slot.variance is None
-        if f"mean/{slot.name}" in saved and slot.gradient is not None and was_muon != is_muon:
-            now, then = ("takes", "did not") if is_muon else ("does not take", "did")
-            raise UserError(f"{slot.name} {now} muon, but {then} in the checkpoint in {folder}; check optimizer.groups")
-    return manifest, weights, saved
-
-
-def load_optimizer(parameters: Parameters, saved: Mapping[str, Tensor], world: World) -> None:
-    """A parameter that had never been trained starts afresh. The first process takes over a half-done step."""
-    for slot in parameters.slots:
-        if slot.gradient is None:
-            slot.mean = slot.variance = None
-        for kind in _PER_PARAMETER:
-            tensor, value = getattr(slot, kind), saved.get(f"{kind}/{slot.name}")
-            if tensor is not None:
-                tensor.zero_() if value is None else tensor.copy_(value if kind == "updates" else slot.own(value))
-            elif value is not None:  # Frozen now, but it may be trained again.
-                setattr(slot, kind, value.to(world.device, copy=True))
-    parameters.clear_gradients()
-    for name, tensor in _gathered(parameters).items():
-        if world.is_main and name in saved:
-            tensor.copy_(saved[name])
+def checksum(weight: Tensor) -> int:
+    """Sums the values as bf16, so that it holds whether a frozen weight is kept in that type or in fp32."""
+    bits = bits_of(weight.bfloat16()).reshape(weight.shape[:1].numel(), weight.shape[1:].numel())
+    return zlib.crc32(torch.cat([bits.sum(0), bits.sum(1)]).cpu().numpy().tobytes())
 
 
 def _weights(module: nn.Module) -> dict[str, Tensor]:
@@ -97,13 +136,6 @@ def _weights(module: nn.Module) -> dict[str, Tensor]:
         if not isinstance(value, Tensor):
             raise TypeError(f"a checkpoint holds tensors alone; the module's {name} is a {type(value).__name__}")
     return weights
-
-
-def _untrained(parameters: Parameters) -> dict[str, Tensor]:
-    """Returns the entries of the `state_dict` whose parameters have never been trained."""
-    untrained = {id(slot.parameter) for slot in parameters.slots if slot.mean is None}
-    named = parameters.module.state_dict(keep_vars=True)
-    return {name: weight.detach() for name, weight in named.items() if id(weight) in untrained}
 
 
 def _check_weights_fit(
@@ -120,19 +152,8 @@ def _check_weights_fit(
     problems += [
         f"the frozen {name}, which it leaves out, had other values"
         for name, checksum in left_out.items()
-        if name in needed and _checksum(needed[name]) != checksum
+        if name in needed and checksum(needed[name]) != checksum
     ]
     if problems:
         more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise UserError(f"the checkpoint in {source} is of another model: {'; '.join(problems[:3])}{more}")
-
-
-def _checksum(weight: Tensor) -> int:
-    """Sums the values as bf16, so that it holds whether a frozen weight is kept in that type or in fp32."""
-    bits = bits_of(weight.bfloat16()).reshape(weight.shape[:1].numel(), weight.shape[1:].numel())
-    return zlib.crc32(torch.cat([bits.sum(0), bits.sum(1)]).cpu().numpy().tobytes())
-
-
-def _gathered(parameters: Parameters) -> dict[str, Tensor]:
-    gradients = {f"gradient/{slot.name}": slot.gradient for slot in parameters.slots if slot.gradient is not None}
-    return gradients | {_TOTALS: parameters.totals}

@@ -52,12 +52,13 @@ class Loop:
         self._plotted_at = time.monotonic()
 
     def run(self, finish: Callable[[dict[str, Tensor]], None]) -> None:
-        """To the last step and its checkpoint. The first process then calls `finish` with the weights to keep."""
+        """Trains to the last step and saves it. The first process then calls `finish` with the weights to keep."""
         outcome = "FAILED"
         try:
             with self._display.training(self._trainer.steps, self._config.total_steps):
                 self._train()
-            self._on_folder(lambda: self._finish_and_plot(finish))
+            weights = self.validation.kept_weights()
+            self._on_folder(lambda: self._finish_and_plot(lambda: finish(weights)))
             outcome = "FINISHED"
         except Stopped as stop:
             self._trainer.abandon_step()
@@ -104,7 +105,7 @@ class Loop:
         return self._trainer.steps % interval == 0 or self._trainer.steps == self._config.total_steps
 
     def _make_up_for_validation(self) -> None:
-        """A trained model's before its first step, or the one that a stop broke off."""
+        """Validates a trained model before its first step, or where a stop broke a validation off."""
         step = self._trainer.steps
         if not (self._is_due(self._valid_every) if step else self._config.model.init_from):
             return
@@ -144,18 +145,18 @@ class Loop:
         progress = Progress(self._journal.seconds, health.first_loss, self.validation.last_step, found)
         self._saver.save(replace(self._plan.notes, progress=progress), save_best, tidy_up, in_background=goes_on)
 
-    def _finish_and_plot(self, finish: Callable[[dict[str, Tensor]], None]) -> None:
-        """At once, since the one mostly waits for the disk."""
+    def _finish_and_plot(self, finish: Callable[[], None]) -> None:
+        """Does both at once, since the first mostly waits for the disk."""
         with ThreadPoolExecutor(1) as pool:
             if self._logs:
                 pool.submit(self._logs.plot)
-            finish(self.validation.kept_weights())
+            finish()
 
     def _plot(self) -> None:
         self._on_folder(self._logs.plot if self._logs else lambda: None)
 
     def _on_folder(self, action: Callable[[], None]) -> None:
-        """In the first process. The others wait, since torchrun ends them all once one has exited with an error."""
+        """Runs `action` in the first process. The others wait, since torchrun ends all once one has failed."""
 
         def wherever_it_is() -> None:
             self._folder.follow(self._display.say)

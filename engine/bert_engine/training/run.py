@@ -17,7 +17,7 @@ from bert_engine.native.build import check_can_build
 from bert_engine.native.target import Target
 from bert_engine.runtime.config import LAYER_OPTIONS
 from bert_engine.runtime.distributed.world import World, join_world
-from bert_engine.runtime.engine import Engine, initialize
+from bert_engine.runtime.engine import Engine
 from bert_engine.runtime.precision import resolved
 from bert_engine.support.atomic import replacing
 from bert_engine.support.errors import UserError
@@ -83,13 +83,17 @@ def _carry_out(planned: Planned, folder: RunFolder, world: World, stop: StopRequ
     plan, data, model = planned
     config = plan.config
     assert model is not None
-    trainer = initialize(model, with_total_steps(config.engine, config.total_steps))
+    trainer = Engine(model, with_total_steps(config.engine, config.total_steps), shards_weights=True)
     trainer.owns_weights = True
     if plan.first_step:
         trainer.load_checkpoint(folder.checkpoint(plan.first_step))
         display.say(f"Resuming from step {plan.first_step}")
     world.on_main(lambda: _write_config(config, folder))
-    for line in (f"{_describe_run(config, trainer)}: {data.describe_length()}", *data.opening_lines()):
+    for line in (
+        f"{_describe_run(config, trainer)}: {data.describe_length()}",
+        *data.opening_lines(),
+        *_advice(config, world),
+    ):
         display.say(line)
 
     with stop.listening():
@@ -134,6 +138,15 @@ def _describe_run(config: RunConfig, trainer: Engine) -> str:
     manner += " that shard the optimizer" if size > 1 and trainer.is_sharded else ""
     manner += ", from CUDA graphs" if config.train.cuda_graph else ""
     return f"Training {amount} parameters in {trainer.precision} on {device}{manner}"
+
+
+def _advice(config: RunConfig, world: World) -> Iterator[str]:
+    rows, most = -(-config.train.batch_size // world.size), config.train.micro_batch_size
+    if world.size > 1 and world.device.type == "cuda" and 2 * rows <= most:
+        yield (
+            f"Each GPU gets only {rows} of a step's rows, since train.batch_size counts those of all. "
+            f"A run with train.batch_size={most * world.size} would make better use of them"
+        )
 
 
 def _in_words(count: int) -> str:

@@ -11,7 +11,6 @@ from bert_engine.runtime.precision import without_fp8
 from bert_engine.support.errors import UserError
 from bert_engine.training.checkpoints.best import Best
 from bert_engine.training.checkpoints.notes import Progress
-from bert_engine.training.checkpoints.weights import trained_state
 from bert_engine.training.datasets.base import TrainingData
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.health import Health
@@ -33,7 +32,7 @@ class Validation:
         self.last_step = progress.validated_step
         self.best: Best | None = None
         if data.metric and train.keep_best:
-            best = self.best = Best(f"valid_{data.metric}", trainer.module, folder, holds_weights=world.is_main)
+            best = self.best = Best(f"valid_{data.metric}", trainer, folder)
             world.on_all(lambda: best.restore(progress.best, trainer.steps))
 
     def run(self, journal: Journal, health: Health, logs: bool = True) -> None:
@@ -49,7 +48,7 @@ class Validation:
         self.last_step, self._scores = step, kept
 
     def kept_weights(self) -> dict[str, Tensor]:
-        return self.best.weights() if self.best else trained_state(self._trainer.module)
+        return self.best.weights() if self.best else self._trainer.trained_weights()
 
     def report(self) -> Iterator[str]:
         """Yields the closing lines on the model that is kept."""

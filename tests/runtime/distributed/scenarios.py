@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from bert_engine import initialize
+from bert_engine import Engine, initialize
 from bert_engine.layer import fp8
 from bert_engine.runtime.distributed.world import join_world
 from bert_engine.support.errors import UserError
@@ -240,6 +240,21 @@ def graphs_of_unequal_sizes(world, folder, shard):
     return results
 
 
+def master_weights(world, folder, shard):
+    """As in a run: from a checkpoint of its own, with a layer that is then frozen for a step."""
+    config = {"device": world.device, "shard": shard, **RECIPES["fp8"], "gradient_clipping": 0}
+    first, second = (Engine(layer_stack(), config, shards_weights=True) for _ in range(2))
+    for trainer, trains in [(first, True), (first, True), (second, True), (second, False), (second, True)]:
+        if trainer.steps == 0 < first.steps:
+            first.save_checkpoint(folder / "masters")
+            trainer.load_checkpoint(folder / "masters")
+        trainer.module[0].requires_grad_(trains)
+        trainer.train_step(lambda x, model=trainer.module: model(x).float().sin().mean(), torch.randn(2, 8, 128))
+    fp32 = [weight for slot in second._parameters.slots for weight in (slot.weight, slot.master) if weight is not None]
+    elements = sum(weight.numel() for weight in fp32 if weight.dtype == torch.float32)
+    return {"weights": {name: weight.cpu() for name, weight in second.trained_weights().items()}, "fp32": elements}
+
+
 def reentrant(world):
     """The gradients of the third step, with and without checkpointing."""
     results = []
@@ -285,7 +300,7 @@ def lose_a_process(world):
 
 BOTH_WAYS = [even_shares, uneven_shares, two_backwards_or_none, half_precision, real_layers, resume, save_within_a_step]
 BOTH_WAYS += [refusals, frozen_within_a_step, recipes, state_elements, changes, resume_the_other_way]
-BOTH_WAYS += [graphs_of_unequal_sizes]
+BOTH_WAYS += [graphs_of_unequal_sizes, master_weights]
 ONCE = [dropout, overlap, reentrant, other_parameters]
 ONCE_ON_TWO_OR_THREE = [buffers, fsdp, hung_peer]  # torch's own wrappers take seconds to import.
 

@@ -85,3 +85,11 @@ def test_a_sharded_checkpoint_goes_on_unsharded_and_the_reverse(group):
     train(unbroken, 6)
     for way in ("whole", "sharded"):
         torch.testing.assert_close(group.ranks[-1][way]["resume_the_other_way"], weights(unbroken))
+
+
+@pytest.mark.slow
+def test_a_run_keeps_a_share_of_the_fp32_weights_and_loses_no_bit_of_them(group):
+    whole, sharded = (group.ranks[0][way]["master_weights"] for way in ("whole", "sharded"))
+    assert sharded["weights"]
+    assert_identical(sharded["weights"], whole["weights"])
+    assert sharded["fp32"] < 1.2 * whole["fp32"] / group.sharers

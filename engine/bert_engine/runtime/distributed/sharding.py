@@ -5,6 +5,7 @@ The trained weights lie in flat buffers of one segment a process, so an all-gath
 
 import heapq
 import itertools
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -67,27 +68,38 @@ class Sharding:
         self.rank, self.size, self._group = rank, size, group
         self._buffers: list[Tensor] = []
 
-    def distribute(self, slots: Sequence[Slot], whole: Collection[int]) -> None:
-        """Gives each trained slot its share. `whole` has the ids of the parameters that must not be split.
+    def distribute(self, slots: Sequence[Slot], whole: Collection[int], halved: Collection[int]) -> None:
+        """Gives each trained slot its share. Only where a share changes does it need the other processes.
 
-        Only where a share changes does it need the other processes.
+        `whole` has the ids of the parameters that must not be split. Those in `halved` become their half-precision
+        copies, so that the fp32 weights are sharded too, and half as many bytes are handed round.
         """
-        self._buffers = []
+        self._buffers, kinds = [], defaultdict(list)
         for slot in slots:
-            if slot.gradient is None and slot.share:
+            key = id(slot.parameter)
+            if slot.gradient is not None:
+                form = slot.copy if key in halved and slot.copy is not None else slot.weight
+                kinds[key in whole, form.dtype].append(slot)
+            elif slot.share:
                 self._move_moments(slot, None)
-                slot.move_weight(slot.weight.new_empty(slot.weight.numel()))  # or it would keep its buffer alive
-        for lay_out, keeps_whole in ((deal_whole, True), (split_evenly, False)):
-            members = [s for s in slots if s.gradient is not None and (id(s.parameter) in whole) == keeps_whole]
-            if members:
-                self._place(members, lay_out([slot.weight.numel() for slot in members], self.size))
+                slot.set_weight(slot.weight.clone())  # or it would keep its buffer alive
+        for (keeps_whole, dtype), members in kinds.items():
+            lay_out = deal_whole if keeps_whole else split_evenly
+            self._place(members, lay_out([slot.weight.numel() for slot in members], self.size), dtype)
 
-    def whole(self, slot: Slot, moment: Tensor) -> Tensor:
-        """Returns one of the slot's moments in the parameter's shape. Every process calls it."""
+    def restore_weights(self, slots: Sequence[Slot]) -> None:
+        """Makes the parameters that `distribute` has halved whole fp32 ones again."""
+        for slot in slots:
+            if slot.master is not None:
+                slot.set_weight(self.whole(slot, slot.master))
+                slot.master = None
+
+    def whole(self, slot: Slot, share: Tensor) -> Tensor:
+        """Returns a moment or the master weight of the slot in the parameter's shape. Every process calls it."""
         if slot.share is None:
-            return moment
-        total = torch.full_like(slot.weight, -0.0)  # Adding that changes no bit.
-        slot.own(total).copy_(moment)
+            return share
+        total = share.new_full(slot.weight.shape, -0.0)  # Adding that changes no bit.
+        slot.own(total).copy_(share)
         dist.all_reduce(total, group=self._group)
         return total
 
@@ -102,8 +114,8 @@ class Sharding:
         segments = ((buffer, buffer.view(self.size, -1)[self.rank]) for buffer in self._buffers)
         return [_all_gather(buffer, own, group=self._group, async_op=True) for buffer, own in segments]
 
-    def _place(self, slots: Sequence[Slot], layout: FlatLayout) -> None:
-        buffer = slots[0].weight.new_zeros(self.size * layout.segment)
+    def _place(self, slots: Sequence[Slot], layout: FlatLayout, dtype: torch.dtype) -> None:
+        buffer = slots[0].weight.new_zeros(self.size * layout.segment, dtype=dtype)
         self._buffers.append(buffer)
         for slot, offset in zip(slots, layout.offsets, strict=True):
             size = slot.weight.numel()

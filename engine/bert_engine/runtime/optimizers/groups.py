@@ -34,7 +34,7 @@ def assign(module: nn.Module, config: OptimizerConfig, check: bool) -> dict[int,
             rule = "adamw"
         rate = (config.lr if group.lr is None else group.lr) * group.lr_factor * config.layer_decay ** (role.depth or 0)
         decay = config.weight_decay if group.weight_decay is None else group.weight_decay
-        treatments[key] = Treatment(rule, rate, decay if role.decays else 0, role.blocks)
+        treatments[key] = Treatment(rule, rate, decay if role.decays else 0, role.hidden, role.blocks)
     return treatments
 
 

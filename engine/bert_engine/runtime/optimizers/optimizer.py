@@ -32,7 +32,7 @@ _SAVED_FOR_FP16 = ("loss_scale", "steps_at_this_scale")
 
 
 class Optimizer:
-    def __init__(self, config: EngineConfig, world: World, dynamic_loss_scale: bool) -> None:
+    def __init__(self, config: EngineConfig, world: World, dynamic_loss_scale: bool, shards_weights: bool) -> None:
         self._config, self._world, settings = config, world, config.optimizer
         lowest_trust, highest_trust = settings.trust_ratio or (0, math.inf)
         self._settings = extension().UpdateSettings(
@@ -54,6 +54,7 @@ class Optimizer:
         self._unchecked: deque[PendingReport] = deque()
         self._rules: list[Rule] = []
         self.sharding: Sharding | None = None  # decided when it is first bound
+        self._shards_weights = shards_weights
 
     def bind(self, module: nn.Module, slots: Sequence[Slot], totals: Tensor, reduction: Reduction | None) -> None:
         """Gives each trained slot the state that its rule keeps, and makes the kernels' table of them."""
@@ -63,7 +64,8 @@ class Optimizer:
             self.sharding = Sharding(*self._world.local_group())
         if self.sharding:
             whole = {key for key, treatment in treatments.items() if _RULES[treatment.rule].needs_whole_matrices}
-            self.sharding.distribute(slots, whole)
+            halved = {key for key, treatment in treatments.items() if treatment.is_hidden and self._shards_weights}
+            self.sharding.distribute(slots, whole, halved)
         members = defaultdict(list)
         for slot in trained:
             treatment = treatments[id(slot.parameter)]

@@ -14,6 +14,7 @@ class Treatment(NamedTuple):
     rule: str
     peak_rate: float
     weight_decay: float
+    is_hidden: bool  # a matrix that is neither an embedding nor an output layer
     blocks: int = 1  # the matrices that are stacked in its rows
 
 

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from bert_engine.metrics import Scores
+from bert_engine.runtime.engine import Engine
 from bert_engine.support.atomic import writing
 from bert_engine.support.errors import UserError
 from bert_engine.training.checkpoints.notes import BestStep, read_notes
-from bert_engine.training.checkpoints.weights import save_tensors, trained_state
+from bert_engine.training.checkpoints.weights import save_tensors
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.logging.metrics import last_metrics
 
@@ -43,8 +44,8 @@ def kept_metrics(folder: RunFolder) -> dict[str, Any]:
 class Best:
     """Every process knows the step. The first holds its weights, which reach the disk only along with a checkpoint."""
 
-    def __init__(self, metric: str, module: nn.Module, folder: RunFolder, holds_weights: bool) -> None:
-        self._metric, self._module, self._folder, self._holds_weights = metric, module, folder, holds_weights
+    def __init__(self, metric: str, trainer: Engine, folder: RunFolder) -> None:
+        self._metric, self._trainer, self._folder = metric, trainer, folder
         self._weights: dict[str, Tensor] = {}
         self._filed_step: int | None = None
         self.found: BestStep | None = None
@@ -52,23 +53,20 @@ class Best:
     def restore(self, found: BestStep | None, step: int) -> None:
         """As the checkpoint of `step` has it, which the module has just loaded."""
         self.found = found
-        if found is None or not self._holds_weights:
-            return
-        if found.step == step:
+        if found and found.step == step:
             self._copy_weights()
-            return
-        remedy = "set train.keep_best=false to end with the last step's"
-        self._weights, self._filed_step = read_best(self._folder, found.step, remedy), found.step
+        elif found and self._trainer.world.is_main:
+            remedy = "set train.keep_best=false to end with the last step's"
+            self._weights, self._filed_step = read_best(self._folder, found.step, remedy), found.step
 
     def consider(self, step: int, scores: Scores) -> None:
         """Of equals, as on a small validation set that is soon all right, the one with the lower loss."""
         if self.found is None or self._merit(scores.metrics) > self._merit(self.found.metrics):
             self.found = BestStep(step, scores.metrics, list(scores.details))
-            if self._holds_weights:
-                self._copy_weights()
+            self._copy_weights()
 
     def weights(self) -> dict[str, Tensor]:
-        return self._weights or trained_state(self._module)
+        return self._weights if self.found else self._trainer.trained_weights()
 
     def save(self, step: int) -> None:
         """Ahead of the checkpoint of `step`, which holds the weights itself if that is the best."""
@@ -90,7 +88,7 @@ class Best:
 
     def _copy_weights(self) -> None:
         """Over those of the last best, so that the host holds them once."""
-        for name, tensor in trained_state(self._module).items():
+        for name, tensor in self._trainer.trained_weights().items():
             self._weights.setdefault(name, torch.empty_like(tensor, device="cpu")).copy_(tensor)
 
     def _file(self, step: int) -> Path:
