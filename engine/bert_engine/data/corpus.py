@@ -75,7 +75,7 @@ def prepare_corpus(
         if resuming and resuming.text != text:
             raise _changed(_TEXT, output)
         if version == 1:
-            tokenizer, fingerprint = _first_tokenizer(config.tokenizer, default_tokenizer, output)
+            tokenizer, fingerprint = first_format.find_tokenizer(config.tokenizer, default_tokenizer, output)
             name = digest(version, text, fingerprint)
         else:
             tokenizer = given or cache.trained_tokenizer(train_text, config)
@@ -95,16 +95,6 @@ def prepare_corpus(
         say(*summary.describe_samples(inputs, train, tokenizer))
     _check_weights(config, inputs, train)
     return Corpus(tokenizer, train, valid, Fingerprints(text, fingerprint, version))
-
-
-def _first_tokenizer(named: str | None, own: str | Path | None, output: Path) -> tuple[Tokenizer, str]:
-    """The run's own. One that the config names may be read otherwise today, but must have the same vocabulary."""
-    tokenizer, fingerprint = first_format.load_tokenizer(Path(own or named or output))
-    if named and own:
-        theirs = load_tokenizer(named).get_vocab()
-        if not tokenizer.get_vocab().items() <= theirs.items():
-            raise _changed(_TOKENIZER, output)
-    return tokenizer, fingerprint
 
 
 def _check_weights(config: DataConfig, inputs: Inputs, train: TokenStore) -> None:

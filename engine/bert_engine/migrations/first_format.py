@@ -13,7 +13,7 @@ from bert_engine.data.files.finding import COMPANION, PLAIN_SUFFIXES, FileFilter
 from bert_engine.data.files.sources import unseen
 from bert_engine.data.fingerprints import digest, hash_files
 from bert_engine.data.inputs import Inputs
-from bert_engine.data.tokenizers import Tokenizer
+from bert_engine.data.tokenizers import Tokenizer, load_tokenizer
 from bert_engine.data.tokenizers.special import USUAL_NAMES
 from bert_engine.support.errors import UserError
 
@@ -64,8 +64,15 @@ def find_inputs(config: DataConfig, outside: list[Path]) -> Inputs:
     return FirstInputs([train], valid, TextOptions(config.text_column, config.documents, Dialect("double")), [])
 
 
-def load_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
-    """The tokenizer.json of the run as it stands, in which every special token stays text, and its fingerprint."""
+def find_tokenizer(named: str | None, own: str | Path | None, output: Path) -> tuple[Tokenizer, str]:
+    """Returns the run's own, with a fingerprint that is empty if the config now names one with another vocabulary."""
+    tokenizer, fingerprint = _load_tokenizer(Path(own or named or output))
+    is_other = named and own and not tokenizer.get_vocab().items() <= load_tokenizer(named).get_vocab().items()
+    return tokenizer, "" if is_other else fingerprint
+
+
+def _load_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
+    """Returns the tokenizer.json as it stands, in which every special token stays text, and its fingerprint."""
     from transformers import PreTrainedTokenizerFast
 
     try:

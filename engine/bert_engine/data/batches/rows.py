@@ -13,7 +13,7 @@ import numpy as np
 
 from bert_engine.data.batches.mixture import deal
 from bert_engine.data.batches.randomness import below, draw, permute
-from bert_engine.data.store.tokens import FRAME, Section, TokenStore
+from bert_engine.data.store.tokens import FRAME, SourceSize, TokenStore
 from bert_engine.data.tokenizers.tokenizer import SpecialIds
 
 
@@ -33,7 +33,7 @@ class RowCutter:
         self, store: TokenStore, special: SpecialIds, seq_length: int, key: np.ndarray, weights: Sequence[float] | None
     ) -> None:
         self._store, self._special, self._weights = store, special, weights or [1.0]
-        rings = store.sections if weights else [Section(store.documents, store.tokens, store.short_document)]
+        rings = store.sections if weights else [SourceSize(store.documents, store.tokens, store.short_document)]
         self._keys = draw(draw(key, 2**62), np.arange(len(rings)))[:, None] if len(rings) > 1 else [key]
         self._bounds = np.cumsum([0, *(ring.size for ring in rings)]).tolist()
         short = min(ring.short_document for ring, weight in zip(rings, self._weights, strict=True) if weight)

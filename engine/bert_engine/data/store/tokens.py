@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bert_engine.migrations import first_store
+from bert_engine.support.atomic import WriteError
 from bert_engine.support.disk import checksum, read_json, stamp, sync, write_json
 from bert_engine.support.errors import UserError
 
@@ -32,8 +34,8 @@ class UnusableStore(UserError):
     """A store that is missing, damaged or of an unknown format version."""
 
 
-class Section(NamedTuple):
-    """The documents of one source, which lie together."""
+class SourceSize(NamedTuple):
+    """How much one source has in a store, where its documents lie together."""
 
     documents: int
     tokens: int
@@ -52,9 +54,9 @@ class TokenStore:
         try:
             if manifest["version"] not in (1, FORMAT_VERSION):
                 raise UnusableStore(f"{folder} is a token store of format version {manifest['version']}")
-            whole = Section(*(manifest[key] for key in Section._fields))
+            whole = SourceSize(*(manifest[key] for key in SourceSize._fields))
             self.documents, self.tokens, self.short_document = whole
-            self.sections = [Section(*values) for values in manifest.get("sections", [whole])]
+            self.sections = [SourceSize(*values) for values in manifest.get("sections", [whole])]
             self.ids = _map(folder / "tokens.bin", token_dtype(manifest["vocab_size"]), whole.size)
             self.offsets = _map(folder / "offsets.bin", _INT64, self.documents + 1)
             self.counts = _map(folder / "counts.bin", _INT64, manifest["vocab_size"])
@@ -67,24 +69,15 @@ class TokenStore:
         stamps = {name: stamp(folder / name) for name in (*_FILES, "store.json")}
         if large and read_json(folder / "checked.json") == stamps:
             return
-        if not (self._is_consistent() if manifest["version"] == 1 else manifest == _sealed(manifest, folder)):
+        if manifest["version"] == FORMAT_VERSION:
+            is_intact = manifest == _sealed(manifest, folder)
+        else:
+            is_intact = first_store.is_intact(self.ids, self.offsets, self.counts)
+        if not is_intact:
             raise UnusableStore(f"{folder} has changed since it was written")
         if large:
-            with suppress(OSError):  # A store that cannot be written to is checked each time.
+            with suppress(WriteError):  # A store that cannot be written to is checked each time.
                 write_json(folder / "checked.json", stamps)
-
-    def _is_consistent(self) -> bool:
-        """Version 1 has no checksums, but it has counts, and frames where its offsets say."""
-        counts = np.zeros(len(self.counts), dtype=_INT64)
-        for start in range(0, len(self.ids), _BLOCK):
-            counts += np.bincount(self.ids[start : start + _BLOCK], minlength=len(counts))[: len(counts)]
-        cls, sep = self.ids[0], self.ids[-1]
-        if cls == sep or not np.array_equal(counts, self.counts) or self.offsets[0] != 0:
-            return False
-        return counts[cls] == counts[sep] == self.documents and all(
-            (np.diff(ends) > FRAME).all() and ends[-1] <= len(self.ids) and (self.ids[ends[1:] - 1] == sep).all()
-            for ends in _blocks(self.offsets)
-        )
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -121,13 +114,13 @@ def write_store(
     write_json(folder / "store.json", _sealed(manifest, folder))
 
 
-def _measure(offsets: np.ndarray) -> Section:
+def _measure(offsets: np.ndarray) -> SourceSize:
     tokens_by_length = np.zeros(_LONG_DOCUMENT + 1)
     for ends in _blocks(offsets):
         lengths = np.diff(ends) - FRAME
         tokens_by_length += np.bincount(np.minimum(lengths, _LONG_DOCUMENT), lengths, _LONG_DOCUMENT + 1)
     tokens = int(offsets[-1] - offsets[0]) - FRAME * (len(offsets) - 1)
-    return Section(len(offsets) - 1, tokens, int(np.searchsorted(np.cumsum(tokens_by_length), 0.01 * tokens)))
+    return SourceSize(len(offsets) - 1, tokens, int(np.searchsorted(np.cumsum(tokens_by_length), 0.01 * tokens)))
 
 
 def _blocks(offsets: np.ndarray) -> Iterator[np.ndarray]:
