@@ -16,7 +16,7 @@ from bert_engine.cli import main
 from bert_engine.runtime import checkpoint
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.logging import metrics, plot
-from bert_engine.training.logging.board import Board
+from bert_engine.training.logging.tensorboard import TensorBoardLog
 from tests.training.forks import Forks
 from tests.training.runs import ROOT, assert_same_run, before_micro_batch, scale_losses, stop, wait_until
 
@@ -86,7 +86,9 @@ def test_a_spike_is_no_failure_and_a_stop_during_it_saves(new_run, monkeypatch):
     assert run.finish().checkpoints() == [6]
 
 
-@pytest.mark.parametrize(("owner", "method"), [(Board, "_add"), (plot.Plot, "draw"), (metrics.MetricsFile, "_flush")])
+@pytest.mark.parametrize(
+    ("owner", "method"), [(TensorBoardLog, "_add"), (plot.Plot, "draw"), (metrics.MetricsFile, "_flush")]
+)
 def test_a_log_on_a_full_disk_gets_one_warning_and_the_training_goes_on(new_run, monkeypatch, capsys, owner, method):
     with monkeypatch.context() as patch:
         before_micro_batch(patch, 2, lambda: patch.setattr(owner, method, full_disk))

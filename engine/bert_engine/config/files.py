@@ -17,7 +17,7 @@ _ALTERNATIVES |= {"engine.schedule.warmup_ratio": "engine.schedule.warmup_steps"
 
 
 def read_values(config: str | Path | Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A YAML file's, a shipped config's or the given ones. Without `output`, a run goes to runs/<the file's name>."""
+    """Returns the values of a YAML file, a shipped config or a mapping. `output` defaults to runs/<the file's name>."""
     values: dict[str, Any] = {}
     if isinstance(config, Mapping):
         for key, value in config.items():
@@ -36,12 +36,12 @@ def read_values(config: str | Path | Mapping[str, Any], changes: Mapping[str, An
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
-    """Each `key=value` of a command line, by dotted key."""
+    """Returns the value of each `key=value` of a command line, by dotted key."""
     return dict(map(_parse_override, overrides))
 
 
 def dump_config(config: RunConfig) -> str:
-    """YAML with every value, which `load_config` reads back."""
+    """Returns YAML with every value, which `load_config` reads back."""
     values: dict[str, Any] = {}
     for key, value in config.flat().items():
         set_key(values, key, value)

@@ -29,12 +29,12 @@ class Corpus:
     fingerprints: Fingerprints
 
     def log_frequencies(self) -> np.ndarray:
-        """[vocab_size], float32: how likely each token is as a label, by its count in training (plus one)."""
+        """Returns the log of each token's share of the training text, with one added to each count, as float32."""
         counts = np.where(self.tokenizer.is_special, 0, self.train.counts) + 1
         return np.log(counts / counts.sum()).astype(np.float32)
 
     def frequency_loss(self) -> float:
-        """The validation loss, in nats, of guessing each token by its frequency in training (plus one)."""
+        """Returns the validation loss, in nats, of guessing each token by its frequency in training (plus one)."""
         ordinary = ~self.tokenizer.is_special
         train, valid = self.train.counts[ordinary] + 1, self.valid.counts[ordinary]
         return float(-(valid * np.log(train / train.sum())).sum() / max(valid.sum(), 1))

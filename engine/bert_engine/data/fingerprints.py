@@ -32,7 +32,7 @@ def digest(*values: Any) -> str:
 
 
 def digest_parts(parts: Sequence[Part], cache: Path) -> list[str]:
-    """One digest a part, of its content and of how that is read."""
+    """Returns a digest of each part's content and format."""
     hashes = iter(hash_files([part.path for part in parts if isinstance(part, File)], cache))
     return [
         digest(next(hashes) if isinstance(part, File) else part.digest, part.suffix in TABLE_SUFFIXES and part.suffix)
@@ -41,7 +41,7 @@ def digest_parts(parts: Sequence[Part], cache: Path) -> list[str]:
 
 
 def hash_files(paths: Sequence[Path], cache: Path) -> list[str]:
-    """A file that was not touched is not read again."""
+    """Returns each file's SHA-256. A file that was not touched is not read again."""
     record = cache / ".bert-engine-digests.json"  # data.cache may be a folder with files of the user's own.
     keys = [str(path.resolve()) for path in paths]
     stamps = [_stamp(path) for path in paths]

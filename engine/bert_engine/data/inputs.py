@@ -29,7 +29,7 @@ class Inputs:
         return Text(part, self.options)
 
     def digests(self, cache: Path) -> tuple[str, str]:
-        """Of the training text, and of the validation text."""
+        """Returns the digest of the training text, and that of the validation text."""
         column, documents, dialect = self.options
         keys: list[object] = [column, documents, dialect.quoting]
         if dialect != Dialect(dialect.quoting) or self.encoding:  # Otherwise the digest is that of release 2.

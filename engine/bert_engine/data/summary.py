@@ -49,7 +49,7 @@ def describe_stores(inputs: Inputs, train: TokenStore, valid: TokenStore, notes:
 
 
 def describe_samples(inputs: Inputs, train: TokenStore, tokenizer: Tokenizer) -> Iterator[str]:
-    """The start of the middle document of each source."""
+    """Yields the decoded start of the middle document of each source."""
     first = 0
     for source, section in zip(inputs.train[:_LISTED], train.sections, strict=False):
         if section.documents:

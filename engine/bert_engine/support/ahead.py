@@ -12,7 +12,7 @@ R = TypeVar("R")
 
 @contextmanager
 def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int, depth: int) -> Iterator[Iterator[R]]:
-    """`map`, with up to `depth` results on their way. `Executor.map` would take all the items at once."""
+    """Works like `map`, with up to `depth` results on their way. `Executor.map` would take all the items at once."""
     pool = ThreadPoolExecutor(threads)
 
     def results() -> Iterator[R]:

@@ -20,7 +20,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty for a file that is missing or damaged: all that a cache holds can be made again."""
+    """Returns {} for a file that is missing or damaged, since all that a cache holds can be made again."""
     try:
         value = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
@@ -29,13 +29,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def stamp(path: Path) -> list[int]:
-    """With the time of the last change to the inode, which a copy that keeps the modification time cannot keep."""
+    """Returns the size and the times, with that of the inode's last change, which no copy can keep."""
     status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def checksum(path: Path, start: int = 0, stop: int | None = None, crc: int = 0) -> int:
-    """The CRC-32 of a stretch of a file, going on from the `crc` of what stands before it."""
+    """Returns the CRC-32 of a stretch of a file, going on from the `crc` of what stands before it."""
     with path.open("rb") as file:
         left = (path.stat().st_size if stop is None else stop) - file.seek(start)
         while block := file.read(min(left, 1 << 20)):

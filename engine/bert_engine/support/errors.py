@@ -11,7 +11,7 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff
 
 
 def printable(text: object) -> str:
-    """On one line, with whatever a terminal would obey spelled out as Python does: \\x1b, \\n."""
+    """Returns `text` on one line, with whatever a terminal would obey spelled out as Python does: \\x1b, \\n."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 

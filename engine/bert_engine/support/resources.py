@@ -4,6 +4,6 @@ from pathlib import Path
 
 
 def shipped(folder: str) -> Path:
-    """`csrc` or `configs`: inside the package when it came from a wheel, at the root of a checkout."""
+    """Finds `csrc` or `configs`, which lie inside the package in a wheel, and at the root of a checkout."""
     package = Path(__file__).resolve().parents[1]
     return package / folder if (package / folder).is_dir() else package.parents[1] / folder

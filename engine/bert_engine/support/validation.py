@@ -26,7 +26,7 @@ _NEEDS = {
 
 
 class Settings(BaseModel):
-    """Immutable, with no unknown keys. `model_fields_set` holds the keys that were really given.
+    """A section is immutable and has no unknown keys. `model_fields_set` holds the keys that were really given.
 
     A validator's ValueError is printed after its key or section, unless it starts with a key of that section.
     """
@@ -45,7 +45,7 @@ class Settings(BaseModel):
 
 
 def validate(schema: type[S], values: Any, source: str = "") -> S:
-    """`values` as a `schema`, or one UserError that starts with `source` and names each bad key."""
+    """Returns `values` as a `schema`, or raises one UserError that starts with `source` and names each bad key."""
     try:
         return schema.model_validate(values)
     except ValidationError as failure:
@@ -59,7 +59,7 @@ def validate(schema: type[S], values: Any, source: str = "") -> S:
 
 
 def dotted_keys(schema: type[Settings]) -> Iterator[str]:
-    """Every key of `schema`, sections included."""
+    """Yields every key of `schema`, sections included."""
     for name, field in schema.model_fields.items():
         yield name
         for section in filter(_is_section, _alternatives(field.annotation)):
@@ -71,7 +71,7 @@ def _is_section(annotation: Any) -> bool:
 
 
 def _alternatives(annotation: Any) -> Iterator[Any]:
-    """The types and literal values in an annotation, however they are nested."""
+    """Yields the types and literal values in an annotation, however they are nested."""
     arguments = get_args(annotation)
     if get_origin(annotation) is Literal:
         yield from arguments
@@ -96,7 +96,7 @@ def _as_meant(value: Any, allowed: list[Any]) -> Any:
 
 
 def _number(text: str) -> int | float | str:
-    """Through Decimal, so that 1e4 is an integer and a 64-bit seed keeps its last digits."""
+    """Parses through Decimal, so that 1e4 is an integer and a 64-bit seed keeps its last digits."""
     try:
         number = Decimal(text)
     except InvalidOperation:
@@ -107,7 +107,7 @@ def _number(text: str) -> int | float | str:
 
 
 def _dotted_key(schema: type[Settings], error: Mapping[str, Any]) -> str:
-    """The error's location, less the list indices and union members that pydantic puts in it."""
+    """Returns the error's location, less the list indices and union members that pydantic puts in it."""
     known = set(dotted_keys(schema))
     parts: list[str] = []
     for part in map(str, error["loc"]):
@@ -135,7 +135,7 @@ def _describe(schema: type[Settings], key: str, errors: list[Mapping[str, Any]])
 
 
 def _need(error: Mapping[str, Any]) -> str:
-    """What follows "must". Pydantic's own words serve for bounds and choices: "Input should be greater than 0"."""
+    """Returns the words after "must". For bounds and choices they are pydantic's, as in "be greater than 0"."""
     kind = error["type"]
     return _NEEDS.get(kind, _NEEDS.get(kind.split("_")[0])) or error["msg"].split(" should ", 1)[-1]
 

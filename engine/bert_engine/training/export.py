@@ -33,7 +33,7 @@ _STEP_KEY = "bert_engine_step"  # in the weights' metadata
 
 
 def carry(template: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Weights that the run does not train, and that the model gets as they are."""
+    """Stores the weights that the run does not train, and that the model gets as they are."""
     if tensors:
         save_tensors(tensors, template / _CARRIED_FILE)
 
@@ -66,7 +66,7 @@ def write_model(folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], st
 
 
 def exported_step(destination: Path, weights_file: str = WEIGHTS_FILE) -> int | None:
-    """None unless a run wrote the weights there."""
+    """Returns the step of the weights in `destination`, or None unless a run wrote them."""
     try:
         with safe_open(destination / weights_file, "pt") as weights:
             return int((weights.metadata() or {})[_STEP_KEY])
@@ -103,7 +103,7 @@ def export(run: Path, step: int | None = None, destination: Path | None = None) 
 
 @contextmanager
 def as_model(name: str) -> Iterator[str]:
-    """`name`, or a passing export where that is a checkpoint or a run that has not finished."""
+    """Yields `name`, or a temporary export where that is a checkpoint or a run that has not finished."""
     path, step = Path(name).expanduser(), None
     if (path / MANIFEST).is_file():
         path, step = path.resolve().parents[1], read_manifest(path).step

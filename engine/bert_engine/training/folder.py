@@ -36,12 +36,12 @@ class RunFolder:
         return self.checkpoints / f"step-{step:08d}"
 
     def kept_steps(self) -> list[int]:
-        """Those with a checkpoint, in ascending order."""
+        """Returns the steps that have a checkpoint, in ascending order."""
         names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.checkpoints.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
     def prune(self, latest: int, keep: int, spared: int | None = None) -> None:
-        """The last checkpoint up to step `spared` stays too.
+        """Removes all but the last `keep` checkpoints, and the last one up to step `spared`.
 
         Checkpoints after `latest` are damaged ones that the run went back from. They count for nothing.
         """
@@ -114,7 +114,7 @@ class RunFolder:
 
     @contextmanager
     def new_template(self) -> Iterator[Path]:
-        """An empty folder to write it in. A start that is refused never gets this far."""
+        """Yields the emptied folder of the template. A start that is refused never gets this far."""
         self._adopt()
         shutil.rmtree(self.template, ignore_errors=True)  # of a start that never reached a checkpoint
         with writing(self.template):
@@ -124,7 +124,7 @@ class RunFolder:
                 flush(path)
 
     def _adopt(self) -> None:
-        """From here on the files under the run's names count as its own."""
+        """Marks the folder, so that from here on the files under the run's names count as its own."""
         if not self._is_adopted():
             with writing(self.path), self._mark.open("a") as mark:
                 mark.write("bert-engine writes in this folder.\n")

@@ -41,14 +41,14 @@ def reopen(model: Any, lora: Lora, template: Path) -> None:
 
 
 def round_frozen(model: Any, precision: str) -> None:
-    """To the type that the layers compute in, so that the Engine keeps each of their weights once."""
+    """Casts the layers' frozen weights to the type that they compute in, so that the Engine keeps each once."""
     for layer in model.layers if precision in HALF_TYPES else ():
         for weight in layer.half_precision_parameters():
             weight.data = weight.data.to(HALF_TYPES[precision])
 
 
 def merged(trained: Mapping[str, Tensor], lora: Lora, template: Path) -> dict[str, Tensor]:
-    """The state dict of the model without adapters, from the frozen weights as the source had them."""
+    """Returns the state dict with the adapters merged into the frozen weights, as the source had them."""
     return adapter.merged({**load_file(template / FROZEN_FILE), **trained}, _described(lora, template))
 
 

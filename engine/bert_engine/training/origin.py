@@ -32,7 +32,7 @@ def find_source(name: str) -> Pretrained:
 
 
 def weight_files(source: Pretrained) -> list[Path]:
-    """Fetches them where they are on the hub."""
+    """Returns the source's weight files, and downloads them if they are on the hub."""
     with _about_init_from():
         return source.weight_files()
 
@@ -46,7 +46,7 @@ def local_weight_files(name: str) -> list[Path]:
 
 
 def fetch(name: str) -> Path:
-    """The folder with all that a run needs. Unlike `find_source`, it does not need the extension built."""
+    """Returns the folder with all that a run needs. Unlike `find_source`, it does not need the extension built."""
     with _about_init_from():
         folder = find_folder(name)
         if not Path(name).expanduser().is_dir():
@@ -55,7 +55,7 @@ def fetch(name: str) -> Path:
 
 
 def check_tokenizer(config: RunConfig, source: Pretrained, masked_lm: bool = True) -> Tokenizer:
-    """The run's. `data.tokenizer` may be the source's, with or without added tokens, or one that the source lacks."""
+    """Returns the run's tokenizer. `data.tokenizer` may be the source's, or that with added tokens, or one it lacks."""
     given, name, has_own = config.data.tokenizer, config.model.init_from, has_tokenizer(source.folder)
     if not has_own and not given:
         raise UserError(f"{name} has no tokenizer files; name its tokenizer as data.tokenizer")
@@ -82,7 +82,7 @@ def from_scratch(config: RunConfig, tokenizer: Tokenizer) -> EncoderConfig:
 
 
 def continued(config: RunConfig, source: EncoderConfig, tokenizer: Tokenizer | None = None) -> EncoderConfig:
-    """`source` with the run's dropout, and with room for its rows and for the tokens of `tokenizer`."""
+    """Returns `source` with the run's dropout, and with room for its rows and for the tokens of `tokenizer`."""
     rates = [(getattr(config.model, key), getattr(source.layer, key)) for key in DROPOUT_KEYS]
     # A family may have more rates than these two, which stay as they are unless the run asks for others.
     described = source.with_dropout(*(None if ours == theirs else ours for ours, theirs in rates))
@@ -93,7 +93,7 @@ def continued(config: RunConfig, source: EncoderConfig, tokenizer: Tokenizer | N
 def take_weights(
     source: Pretrained, described: EncoderConfig, report: Callable[[str], None], keep_head: bool = True
 ) -> tuple[Any, dict[str, Tensor]]:
-    """The model, and the weights that the run does not train and hands on as they are."""
+    """Returns the model, and the weights that the run does not train and hands on as they are."""
     with _about_init_from():
         model, imported = source.build(described, keep_head)
     for notice in notices(imported, source.name):
@@ -103,7 +103,7 @@ def take_weights(
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """A model is drawn on the CPU, so that a seed gives the same one on every device."""
+    """Seeds the CPU's generator. Models are initialized there, so that a seed gives the same one on every device."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield

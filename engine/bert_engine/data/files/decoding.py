@@ -26,7 +26,7 @@ class UndecodableFile(UserError):
 
 
 def unpack(file: IO[bytes]) -> Any:
-    """By the first bytes and not by the name, since browsers unpack a download and keep its name."""
+    """Decompresses by the first bytes and not by the name, since browsers unpack a download and keep its name."""
     from xopen import xopen
 
     nameless = open(file.fileno(), "rb", closefd=False)  # noqa: SIM115
@@ -73,7 +73,7 @@ def _describe(error: UnicodeDecodeError, encoding: str | None) -> str:
 
 
 def _undecodable_line(file: IO[bytes], encoding: str | None) -> int:
-    """Found by a second pass, since the first decodes ahead of its reader: where two ways to mend the text differ."""
+    """Returns the first line where two ways to mend the text differ. The failed pass had read further."""
     with (
         open(file.name, "rb") as again,
         open_text(file, "replace", encoding) as one,

@@ -35,7 +35,7 @@ def fitting_delimiters(head: Sequence[str]) -> list[str]:
 
 
 def find_delimiter(head: Sequence[str], name: str, usual: str) -> str:
-    """`usual` is the delimiter that the file's suffix stands for."""
+    """Returns the delimiter of a table without a header. `usual` is the one that the file's suffix stands for."""
     fitting = [usual] if usual == "\t" else fitting_delimiters(head) or [usual]
     if len(fitting) > 1:
         raise UserError(

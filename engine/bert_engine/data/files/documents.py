@@ -87,7 +87,7 @@ class Text:
         return open_table(self.part, self._wanted, dialect, sniff=False)
 
     def _stretches(self) -> Iterator[str | None]:
-        """Text, with None after each document."""
+        """Yields pieces of text, and None after each document."""
         if self._table:
             yield from _whole(self._column(self._table))
         elif self.format == PYDOC:
@@ -148,7 +148,7 @@ def _whole(documents: Iterable[str]) -> Iterator[str | None]:
 
 
 def _pydoc_paragraphs() -> Iterable[str]:
-    """Each paragraph once: the topics quote each other at length, and validation text must be new."""
+    """Returns each paragraph once, since the topics quote each other and validation text must be new."""
     from pydoc_data.topics import topics
 
     return dict.fromkeys(" ".join(part.split()) for topic in topics.values() for part in _BLANK_LINE.split(topic))
@@ -176,5 +176,5 @@ def _chunks(parts: Iterable[str | None], verbatim: bool) -> Iterator[Chunk]:
 
 
 def _tidy(text: str) -> str:
-    """Without the blanks at the ends of lines, which a byte-level tokenizer would keep."""
+    """Removes the blanks at the ends of lines, which a byte-level tokenizer would keep."""
     return "\n".join(map(str.rstrip, text.split("\n")))

@@ -28,7 +28,7 @@ COMPANION = re.compile(
 
 
 class FileFilter(NamedTuple):
-    """What a folder gives: the files that `takes` accepts, but for the subfolders whose names `skips` matches."""
+    """A folder gives the files that `takes` accepts, outside the subfolders whose names `skips` matches."""
 
     takes: Callable[[Path], bool]
     skips: re.Pattern[str] = _TOOL_FOLDER
@@ -59,12 +59,12 @@ def pydoc_path() -> Path | None:
 
 
 def real(path: Path) -> Path:
-    """`Path.resolve` raises an error for a link to itself."""
+    """Resolves links. `Path.resolve` would raise an error for a link to itself."""
     return Path(os.path.realpath(path))
 
 
 def expand(source: str, key: str, outside: Sequence[Path], rules: FileFilter) -> dict[Path, bool]:
-    """All that `source` names, in a fixed order, and whether each is to be read.
+    """Returns every path that `source` names, in a fixed order, and whether each is to be read.
 
     A folder or glob does not reach down into `outside`, so a run's output may lie within the folder of its text.
     """
@@ -109,5 +109,5 @@ def _is_workbook(path: Path) -> bool:
 
 
 def _may_be_text(path: Path) -> bool:
-    """No folder, pipe, or link that leads nowhere or to itself."""
+    """Returns False for a folder, a pipe, a broken link, and a companion such as a README."""
     return os.path.isfile(path) and not COMPANION.fullmatch(path.name)

@@ -15,7 +15,7 @@ _NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)/[\w.-]+)(:(?P<subset>[\w.-]*)
 
 
 def names_data_set(source: str) -> bool:
-    """OWNER/NAME[:SUBSET[:SPLIT]], unless that looks more like a mistyped path."""
+    """Returns whether `source` is OWNER/NAME[:SUBSET[:SPLIT]], and does not look more like a mistyped path."""
     found = _NAME.fullmatch(source)
     if not found or os.path.lexists(found["owner"]):
         return False
@@ -23,7 +23,7 @@ def names_data_set(source: str) -> bool:
 
 
 def load_splits(source: str, key: str) -> dict[str, list[Part]]:
-    """The parts of each split, or of the one that `source` names."""
+    """Returns the parts of each split, or of the one that `source` names."""
     found = _NAME.fullmatch(source)
     assert found
     not_here = f"{key}: no file or folder matches {source} (from the working folder, {Path.cwd()})"

@@ -19,7 +19,7 @@ _BLOCK_CHARS = 1 << 17
 
 
 def content_suffix(path: Path) -> str:
-    """`.csv` for Part1.CSV.gz."""
+    """Returns the suffix that tells the format: `.csv` for Part1.CSV.gz."""
     return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
 
 
@@ -43,7 +43,7 @@ class File:
 
     @property
     def position(self) -> int:
-        """How many of its bytes the latest reader has taken."""
+        """Returns how many of its bytes the latest reader has taken."""
         file = self._opened
         return self.size if file is None or file.closed else os.lseek(file.fileno(), 0, os.SEEK_CUR)
 
@@ -60,7 +60,7 @@ class File:
             yield text
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Each line with its number, from 1, and without its line end."""
+        """Yields each line with its number, from 1, and without its line end."""
         for first, lines in self.blocks():
             yield from enumerate(lines, first)
 
@@ -95,7 +95,7 @@ class InMemory:
 
     @classmethod
     def of(cls, value: Any, name: str) -> "InMemory":
-        """From a `datasets.Dataset`, or a table of pandas or pyarrow."""
+        """Converts a `datasets.Dataset`, or a table of pandas or pyarrow."""
         import pyarrow
 
         try:
@@ -110,7 +110,7 @@ class InMemory:
 
     @cached_property
     def digest(self) -> str:
-        """Of the values, however they lie in memory."""
+        """Returns a hash of the values that does not depend on how they lie in memory."""
         content = hashlib.sha256(repr(self.table.column_names).encode())
         for start in range(0, len(self.table), _DIGEST_ROWS):
             content.update(ascii(self.table.slice(start, _DIGEST_ROWS).to_pydict()).encode())

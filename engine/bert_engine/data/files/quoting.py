@@ -84,7 +84,7 @@ class _Evidence:
             self._open_size += len(line)
 
     def swallows_rows(self) -> bool:
-        """Whether the lines within quotes are too like rows to be text: many, or with ids or labels as others have."""
+        """Returns whether the lines within quotes look like rows: there are many, or they have ids or labels."""
         if not self.swallowed or self._width == 1:
             return False
         unlike = {place for place, _ in self._swallowed_shapes - self._shapes}

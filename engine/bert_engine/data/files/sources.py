@@ -46,7 +46,7 @@ def find_source(
 
 
 def unseen(parts: Sequence[Part], seen: set[object]) -> list[Part]:
-    """Each part once, by whatever path it is reached, and none that is in `seen`, to which they are added."""
+    """Returns the parts that are not in `seen`, by whatever path they are reached, and adds them to it."""
     new = []
     for part in parts:
         if (identity := real(part.path) if isinstance(part, File) else part) not in seen:

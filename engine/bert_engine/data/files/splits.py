@@ -18,7 +18,7 @@ _SHARD = re.compile(r"(?!data-)(\w+)-\d{5}-of-\d{5}\b")  # As the Hugging Face h
 
 
 def usual_name(split: str) -> str:
-    """`validation` for `dev` and for `validation_matched`."""
+    """Returns a split's standard name, such as `validation` for `dev` and for `validation_matched`."""
     return _named_in(split) or split
 
 
@@ -27,7 +27,7 @@ def choose(available: Collection[str], split: str) -> str | None:
 
 
 def by_split(paths: Sequence[Path]) -> dict[str, list[Path]]:
-    """Empty unless most files are in splits, or tables are: among many articles, one on trains is no split."""
+    """Groups files by split, if most of them name one or are tables. Among many articles, one on trains is no split."""
     if len(paths) < 2:
         return {}
     root = Path(os.path.commonpath([path.absolute() for path in paths]))

@@ -51,7 +51,7 @@ def _spans(spool: Spool, tails: _Tails, valid: bool) -> Iterator[tuple[np.ndarra
 
 
 def _choose_holdout(text: Spool) -> _Tails:
-    """Whole documents in the order of their digests; where those are too long, the end of the longest."""
+    """Holds out whole documents in the order of their digests, or, where all are too long, the end of the longest."""
     digests, lengths, copies = _lowest_digests(text)
     weights = lengths * copies
     budget = max(1, min(int(HELD_OUT_SHARE * text.tokens), MAX_HELD_OUT_TOKENS))
@@ -73,7 +73,7 @@ def _choose_holdout(text: Spool) -> _Tails:
 
 
 def _lowest_digests(text: Spool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A uniform sample of the distinct documents, of a bounded size: digests, lengths and numbers of copies."""
+    """Returns the digests, lengths and numbers of copies of a bounded, uniform sample of the distinct documents."""
     digests, lengths, copies = np.empty(0, np.uint64), np.empty(0, np.int64), np.empty(0, np.int64)
     for records in text.records():
         records = records[records["length"] > 0]
@@ -90,5 +90,5 @@ def _nearest(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
 
 
 def _among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """`np.isin`, without sorting `ordered` again for each block."""
+    """Does what `np.isin` does, without sorting `ordered` again for each block."""
     return ordered[_nearest(values, ordered)] == values

@@ -37,7 +37,7 @@ class Spool:
             self._checked = dict.fromkeys(self._sizes(), (0, 0))
 
     def _sizes(self) -> dict[Path, int]:
-        """How many bytes of each file are whole documents."""
+        """Returns how many bytes of each file are whole documents."""
         ids = (self.tokens + FRAME * self.documents) * self._dtype.itemsize
         return {self._ids: ids, self._records: self.documents * RECORD.itemsize}
 
@@ -88,7 +88,7 @@ class Spool:
                 yield block
 
     def select(self, spans: Iterable[tuple[np.ndarray, np.ndarray]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Blocks for `write_store`: of each document, the tokens from a start to a stop, unless that leaves none.
+        """Yields blocks for `write_store`, with each document's tokens from its start to its stop, if it has any.
 
         `spans` has the starts and stops for each block of `records`.
         """

@@ -8,7 +8,7 @@ from bert_engine.support.progress import Screen, time_left
 
 
 class Display(Screen):
-    """A quiet one, as all processes but the first have, shows nothing."""
+    """Prints to the standard output. A quiet display, as all processes but the first have, shows nothing."""
 
     def __init__(self, quiet: bool = False) -> None:
         super().__init__(None if quiet else sys.stdout)

@@ -37,7 +37,7 @@ class Journal:
         self._since = Moment(self._device)
 
     def add(self, step: QueuedStep) -> None:
-        """Never waits."""
+        """Queues a step's report, without waiting for the device."""
         self._queued.append(step)
         while self._queued and self._queued[0].end.has_come():
             self._log(self._queued.popleft())

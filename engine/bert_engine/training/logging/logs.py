@@ -7,33 +7,33 @@ from contextlib import contextmanager
 
 from bert_engine.config.run import RunConfig
 from bert_engine.training.folder import RunFolder
-from bert_engine.training.logging.board import Board
 from bert_engine.training.logging.metrics import MetricsFile
 from bert_engine.training.logging.plot import Plot
+from bert_engine.training.logging.tensorboard import TensorBoardLog
 from bert_engine.training.logging.trackers import Tracker
 
 
 class Logs:
-    """The first process's, from the step that the run goes on from."""
+    """The first process opens the logs at the step that the run goes on from."""
 
     def __init__(self, config: RunConfig, folder: RunFolder, step: int, warn: Callable[[str], None]) -> None:
         self._warn, self._plot = warn, Plot(folder)
         self._metrics_name, self._plot_name = str(folder.metrics), str(folder.plot)
         self._failed: set[str] = set()
         self._file: MetricsFile | None = None
-        self._sinks: dict[str, MetricsFile | Board | Tracker] = {}
+        self._sinks: dict[str, MetricsFile | TensorBoardLog | Tracker] = {}
         with self._guarded(self._metrics_name):
             self._sinks[self._metrics_name] = self._file = MetricsFile(folder.metrics, step)
         if importlib.util.find_spec("tensorboard"):
             with self._guarded(str(folder.tensorboard)):
-                self._sinks[str(folder.tensorboard)] = Board(folder.tensorboard, step)
+                self._sinks[str(folder.tensorboard)] = TensorBoardLog(folder.tensorboard, step)
         for name in dict.fromkeys(config.train.report_to):
             with self._guarded(name):
                 self._sinks[name] = Tracker(name, config, folder, step > 0, functools.partial(self._fail, name))
 
     @property
     def validated(self) -> bool:
-        """Whether the step that they were opened at has its validation."""
+        """Returns whether the step that the logs were opened at has its validation."""
         return bool(self._file and self._file.validated)
 
     def write(self, record: Mapping[str, float]) -> None:

@@ -31,7 +31,7 @@ class MetricsFile:
         self._flush()
 
     def sync(self) -> None:
-        """Before a checkpoint, which must not outlive the lines of its steps in a power cut."""
+        """Forces the lines to the disk, since a checkpoint must not outlive the lines of its steps in a power cut."""
         self._flush()
         sync(self._file)
 
@@ -52,7 +52,7 @@ def parse(line: bytes) -> dict[str, Any] | None:
 
 
 def last_metrics(path: Path, up_to: float = math.inf) -> dict[str, Any]:
-    """The last step's lines, of training and of validation, as one."""
+    """Returns the last step's lines, of training and of validation, as one mapping."""
     merged: dict[str, Any] = {}
     with closing(_records_backwards(path)) as records:
         for _, record in records:
@@ -78,7 +78,7 @@ def read_records(path: Path, size: int) -> Iterator[dict[str, Any]]:
 
 
 def _records_backwards(path: Path) -> Generator[tuple[int, dict[str, Any]], None, None]:
-    """Each whole line's record with where it ends. A kill may have left half a line after them."""
+    """Yields each whole line's end and record, the last first. A kill may have left half a line after them."""
     if not path.is_file() or not path.stat().st_size:
         return
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
