@@ -1,6 +1,6 @@
-"""Times the data path: tokenizing beside the tokenizer alone, start-up on a large store, and making batches.
+"""Times the data path: encoding beside the tokenizers library, preparing, start-up on a large store, and batches.
 
-python -m benchmarks.tokenizing TEXT [--tokenizer NAME] [--megabytes 100 1000] [--store-tokens 1e9]
+python -m benchmarks.tokenizing TEXT [--encode-with NAME ...] [--megabytes 100 1000] [--store-tokens 1e9]
 """
 
 import argparse
@@ -23,8 +23,10 @@ from bert_engine.data.config import DataConfig
 from bert_engine.data.corpus import prepare_corpus
 from bert_engine.data.files import Text, TextOptions, find_source
 from bert_engine.data.store.tokens import FRAME, write_store
-from bert_engine.data.tokenizers.tokenizer import load_tokenizer
+from bert_engine.data.tokenizers import load_tokenizer
+from bert_engine.data.tokenizers.fast.library import build_library
 
+PUBLISHED = ["google-bert/bert-base-uncased", "answerdotai/ModernBERT-base", "FacebookAI/xlm-roberta-base"]
 R = TypeVar("R")
 
 
@@ -53,13 +55,21 @@ def write_text(source: DataConfig, path: Path, megabytes: int) -> None:
             file.write(f"{number} {document}\n\n".encode())
 
 
-def time_tokenizer_alone(config: DataConfig) -> float:
-    """CPU-seconds of its fastest call, on text that is already in memory; the ids are not even fetched."""
-    backend, texts = load_tokenizer(str(config.tokenizer)).backend, list(documents(config))
-    start = time.process_time()
+def time_encoding(name: str, texts: list[str]) -> tuple[float, float, int]:
+    """Returns the CPU-seconds of `Tokenizer.encode`, its set-up included, and of the library's fastest call, whose ids
+    are fetched only outside the timing, to be compared. The last is the number of tokens."""
+    tokenizer, ours, theirs, tokens = load_tokenizer(name), 0.0, 0.0, 0
     for first in range(0, len(texts), 1000):
-        backend.encode_batch_fast(texts[first : first + 1000], add_special_tokens=False)
-    return time.process_time() - start
+        batch, start = texts[first : first + 1000], time.process_time()
+        ids, _ = tokenizer.encode(batch)
+        middle = time.process_time()
+        encodings = tokenizer.backend.encode_batch_fast(batch, add_special_tokens=False)
+        ours, theirs, tokens = ours + middle - start, theirs + time.process_time() - middle, tokens + len(ids)
+        expected = [index for encoding in encodings for index in encoding.ids]
+        spells_special = np.isin(expected, tokenizer.special[:4]).any()  # A typed [SEP] stays text.
+        if ids.tolist() != expected and not spells_special:
+            raise AssertionError(f"{name} gives other ids than the library")
+    return ours, theirs, tokens
 
 
 def time_preparing(config: DataConfig, output: Path) -> tuple[float, float, float, int]:
@@ -81,7 +91,7 @@ def enlarge_store(config: DataConfig, output: Path, tokens: int) -> None:
 
 def time_start_up(config: DataConfig, output: Path, step: int) -> tuple[float, int]:
     """Seconds from the config to the first batch, with the store out of the page cache, and the store's tokens."""
-    load_tokenizer(str(config.tokenizer))  # Importing transformers takes the same time for any store.
+    load_tokenizer(str(config.tokenizer))  # Its imports take the same time for any store.
     for path in output.rglob("*.bin"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -103,6 +113,14 @@ def report_batches(config: DataConfig, output: Path) -> None:
         print(f"Batches of {name}: {speed / 1e6:.1f}M tokens a second, {share:.3%} real", flush=True)
 
 
+def report_encoding(source: DataConfig, names: list[str]) -> None:
+    texts = [line for document in documents(source) for line in document.splitlines() if line]
+    for name in names:
+        ours, theirs, tokens = in_new_process(time_encoding, name, texts)
+        times = f"{ours:.2f} CPU-seconds; the tokenizers library {theirs:.2f}, or {theirs / ours:.1f} times as long"
+        print(f"Encoding {len(texts):,} lines with {name}, {tokens:,} tokens: {times}", flush=True)
+
+
 def report_tokenizing(source: DataConfig, sizes: list[int], scratch: Path) -> None:
     for megabytes in sizes:
         config = DataConfig(train=(str(scratch / "text.txt"),), tokenizer=source.tokenizer, documents="blank_lines")
@@ -110,9 +128,6 @@ def report_tokenizing(source: DataConfig, sizes: list[int], scratch: Path) -> No
         seconds, busy, peak, tokens = in_new_process(time_preparing, config, scratch / "run")
         cost = f"{seconds:.1f} s, {busy:.1f} CPU-seconds, {peak:.0f} MiB"
         print(f"Preparing {megabytes} MB, {tokens:,} tokens: {cost}", flush=True)
-        if megabytes == sizes[0]:
-            alone = in_new_process(time_tokenizer_alone, config)
-            print(f"The tokenizer alone: {alone:.1f} CPU-seconds", flush=True)
         shutil.rmtree(scratch / "run")
 
 
@@ -132,6 +147,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", help="a file, folder or glob of real text, which is repeated to the sizes needed")
     parser.add_argument("--tokenizer", default="google-bert/bert-base-uncased")
+    parser.add_argument("--encode-with", nargs="*", default=PUBLISHED, help="the tokenizers to time beside the library")
     parser.add_argument("--megabytes", type=int, nargs="*", default=[100, 1000])
     parser.add_argument("--store-tokens", type=float, default=1e9, help="0 leaves out start-up and batches")
     arguments = parser.parse_args()
@@ -140,6 +156,8 @@ def main() -> None:
         load_tokenizer(arguments.tokenizer).save(scratch / "tokenizer")  # No download inside a timing.
         source = DataConfig(train=(arguments.text,), tokenizer=str(scratch / "tokenizer"))
         print(f"{os.cpu_count()} cores")
+        build_library()
+        report_encoding(source, arguments.encode_with)
         report_tokenizing(source, arguments.megabytes, scratch)
         if arguments.store_tokens:
             report_start_up(source, int(arguments.store_tokens), scratch)
