@@ -101,7 +101,12 @@ bool encode_blocks(Encoder& encoder, const Strings& texts, std::vector<Block>& b
 
 extern "C" {
 
-Encoder* new_encoder() { return new Encoder; }
+Encoder* new_encoder(int64_t prefix_space, int64_t bounded_words) {
+  auto* encoder = new Encoder;
+  encoder->pipeline.prefix_space = prefix_space;
+  encoder->pipeline.bounded_words = bounded_words;
+  return encoder;
+}
 
 void delete_encoder(Encoder* encoder) { delete encoder; }
 
@@ -119,10 +124,8 @@ void set_wordpiece(Encoder* encoder, const Strings* tokens, const int32_t* ids, 
 }
 
 // `merges` has the ids of the two parts and of the whole, for each merge in the order of their ranks.
-void set_byte_pairs(Encoder* encoder, const int32_t* byte_ids, const int32_t (*merges)[3], int64_t count,
-                    int64_t prefix_space) {
+void set_byte_pairs(Encoder* encoder, const int32_t* byte_ids, const int32_t (*merges)[3], int64_t count) {
   auto& model = encoder->pipeline.model.emplace<BytePairs>();
-  encoder->pipeline.prefix_space = prefix_space;
   std::copy_n(byte_ids, 256, model.byte_ids);
   for (uint32_t rank = 0; rank < count; ++rank) {
     model.merges.insert(merges[rank][0], merges[rank][1], {rank, uint32_t(merges[rank][2])});

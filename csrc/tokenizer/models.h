@@ -17,7 +17,7 @@ struct WordPiece {
 
   bool encode(std::string_view word, Ids& ids) const {
     const size_t before = ids.size();
-    bool known = std::count_if(word.begin(), word.end(), [](char c) { return (c & 0xC0) != 0x80; }) <= most_characters;
+    bool known = std::count_if(word.begin(), word.end(), starts_character) <= most_characters;
     for (size_t at = 0; known && at < word.size();) {
       const Match match = (at ? later_pieces : first_pieces).longest_prefix(word.substr(at));
       ids.push_back(match.value);

@@ -15,6 +15,8 @@ enum Category : char { kSpace, kLetter, kDigit, kOther };
 // The neighbours together with which a character is normalized, as a mark is with the letter before it.
 enum Joins : uint8_t { kJoinsPrevious = 1, kJoinsNext = 2 };
 
+inline bool starts_character(char byte) { return (byte & 0xC0) != 0x80; }
+
 inline size_t utf8_size(uint8_t first) { return first < 0x80 ? 1 : first < 0xE0 ? 2 : first < 0xF0 ? 3 : 4; }
 
 struct Normalized {

@@ -14,7 +14,7 @@ constexpr int32_t kDecline = -2;
 struct Pipeline {
   Normalizer normalizer;
   Trie raw_tokens, normalized_tokens;  // the added tokens that are looked for before normalizing, and after
-  bool prefix_space = false;
+  bool prefix_space = false, bounded_words = false;
   std::variant<WordPiece, BytePairs, Unigram> model;
 
   // Appends the text's ids. Returns false, and leaves `ids` unfinished, for a text that it declines.
@@ -43,14 +43,14 @@ struct Pipeline {
 
  private:
   template <typename Model>
-  static bool encode_words(const Model& model, std::string_view text, std::string_view categories, WordCache& cache,
-                           Ids& ids) {
-    bool done = true;
+  bool encode_words(const Model& model, std::string_view text, std::string_view categories, WordCache& cache,
+                    Ids& ids) const {
+    bool done = !(std::is_same_v<Model, WordPiece> && bounded_words && may_have_long_run(text));
     const auto word = [&](size_t start, size_t end) {
       done = done && cache.encode(model, text.substr(start, end - start), ids);
     };
     if constexpr (std::is_same_v<Model, WordPiece>) split_bert(text, categories, word);
-    if constexpr (std::is_same_v<Model, BytePairs>) split_byte_level(text, categories, word);
+    if constexpr (std::is_same_v<Model, BytePairs>) split_byte_level(text, categories, bounded_words, word);
     if constexpr (std::is_same_v<Model, Unigram>) split_metaspace(text, categories, word);
     return done;
   }

@@ -37,19 +37,40 @@ inline size_t contraction_size(std::string_view text) {
   return 0;
 }
 
+// The vocabularies that we train bound their words, by the patterns in data/tokenizers/fast/known.py.
+constexpr size_t kLongestRun = 32, kLongestNumber = 3;
+
+// Returns false only if the text surely has no kLongestRun characters in a row that are neither blanks nor punctuation.
+inline bool may_have_long_run(std::string_view text) {
+  constexpr std::string_view kBreaks = " \n.,-/_";
+  size_t run = 0;
+  for (char byte : text) {
+    run = byte < 'a' && kBreaks.find(byte) != kBreaks.npos ? 0 : run + starts_character(byte);
+    if (run >= kLongestRun) return true;
+  }
+  return false;
+}
+
 // GPT-2's pattern: a contraction; a run of one category, with the space before it; or blanks, but for the last before
-// a word.
+// a word. Ours is `bounded`, and has no contractions.
 template <typename Word>
-void split_byte_level(std::string_view text, std::string_view categories, Word word) {
+void split_byte_level(std::string_view text, std::string_view categories, bool bounded, Word word) {
+  const auto end_of_word = [&](size_t at) {
+    const char category = categories[at];
+    if (!bounded) return end_of_run(categories, at, category);
+    size_t room = category == kDigit ? kLongestNumber : kLongestRun;
+    while (room-- && at < text.size() && categories[at] == category) at += utf8_size(text[at]);
+    return at;
+  };
   for (size_t at = 0, end; at < text.size(); at = end) {
     const size_t first = at + (text[at] == ' ' && at + 1 < text.size());
-    if (const size_t size = contraction_size(text.substr(at))) {
+    if (const size_t size = bounded ? 0 : contraction_size(text.substr(at))) {
       end = at + size;
     } else if (categories[first] != kSpace) {
-      end = end_of_run(categories, first, categories[first]);
-    } else if ((end = end_of_run(categories, at, kSpace)) < text.size()) {
+      end = end_of_word(first);
+    } else if ((end = end_of_word(at)) < text.size() && categories[end] != kSpace) {
       size_t last = end - 1;
-      while ((text[last] & 0xC0) == 0x80) --last;
+      while (!starts_character(text[last])) --last;
       if (last > at) end = last;
     }
     word(at, end);

@@ -13,10 +13,12 @@ import tokenizers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
+from bert_engine.data.files import File, Text, TextOptions
 from bert_engine.data.tokenizers import load_tokenizer
 from bert_engine.data.tokenizers.fast import FastEncoder, library
 from bert_engine.data.tokenizers.packed import pack_ids
-from tests.data.samples import mixed, prose
+from bert_engine.data.tokenizers.vocabulary import train_tokenizer
+from tests.data.samples import mixed, prose, write
 from tests.data.tokenizers.odd_texts import each_character, odd_texts
 from tests.data.tokenizers.published import BERT, MODERNBERT, XLM_R, reachable
 
@@ -68,12 +70,12 @@ def declined_by(fast, backend, texts):
     return declined
 
 
-def assert_same_over_unicode(backend, seed):
+def assert_same_over_unicode(backend, seed, most_declined=0.1):
     pieces = [backend.decode([index]) for index in range(0, backend.get_vocab_size(), 97)]
     texts = [*odd_texts(COUNT, seed, pieces), *each_character(STRIDE)]
     for first in range(0, len(texts), 15_000):  # A new encoder for each part, since its table is bounded.
         part = texts[first : first + 15_000]
-        assert len(declined_by(FastEncoder.of(backend), backend, part)) < len(part) / 10
+        assert len(declined_by(FastEncoder.of(backend), backend, part)) < most_declined * len(part)
 
 
 @pytest.mark.parametrize("seed", range(len(NORMALIZERS)))
@@ -84,6 +86,16 @@ def test_each_known_normalizer_gives_the_same_bytes(seed):
 @pytest.mark.parametrize("kind", ["wordpiece", "unigram"])
 def test_each_known_model_gives_the_same_ids(kind):
     assert_same_over_unicode(trained(kind), seed=10)
+
+
+@pytest.mark.parametrize("kind", ["uncased", "cased", "bpe"])
+def test_the_vocabularies_that_we_train_give_the_same_ids(kind, tmp_path):
+    runs = [character * size for character in "x1! \nü\u0301$" for size in (2, 3, 4, 30, 31, 32, 33, 64, 65)]
+    path = write(tmp_path / "a.txt", [*mixed(60, seed=0), *(f"a{run}b" for run in runs * 5)])
+    backend = train_tokenizer([Text(File(path), TextOptions())], 1500, kind).backend
+    assert_same_over_unicode(backend, seed=13, most_declined=0.5)
+    declined_by(FastEncoder.of(backend), backend, odd_texts(COUNT, 14, runs))
+    assert declined_by(FastEncoder.of(backend), backend, prose(20)) == []
 
 
 @pytest.mark.hub

@@ -11,6 +11,7 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, tra
 
 from bert_engine.data.config import VocabType
 from bert_engine.data.files import Text
+from bert_engine.data.tokenizers.fast.known import BYTE_LEVEL_WORD, LONG_RUN
 from bert_engine.data.tokenizers.tokenizer import Tokenizer
 from bert_engine.support.errors import UserError
 
@@ -19,10 +20,6 @@ _SPECIAL = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "s
 _SPECIAL |= {"mask_token": "[MASK]"}
 _STRAY = 2_000_000  # A letter that is rarer than one in so many does not take the place of a word.
 _BLOCK_CHARS = 1 << 20
-
-# WordPiece takes quadratic time over a word, and scripts without spaces have words of any length.
-_LONG_RUN = r"[^\s\p{P}]{32}\p{M}{0,8}"
-_BYTE_LEVEL_WORD = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\s{1,32}(?!\S)|\s{1,32}"
 
 
 def train_tokenizer(texts: Sequence[Text], size: int, kind: VocabType = "uncased") -> Tokenizer:
@@ -45,7 +42,7 @@ def _train_bpe(sample: Iterable[str], size: int) -> tokenizers.Tokenizer:
         raise UserError(f"data.vocab_size must be at least {least} for data.vocab_type bpe, to hold every byte")
     backend = tokenizers.Tokenizer(models.BPE())
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([_apart(_BYTE_LEVEL_WORD), to_bytes])
+    backend.pre_tokenizer = pre_tokenizers.Sequence([_apart(BYTE_LEVEL_WORD), to_bytes])
     backend.decoder = decoders.ByteLevel()
     special = list(_SPECIAL.values())
     trainer = trainers.BpeTrainer(
@@ -77,7 +74,7 @@ def _wordpiece(vocabulary: dict[str, int], lowercase: bool) -> tokenizers.Tokeni
     model = models.WordPiece(vocabulary, unk_token=_SPECIAL["unk_token"], max_input_chars_per_word=1000)
     backend = tokenizers.Tokenizer(model)
     backend.normalizer = normalizers.BertNormalizer(clean_text=False, strip_accents=False, lowercase=lowercase)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([_apart(_LONG_RUN), pre_tokenizers.BertPreTokenizer()])
+    backend.pre_tokenizer = pre_tokenizers.Sequence([_apart(LONG_RUN), pre_tokenizers.BertPreTokenizer()])
     backend.decoder = decoders.WordPiece(cleanup=False)
     return backend
 

@@ -5,7 +5,7 @@ import unicodedata
 from typing import Any
 
 import regex
-from tokenizers.pre_tokenizers import ByteLevel
+from tokenizers.models import BPE
 
 # The values of Category and Joins in csrc/tokenizer/normalizer.h.
 _SPACE, _LETTER, _DIGIT, _OTHER = range(4)
@@ -20,6 +20,7 @@ _OPENS = regex.compile(r"[\r\p{Cn}\p{GCB=Prepend}\p{GCB=ZWJ}]")
 class Characters:
     def __init__(self, backend: Any) -> None:
         self._normalizer, self._pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        self._is_byte_level = isinstance(backend.model, BPE)
         self._categories = functools.cache(self._find_categories)
 
     def normalize(self, text: str) -> str:
@@ -35,7 +36,7 @@ class Characters:
 
     def _find_categories(self, character: str) -> bytes:
         split = self._pre_tokenizer.pre_tokenize_str
-        if isinstance(self._pre_tokenizer, ByteLevel):
+        if self._is_byte_level:
             runs = (("a", _LETTER), ("1", _DIGIT), ("!", _OTHER))
             category = next((category for first, category in runs if len(split(first + character)) == 1), _SPACE)
         elif len(split(f"a{character}a")) == 1:

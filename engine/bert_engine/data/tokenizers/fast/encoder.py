@@ -45,10 +45,12 @@ class FastEncoder:
 
     def __init__(self, backend: Any, rules: dict[str, Any]) -> None:
         self._library, self._characters, self._cores = load_library(), Characters(backend), usable_cores()
-        self._handle = self._library.new_encoder()
+        splitting = rules["pre_tokenizer"]
+        is_bounded = any(step["type"] == "Split" for step in splitting.get("pretokenizers", ()))
+        self._handle = self._library.new_encoder(splitting.get("add_prefix_space", False), is_bounded)
         weakref.finalize(self, self._library.delete_encoder, self._handle).atexit = False  # A daemon may still use it.
         self._clusters = 0
-        self._set_model(rules["model"], rules["pre_tokenizer"])
+        self._set_model(rules["model"])
         self._add_tokens(rules["added_tokens"])
         self._define([bytes([code]) for code in range(128)])
 
@@ -77,7 +79,7 @@ class FastEncoder:
         self._library.define_clusters(self._handle, *tables, np.array(joins, np.uint8))
         self._clusters += len(clusters)
 
-    def _set_model(self, model: dict[str, Any], pre_tokenizer: dict[str, Any]) -> None:
+    def _set_model(self, model: dict[str, Any]) -> None:
         vocab = model["vocab"]
         if model["type"] == "WordPiece":
             prefix, longest = model["continuing_subword_prefix"].encode(), model["max_input_chars_per_word"]
@@ -86,8 +88,7 @@ class FastEncoder:
         elif model["type"] == "BPE":
             bytes_ = _numbers(vocab.get(letter, _ABSENT) for letter in _byte_letters())
             merges = _numbers(vocab[token] for left, right in model["merges"] for token in (left, right, left + right))
-            prefix_space = pre_tokenizer["add_prefix_space"]
-            self._library.set_byte_pairs(self._handle, bytes_, merges, len(model["merges"]), prefix_space)
+            self._library.set_byte_pairs(self._handle, bytes_, merges, len(model["merges"]))
         else:
             tokens, scores = _strings(token for token, _ in vocab), np.array([score for _, score in vocab], np.float64)
             self._library.set_unigram(self._handle, tokens, scores, model["unk_id"])

@@ -60,10 +60,10 @@ def load_library() -> Any:
         np.ctypeslib.ndpointer(dtype, flags="C") for dtype in (np.uint8, np.int32, np.uint32, np.int64, np.float64)
     )
     signatures: dict[str, tuple[Any, list[Any]]] = {
-        "new_encoder": (encoder, []),
+        "new_encoder": (encoder, [number, number]),
         "delete_encoder": (None, [encoder]),
         "set_wordpiece": (None, [encoder, strings, int32, ctypes.c_char_p, number, number]),
-        "set_byte_pairs": (None, [encoder, int32, int32, number, number]),
+        "set_byte_pairs": (None, [encoder, int32, int32, number]),
         "set_unigram": (None, [encoder, strings, float64, number]),
         "add_tokens": (None, [encoder, strings, int32, number]),
         "define_clusters": (None, [encoder, strings, strings, strings, uint8]),
