@@ -1,19 +1,17 @@
 """The Engine: trains any module with the fused optimizer, in mixed precision, on one device or several."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from bert_engine.native import extension
 from bert_engine.ops.amp import use_buffers
 from bert_engine.runtime import checkpoint, checks, preparation, state
+from bert_engine.runtime.accumulation import Accumulation
 from bert_engine.runtime.config import ConfigSource, read_config
 from bert_engine.runtime.distributed.replicas import check_weights_agree
 from bert_engine.runtime.distributed.world import join_world
@@ -29,23 +27,13 @@ T = TypeVar("T")
 LossFunction = Callable[..., Tensor]
 
 
-@dataclass
-class _Progress:
-    """How far this process is into a step."""
-
-    micro_batches: int = 0  # finished ones
-    forwards: Counter[str] = field(default_factory=Counter)  # in this micro-batch, by kind
-    begun: bool = False  # a backward has run
-    reduced: bool = False  # the gradients are sums over all processes
-    graphed: bool = False  # a micro-batch has run from a CUDA graph
-
-
 class Engine:
     """Made by `initialize`. Hand `train_step` a loss function; or call it, then `backward`, then `step`."""
 
     def __init__(self, module: nn.Module, config: ConfigSource = None, *, shards_weights: bool = False) -> None:
-        """A run sets `shards_weights`. A sharded optimizer may then turn the module's matrices into half precision, so
-        the caller must read the weights through `trained_weights`, and set them only through `load_checkpoint`.
+        """A run sets `shards_weights`, which lets a sharded optimizer turn the module's matrices into half precision.
+
+        The caller must then read the weights through `trained_weights`, and set them only through `load_checkpoint`.
         """
         checks.check_kind(module)
         self.module, self.config = module, read_config(config)
@@ -58,10 +46,10 @@ class Engine:
         self.steps = 0  # finished ones, skipped or not
         self.owns_weights = False  # the caller's promise to edit none through `.data`, which saves a pass over them
         self._seed, self._randomness = self.config.seed, Randomness(self.device)
-        self._progress = _Progress()
         self._optimizer = Optimizer(self.config, self.world, self.precision == "fp16", shards_weights)
         self._parameters = Parameters(module, self.world, self.precision, self._optimizer)
         self._state = state.State(self._parameters, self.world, self._optimizer.sharding)
+        self._start_step()
         preparation.set_layer_options(module, self.config.layer_options())
         self._weight = torch.zeros((), dtype=torch.float64, device=self.device)  # where graphs read a micro-batch's
         self._graphs, self._graphs_generation = Graphs(self.device), -1
@@ -72,7 +60,7 @@ class Engine:
     def train_step(
         self, loss_of: LossFunction, *inputs: Any, weight: float | Tensor = 1, graph: Hashable = None
     ) -> PendingReport:
-        """`accumulate` for a step's last or only micro-batch, and `update`. Outside torchrun one graph holds both."""
+        """Is `accumulate` for a step's last micro-batch, and `update`. Outside torchrun one graph holds both."""
         weight = checks.checked_weight(weight, self.device)
         if self.world.distributed or not (_counts(weight) and self._uses_graph(graph, inputs)):
             self.accumulate(loss_of, *inputs, weight=weight, last=True, graph=graph)
@@ -89,7 +77,7 @@ class Engine:
         last: bool = False,
         graph: Hashable = None,
     ) -> None:
-        """The forward and backward of `loss_of(*inputs)`, a mean over `weight` items.
+        """Runs the forward and backward of `loss_of(*inputs)`, a mean over `weight` items.
 
         Any number may come before an `update`. `last` starts the sum over the processes, so `update` must follow.
         `graph` runs it from a CUDA graph: True, or a key that tells apart all that the graph would bake in.
@@ -100,14 +88,14 @@ class Engine:
             self._run_micro_batch(loss_of, inputs, weight, graph, last=last, updates=False)
             self._parameters.mark_gathered()
         self._progress.begun = True
-        self._end_micro_batch()
+        self._progress.end_micro_batch()
 
     def update(self) -> PendingReport:
         """Ends the step. Every process calls it, also one that had no micro-batch."""
         self._follow_module(untraceable_edits=False)
         if not self._progress.reduced:
-            with self._summing(last=True):
-                self._backward([], 0, last=True)
+            with self._progress.summing(last=True):
+                self._progress.backward([], 0, last=True)
         self._optimizer.set_step(self.steps)
         if self._progress.graphed and not self.is_sharded:  # No graph holds a collective.
             with self._randomness.locked():
@@ -118,7 +106,7 @@ class Engine:
         return self._end_step()
 
     def preview(self, function: Callable[..., T], *inputs: Any, ahead: int = 0, graph: Hashable = None) -> T:
-        """`function(*inputs)` without gradients, and with the dropout of the micro-batch `ahead` after the next."""
+        """Runs `function(*inputs)` without gradients, with the dropout of the micro-batch `ahead` after the next."""
         self._follow_module(untraceable_edits=not (self.owns_weights or self._is_computing))
         count = 1 if ahead else self._progress.forwards["training"] + 1
         position = (self.steps, self._progress.micro_batches + ahead, self.world.rank, True, count)
@@ -144,7 +132,7 @@ class Engine:
     # The three calls, for a loop that computes its loss itself.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """The module's forward, on the Engine's device, in its precision and with its random numbers."""
+        """Runs the module on the Engine's device, in its precision and with its random numbers."""
         args, kwargs = moved((args, kwargs), self.device)
         self._follow_module(untraceable_edits=not self.owns_weights)
         recording = torch.is_grad_enabled()
@@ -164,10 +152,10 @@ class Engine:
         losses = [checks.checked_loss(loss).to(self.device)] if _counts(weight) else []
         self._parameters.follow_module()
         self._eval_mode.note_backward()
-        self._begin(weight)
+        self._progress.begin(weight * self.config.accumulation_steps * self.world.size)
         last = self._progress.micro_batches + 1 >= self.config.accumulation_steps
-        with self._summing(last):
-            self._backward(losses, weight, last)
+        with self._randomness.locked(), self._progress.summing(last):  # A recomputed forward sets the generators.
+            self._progress.backward(losses, weight, last)
         self._parameters.mark_gathered()
 
     def step(self) -> PendingReport | None:
@@ -176,15 +164,15 @@ class Engine:
             raise RuntimeError(
                 "step() needs a backward(loss) of the Engine's before it; loss.backward() does not count"
             )
-        self._begin(0)
-        self._end_micro_batch()
+        self._progress.begun = True
+        self._progress.end_micro_batch()
         return self.update() if self._progress.micro_batches >= self.config.accumulation_steps else None
 
     # For either.
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """For calls of the module that have no effect on training, and need no other process."""
+        """Goes around calls of the module that have no effect on training, and need no other process."""
         modes = [(module, module.training) for module in self.module.modules()]
         self._follow_module(untraceable_edits=True)
         self.module.eval()
@@ -212,6 +200,8 @@ class Engine:
         self._parameters.follow_module()
         progress, world = self._progress, self.world
         half_done = world.any(progress.begun)
+        if half_done:
+            progress.agree_on_scale()
         check_weights_agree(self._parameters.slots, world)
         left_out = {} if frozen else {name: state.checksum(weight) for name, weight in self._state.untrained().items()}
         with world.waiting():
@@ -249,8 +239,8 @@ class Engine:
         self._state.load_optimizer(saved.optimizer)
         self._optimizer.load_scalars(saved.engine["scalars"])
         self.steps, self._seed = saved.step, saved.engine["seed"]
-        self._start_step()
-        self._progress = _Progress(saved.engine["micro_batches"], begun=saved.engine["half_done"])
+        self._start_step(has_scale=saved.engine["half_done"])
+        self._progress.micro_batches, self._progress.begun = saved.engine["micro_batches"], saved.engine["half_done"]
         if self._progress.begun:
             self._parameters.mark_gathered()
         return saved.notes
@@ -268,7 +258,7 @@ class Engine:
         def work(*inputs: Any) -> None:
             with self._computing():
                 loss = loss_of(*inputs)
-            self._backward([checks.checked_loss(loss)], self._weight, last)
+            self._progress.backward([checks.checked_loss(loss)], self._weight, last)
             if updates:
                 self._optimizer.launch()
 
@@ -276,10 +266,9 @@ class Engine:
         self._eval_mode.note_forward(self._modes())
         self._eval_mode.note_backward()
         self._weight.fill_(weight)
-        # Processes come here unequally often, so they cannot agree on a guess. Weights below 1 are shares of a step.
-        if self.steps == 0 and not self._progress.begun and self.world.size == 1:
-            self._optimizer.expect_weight(self._weight.clamp(min=1))
-        with self._seeded(self._next_position("training")), self._summing(last):
+        if self.steps == 0:
+            self._progress.begin((self._weight * self.world.size).clamp(min=1))  # Weights below 1 are shares of a step.
+        with self._seeded(self._next_position("training")), self._progress.summing(last):
             if graph is None:
                 work(*moved(inputs, self.device))
             else:
@@ -335,42 +324,6 @@ class Engine:
         finally:
             self._is_computing = nested
 
-    def _begin(self, weight: float | Tensor) -> None:
-        """The very first micro-batch is all that there is to guess a step's weight from."""
-        if self.steps == 0 and not self._progress.begun:
-            total = torch.zeros((), device=self.device) + weight * self.config.accumulation_steps
-            if self.world.size > 1:
-                with self.world.waiting():
-                    dist.all_reduce(total)
-            self._optimizer.expect_weight(total)
-        self._progress.begun = True
-
-    @contextmanager
-    def _summing(self, last: bool) -> Iterator[None]:
-        """Goes around a backward or its replay. After the `last` of a step, the gradients are summed."""
-        if self._progress.reduced and not self.world.is_main:
-            self._parameters.clear_gradients()  # A further backward: what was summed already must count once.
-        self._progress.reduced = False
-        if last and (reduction := self._parameters.reduction):
-            with self.world.waiting(), reduction.summing():
-                yield
-            self._progress.reduced = True
-        else:
-            yield
-
-    def _backward(self, losses: list[Tensor], weight: float | Tensor, last: bool) -> None:
-        parameters = self._parameters
-        losses = [self._optimizer.weigh(loss, weight) for loss in losses]
-        with self._randomness.locked(), use_buffers(parameters.buffers):  # A recomputed forward sets the generators.
-            if last and parameters.reduction:
-                parameters.reduction.backward(losses)
-            elif losses:
-                torch.autograd.backward(losses)
-
-    def _end_micro_batch(self) -> None:
-        self._progress.micro_batches += 1
-        self._progress.forwards.clear()
-
     def _end_step(self) -> PendingReport:
         report = self._optimizer.report()
         self._parameters.mark_updated()
@@ -379,13 +332,13 @@ class Engine:
         self._optimizer.raise_if_diverged()
         return report
 
-    def _start_step(self) -> None:
-        self._progress = _Progress()
+    def _start_step(self, has_scale: bool = False) -> None:
+        self._progress = Accumulation(self._parameters, self._optimizer, self.world, not (self.steps or has_scale))
         self._randomness.forget_no_grad_forwards()
 
 
 def initialize(model: nn.Module, config: ConfigSource = None) -> Engine:
-    """An Engine that trains `model`, which it moves to its device. Under torchrun it joins the other processes."""
+    """Returns an Engine that trains `model`, which it moves to its device. Under torchrun it joins the others."""
     return Engine(model, config)
 
 

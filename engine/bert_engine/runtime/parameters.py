@@ -42,6 +42,12 @@ class Parameters:
         self.totals.zero_()
         self._gradient_versions = None
 
+    def scale_gradients(self, factor: Tensor) -> None:
+        for gradient in self._gradients:
+            gradient.mul_(factor)
+        if self._gradient_versions is not None:
+            self.mark_gathered()
+
     def mark_gathered(self) -> None:
         """After the Engine has added to the gradients. Any change from here on is the user's."""
         self._gradient_versions = versions_of(self._gradients)

@@ -75,6 +75,16 @@ def half_precision(world, folder, shard):
     return outcome(trainer, [*reports, trainer.step().result()])
 
 
+def first_step(world):
+    """In fp16, with large and unequal weights. One process takes the three calls, and the last has no rows."""
+    trainer = toy_trainer(world.device, precision="fp16", accumulation_steps=9)
+    if world.is_main:
+        trainer.backward(trainer(*batch(0)) / 64, weight=3000)
+    if world.rank == max(0, world.size - 2):
+        trainer.accumulate(lambda *inputs: trainer.module(*inputs) / 64, *batch(1), weight=70_000)
+    return asdict(trainer.update().result())
+
+
 def frozen_within_a_step(world, folder, shard):
     """The last process has the first micro-batch, after which a part is frozen, and the first has the second."""
     trainer = toy_trainer(world.device, shard=shard)
@@ -301,7 +311,7 @@ def lose_a_process(world):
 BOTH_WAYS = [even_shares, uneven_shares, two_backwards_or_none, half_precision, real_layers, resume, save_within_a_step]
 BOTH_WAYS += [refusals, frozen_within_a_step, recipes, state_elements, changes, resume_the_other_way]
 BOTH_WAYS += [graphs_of_unequal_sizes, master_weights]
-ONCE = [dropout, overlap, reentrant, other_parameters]
+ONCE = [first_step, dropout, overlap, reentrant, other_parameters]
 ONCE_ON_TWO_OR_THREE = [buffers, fsdp, hung_peer]  # torch's own wrappers take seconds to import.
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bert_engine.runtime.distributed.world import World
-from tests.runtime.distributed.scenarios import frozen_within_a_step
+from tests.runtime.distributed.scenarios import first_step, frozen_within_a_step
 from tests.runtime.toys import (
     assert_identical,
     batch,
@@ -50,6 +50,13 @@ def test_an_overflow_or_a_gradient_in_one_process_counts_in_all(ranks):
     assert [name for name in before if torch.equal(before[name], first["weights"][name])] == ["unused.weight"]
     for rank in ranks:
         assert_identical(rank["half_precision"]["weights"], first["weights"])
+
+
+def test_processes_agree_on_the_scale_of_the_first_step_whichever_calls_they_make(group):
+    expected = first_step(World(torch.device(group.device)))
+    assert not expected["skipped"]
+    for rank in group.ranks:
+        assert rank["first_step"] == pytest.approx(expected, rel=1e-3)
 
 
 def test_each_process_has_its_own_dropout(group):

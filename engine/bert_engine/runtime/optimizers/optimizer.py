@@ -96,9 +96,15 @@ class Optimizer:
     def round_copies(self) -> None:
         self._kernels.round_copies()
 
-    def expect_weight(self, total: Tensor) -> None:
-        """Sets the count by which backward divides, from a guess at a step's total weight. Later steps may raise it."""
-        self._scalar["nominal_weight"].copy_(torch.where(total > 0, total.log2().floor().exp2(), 1))
+    def expect_weight(self, total: Tensor) -> Tensor:
+        """Sets the power of two by which backward divides, from an estimate of a step's weight. Steps may raise it.
+
+        Returns the factor that brings earlier gradients to the new scale.
+        """
+        nominal = torch.where(total > 0, total.log2().floor().exp2(), 1)
+        factor = self._scalar["nominal_weight"] / nominal
+        self._scalar["nominal_weight"].copy_(nominal)
+        return factor
 
     def weigh(self, loss: Tensor, weight: float | Tensor) -> Tensor:
         """Counts a micro-batch into the step's totals, and returns the multiple of `loss` to differentiate."""
