@@ -31,6 +31,13 @@ def test_texts_and_pairs_are_framed_and_cut_as_by_transformers(model_of, family,
         assert ours["cut"].values.sum() == sum(len(ids) > limit for ids in whole) > 0
 
 
+def test_of_two_huge_texts_the_longer_keeps_the_odd_token(bert):
+    tokenizer, short, long = load_tokenizer(bert), "ba " * 500, "ba  " * 900
+    ours = Framer(tokenizer, 8).frame_texts([short, long], [long, short])
+    theirs = tokenizer.transformers([short, long], [long, short], truncation=True, max_length=8)
+    assert [ours["types"][row].tolist() for row in range(2)] == theirs["token_type_ids"]
+
+
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_a_huge_text_is_tokenized_only_as_far_as_it_is_kept(bert, side):
     tokenizer = load_tokenizer(bert)

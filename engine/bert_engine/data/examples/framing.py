@@ -36,9 +36,20 @@ class Framer:
         """Tokenizes of a long text only as much as `frame` can keep, and a margin."""
         return self.encode(texts, self.limit)
 
-    def frame(self, *texts: Ragged) -> Examples:
-        """One example of one sequence for each row of one text, or of two."""
-        whole = [text.lengths for text in texts]
+    def frame_texts(self, *columns: Sequence[str]) -> Examples:
+        """Tokenizes and frames each row of one text, or of two."""
+        texts = [self.encode_start(column) for column in columns]
+        whole = [text.lengths.copy() for text in texts]
+        if len(texts) == 2 and self.room(2) % 2:
+            # The longer text keeps the odd token. Where both overflow, only their whole lengths tell which that is.
+            rows = np.flatnonzero(np.minimum(*whole) > self.limit)
+            for lengths, column in zip(whole, columns, strict=True):
+                lengths[rows] = self.encode([column[row] for row in rows.tolist()]).lengths
+        return self.frame(*texts, whole=whole)
+
+    def frame(self, *texts: Ragged, whole: list[np.ndarray] | None = None) -> Examples:
+        """One example of one sequence for each row of one text, or of two, whose uncut lengths may be given."""
+        whole = whole or [text.lengths for text in texts]
         kept = _lengths_that_fit(whole, self.room(len(texts)))
         frame = self._frames[len(texts)]
         lengths = np.sum(kept, 0) + len(frame) - len(texts)

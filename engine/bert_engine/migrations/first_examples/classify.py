@@ -28,7 +28,7 @@ def read(task: Any, parts: Sequence[Part], trains: bool) -> list[Examples]:
         targets = {cell: sorted({ids[name] for name in names}) for cell, names in zip(cells, split, strict=True)}
     return [
         Examples(
-            task.framer.frame(*map(task.framer.encode_start, list(zip(*chunk, strict=True))[:-1])),
+            _framed(task.framer, list(zip(*chunk, strict=True))[:-1]),
             targets=Ragged.of([targets[row[-1]] for row in chunk], np.float32 if kind == "regression" else np.int32),
         )
         for chunk in in_chunks(rows)
@@ -38,6 +38,16 @@ def read(task: Any, parts: Sequence[Part], trains: bool) -> list[Examples]:
 def classes(task: Any, examples: Examples) -> Ragged:
     is_number = task.source.problem_type == "regression"
     return Ragged.cut(np.zeros(examples.count, np.int32)) if is_number else examples["targets"]
+
+
+def _framed(framer: Any, columns: list[tuple[str, ...]]) -> Examples:
+    """Which text of a pair counted as the longer, and kept the odd token, depended on where each had been cut."""
+
+    def cut(text: str, size: int = 32 * framer.limit) -> str:
+        part = text[-size:] if framer.tokenizer.truncation_side == "left" else text[:size]
+        return part if size >= len(text) or len(framer.tokenizer.ids(part)) > 2 * framer.limit else cut(text, 4 * size)
+
+    return framer.frame(*(framer.encode(list(map(cut, column))) for column in columns))
 
 
 def _rows(data: Any, parts: Sequence[Part]) -> Iterator[list[str]]:

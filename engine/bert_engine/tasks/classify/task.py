@@ -184,9 +184,7 @@ class Classify(Task[ClassifyConfig]):
         return cells_to_predict(part, self.data, self._texts, keep)
 
     def prepare(self, rows: Sequence[Row]) -> Examples:
-        return self.framer.frame(
-            *(self.framer.encode_start([row[text] for row in rows]) for text in range(len(self._texts)))
-        )
+        return self.framer.frame_texts(*([row[text] for row in rows] for text in range(len(self._texts))))
 
     def answers(self, rows: Sequence[Row], examples: Examples, outputs: Tensor) -> Answers:
         if self.kind == "number":
