@@ -5,6 +5,8 @@ import random
 import unicodedata
 from collections import defaultdict
 
+import regex
+
 from tests.data.samples import SCRIPTS, WORDS
 
 CODES = [*range(0xD800), *range(0xE000, 0x110000)]
@@ -33,7 +35,21 @@ _AWKWARD = [
     ),
     *("\u200d", "\u200c", "\ufe0f", "\ufffd", "\u0301", "\u0323", "\u0345", "\u0600", "\u0d4e", "\U0001f3fd", "©"),
     *("\u1100", "\u1161", "\u11a8", "가", "\u314f", "\uff76", "\uff9e", "\u0e33", "\U0001f1e9", "\U0001d165", "\u302e"),
-    *("Σ", "İ", "ß", "ª", "\xa8", "\u0338", "=", "e", "A", "x" * 50, "y" * 51),
+    *(
+        "क्\u0958\u0301",
+        "\U0001d16d\x00\U0001d165",
+        "Σ",
+        "İ",
+        "ß",
+        "ª",
+        "\xa8",
+        "\u0338",
+        "=",
+        "e",
+        "A",
+        "x" * 50,
+        "y" * 51,
+    ),
 ]
 
 
@@ -72,4 +88,22 @@ def odd_texts(count, seed, tokens=()):
 
 def each_character(stride):
     """Every `stride`th code point: among letters, digits and blanks, and on both sides of letters and marks."""
-    return [f"{c}e{c}\u0301a 1{c}{c}'s ª{c}\u0323 {c} 가{c}" for c in map(chr, CODES[::stride])]
+    text = "_e_\u0301a 1__'s ª_\u0323 _ 가_ क्_\u0301 \u1100_\u0301"
+    return [text.replace("_", chr(code)) for code in CODES[::stride]]
+
+
+@functools.cache
+def _by_part_in_a_grapheme():
+    breaks = ["CR", "LF", "Control", "Extend", "ZWJ", "RI", "Prepend", "SpacingMark", "L", "V", "T", "LV", "LVT"]
+    parts = [*(f"GCB={name}" for name in breaks), "InSC=Consonant", "InSC=Virama", "Extended_Pictographic", "Latin"]
+    everything, kinds = "".join(map(chr, CODES[:0x20000])), defaultdict(list)
+    for part in parts:
+        for c in regex.findall(rf"\p{{{part}}}", everything):
+            kinds[part, len(c.encode()), unicodedata.is_normalized("NFKC", c), unicodedata.combining(c) > 0].append(c)
+    return list(kinds.values())
+
+
+def odd_graphemes(count, seed):
+    """Short texts of the characters that graphemes are made of, whose size in bytes matters to SentencePiece."""
+    rng, kinds = random.Random(seed), _by_part_in_a_grapheme()
+    return ["".join(map(rng.choice, rng.choices(kinds, k=rng.randint(2, 6)))) for _ in range(count)]

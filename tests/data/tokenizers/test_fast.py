@@ -19,11 +19,11 @@ from bert_engine.data.tokenizers.fast import FastEncoder, library
 from bert_engine.data.tokenizers.packed import pack_ids
 from bert_engine.data.tokenizers.vocabulary import train_tokenizer
 from tests.data.samples import mixed, prose, write
-from tests.data.tokenizers.odd_texts import each_character, odd_texts
+from tests.data.tokenizers.odd_texts import each_character, odd_graphemes, odd_texts
 from tests.data.tokenizers.published import BERT, MODERNBERT, XLM_R, reachable
 
 ALL = os.environ.get("BERT_ENGINE_TEST_UNICODE") == "all"
-COUNT, STRIDE = (300_000, 1) if ALL else (3000, 211)
+COUNT, STRIDE = (200_000, 1) if ALL else (2000, 499)
 NORMALIZERS = [
     None,
     normalizers.NFC(),
@@ -72,9 +72,9 @@ def declined_by(fast, backend, texts):
 
 def assert_same_over_unicode(backend, seed, most_declined=0.1):
     pieces = [backend.decode([index]) for index in range(0, backend.get_vocab_size(), 97)]
-    texts = [*odd_texts(COUNT, seed, pieces), *each_character(STRIDE)]
-    for first in range(0, len(texts), 15_000):  # A new encoder for each part, since its table is bounded.
-        part = texts[first : first + 15_000]
+    texts = [*odd_texts(COUNT, seed, pieces), *odd_graphemes(COUNT, seed), *each_character(STRIDE)]
+    for first in range(0, len(texts), 10_000):  # A new encoder for each part, since its table is bounded.
+        part = texts[first : first + 10_000]
         assert len(declined_by(FastEncoder.of(backend), backend, part)) < most_declined * len(part)
 
 

@@ -15,6 +15,7 @@ _JOINS_PREVIOUS, _JOINS_NEXT = 1, 2
 # too much costs only time, so these take in all that is unassigned too: the library may know a later Unicode.
 _CONTINUES = regex.compile(r"[\p{M}\p{Cn}\p{GCB=Extend}\p{GCB=SpacingMark}\p{GCB=ZWJ}\p{GCB=V}\p{GCB=T}]")
 _OPENS = regex.compile(r"[\r\p{Cn}\p{GCB=Prepend}\p{GCB=ZWJ}]")
+_CONSONANT = regex.compile(r"\p{Indic_Syllabic_Category=Consonant}")
 
 
 class Characters:
@@ -29,8 +30,12 @@ class Characters:
     def describe(self, cluster: str) -> tuple[bytes, bytes, int]:
         """Returns the normalized cluster, the category of each of its bytes, and which neighbours it joins."""
         result = self.normalize(cluster)
-        # The marks on either side of a character that is deleted become neighbours.
-        continues = not result or _CONTINUES.match(cluster) or _CONTINUES.match(unicodedata.normalize("NFKD", cluster))
+        continues = (
+            _CONTINUES.match(cluster)
+            or _CONTINUES.match(unicodedata.normalize("NFKD", cluster))
+            or not result  # The marks on either side of a deleted character become neighbours.
+            or (result != cluster and _CONSONANT.match(cluster))  # After a virama, it goes on with the grapheme.
+        )
         joins = _JOINS_PREVIOUS * bool(continues) | _JOINS_NEXT * bool(_OPENS.match(cluster))
         return result.encode(), b"".join(map(self._categories, result)), joins
 
