@@ -123,6 +123,13 @@ def _predict(options: argparse.Namespace) -> None:
     predict_files(Model(options.model, parse_overrides(keys), ["predict"]), files, options.output)
 
 
+def _mine(options: argparse.Namespace) -> None:
+    from bert_engine.config.files import parse_overrides
+    from bert_engine.inference.mining.job import mine
+
+    mine(options.model, options.data, options.output, parse_overrides(options.overrides))
+
+
 def _export(options: argparse.Namespace) -> None:
     from bert_engine.training.export import export
 
@@ -179,7 +186,7 @@ def _parser() -> argparse.ArgumentParser:
     names = ", ".join(sorted(path.stem for path in shipped("configs").glob("*.yaml")))
     for with_config in (
         command("pretrain", _train, "train a model on text, or go on from the last checkpoint"),
-        command("finetune", _train, "train a model for classes, tags or embeddings, or go on likewise"),
+        command("finetune", _train, "train a model for classes, tags, embeddings or reranking, or go on likewise"),
         command("prepare", _prepare, "only fetch what a run needs, and tokenize its pretraining text"),
     ):
         with_config.add_argument("config", metavar="CONFIG", help=f"a YAML file, or one of {names}")
@@ -195,6 +202,12 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "--output", required=True, metavar="OUT", help="a .jsonl, .csv, .parquet or .npy file, or FOLDER/ for one each"
     )
+
+    mine = command("mine", _mine, "find hard negatives for pairs, or for the judged queries of a corpus")
+    mine.add_argument("model", metavar="FOLDER", help="an embedder: a run's output, a model, or a Hugging Face name")
+    mine.add_argument("data", metavar="DATA", help="pairs in any form that data.train takes, or a corpus")
+    mine.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in task.negatives=5")
+    mine.add_argument("--output", type=Path, required=True, metavar="OUT", help="a .jsonl file")
 
     export = command("export", _export, "write a Hugging Face folder from a checkpoint, and print its path")
     export.add_argument("folder", metavar="RUN", type=Path, help="a run's output folder")

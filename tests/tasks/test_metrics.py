@@ -4,10 +4,7 @@ import random
 
 import numpy as np
 import pytest
-import torch
 
-from bert_engine.data.examples.examples import Ragged
-from bert_engine.metrics import retrieval
 from bert_engine.metrics.classes import score_classes, score_sets
 from bert_engine.metrics.numbers import score_numbers
 from bert_engine.tasks.tag.entities import Scheme, find_entities, parse_tag, score_entities
@@ -73,21 +70,3 @@ def test_a_word_without_a_token_is_outside_unless_an_entity_goes_on_across_it():
 def test_the_report_starts_with_the_weakest_class_and_keeps_names_as_text():
     details = score_classes(np.array([0, 0, 1, 1, 2]), np.array([0, 0, 1, 0, 0]), ["a", "b", "\x1b[2J"]).details
     assert [line.split()[:2] for line in details[1:]] == [["\\x1b[2J", "0.000"], ["a", "0.667"], ["b", "0.667"]]
-
-
-def test_ranks_equal_a_plain_search(monkeypatch):
-    monkeypatch.setattr(retrieval, "_SCORES_AT_ONCE", 200)
-    draw = random.Random(0)
-    rows = [draw.sample(range(40), draw.randint(2, 4)) for _ in range(50)]
-    vectors, texts = torch.randn(40, 4), Ragged.of(rows, np.int64)
-    unit = torch.nn.functional.normalize(vectors, dim=1)
-    expected = []
-    for anchor, positive, *_ in rows:
-        rivals = {text for row in rows for text in row[1:]} - {anchor} - {row[1] for row in rows if row[0] == anchor}
-        expected.append(1 + sum(bool(unit[anchor] @ unit[text] > unit[anchor] @ unit[positive]) for text in rivals))
-    assert retrieval.ranks(vectors[texts.values], texts).tolist() == expected
-
-
-def test_a_model_that_gives_every_text_one_vector_finds_nothing():
-    scores = retrieval.score_retrieval(torch.ones(8, 4), Ragged.cut(np.arange(8), 2))
-    assert (scores["recall_at_1"], scores["mrr"]) == (0, 0.25)

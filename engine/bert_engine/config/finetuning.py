@@ -1,7 +1,7 @@
 """What the schemas of the fine-tuning tasks have in common."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, model_validator
 
@@ -34,6 +34,8 @@ def _under(values: Any, *defaults: Mapping[str, Any]) -> Any:
 
 
 class FineTuningConfig(RunConfig):
+    shared_keys: ClassVar[tuple[str, ...]] = ()  # those of pretraining's that the task takes too
+
     @model_validator(mode="before")
     @classmethod
     def _has_defaults_of_its_own(cls, values: Any) -> Any:
@@ -48,6 +50,6 @@ class FineTuningConfig(RunConfig):
     def _asks_for_no_pretraining(self) -> "FineTuningConfig":
         for section, keys in _PRETRAINING_KEYS.items():
             for key in keys:
-                if getattr(getattr(self, section), key):
+                if getattr(getattr(self, section), key) and key not in self.shared_keys:
                     raise ValueError(f"{section}.{key} is for pretraining; leave it out of task {self.task.name}")
         return self

@@ -9,20 +9,21 @@ from bert_engine.inference.stored_keys import read_keys
 from bert_engine.migrations.model_keys import keys_of_surrounding_run
 from bert_engine.models.heads import HEADS
 from bert_engine.models.huggingface.pretrained import CONFIG_FILE, find_folder, read_json
+from bert_engine.models.huggingface.sentence_modules import model_type
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.embed.recipe import has_recipe
+from bert_engine.tasks.search.cross_encoders import cross_encoder_task
 
 
 @dataclass(frozen=True)
 class FoundModel:
     name: str
     folder: Path
-    keys: Mapping[str, Any]  # what it was trained with, by dotted key; none unless a run of ours made it
+    keys: Mapping[str, Any]  # what it was trained with, by dotted key, as far as its files tell
 
     @classmethod
     def find(cls, name: str) -> "FoundModel":
         folder = find_folder(name)
-        return cls(name, folder, read_keys(folder) or keys_of_surrounding_run(folder))
+        return cls(name, folder, read_keys(folder) or keys_of_surrounding_run(folder) or _keys_of_cross_encoder(folder))
 
     def task(self) -> str:
         if self.keys:
@@ -31,12 +32,16 @@ class FoundModel:
         names = settings.get("architectures") if isinstance(settings, dict) else None
         architecture = str(names[0]).replace("ForPreTraining", "ForMaskedLM") if names else "Model"
         head = next((model for model in HEADS.values() if architecture.endswith(model.class_ending)), None)
-        if head and head.has_labels:
-            return head.kind
-        if has_recipe(self.folder) or (head and head.kind == "none"):
+        if model_type(self.folder) or (head and head.kind == "none"):  # embed refuses the modules that it lacks.
             return "embed"
         if head:
             return head.kind
         raise UserError(
             f"{self.name} is a {architecture}, and not a model of classes, tags, embeddings or masked words"
         )
+
+
+def _keys_of_cross_encoder(folder: Path) -> dict[str, Any]:
+    """One of several classes is a classifier that never takes a single text."""
+    task = cross_encoder_task(folder)
+    return {} if task is None else {"task.name": task} | ({"data.pair_column": "pair"} if task == "classify" else {})

@@ -1,7 +1,7 @@
 """Loads a model for use: its config, its task and its weights, with our layers or else with transformers'."""
 
 import difflib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from bert_engine.runtime.distributed.world import World
 from bert_engine.runtime.precision import HALF_TYPES, set_precision
 from bert_engine.support.errors import UserError, say
 from bert_engine.tasks import task_named, task_schema
-from bert_engine.tasks.base import SourceModel, Task
+from bert_engine.tasks.base import LoadedModel, SourceModel, Task
 
 _LOADING_KEYS = ("data.tokenizer", "engine.device", "engine.precision")
 # These describe one file, so a model does not keep them.
@@ -41,9 +41,12 @@ class Architecture(NamedTuple):
 
 def settle_config(found: FoundModel, keys: Mapping[str, Any], uses: Sequence[str]) -> InferenceConfig:
     """Returns what the model was trained with, where `keys` do not say otherwise. Each must bear on one of `uses`."""
-    task = str(keys.get("task.name") or found.task()).lower()
+    task = str(keys.get("task.name") or ("rerank" if "task.first_stage" in keys else found.task())).lower()
+    kind = task_named(task)
     known = (
         *keys_of(task, "evaluate" in uses),
+        *kind.unstored_prediction_keys,
+        *kind.unstored_evaluation_keys * ("evaluate" in uses),
         *_LOADING_KEYS,
         *FILE_KEYS,
         *["data.keep_columns"] * ("predict" in uses),
@@ -60,7 +63,7 @@ def settle_config(found: FoundModel, keys: Mapping[str, Any], uses: Sequence[str
 
 
 def read_architecture(found: FoundModel, task: str) -> Architecture:
-    head = task_named(task).head
+    head = task_named(task).for_model(found.folder).head
     try:
         native = Pretrained.find(found.name, found.folder)
         has = native.config
@@ -81,8 +84,13 @@ def read_architecture(found: FoundModel, task: str) -> Architecture:
     return result
 
 
-def make_task(found: FoundModel, config: InferenceConfig, architecture: Architecture) -> Task[Any]:
-    kind, data, longest = task_named(config.task.name), config.data, architecture.longest
+def make_task(
+    found: FoundModel,
+    config: InferenceConfig,
+    architecture: Architecture,
+    load: Callable[[str, Mapping[str, Any]], LoadedModel],
+) -> Task[Any]:
+    kind, data, longest = task_named(config.task.name).for_model(found.folder), config.data, architecture.longest
     pretrains = kind.head == "masked_lm"
     tokenizer = load_tokenizer(data.tokenizer or found.folder, masked_lm=pretrains)
     if (pretrains or data.tokenizer) and tokenizer.vocab_size > (architecture.words or tokenizer.vocab_size):
@@ -93,7 +101,7 @@ def make_task(found: FoundModel, config: InferenceConfig, architecture: Architec
         data = data.model_copy(update={"seq_length": int(min(usual, limit))})
     elif longest and data.seq_length > longest:
         raise UserError(f"data.seq_length ({data.seq_length}) must be at most {longest}, as {found.name} has it")
-    return kind(config.task, data, tokenizer, architecture.source, say, config.train.batch_size)
+    return kind(config.task, data, tokenizer, architecture.source, say, config.train.batch_size, load=load)
 
 
 def make_predictor(

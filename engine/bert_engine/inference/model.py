@@ -1,7 +1,7 @@
 """A trained model, loaded once for any number of calls from any number of threads."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from bert_engine.inference.inputs import rows_of, table_of
 from bert_engine.inference.pipeline import Scored, check_finite, in_chunks, score_chunks
 from bert_engine.inference.predictor import Predictor
 from bert_engine.metrics import Scores
+from bert_engine.runtime.config import DeviceConfig
 from bert_engine.runtime.distributed.world import choose_device
 from bert_engine.runtime.precision import resolved
 from bert_engine.support.errors import UserError, say
@@ -33,7 +34,7 @@ class Model:
         self.found, self.given_keys = FoundModel.find(name), keys
         self.config = loading.settle_config(self.found, keys, uses)
         self.architecture = loading.read_architecture(self.found, self.config.task.name)
-        self.task = loading.make_task(self.found, self.config, self.architecture)
+        self.task = loading.make_task(self.found, self.config, self.architecture, loader(self.config.engine))
         self.device = choose_device(self.config.engine.device, None)
         self.precision = resolved(self.config.engine.precision, self.device)
         self.lock = threading.RLock()  # for the model, whose graphs have one set of inputs
@@ -78,8 +79,9 @@ class Model:
         if source.passed_over:
             say(f"Not read: {name_some(source.passed_over)}")
         labelled = self.task.read(source.parts)
-        scores = self.task.score(labelled, self.outputs(labelled))
-        say(f"Scored {len(labelled.token_offsets) - 1:,} examples from {name_parts(source.parts)}")
+        scores = self.task.evaluate(labelled, self.outputs)
+        if hasattr(labelled, "token_offsets"):  # A corpus that is read in pieces has told its own size.
+            say(f"Scored {len(labelled.token_offsets) - 1:,} examples from {name_parts(source.parts)}")
         return scores
 
     def outputs(self, data: Any) -> Tensor:
@@ -105,3 +107,10 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<{self.config.task.name} model {self.found.name!r}, in {self.precision} on {self.device}>"
+
+
+def loader(engine: DeviceConfig) -> Callable[[str, Mapping[str, Any]], Model]:
+    """Returns a `Task.load`, whose models run on the device and in the precision of `engine`."""
+    return lambda name, keys: Model(
+        name, {"engine.device": engine.device, "engine.precision": engine.precision, **keys}
+    )

@@ -71,7 +71,7 @@ class Predictor:
         return torch.cat(outputs) if outputs[1:] else outputs[0]
 
     def score(self, data: Any) -> Scores:
-        return self.task.score(data, self.outputs(data))
+        return self.task.evaluate(data, self.outputs)
 
     def answers(self, rows: Sequence[Row], examples: Examples) -> Answers:
         return self.task.answers(rows, examples, self.outputs(examples).cpu())

@@ -1,10 +1,10 @@
 """A task is a reader, a head, a loss and metrics. Training and prediction are each written once, against this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -51,6 +51,14 @@ class SourceModel(NamedTuple):
         return cls(source.name, source.folder, *((has.labels, has.problem_type) if has.head == head else ((), None)))
 
 
+class LoadedModel(Protocol):
+    """Another model, which a task may consult while it reads: a teacher, or the first stage of a search."""
+
+    task: "Task[Any]"
+
+    def outputs(self, data: Any) -> Tensor: ...
+
+
 @dataclass(eq=False)
 class Task(ABC, Generic[T]):
     """No method changes it, so that several threads may use one."""
@@ -62,16 +70,33 @@ class Task(ABC, Generic[T]):
     report: Report
     batch_size: int = 32  # of the run, for a loss that depends on it
     trains: bool = False  # its labels come from `learn`, and not from `source`
+    load: Callable[[str, Mapping[str, Any]], LoadedModel] | None = None  # by name and dotted keys, on the same device
 
     head: ClassVar[HeadKind]
     # The keys that have an effect on a loaded model: on its predictions, and only on its scores.
     prediction_keys: ClassVar[tuple[str, ...]] = ()
     evaluation_keys: ClassVar[tuple[str, ...]] = ()
+    # Likewise, but a model does not keep what its run had for these.
+    unstored_prediction_keys: ClassVar[tuple[str, ...]] = ()
+    unstored_evaluation_keys: ClassVar[tuple[str, ...]] = ()
     data_keys: ClassVar[tuple[str, ...]] = (*TABLE_KEYS, "pair_column")  # those of the optional ones that it takes
 
     def __post_init__(self) -> None:
         self.framer = Framer(self.tokenizer, self.data.seq_length)
         self.keeps_head = False  # whether the source can do this task as it is, as with a head for these labels
+
+    @classmethod
+    def for_model(cls, folder: Path | None) -> "type[Task[Any]]":
+        """Returns the class that serves the model in `folder`, where a task has models with different heads."""
+        return cls
+
+    def load_other(self, key: str, name: str, keys: Mapping[str, Any]) -> LoadedModel:
+        """Loads the model that the config's `key` names."""
+        assert self.load
+        try:
+            return self.load(name, keys)
+        except UserError as error:
+            raise UserError(f"{key}: {error}") from None
 
     @classmethod
     def default_seq_length(cls, folder: Path) -> int | None:
@@ -95,6 +120,10 @@ class Task(ABC, Generic[T]):
     def learn(self, parts: Sequence[Part]) -> "tuple[Task[T], Any]":
         """Reads training data. Returns a task that has what it learned of them, such as the labels, and the data."""
         return self, self.read(parts)
+
+    def learn_sets(self, entries: Sequence[Sequence[Part]]) -> "tuple[Task[T], Any]":
+        """Takes the parts of each entry of `data.train`. A task that keeps them apart gives a column `sets`."""
+        return self.learn([part for parts in entries for part in parts])
 
     @abstractmethod
     def read(self, parts: Sequence[Part]) -> Any:
@@ -218,6 +247,10 @@ class Task(ABC, Generic[T]):
     def metric(self) -> str | None:
         """The one of `score`'s that chooses the best model: the highest, or the lowest if it ends in `loss`."""
 
+    def metric_for(self, valid: Any) -> str | None:
+        """Returns `metric`, unless that depends on the kind of validation data."""
+        return self.metric
+
     def source_competes(self, metrics: Mapping[str, float]) -> bool:
         """Returns whether the source, with these scores before the first step, may end as the best model."""
         return self.keeps_head
@@ -225,6 +258,10 @@ class Task(ABC, Generic[T]):
     @abstractmethod
     def score(self, data: Any, outputs: Tensor) -> Scores:
         """Returns the metrics, with `loss` among them."""
+
+    def evaluate(self, data: Any, outputs_of: Callable[[Any], Tensor]) -> Scores:
+        """Runs the model on what `read` gave, and scores it. A task may do that in pieces."""
+        return self.score(data, outputs_of(data))
 
     # Predictions
 

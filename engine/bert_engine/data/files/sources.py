@@ -9,6 +9,7 @@ from typing import Any
 from bert_engine.data.files import hub, splits
 from bert_engine.data.files.finding import ANY_TEXT, BY_SUFFIX, FileFilter, expand, real
 from bert_engine.data.files.parts import File, InMemorySplits, Part
+from bert_engine.data.files.qrels import find_qrels
 from bert_engine.data.files.records import name_some
 from bert_engine.support.errors import UserError
 
@@ -60,6 +61,8 @@ def _find(entry: Any, key: str, split: str, outside: Sequence[Path], rules: File
         in_memory = entry if isinstance(entry, InMemorySplits) else InMemorySplits(entry)
         return _of_data_set(str(in_memory), in_memory.splits, key, split)
     name = str(entry)
+    if corpus := find_qrels(Path(os.path.expanduser(name)), key, split):
+        return Source(name, [corpus[0]], [*corpus[1]])
     if verdicts := expand(name, key, outside, rules):
         return _of_files(name, verdicts, key, split, rules)
     if hub.names_data_set(name):

@@ -44,7 +44,7 @@ def _rows(task: Any, part: Part, trains: bool) -> Iterator[list[str]]:
 
 
 def _examples(task: Any, rows: Sequence[Sequence[str]], numbers: dict[bytes, int]) -> Examples:
-    framer, recipe, prompts = task.framer, task._recipe, list(task._prompts.values())
+    framer, recipe, prompts = task.framer, task.recipe, list(task.prompts.of_role.values())
     counts, texts = np.array([len(row) for row in rows]), [text for row in rows for text in row]
     roles, has_one_prompt = np.minimum(runs(0, counts), 1), len(set(prompts)) == 1
     prompted = [prompts[role] + text for role, text in zip(roles.tolist(), texts, strict=True)]

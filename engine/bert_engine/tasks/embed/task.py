@@ -1,213 +1,197 @@
 """Embeds texts."""
 
-import copy
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from bert_engine.data.batches import BatchShape, PackedBatch, Padded
 from bert_engine.data.examples import cells
 from bert_engine.data.examples.examples import Examples, Ragged, runs
-from bert_engine.data.examples.sampling import Order
 from bert_engine.data.examples.unlabelled import cells_to_predict
-from bert_engine.data.files import Part, Table, text_columns
-from bert_engine.losses.in_batch import ContrastiveLoss
+from bert_engine.data.files import Part
+from bert_engine.data.search.columns import QUERY_NAMES
+from bert_engine.data.search.corpus import Corpus
+from bert_engine.data.search.rows import QueryRow, Signal
+from bert_engine.data.search.runs import Run
 from bert_engine.metrics import Scores
-from bert_engine.metrics.retrieval import score_retrieval
+from bert_engine.metrics.retrieval import POOL_ROWS
 from bert_engine.models.config import EncoderConfig
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.answers import Answers, rounded
-from bert_engine.tasks.base import Row, Task, WeightFiles
+from bert_engine.tasks.base import Row, WeightFiles
+from bert_engine.tasks.embed import encoding, objective, scoring
 from bert_engine.tasks.embed.config import EmbedConfig
-from bert_engine.tasks.embed.head import SentenceHead, dense_files
-from bert_engine.tasks.embed.recipe import Recipe
+from bert_engine.tasks.embed.searching import OutputsOf, Searchable
+from bert_engine.tasks.search.base import FILE_KEYS, ROW_KEYS, SearchTask, describe_metrics, number_texts
+from bert_engine.tasks.search.head import SentenceHead, split_state
+from bert_engine.tasks.search.judged import is_corpus
+from bert_engine.tasks.search.recipe import ROLES, Recipe
+from bert_engine.tasks.search.sets import DataSet, Fitting
 
-_HEAD = "sentence."
-_ANCHOR_COLUMNS = ("anchor", "query", "question", "text")
-_POSITIVE_COLUMNS = ("positive", "document", "passage", "answer", "pair")
-_NEGATIVE_COLUMN = re.compile(r"(hard_)?negatives?(_?[0-9]+)?", re.IGNORECASE)
 
-
-class Embed(Task[EmbedConfig]):
-    """An example's sequences are its anchor, its positive and its negatives. `texts` has a number for each."""
+class Embed(SearchTask[EmbedConfig]):
+    """An example's sequences are its query and then its documents."""
 
     head = "none"
     metric = "mrr"
-    prediction_keys = ("task.query_prompt", "task.document_prompt", "task.prompt_name")
-    evaluation_keys = ("data.pair_column", "task.negative_columns", "task.scale", "task.matryoshka", "train.batch_size")
+    takes_prompts = True
+    prediction_keys = ("task.prompt_name", "task.pooling", "task.truncate_dim")
+    evaluation_keys = (*ROW_KEYS, "data.pair_column", "task.scale", "task.matryoshka", "train.batch_size")
+    unstored_prediction_keys = ("task.query_prompt", "task.document_prompt")  # The model's own files have them.
+    unstored_evaluation_keys = FILE_KEYS
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        task, self._recipe = self.config, Recipe.read(self.source.folder)
-        self.contrastive_loss = ContrastiveLoss(task.scale, sorted(set(task.matryoshka), reverse=True))
-        given = {"query": task.query_prompt, "document": task.document_prompt}
-        self._given_prompts = {name: prompt for name, prompt in given.items() if prompt is not None}
-        self._prompts = dict(zip(given, self._recipe.pair_prompts(), strict=True)) | self._given_prompts
-        named = self._recipe.prompts | self._prompts
-        if task.prompt_name is not None and task.prompt_name not in named:
-            raise UserError(f"task.prompt_name must be one of {', '.join(named)}; got {task.prompt_name!r:.60}")
-        self._prompt_to_predict = named[task.prompt_name] if task.prompt_name else self._recipe.default_prompt
-        self._negative_columns: list[str] = []
+        config, self.recipe = self.config, Recipe.of_embedder(self.source.folder, self.config.pooling)
+        self.objective = objective.Objective(config.scale, sorted(set(config.matryoshka), reverse=True))
+        self.prompts = encoding.Prompts(config, self.recipe)
+        self.similarity = "cosine" if self.trains else self.recipe.model.get("similarity_fn_name") or "cosine"
+        self._limits = {role: self.recipe.length_of(role, self.data.seq_length) for role in ROLES}
+        self._truncate_dim = config.truncate_dim or self.recipe.model.get("truncate_dim")
+        self._has_negatives = False
 
     @classmethod
     def default_seq_length(cls, folder: Path) -> int | None:
-        return Recipe.read(folder).max_length
+        return Recipe.max_length_of(folder)
 
-    def learn(self, parts: Sequence[Part]) -> tuple["Embed", Examples]:
-        task = copy.copy(self)
-        examples = self._read(parts, required=self.config.negative_columns)
-        task._negative_columns = list(self._negatives_in(self._open(parts[-1])[0], self.config.negative_columns))
-        if self.batch_size < 2 and not task._negative_columns:
-            raise UserError("train.batch_size must be at least 2, since a pair's negatives are the other pairs")
-        return task, examples
-
-    def read(self, parts: Sequence[Part]) -> Examples:
-        return self._read(parts, required=None)
-
-    def _read(self, parts: Sequence[Part], required: Sequence[str] | None) -> Examples:
-        numbers: dict[bytes, int] = {}
-        rows = (row for part in parts for row in self._pairs(part, required))
-        return self.join((self._examples(chunk, numbers) for chunk in cells.in_chunks(rows)), parts)
-
-    def _open(self, part: Part) -> tuple[Table, dict[str, str]]:
-        data = self.data
-        pair = (
-            cells.Column(data, "text_column", *_ANCHOR_COLUMNS),
-            cells.Column(data, "pair_column", *_POSITIVE_COLUMNS),
-        )
-        found, wanted = cells.open_columns(part, data, *pair)
-        return cells.require_table(found, part), wanted
-
-    def _pairs(self, part: Part, required: Sequence[str] | None) -> Iterator[list[str]]:
-        (table, wanted), empty = self._open(part), []
-        negatives = self._negatives_in(table, required)
-        wanted |= {f"task.negative_columns[{index}]": name for index, name in enumerate(negatives)}
-        for record in table.records(wanted, optional=list(wanted)[2:]):
-            texts = []
-            for place, (value, key) in enumerate(zip(record.values, wanted, strict=True)):
-                several = cells.as_list(value, quoted=True) if place > 1 else None
-                texts += [cells.as_text(one, record, key) for one in ([value] if several is None else several)]
-            if texts[0].strip() and texts[1].strip():
-                yield [text for text in texts if text.strip()]
-            else:
-                empty.append(record.place)
-        if empty:
-            self.report(f"{empty[0]}: left out, as a text of the pair is empty ({len(empty):,} such in all)")
-
-    def _negatives_in(self, table: Table, required: Sequence[str] | None) -> Sequence[str]:
-        """A validation file may lack those that training has."""
-        if (given := self.config.negative_columns) is None and not table.has_header:
-            pair = self.data.text_column, self.data.pair_column
-            return [name for name in text_columns(table)[2:] if name not in pair]
-        if given is None:
-            return [name for name in table.columns if _NEGATIVE_COLUMN.fullmatch(name.strip())]
-        return required or [name for name in given if name in table.columns]
-
-    def _examples(self, rows: Sequence[Row], numbers: dict[bytes, int]) -> Examples:
-        counts, texts = np.array([len(row) for row in rows]), [text for row in rows for text in row]
-        roles = np.minimum(runs(0, counts), 1)
-        sequences = self._sequences(texts, list(self._prompts.values()), roles)
+    def tokenize(self, rows: Sequence[QueryRow], numbers: dict[bytes, int]) -> Examples:
+        texts = [text for row in rows for text in (row.query, *row.documents)]
+        counts, usual = np.array([1 + len(row.documents) for row in rows]), self.prompts.of_role
+        is_query, places = runs(0, counts) == 0, {usual["document"]: 0}
+        prompt_of = np.zeros(len(texts), int)
+        prompt_of[is_query] = [places.setdefault(row.prompt or usual["query"], len(places)) for row in rows]
+        limits = np.where(is_query, self._limits["query"], self._limits["document"])
+        sequences = self._sequences(texts, list(places), prompt_of, limits)
         # Texts are the same if the model cannot tell them apart, prompts aside.
-        bare = sequences["ids"] if len(set(self._prompts.values())) == 1 else self.framer.encode_start(texts)
-        identities = [numbers.setdefault(bare[row].tobytes(), len(numbers)) for row in range(len(bare))]
-        sequences["texts"] = Ragged.cut(np.array(identities, np.int64))
+        is_plain = usual["query"] == usual["document"] and not any(row.prompt for row in rows)
+        bare = sequences["ids"] if is_plain else self.framer.encode_start(texts)
+        sequences["texts"] = Ragged.cut(number_texts(bare, numbers))
         return Examples({name: column.grouped(counts) for name, column in sequences.items()})
 
-    def _sequences(self, texts: Sequence[str], prompts: Sequence[str], prompt_of: np.ndarray) -> Examples:
-        texts = [prompts[which] + text for which, text in zip(prompt_of.tolist(), texts, strict=True)]
-        if self._recipe.encoder.get("do_lower_case"):
-            texts, prompts = [text.lower() for text in texts], [prompt.lower() for prompt in prompts]
-        sequences = self.framer.frame(self.framer.encode_start(texts))
-        if not self._recipe.pools_prompt:
-            skipped = (self.framer.lead + self.framer.encode(prompts).lengths) * np.array(list(map(bool, prompts)))
-            sequences["skipped"] = Ragged.cut(np.minimum(skipped[prompt_of], sequences["lengths"].values - 1))
-        return sequences
+    def tokenize_as(self, texts: Sequence[str], role: str) -> Examples:
+        """Returns an example for each text, as a query or as a document."""
+        limits = np.full(len(texts), self._limits[role])
+        return self._sequences(texts, [self.prompts.of_role[role]], np.zeros(len(texts), int), limits)
+
+    def _sequences(
+        self, texts: Sequence[str], prompts: Sequence[str], prompt_of: np.ndarray, limits: np.ndarray
+    ) -> Examples:
+        tokens = self.framer.encode_start(self.lowered(encoding.prefixed(texts, prompts, prompt_of)))
+        return self.with_skipped(encoding.frame(self.framer, tokens, limits), prompts, prompt_of)
+
+    def losses_for(self, found: DataSet) -> Fitting:
+        return objective.FITTING
+
+    def take_on(self, sets: Sequence[DataSet], prompts: set[str | None]) -> None:
+        """Where all rows bring the same prompt, it becomes the model's query prompt."""
+        if prompts != {None} and self.config.query_prompt is not None:
+            raise UserError("the rows have prompts; leave out task.query_prompt, or set data.ignore_columns=[prompt]")
+        if len(prompts) == 1 and (prompt := next(iter(prompts))):
+            self.prompts = encoding.Prompts(self.config.model_copy(update={"query_prompt": prompt}), self.recipe)
+        self._has_negatives = any(one.has_lists for one in sets)
+
+    def idle_keys(self) -> dict[str, str]:
+        unscaled = all(one.loss == "contrastive" for one in self.learned)
+        return super().idle_keys() | ({"task.scale": "with the contrastive loss"} if unscaled else {})
+
+    def source_competes(self, metrics: Mapping[str, float]) -> bool:
+        """Mined negatives are those that the source ranks below the positive, so their ranking would flatter it."""
+        flattered = self._has_negatives and any(name.endswith("mrr") for name in metrics)
+        return bool(self.recipe.folder) and not self.config.matryoshka and not flattered
+
+    def read_corpus(self, corpus: Corpus) -> Searchable | Examples:
+        """A run validates many times, so it tokenizes the documents once. Otherwise they are never all in memory."""
+        searchable = Searchable.of_files(corpus, self.tokenize_as)
+        if not self.trains:
+            return searchable
+        examples = searchable.as_examples()
+        self.report_cuts(corpus.name, int(examples.pop("cut").values.sum()))
+        return examples
 
     def describe(self) -> str:
-        negatives = f" with negatives from {', '.join(self._negative_columns)}" if self._negative_columns else ""
-        prompts = "".join(f", the {name} prompt {prompt!r}" for name, prompt in self._prompts.items() if prompt)
-        return f"embeddings of pairs{negatives}, by {' and '.join(self._recipe.pooling)} pooling{prompts}"
+        prompts = "".join(f", the {role} prompt {prompt!r}" for role, prompt in self.prompts.of_role.items() if prompt)
+        return f"embeddings, by {self.recipe.describe_pooling()} pooling{prompts}"
 
     def with_head(self, config: EncoderConfig) -> EncoderConfig:
         return config.with_head("none")
 
     def complete(self, model: Any, hidden: int) -> nn.Module:
-        model.sentence = SentenceHead(self._recipe)
-        width = model.sentence.width(hidden)
-        if (largest := max(self.config.matryoshka, default=0)) > width:
-            raise UserError(f"task.matryoshka must have sizes of up to {width}, as the embedding has; got {largest}")
+        model.sentence = SentenceHead(self.recipe)
+        width, config = model.sentence.width(hidden), self.config
+        for key, size in (("matryoshka", max(config.matryoshka, default=0)), ("truncate_dim", config.truncate_dim)):
+            if size and size > width:
+                raise UserError(f"task.{key} must have sizes of up to {width}, as the embedding has; got {size}")
         return model
 
     def write_files(self, folder: Path, config: EncoderConfig) -> Mapping[str, Any]:
-        self._recipe.write(folder, config.layer.hidden_size, self.data.seq_length, self._given_prompts)
+        own: dict[str, Any] = {"prompts": self.recipe.prompts | self.prompts.of_role, "similarity_fn_name": "cosine"}
+        own |= {"truncate_dim": self._truncate_dim} if self._truncate_dim else {}
+        self.recipe.write(folder, config.layer.hidden_size, self.data.seq_length, own)
         return {}
 
     @classmethod
     def export(cls, template: Path, state: Mapping[str, Tensor]) -> WeightFiles:
-        head = {name.removeprefix(_HEAD): tensor for name, tensor in state.items() if name.startswith(_HEAD)}
-        encoder = {name: tensor for name, tensor in state.items() if not name.startswith(_HEAD)}
-        return super().export(template, encoder) | dense_files(Recipe.read(template), head)
-
-    def output_tensors(self, examples: Examples, shape: BatchShape) -> Mapping[str, Padded]:
-        return {"skipped": Padded(examples["skipped"].values, shape.sequences, 0)} if "skipped" in examples else {}
+        encoder, later = split_state(Recipe.of_embedder(template), state)
+        return super().export(template, encoder) | later
 
     def loss_tensors(self, examples: Examples, shape: BatchShape) -> Mapping[str, Padded]:
-        texts = examples["texts"]
-        own = {"anchors": Padded(texts.offsets[:-1], shape.examples), "texts": Padded(texts.values, shape.sequences)}
-        return {**own, **self.output_tensors(examples, shape)}
+        return {**objective.loss_tensors(examples, shape), **self.output_tensors(examples, shape)}
 
     def outputs(self, model: Any, batch: PackedBatch) -> Tensor:
         return model.sentence(batch.through(model), batch)
 
     def loss(self, model: nn.Module, batch: PackedBatch) -> Tensor:
-        return self.contrastive_loss(self.outputs(model, batch), batch["anchors"], batch["texts"])
+        return self.objective(self.outputs(model, batch), batch)
 
     def joint_width(self, model: Any) -> int:
         return model.sentence.width(model.config.layer.hidden_size)
 
     def joint_loss(self, examples: Examples, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        return self.contrastive_loss.with_gradient(outputs, *on_device(examples["texts"], outputs.device))
+        return self.objective.with_gradient(outputs, objective.on_device(examples, outputs.device))
 
-    def score(self, examples: Examples, outputs: Tensor) -> Scores:
-        """The loss is that of batches as large as the run's."""
-        texts, total = examples["texts"], outputs.new_zeros(())
-        order = Order(examples.count, self.batch_size, seed=0)
-        for rows in map(order.rows, range(order.steps_per_epoch)):
-            sequences = runs(texts.offsets[rows], texts.lengths[rows])
-            total += len(rows) * self.contrastive_loss(outputs[sequences], *on_device(texts.take(rows), outputs.device))
-        details = []
-        for size in self.contrastive_loss.sizes:
-            found = score_retrieval(outputs[:, :size], texts)
-            details.append(
-                f"The first {size} dimensions: recall_at_1 {found['recall_at_1']:.4f}  mrr {found['mrr']:.4f}"
-            )
-        return Scores({"loss": total.item() / examples.count, **score_retrieval(outputs, texts)}, details)
+    def metric_of(self, examples: Examples, signal: Signal) -> str:
+        return "spearman" if signal in scoring.HAS_LABELS else "mrr"
+
+    def score_set(self, examples: Examples, outputs: Tensor, signal: Signal) -> Scores:
+        metrics, details = scoring.score_vectors(examples, self.arrays(outputs), signal, self.similarity), []
+        if "mrr" in metrics and examples.count > POOL_ROWS:
+            details.append(f"Each query is ranked among the documents of a pool of about {POOL_ROWS:,} rows or fewer")
+        for size in self.objective.sizes:
+            found = scoring.score_vectors(examples, outputs[:, :size], signal, self.similarity)
+            details.append(f"The first {size} dimensions: {describe_metrics(found)}")
+        return Scores(
+            {"loss": scoring.mean_loss(self.objective, examples, outputs, self.batch_size), **metrics}, details
+        )
+
+    def evaluate(self, data: Any, outputs_of: OutputsOf) -> Scores:
+        if isinstance(data, Examples) and not is_corpus(data):
+            return super().evaluate(data, outputs_of)
+        corpus = Searchable.of_examples(data) if isinstance(data, Examples) else data
+        run = self.search(corpus, outputs_of, self.config.ignore_identical_ids)
+        return self.score_found(run, corpus.judgements, self.config.scale if self.similarity == "cosine" else 1)
+
+    def search(self, corpus: Searchable, outputs_of: OutputsOf, ignore_identical_ids: bool) -> Run:
+        run = corpus.search(lambda piece: self.arrays(outputs_of(piece)), self.similarity, ignore_identical_ids)
+        self.report_cuts(f"The corpus of {len(corpus.names):,} documents", corpus.cut)
+        return run
 
     def rows_to_predict(self, part: Part, keep: Sequence[str] = ()) -> Iterator[Row]:
-        data = self.data
-        return cells_to_predict(part, data, [cells.Column(data, "text_column", "text", *_ANCHOR_COLUMNS)], keep)
+        self.prompts.check_all_used()
+        column = cells.Column(self.data, "text_column", "text", *QUERY_NAMES)
+        return cells_to_predict(part, self.data, [column], keep)
 
     def prepare(self, rows: Sequence[Row]) -> Examples:
-        return self._sequences([row[0] for row in rows], [self._prompt_to_predict], np.zeros(len(rows), int))
+        limits = np.full(len(rows), self._limits.get(self.config.prompt_name or "", self.framer.limit))
+        return self._sequences([row[0] for row in rows], [self.prompts.to_predict()], np.zeros(len(rows), int), limits)
 
     def arrays(self, outputs: Tensor) -> Tensor:
-        return outputs[:, : self._recipe.model.get("truncate_dim")]
+        return outputs[:, : self._truncate_dim]
 
     def answers(self, rows: Sequence[Row], examples: Examples, outputs: Tensor) -> Answers:
         return {"embedding": rounded(self.arrays(outputs))}
-
-
-def on_device(texts: Ragged, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The `anchors` and `texts` of the loss, for examples that are in no one batch."""
-    anchors, numbers = (
-        torch.from_numpy(one).to(device, non_blocking=True) for one in (texts.offsets[:-1], texts.values)
-    )
-    return anchors, numbers
 
 
 TASK = Embed

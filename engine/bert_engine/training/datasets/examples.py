@@ -5,13 +5,16 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from bert_engine.config.run import RunConfig
 from bert_engine.data.batches import PackedBatch
 from bert_engine.data.examples.examples import Examples
+from bert_engine.data.examples.mixing import MixedOrder
 from bert_engine.data.examples.packing import Buckets, exact_shape
 from bert_engine.data.examples.sampling import Order
 from bert_engine.data.fingerprints import Fingerprints
 from bert_engine.data.inputs import Inputs, find_inputs
 from bert_engine.data.tokenizers import Tokenizer, load_tokenizer
+from bert_engine.inference.model import loader
 from bert_engine.migrations import first_examples
 from bert_engine.support.errors import UserError
 from bert_engine.tasks import task_named
@@ -26,14 +29,15 @@ class ExampleData(TrainingData):
 
     def __init__(self, opening: Opening) -> None:
         self.config = config = opening.config
-        kind, resuming = task_named(config.task.name), opening.resuming
+        kind = task_named(config.task.name).for_model(opening.source.folder if opening.source else None)
+        resuming, load = opening.resuming, loader(config.engine)
         inputs, tokenizer = find_inputs(config.data, [config.output]), _tokenizer(opening)
         self._cache = SplitCache(config, inputs)
         cached = self._cache.load(resuming) if resuming else None
         source, batch_size = SourceModel.of(opening.source, kind.head), config.train.batch_size
         self._began_earlier = resuming is not None and resuming.version == 1
         learns = not cached and not self._began_earlier
-        task = kind(config.task, config.data, tokenizer, source, opening.report, batch_size, trains=learns)
+        task = kind(config.task, config.data, tokenizer, source, opening.report, batch_size, learns, load)
         if learns:
             task, splits = read_splits(task, inputs, config.data.valid_share)
         else:
@@ -46,7 +50,8 @@ class ExampleData(TrainingData):
             self._fingerprints = resuming
         self.task, self._splits = task.fitted(splits.train), splits
         self._is_cached, train = bool(cached), self._splits.train
-        self._order, self._weights = Order(train.count, batch_size, config.engine.seed), self.task.weight(train)
+        self._order, self._weights = _order(train, config), self.task.weight(train)
+        self._usual_metric = self.task.metric_for(splits.valid)
         most = min(batch_size, config.train.micro_batch_size, train.count)
         # Filler is work, and only a graph repays it.
         self._shape_of = Buckets(train, most, config.data.seq_length) if config.train.cuda_graph else exact_shape
@@ -62,7 +67,7 @@ class ExampleData(TrainingData):
     @property
     def metric(self) -> str | None:
         earlier = first_examples.best_metric(self.task) if self._began_earlier else None
-        return self.config.train.best_metric or earlier or super().metric
+        return self.config.train.best_metric or earlier or self._usual_metric
 
     def keep(self) -> None:
         if not self._is_cached:
@@ -90,6 +95,12 @@ class ExampleData(TrainingData):
 
     def opening_lines(self) -> Iterable[str]:
         yield f"Learning {self.task.describe()}"
+
+
+def _order(train: Examples, config: RunConfig) -> Order | MixedOrder:
+    if "sets" in train:
+        return MixedOrder(train["sets"].values, config.data.weights, config.train.batch_size, config.engine.seed)
+    return Order(train.count, config.train.batch_size, config.engine.seed)
 
 
 def _read_as_release_2(task: Task[Any], inputs: Inputs, opening: Opening) -> Splits:

@@ -33,7 +33,7 @@ def read_splits(task: Task[Any], inputs: Inputs, share: float | None = None) -> 
     """Returns the task with what it has learned of the training data, and the examples."""
     for line in describe_inputs(inputs):
         task.report(line)
-    task, train = task.learn(inputs.train_parts)
+    task, train = task.learn_sets([source.parts for source in inputs.train])
     task.refuse_idle_keys()
     valid = task.read(inputs.valid) if inputs.valid else train
     if apart := _apart(task, train, valid, name_parts(inputs.valid)) if inputs.valid else None:

@@ -1,7 +1,4 @@
-"""The contrastive loss, and embeddings beside sentence-transformers'."""
-
-import json
-import shutil
+"""Training an embedder, beside sentence-transformers."""
 
 import numpy as np
 import pytest
@@ -10,39 +7,11 @@ import torch.nn.functional as F
 
 from bert_engine.cli import main
 from bert_engine.losses import in_batch as losses
-from bert_engine.losses.in_batch import ContrastiveLoss
+from tests.tasks.search.toys import judged_pairs, scored_pairs, sentence_transformer, with_recipe
 from tests.tasks.toys import WORDS, evaluate, paired, predict, read, refusal, task_of, write
 
 PROMPTS = {"query": "query: ", "document": "passage: "}
-
-
-def open_model(folder):
-    from sentence_transformers import SentenceTransformer
-
-    return SentenceTransformer(str(folder), device="cpu")
-
-
-def with_recipe(bert, folder, pooling, dense=False, **model):
-    from sentence_transformers import SentenceTransformer
-    from sentence_transformers.sentence_transformer import modules
-
-    parts = [modules.Transformer(str(bert), max_seq_length=16), modules.Pooling(32, **pooling)]
-    parts += [modules.Dense(parts[1].get_embedding_dimension(), 12), modules.Normalize()] if dense else []
-    SentenceTransformer(modules=parts, device="cpu", **model).save(str(folder), create_model_card=False)
-    return folder
-
-
-def test_the_loss_is_cross_entropy_over_positives_and_negatives_summed_over_sizes(monkeypatch):
-    embeddings, anchors = torch.randn(9, 8, requires_grad=True), torch.tensor([0, 2, 5, 7])
-    candidates, expected = [1, 3, 6, 8, 4], 0
-    for size in (8, 4):
-        unit = F.normalize(embeddings[:, :size], dim=1)
-        expected += F.cross_entropy(5 * unit[anchors] @ unit[candidates].T, torch.arange(4))
-    loss = ContrastiveLoss(5, [8, 4])
-    torch.testing.assert_close(loss(embeddings, anchors, torch.arange(9)), expected)
-    monkeypatch.setattr(losses, "_ANCHORS_AT_ONCE", 3)
-    found = loss.with_gradient(embeddings, anchors, torch.arange(9))
-    torch.testing.assert_close(found, (expected, *torch.autograd.grad(expected, embeddings)))
+LAST = {"train.keep_best": False}
 
 
 @pytest.mark.parametrize("prompt", ["", "query: "])
@@ -59,14 +28,14 @@ def test_negatives_are_found_in_columns_and_lists_and_a_half_pair_is_told(bert, 
     content = "anchor,positive,negative_1,hard_negatives\nba,be,bi,\"['bo', 'da']\"\nde,di,,[]\nfa,,fe,\n"
     task = task_of("embed", bert)
     assert read(task, tmp_path / "a.csv", content)["lengths"].lengths.tolist() == [5, 2]
-    assert "a.csv, line 4: left out" in task.said[0]
+    assert any("a.csv, line 4: left out" in line for line in task.said)
 
 
 def test_pairs_are_learned_and_a_plain_encoder_loads_in_sentence_transformers(new_run, tmp_path, capsys, bert):
     run = new_run("embed", paired(300, negatives=1), **{"train.epochs": 4, "task.matryoshka": "[16,8]"}).finish()
     assert "The first 8 dimensions" in capsys.readouterr().out
     rows = paired(60, seed=1)
-    file, model = write(tmp_path / "test.csv", rows), open_model(run.model)
+    file, model = write(tmp_path / "test.csv", rows), sentence_transformer(run.model)
     scores = model.similarity(*(model.encode([row[key] for row in rows]) for key in ("anchor", "positive")))
     ranks = (scores >= scores.diagonal()[:, None]).sum(1).numpy()
     ours = evaluate(capsys, run.output, file)
@@ -78,7 +47,7 @@ def test_pairs_are_learned_and_a_plain_encoder_loads_in_sentence_transformers(ne
     ("pooling", "dense", "model"),
     [
         ({"pooling_mode": "cls"}, False, {"prompts": {"any": "query: "}, "default_prompt_name": "any"}),
-        ({"pooling_mode": "mean", "include_prompt": False}, True, {"prompts": PROMPTS}),
+        ({"include_prompt": False}, True, {"prompts": PROMPTS}),
         ({"pooling_mode": ("max", "weightedmean", "lasttoken", "mean_sqrt_len_tokens")}, False, {"prompts": PROMPTS}),
         (
             {"pooling_mode": ("cls", "max", "weightedmean", "mean_sqrt_len_tokens"), "include_prompt": False},
@@ -91,16 +60,17 @@ def test_training_and_the_export_follow_the_sources_own_files(new_run, bert, tmp
     source, rows = with_recipe(bert, tmp_path / "source", pooling, dense, **model), paired(12)
     rows[0]["positive"] = " ".join(WORDS)
     queries, documents = ([row[key] for row in rows] for key in ("anchor", "positive"))
-    valid = write(tmp_path / "valid.jsonl", paired(12, 1))
-    run = new_run("embed", rows, model=source, **{"data.valid": valid, "train.epochs": 2}).finish()
+    valid = write(tmp_path / "valid.jsonl", paired(6, seed=1))
+    run = new_run("embed", rows, model=source, **{"data.valid": valid, "train.epochs": 2, **LAST}).finish()
 
-    before, after, roles = open_model(source), open_model(run.model), "query" in model["prompts"]
+    before, after, roles = sentence_transformer(source), sentence_transformer(run.model), "query" in model["prompts"]
     names = ("query", "document") if roles else (None, None)
     vectors = [before.encode(texts, prompt_name=name) for texts, name in zip((queries, documents), names, strict=True)]
     expected = F.cross_entropy(20 * before.similarity(*vectors), torch.arange(12))
     assert run.values("loss")[0] == pytest.approx(expected.item(), abs=1e-4)
 
-    assert (after.max_seq_length, after.prompts) == (16, before.prompts)
+    assert (after.max_seq_length, after.default_prompt_name) == (16, before.default_prompt_name)
+    assert (after.prompts["query"], after.prompts["document"]) == ("query: ", "passage: " if roles else "query: ")
     assert [type(one) for one in after] == [type(one) for one in before]
     assert not dense or not torch.equal(after[2].linear.weight, before[2].linear.weight)
     file, output = write(tmp_path / "texts.csv", [{"text": text} for text in documents]), tmp_path / "out.npy"
@@ -112,7 +82,7 @@ def test_training_and_the_export_follow_the_sources_own_files(new_run, bert, tmp
 
 def test_a_source_with_a_dense_module_takes_adapters(new_run, bert, tmp_path, capsys):
     source, valid = with_recipe(bert, tmp_path / "source", {}, dense=True), write(tmp_path / "valid.csv", paired(20, 1))
-    run = new_run("embed", model=source, **{"model.lora.rank": 2, "data.valid": valid}).finish()
+    run = new_run("embed", model=source, **{"model.lora.rank": 2, "data.valid": valid, **LAST}).finish()
     before, after = run.values("valid_loss")
     assert before != after == pytest.approx(evaluate(capsys, run.output, valid)["loss"], abs=1e-5)
 
@@ -120,15 +90,47 @@ def test_a_source_with_a_dense_module_takes_adapters(new_run, bert, tmp_path, ca
 def test_given_prompts_are_trained_with_and_exported(new_run, tmp_path):
     run = new_run("embed", **{"task.query_prompt": "'query: '"}).finish()
     (ours,) = predict(run.model, write(tmp_path / "a.csv", [{"text": "ba"}]), "task.prompt_name=query")
-    assert ours["embedding"] == pytest.approx(open_model(run.model).encode("query: ba"), abs=1e-5)
-    assert open_model(run.model).prompts["query"] == "query: "
+    assert ours["embedding"] == pytest.approx(sentence_transformer(run.model).encode("query: ba"), abs=1e-5)
+    assert sentence_transformer(run.model).prompts["query"] == "query: "
 
 
-def test_a_module_that_we_do_not_compute_and_too_large_a_size_are_refused(new_run, bert, tmp_path, capsys):
+def test_too_large_a_size_is_refused(new_run, capsys):
     assert "sizes of up to 32" in new_run("embed", **{"task.matryoshka": 64}).refusal(capsys)
-    source = shutil.copytree(bert, tmp_path / "source")
-    modules = [
-        {"path": "", "type": f"sentence_transformers.models.{kind}"} for kind in ("Transformer", "Pooling", "LSTM")
-    ]
-    (source / "modules.json").write_text(json.dumps(modules))
-    assert "LSTM" in refusal(capsys, "evaluate", source, write(tmp_path / "a.csv", paired(4)))
+
+
+@pytest.mark.parametrize(("rows", "loss"), [(judged_pairs, "contrastive"), (scored_pairs, "cosent")])
+def test_labels_and_scores_are_learned_and_scored_by_spearman(new_run, tmp_path, capsys, rows, loss):
+    from scipy.stats import spearmanr
+
+    run = new_run("embed", rows(150), **{"train.epochs": 4}).finish()
+    assert f"The loss is {loss}" in capsys.readouterr().out
+    assert max(run.values("valid_spearman")) > run.values("valid_spearman")[0]
+    test, model = rows(20, seed=1), sentence_transformer(run.model)
+    first, second, labels = zip(*(row.values() for row in test), strict=True)
+    cosines = model.similarity_pairwise(model.encode(first), model.encode(second))
+    ours = evaluate(capsys, run.model, write(tmp_path / "test.csv", test))
+    assert ours["spearman"] == pytest.approx(spearmanr(labels, cosines).statistic, abs=1e-4)
+
+
+def test_a_run_on_pairs_may_be_validated_on_scored_pairs(new_run, tmp_path):
+    valid = write(tmp_path / "sts.csv", scored_pairs(20))
+    assert (
+        len(new_run("embed", **{"data.valid": valid, "task.loss": "in_batch"}).finish().values("valid_spearman")) == 2
+    )
+
+
+def test_the_prompt_that_all_rows_bring_becomes_the_models(new_run):
+    rows = [{"query": row["anchor"], "pos": [row["positive"]], "prompt": "query: "} for row in paired(40)]
+    given = new_run("embed", paired(40), "given", **{"task.query_prompt": "'query: '"}).finish()
+    run = new_run("embed", rows).finish()
+    assert run.values("loss") == given.values("loss")
+    assert sentence_transformer(run.model).prompts["query"] == "query: "
+
+
+@pytest.mark.parametrize("pooling", ["cls", "last"])
+def test_a_source_without_a_pooling_takes_that_of_the_key(new_run, tmp_path, capsys, pooling):
+    run = new_run("embed", **{"task.pooling": pooling}).finish()
+    model, (ours,) = sentence_transformer(run.model), predict(run.model, write(tmp_path / "a.csv", [{"text": "ba da"}]))
+    assert model[1].pooling_mode.startswith(pooling)
+    assert ours["embedding"] == pytest.approx(model.encode("ba da"), abs=1e-5)
+    assert "for a source that has none" in refusal(capsys, "evaluate", run.model, "a.csv", "task.pooling=mean")

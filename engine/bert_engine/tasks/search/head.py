@@ -1,6 +1,7 @@
 """From an encoder's states to one vector a sequence, as a `Recipe` says."""
 
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -11,18 +12,25 @@ from torch import Tensor, nn
 
 from bert_engine.data.batches import PackedBatch
 from bert_engine.models.huggingface.pretrained import TORCH_FILE, WEIGHTS_FILE
+from bert_engine.models.huggingface.sentence_modules import Module
 from bert_engine.models.pooling import first_places, mean_tokens, rows_of, sequence_of_tokens
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.embed.recipe import Module, Recipe
+from bert_engine.tasks.search.recipe import Recipe
+
+_PREFIX = "sentence."  # of a `SentenceHead` in its model
+_ACTIVATIONS = (
+    *("Identity", "Sigmoid", "LogSigmoid", "Softmax", "LogSoftmax", "Tanh", "Softsign", "Softplus"),
+    *("ReLU", "ReLU6", "LeakyReLU", "GELU", "SiLU", "ELU", "SELU", "Mish"),
+)
 
 
 class SentenceHead(nn.Module):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
         self._recipe = recipe
-        self.later = nn.Sequential(*(_Dense(one) if one.kind == "Dense" else _Normalize() for one in recipe.later))
+        self.later = nn.Sequential(*(_LATER[module.kind](module) for module in recipe.later))
         for index, module in enumerate(recipe.later):
-            if module.kind == "Dense" and recipe.folder:
+            if module.kind != "Normalize" and recipe.folder:
                 _load(self.later[index], recipe.folder / module.path)
 
     def width(self, hidden: int) -> int:
@@ -40,7 +48,7 @@ class SentenceHead(nn.Module):
         if mode == "mean" and whole:
             return mean_tokens(states, starts)
         if mode == "lasttoken":
-            return rows_of(states, starts[1:].long() - 1)
+            return rows_of(states, (starts[1:].long() - 1).clamp(min=0))
         skipped = torch.zeros_like(starts[1:]) if whole else batch["skipped"]
         if mode == "cls":
             return rows_of(states, (first_places(starts, tokens) + skipped).clamp(max=tokens - 1))
@@ -58,44 +66,57 @@ class SentenceHead(nn.Module):
 
 
 class _Normalize(nn.Module):
+    def __init__(self, _: Module) -> None:
+        super().__init__()
+
     def forward(self, x: Tensor) -> Tensor:
         return F.normalize(x, dim=1)
 
 
-class _Dense(nn.Module):
-    """Its parameters have the names of sentence-transformers'."""
-
-    def __init__(self, module: Module) -> None:
-        super().__init__()
-        settings = module.settings
-        package, _, name = settings.get("activation_function", "torch.nn.Tanh").rpartition(".")
-        if not package.startswith("torch.nn") or not hasattr(nn, name) or settings.get("use_residual"):
-            raise UserError(f"the module {module.path} must be a linear layer with an activation of torch.nn, alone")
-        if settings.get("module_input_name", "sentence_embedding") != "sentence_embedding":
-            raise UserError(f"the module {module.path} must take the pooled embedding")
-        self.linear = nn.Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))
-        self.activation_function = getattr(nn, name)()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.activation_function(self.linear(x))
+def _dense(module: Module) -> nn.Module:
+    settings = module.settings
+    linear = nn.Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))
+    activation = activation_named(settings.get("activation_function", "torch.nn.Tanh"), f"the module {module.path}")
+    return nn.Sequential(OrderedDict(linear=linear, activation_function=activation))
 
 
-def _load(dense: nn.Module, folder: Path) -> None:
+def _layer_norm(module: Module) -> nn.Module:
+    return nn.Sequential(OrderedDict(norm=nn.LayerNorm(module.settings["dimension"])))
+
+
+# Their parameters have the names of sentence-transformers'.
+_LATER: Mapping[str, Callable[[Module], nn.Module]] = {
+    "Dense": _dense,
+    "LayerNorm": _layer_norm,
+    "Normalize": _Normalize,
+}
+
+
+def activation_named(path: str, owner: str) -> nn.Module:
+    """Takes the full name of a class, as in torch.nn.modules.activation.Sigmoid."""
+    package, _, name = str(path).rpartition(".")
+    if not package.startswith("torch.nn") or name not in _ACTIVATIONS:
+        raise UserError(f"{owner} has the activation {path!s:.200}; bert-engine has torch's {', '.join(_ACTIVATIONS)}")
+    return getattr(nn, name)()
+
+
+def _load(module: nn.Module, folder: Path) -> None:
     try:
         safe = (folder / WEIGHTS_FILE).is_file()
-        dense.load_state_dict(
+        module.load_state_dict(
             load_file(folder / WEIGHTS_FILE) if safe else torch.load(folder / TORCH_FILE, "cpu", weights_only=True)
         )
     except (OSError, RuntimeError, SafetensorError) as error:
         raise UserError(f"cannot read the weights in {folder}: {error}") from None
 
 
-def dense_files(recipe: Recipe, state: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    """The weights in a `SentenceHead`'s state, by their file."""
-    return {
+def split_state(recipe: Recipe, state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
+    """Returns the encoder's weights, and those of the later modules by their file."""
+    files = {
         f"{module.path}/{WEIGHTS_FILE}": {
             name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)
         }
         for index, module in enumerate(recipe.later)
-        if module.kind == "Dense" and (prefix := f"later.{index}.")
+        if module.kind != "Normalize" and (prefix := f"{_PREFIX}later.{index}.")
     }
+    return {name: tensor for name, tensor in state.items() if not name.startswith(_PREFIX)}, files

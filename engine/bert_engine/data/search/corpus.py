@@ -1,0 +1,138 @@
+"""Reads a corpus with its queries and judgements. Ids are text, so 007 and 7 are two."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from bert_engine.data.examples.cells import as_text, require_table
+from bert_engine.data.files import Dialect, File, open_table
+from bert_engine.data.files.qrels import Qrels
+from bert_engine.data.files.records import fold
+from bert_engine.support.errors import Report, UserError
+
+Judgements = dict[str, dict[str, int]]  # the grades, by the id of the query and then of the document
+
+_IDS = ("_id", "id", "docid", "doc_id", "pid", "query_id", "qid")
+_TEXTS = ("text", "contents", "body", "passage", "query", "question")
+_GRADE = re.compile(r"[+-]?[0-9]{1,9}(\.0*)?")
+_QRELS_COLUMNS = (r"q(uery)?[-_ ]?id", r"(corpus|doc(ument)?|p(assage)?)[-_ ]?id", r"score|rel(evance)?|grade|label")
+
+
+class Entry(NamedTuple):
+    id: str
+    text: str
+
+
+class Corpus:
+    """It holds the judged queries. The documents are read anew by each pass, so they need not fit in memory."""
+
+    def __init__(self, qrels: Qrels, report: Report) -> None:
+        self.name, self._qrels, self._report = qrels.name, qrels, report
+        judged, self.queries, unjudged = read_qrels(qrels), dict[str, str](), 0
+        for query in self._entries(qrels.queries):
+            if query.id in judged:
+                self.queries[query.id] = query.text
+            else:
+                unjudged += 1
+        if not self.queries:
+            raise UserError(f"{self.name}: {qrels.queries[0]} has none of its queries; check that their ids agree")
+        if missing := [query for query in judged if query not in self.queries]:
+            report(f"{self.name}: left out {len(missing):,} judged queries that have no text, as {missing[0]!r:.60}")
+        report(f"{self.name}: {len(self.queries):,} queries; {unjudged:,} more have no judgement and are left out")
+        self.judgements: Judgements = {query: judged[query] for query in self.queries}
+
+    def documents(self) -> Iterator[Entry]:
+        """Yields each once. A document is its title, a space and its text."""
+        judged = {document for grades in self.judgements.values() for document in grades}
+        missing = set(judged)
+        for document in self._entries(self._qrels.corpus):
+            missing.discard(document.id)
+            yield document
+        if missing == judged:
+            raise UserError(f"{self.name}: {self._qrels.corpus[0]} has none of its documents; check that the ids agree")
+        if missing:
+            self._report(
+                f"{self.name}: the corpus lacks {len(missing):,} judged documents, as {min(missing)!r:.60}. "
+                "They count as not found"
+            )
+
+    def _entries(self, paths: Iterable[Path]) -> Iterator[Entry]:
+        seen, copies = dict[str, int](), 0
+        for path in paths:
+            for number, entry in _read_entries(File(path, encoding=self._qrels.encoding)):
+                if not entry.id or seen.get(entry.id, hash(entry.text)) != hash(entry.text):
+                    fault = f"another text has the id {entry.id!r:.60}" if entry.id else "the id is empty"
+                    raise UserError(f"{path}, line {number}: {fault}; give each text an id of its own")
+                if entry.id in seen:
+                    copies += 1
+                else:
+                    seen[entry.id] = hash(entry.text)
+                    yield entry
+        if copies:
+            self._report(f"{self.name}: {copies:,} texts occur again under the same id, and count once")
+
+
+def _read_entries(file: File) -> Iterator[tuple[int, Entry]]:
+    if file.suffix == ".tsv" and not set(map(fold, next(file.lines(), (0, ""))[1].split("\t"))) & set(_IDS):
+        yield from _read_bare_entries(file)
+        return
+    table = require_table(open_table(file, {name: name for name in _IDS}, Dialect()), file)
+    present = set(map(fold, table.columns))
+    found = [next((name for name in names if name in present), None) for names in (_IDS, _TEXTS)]
+    if not found[0] or not found[1]:
+        raise UserError(f"{file.name} must have the columns _id and text; rename two of {table.columns!r:.200}")
+    wanted = {"_id": found[0], "text": found[1]}
+    wanted |= {"title": "title"} if "title" in present or table.format.startswith("JSON") else {}
+    for record in table.records(wanted, optional=["title"]):
+        name, text, *title = (as_text(value, record, key) for value, key in zip(record.values, wanted, strict=True))
+        yield record.number, Entry(name.strip(), f"{title[0]} {text}".strip() if title else text.strip())
+
+
+def _read_bare_entries(file: File) -> Iterator[tuple[int, Entry]]:
+    """MS MARCO's files have an id, a tab and a text on each line, and no quoting."""
+    for number, line in file.lines():
+        name, tab, text = line.partition("\t")
+        if tab:
+            yield number, Entry(name.strip(), text.replace("\t", " ").strip())
+        elif line.strip():
+            raise UserError(f"{file.name}, line {number}: a line must be an id, a tab and a text; mend or remove it")
+
+
+def read_qrels(file: File) -> Judgements:
+    """Takes BEIR's three columns, with or without their header, and TREC's four."""
+    judged: Judgements = {}
+    places: list[int] = []
+    for number, cells in _cells_of(file):
+        if not places:
+            named = [
+                place for name in _QRELS_COLUMNS for place, cell in enumerate(cells) if re.fullmatch(name, fold(cell))
+            ]
+            places, width = named if len(named) == 3 else [0, len(cells) - 2, len(cells) - 1], len(cells)
+            if len(named) == 3:
+                continue
+        if len(cells) != width or width not in (3, 4) or not _GRADE.fullmatch(cells[places[2]]):
+            raise UserError(
+                f"{file.name}, line {number}: a judgement must be a query's id, a document's id and a whole grade, "
+                f"under the header query-id, corpus-id, score, or TREC's four columns; got {cells!r:.80}. Mend it"
+            )
+        query, document, grade = cells[places[0]], cells[places[1]], int(float(cells[places[2]]))
+        if judged.setdefault(query, {}).setdefault(document, grade) != grade:
+            raise UserError(f"{file.name}, line {number}: an earlier line gives this pair another grade; remove one")
+    if not judged:
+        raise UserError(f"{file.name} holds no judgements; name the qrels of another split")
+    return judged
+
+
+def _cells_of(file: File) -> Iterator[tuple[int, list[str]]]:
+    """Yields the fields of each line, or those of each record of a table in another format, after their names."""
+    if file.suffix in (".csv", ".jsonl", ".parquet"):
+        table = require_table(open_table(file, {}, Dialect()), file)
+        yield 1, table.columns
+        for record in table.records({name: name for name in table.columns}):
+            yield record.number, [as_text(value, record, "qrels").strip() for value in record.values]
+        return
+    for number, line in file.lines():
+        if line.strip():
+            fields = line.strip().split("\t")
+            yield number, [field.strip() for field in fields] if len(fields) > 2 else line.split()

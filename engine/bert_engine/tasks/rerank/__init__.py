@@ -1,0 +1,1 @@
+"""A query and a document, read together, to one score: a cross-encoder."""

@@ -1,0 +1,190 @@
+"""Scores a query and a document together."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from bert_engine.data.batches import BatchShape, PackedBatch, Padded
+from bert_engine.data.examples.cells import as_text
+from bert_engine.data.examples.examples import Examples, Ragged, offsets_of
+from bert_engine.data.files import Part
+from bert_engine.data.search.columns import open_pairs
+from bert_engine.data.search.corpus import Corpus
+from bert_engine.data.search.rows import QueryRow, Signal
+from bert_engine.metrics import Scores
+from bert_engine.models.config import EncoderConfig
+from bert_engine.support.errors import UserError
+from bert_engine.tasks.answers import Answers, rounded
+from bert_engine.tasks.base import Row, WeightFiles
+from bert_engine.tasks.rerank import candidates, objective, scoring
+from bert_engine.tasks.rerank.config import RerankConfig
+from bert_engine.tasks.search.base import FILE_KEYS, ROW_KEYS, SearchTask, number_texts
+from bert_engine.tasks.search.cross_encoders import IDENTITY, SIGMOID, saved_activation
+from bert_engine.tasks.search.head import SentenceHead, activation_named, split_state
+from bert_engine.tasks.search.judged import is_corpus
+from bert_engine.tasks.search.recipe import Recipe
+from bert_engine.tasks.search.sets import DataSet, Fitting
+
+
+class Rerank(SearchTask[RerankConfig]):
+    """An example has a sequence for each of its documents, which begins with the query."""
+
+    head = "classify"
+    metric = "ndcg_at_10"
+    takes_prompts = False
+    prediction_keys = ("data.pair_column",)
+    evaluation_keys = ROW_KEYS
+    unstored_evaluation_keys = (*FILE_KEYS, "task.first_stage")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.recipe = Recipe.of_cross_encoder(self.source.folder)
+        self.keeps_head = self._source_outputs() == 1
+        self._outputs = 1 if self.trains else self._source_outputs()
+        saved = saved_activation(self.source.folder) if self._outputs == self._source_outputs() else None
+        self._activation = saved or (SIGMOID if self._outputs == 1 else IDENTITY)
+        self._activate = activation_named(self._activation, self.source.name)
+
+    def _source_outputs(self) -> int:
+        return len(self.source.labels)
+
+    @classmethod
+    def for_model(cls, folder: Path | None) -> type["Rerank"]:
+        return PooledRerank if Recipe.of_cross_encoder(folder).pooling else Rerank
+
+    @classmethod
+    def default_seq_length(cls, folder: Path) -> int | None:
+        return Recipe.of_cross_encoder(folder).max_length
+
+    def tokenize(self, rows: Sequence[QueryRow], numbers: dict[bytes, int]) -> Examples:
+        counts = np.array([len(row.documents) for row in rows])
+        pairs = self._as_read([row.query for row in rows], [text for row in rows for text in row.documents])
+        queries, documents = map(self.framer.encode_start, pairs)
+        sequences = self._marked(self.framer.frame(queries.take(np.repeat(np.arange(len(rows)), counts)), documents))
+        texts = np.insert(number_texts(documents, numbers), offsets_of(counts)[:-1], number_texts(queries, numbers))
+        grouped = {name: column.grouped(counts) for name, column in sequences.items()}
+        return Examples(grouped, texts=Ragged.cut(texts, counts + 1))
+
+    def _as_read(self, queries: Sequence[str], documents: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+        prompt = self.recipe.default_prompt
+        return self.lowered([prompt + query for query in queries]), self.lowered(documents)
+
+    def _marked(self, sequences: Examples) -> Examples:
+        return self.with_skipped(sequences, [self.recipe.default_prompt], np.zeros(sequences.count, int))
+
+    def losses_for(self, found: DataSet) -> Fitting:
+        return objective.fitting(found)
+
+    def arranged(self, found: DataSet) -> DataSet:
+        return objective.arranged(found)
+
+    def take_on(self, sets: Sequence[DataSet], prompts: set[str | None]) -> None:
+        """The squared error trains the scores themselves, which no activation may then change."""
+        if self.config.first_stage and not getattr(self.data, "valid_sources", None):
+            raise UserError("task.first_stage is for validating on a corpus; name one as data.valid, or leave it out")
+        if any(one.loss == "mse" for one in sets):
+            self._activation, self._activate = IDENTITY, nn.Identity()
+
+    def read(self, parts: Sequence[Part]) -> Examples:
+        if self._outputs != 1:
+            raise UserError(f"{self.source.name} has {self._outputs} outputs, and ranking needs one; use `predict`")
+        return super().read(parts)
+
+    def read_corpus(self, corpus: Corpus) -> Examples:
+        return candidates.read_candidates(self, corpus)
+
+    def describe(self) -> str:
+        return "a score for each pair of a query and a document"
+
+    def with_head(self, config: EncoderConfig) -> EncoderConfig:
+        """transformers' pipeline applies a sigmoid to a single output, unless that is a regression's."""
+        labels = self.source.labels if self.keeps_head else ("score",)
+        return config.with_head("classify", labels, "regression" if self._activation == IDENTITY else None)
+
+    def write_files(self, folder: Path, config: EncoderConfig) -> Mapping[str, Any]:
+        if self.recipe.folder:
+            own = {"activation_fn": self._activation}
+            self.recipe.write(folder, config.layer.hidden_size, self.data.seq_length, own)
+        return {"sentence_transformers": {"activation_fn": self._activation}}
+
+    @classmethod
+    def export(cls, template: Path, state: Mapping[str, Tensor]) -> WeightFiles:
+        encoder, later = split_state(Recipe.of_cross_encoder(template), state)
+        return super().export(template, encoder) | later
+
+    def loss_tensors(self, examples: Examples, shape: BatchShape) -> Mapping[str, Padded]:
+        return {**objective.loss_tensors(examples, shape), **self.output_tensors(examples, shape)}
+
+    def weight(self, examples: Examples) -> np.ndarray:
+        return objective.weights(examples)
+
+    def outputs(self, model: Any, batch: PackedBatch) -> Tensor:
+        return batch.through(model)
+
+    def loss(self, model: nn.Module, batch: PackedBatch) -> Tensor:
+        return objective.loss(self.outputs(model, batch), batch)
+
+    def metric_of(self, examples: Examples, signal: Signal) -> str:
+        return "ndcg_at_10" if scoring.can_rank(examples, signal) else "spearman"
+
+    def score_set(self, examples: Examples, outputs: Tensor, signal: Signal) -> Scores:
+        logits = outputs.cpu()
+        metrics = scoring.score_rows(examples, logits[:, 0].numpy(), signal)
+        return Scores({"loss": objective.mean_loss(examples, logits), **metrics})
+
+    def evaluate(self, data: Any, outputs_of: Callable[[Any], Tensor]) -> Scores:
+        """On a corpus the logits rank, since a sigmoid would make ties of the best."""
+        if not is_corpus(data):
+            return super().evaluate(data, outputs_of)
+        logits = outputs_of(data.without("names", "judged"))[:, 0].nan_to_num().tolist()
+        return self.score_found(*candidates.reranked(data, logits), scale=1)
+
+    def with_texts(self, count: int) -> "Rerank":
+        if count != 2:
+            raise UserError(f"{self.source.name} takes a query and a document, as a tuple, for each row; got {count}")
+        return self
+
+    def rows_to_predict(self, part: Part, keep: Sequence[str] = ()) -> Iterator[Row]:
+        table, wanted = open_pairs(part, self.data, keep_blank=True)
+        kept = {f"data.keep_columns[{index}]": name for index, name in enumerate(keep)}
+        for record in table.records(wanted | kept, optional=kept):
+            if record.values[1] is None:
+                raise UserError(
+                    f"{record.place}: the row has no second text, which a reranker needs; mend or remove it"
+                )
+            texts = (as_text(value, record, key) for value, key in zip(record.values, wanted, strict=False))
+            yield [*texts, *record.values[2:]]
+
+    def prepare(self, rows: Sequence[Row]) -> Examples:
+        return self._marked(self.framer.frame_texts(*self._as_read([row[0] for row in rows], [row[1] for row in rows])))
+
+    def answers(self, rows: Sequence[Row], examples: Examples, outputs: Tensor) -> Answers:
+        scores = rounded(self._activate(outputs))
+        return {"score": scores[:, 0]} if self._outputs == 1 else {"scores": scores}
+
+
+class PooledRerank(Rerank):
+    """A cross-encoder made of modules: a bare encoder, a Pooling, and a last Dense that gives the scores."""
+
+    head = "none"
+
+    def _source_outputs(self) -> int:
+        return self.recipe.later[-1].settings["out_features"]
+
+    def with_head(self, config: EncoderConfig) -> EncoderConfig:
+        if not self.keeps_head:
+            raise UserError(f"{self.source.name} has {self._source_outputs()} outputs; rerank trains models of one")
+        return config.with_head("none")
+
+    def complete(self, model: Any, hidden: int) -> nn.Module:
+        model.sentence = SentenceHead(self.recipe)
+        return model
+
+    def outputs(self, model: Any, batch: PackedBatch) -> Tensor:
+        return model.sentence(batch.through(model), batch)
+
+
+TASK = Rerank

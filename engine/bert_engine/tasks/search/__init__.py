@@ -1,0 +1,1 @@
+"""What the tasks embed and rerank share. It is no task itself."""

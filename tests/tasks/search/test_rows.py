@@ -1,0 +1,145 @@
+"""Each form of search data gives the rows that it means, or an error with its line and a remedy that works."""
+
+import json
+import math
+import re
+
+import pytest
+
+from bert_engine.data.config import ReadingConfig
+from bert_engine.data.examples.reading import Reader
+from bert_engine.data.files import File
+from bert_engine.data.search.columns import find_columns
+from bert_engine.data.search.rows import Signal, TableRows
+from tests.tasks.search.toys import judged_pairs, scored_pairs, with_negatives
+from tests.tasks.toys import paired, read, task_of, write
+
+Q, A, B, C = "the query", "first text", "second text", "third text"
+
+
+def rows_of(path, content, **keys):
+    path.write_text(content) if isinstance(content, str) else write(path, content)
+    said, data = [], ReadingConfig(**keys)
+    table = TableRows(find_columns(File(path), data, None, True, True), Reader(data, said.append))
+    known = [[[value for value in one if not math.isnan(value)] for one in row[2:4]] for row in table]
+    found = [(row.query, list(row.documents), *numbers) for row, numbers in zip(table, known, strict=True)]
+    return table.signal, found, "\n".join(said)
+
+
+def passage(text):
+    return {"docid": "7", **dict(zip(("title", "text"), text.split(), strict=True))}
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+@pytest.mark.parametrize(
+    ("row", "signal", "expected"),
+    [
+        ({"sent0": Q, "sent1": A, "hard_neg": B}, Signal.POSITIVES, [([A, B], [1, 0], [])]),
+        ({"anchor": Q, "positive": A, "negative_1": "", "negative_2": C}, Signal.POSITIVES, [([A, C], [1, 0], [])]),
+        ({"query": Q, "pos": [A, B], "neg": [C]}, Signal.POSITIVES, [([A, C], [1, 0], []), ([B, C], [1, 0], [])]),
+        (
+            {"query": Q, "positive_passages": [passage(A)], "negative_passages": [passage(B), passage(C)]},
+            Signal.POSITIVES,
+            [([A, B, C], [1, 0, 0], [])],
+        ),
+        (
+            {"query": Q, "pos": [A, B], "neg": [C], "pos_scores": [9, 8], "neg_scores": [-1.5]},
+            Signal.TAUGHT,
+            [([A, C], [1, 0], [9, -1.5]), ([B, C], [1, 0], [8, -1.5])],
+        ),
+        ({"query": Q, "positive": A, "negatives": [], "scores": [3]}, Signal.TAUGHT, [([A], [1], [3])]),
+        ({"query": Q, "positive": A, "negative": B, "label": [3, 1]}, Signal.TAUGHT, [([A, B], [1, 0], [3, 1])]),
+        ({"query": Q, "positive": A, "negative": B, "score": 2.5}, Signal.MARGINS, [([A, B], [1, 0], [0, -2.5])]),
+        ({"question1": Q, "question2": A, "is_duplicate": False}, Signal.LABELLED, [([A], [0], [])]),
+        ({"query": Q, "text": A, "label": "not relevant"}, Signal.LABELLED, [([A], [0], [])]),
+        ({"sentence1": Q, "sentence2": A, "score": 3.8}, Signal.LABELLED, [([A], [3.8], [])]),
+        ({"query": Q, "docs": [A, B], "labels": [0, 1]}, Signal.LABELLED, [([A, B], [0, 1], [])]),
+        ({"query": Q, "docs": [A, B], "scores": [0.5, 4]}, Signal.SCORED, [([A, B], [], [0.5, 4])]),
+        ({"query": Q, "passage": A, "label": 1, "score": 7}, Signal.BOTH, [([A], [1], [7])]),
+    ],
+)
+def test_each_form_gives_its_rows(tmp_path, suffix, row, signal, expected):
+    assert rows_of(tmp_path / f"a{suffix}", [row])[:2] == (signal, [(Q, *one) for one in expected])
+
+
+def test_triples_need_no_header(tmp_path):
+    assert rows_of(tmp_path / "a.tsv", f"{Q}\t{A}\t{B}\n" * 2, header=False)[1][0] == (Q, [A, B], [1, 0], [])
+
+
+def test_negatives_that_come_late_are_used_and_another_column_is_named(tmp_path):
+    rows = [{"query": Q, "positive": A, "remark": B}] * 150 + [{"query": Q, "positive": A, "negatives": [C]}]
+    _, found, said = rows_of(tmp_path / "a.jsonl", rows)
+    assert found[-1][1] == [A, C] and "not using 'remark'" in said
+
+
+def test_the_names_of_a_data_sets_classes_tell_which_is_the_match(tmp_path):
+    import datasets
+
+    table = datasets.Dataset.from_dict({"sentence1": [Q, Q], "sentence2": [A, B], "label": [0, 1]})
+    table.cast_column("label", datasets.ClassLabel(names=["entailment", "not_entailment"])).to_parquet(
+        file := tmp_path / "a.parquet"
+    )
+    data = ReadingConfig()
+    rows = TableRows(find_columns(File(file), data, None, True, True), Reader(data, print))
+    assert [row.labels for row in rows] == [(1,), (0,)]
+
+
+GOOD = {"query": Q, "positive": A, "negatives": [B, C], "scores": [3, 2, 1]}
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([GOOD, GOOD | {"scores": [3, 2]}], "line 2: 'scores' must have a number for each of its 3 texts; got 2"),
+        ([GOOD | {"scores": [3, 2]}], "line 1: 'scores' must have a number for each"),
+        ([GOOD, GOOD | {"scores": None}], "line 2: this row has positives, and those before it"),
+        ([GOOD, GOOD | {"scores": [3, "high", 1]}], "line 2: the column 'scores' must have numbers"),
+        ([GOOD, GOOD | {"scores": [3, math.nan, 1]}], "line 2: the column 'scores' must have numbers"),
+        ([{"query": Q, "pos": [A], "neg": [B], "pos_scores": [1], "neg_scores": []}], "line 1: 'neg_scores' must"),
+        ([{"query": Q, "answer": A, "label": 1}, {"query": Q, "answer": B}], "line 2: 'label' must have a number"),
+        ([{"query": Q, "positive": [{"docid": "7"}]}], "line 1: a passage must be a text"),
+        ([{"query": [Q, Q], "positive": A}], "line 1: the query must be one text"),
+        ([{"query": 12, "positive": 7, "negative": 9}], "ids in place of texts"),
+    ],
+)
+def test_a_fault_is_named_with_its_line(tmp_path, rows, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        rows_of(tmp_path / "a.jsonl", rows)
+
+
+def renamed(rows, old, new):
+    return [{new if key == old else key: value for key, value in row.items()} for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("task", "rows", "loss", "remedies"),
+    [
+        ("embed", judged_pairs(9), "in_batch", ["task.loss=contrastive", "data.ignore_columns=[label]"]),
+        ("embed", scored_pairs(9), "contrastive", ["task.loss=cosent"]),
+        ("embed", with_negatives(9, scores=True), "in_batch", ["task.loss=kl", "data.ignore_columns=[scores]"]),
+        ("embed", with_negatives(9), "kl", ["task.loss=in_batch"]),
+        (
+            "embed",
+            renamed(judged_pairs(9), "label", "ok"),
+            "auto",
+            ["data.label_column=ok", "data.ignore_columns=[ok]"],
+        ),
+        ("embed", [row | {"score": 2} for row in judged_pairs(9)], "auto", ["data.ignore_columns=[score]"]),
+        ("embed", [row | {"label": n % 3} for n, row in enumerate(paired(9))], "auto", ["task.loss=cosent"]),
+        ("rerank", scored_pairs(9), "bce", ["task.loss=mse"]),
+    ],
+)
+def test_a_column_that_would_go_unused_is_refused_with_remedies_that_work(bert, tmp_path, task, rows, loss, remedies):
+    file = write(tmp_path / "a.jsonl", rows)
+    with pytest.raises(ValueError, match=r"a\.jsonl") as error:
+        read(task_of(task, bert, **{"task.loss": loss}), file)
+    for key, value in (remedy.split("=") for remedy in remedies):
+        assert key in str(error.value) and value in str(error.value)
+        assert read(task_of(task, bert, **{"task.loss": loss, key: value.strip("[]")}), file).count == len(rows)
+
+
+def test_a_reranker_needs_negatives_and_takes_as_many_as_it_is_told(bert, tmp_path):
+    with pytest.raises(ValueError, match="`bert-engine mine` adds them"):
+        read(task_of("rerank", bert), write(tmp_path / "a.jsonl", paired(9)))
+    examples = read(task_of("rerank", bert, **{"task.negatives": 1}), tmp_path / "b.jsonl", json.dumps(GOOD))
+    assert examples["scores"].values.tolist() == [3, 2]
