@@ -37,6 +37,7 @@ def test_help_names_every_command(capsys):
         "prepare",
         "evaluate",
         "predict",
+        "mine",
         "export",
         "fill-mask",
         "build",
