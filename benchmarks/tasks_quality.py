@@ -26,8 +26,8 @@ from benchmarks.timing import default_device, hardware, print_header, print_row
 from bert_engine.data.files import File
 from bert_engine.inference.model import Model
 from bert_engine.tasks import load_config
-from bert_engine.tasks.tag.conll import read_conll
-from bert_engine.tasks.tag.entities import Scheme, score_entities
+from bert_engine.tasks.tag.conll import read_blocks
+from bert_engine.tasks.tag.entities import Scheme, find_entities, score_entities
 
 NAMES = {"classify": "Banking77, accuracy", "tag": "WNUT 17, F1"}
 
@@ -58,7 +58,7 @@ def theirs(task: str, seed: int, options: argparse.Namespace, output: Path) -> f
         found = trainer.predict(peers.encode_texts(tokenizer, peers.read_csv(test), labels))
         return float((found.predictions.argmax(1) == found.label_ids).mean())
     learned, sentences = (
-        [([word.text for word in words], [str(word.tag) for word in words]) for words in read_conll(File(path))]
+        [([row[0] for row in rows], [row[-1] for row in rows]) for _, rows in read_blocks(File(path))]
         for path in (train, test)
     )
     trainer = peers.tag(options.model, learned, recipe, output).trainer
@@ -72,7 +72,7 @@ def theirs(task: str, seed: int, options: argparse.Namespace, output: Path) -> f
             if word is not None:
                 guesses[word] = guess
         pairs.append(([scheme.tags[scheme.names.index(tag)] for tag in tags], scheme.read(guesses)))
-    return score_entities(pairs).metrics["f1"]
+    return score_entities((one, find_entities(one), two, find_entities(two)) for one, two in pairs).metrics["f1"]
 
 
 def score(side: str, task: str, seed: int, options: argparse.Namespace) -> float:

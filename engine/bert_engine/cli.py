@@ -105,7 +105,7 @@ def _evaluate(options: argparse.Namespace) -> None:
     with preloading(options.model):
         from bert_engine.inference.model import Model
 
-    metrics, details = Model(options.model, parse_overrides(options.overrides), ["evaluate"]).score(options.file)
+    metrics, details, _ = Model(options.model, parse_overrides(options.overrides), ["evaluate"]).score(options.file)
     print(*details, json.dumps(metrics), sep="\n")
 
 

@@ -180,3 +180,24 @@ def test_adapters_learn_and_the_model_has_them_merged(new_run, capsys, task):
     assert run.values("valid_loss")[-1] < run.values("valid_loss")[0]
     assert evaluate(capsys, run.output, valid)["loss"] == pytest.approx(run.values("valid_loss")[-1], rel=1e-4)
     assert (run.output / "adapter/adapter_config.json").is_file()
+
+
+def assert_same_with_weights_and_windows(in_batches_of_64, tmp_path, task, tolerance, **settings):
+    rows = [row | {"weight": 1 + number % 5} for number, row in enumerate(ROWS[task])]
+    options = {"data.train": write(tmp_path / "weighted.jsonl", rows), "data.weight_column": "weight"}
+    options |= {"task.class_weights": "balanced", "data.seq_length": 7, "engine.optimizer.lr": 10, "train.epochs": 2}
+    options |= {"task.long_texts": "windows"} if task == "classify" else {}
+    cut, whole = in_batches_of_64(task, "cut", 9, **options, **settings), in_batches_of_64(task, "whole", 64, **options)
+    assert_same_steps(cut.finish(), whole.finish(), tolerance)
+
+
+@pytest.mark.parametrize("task", ["classify", "tag"])
+def test_weights_and_windows_do_not_depend_on_the_micro_batches(in_batches_of_64, tmp_path, task):
+    assert_same_with_weights_and_windows(in_batches_of_64, tmp_path, task, 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("task", ["classify", "tag"])
+def test_weights_and_windows_run_in_cuda_graphs(in_batches_of_64, tmp_path, task):
+    on_gpu = {"engine.device": "cuda", "engine.precision": "fp32", "train.cuda_graph": True}
+    assert_same_with_weights_and_windows(in_batches_of_64, tmp_path, task, 1e-3, **on_gpu)

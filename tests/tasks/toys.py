@@ -3,12 +3,14 @@
 import csv
 import json
 import random
+import re
 
 import tokenizers
 import torch
 import transformers
 
 from bert_engine.cli import main
+from bert_engine.config.files import parse_overrides
 from bert_engine.data.files import File
 from bert_engine.data.tokenizers import load_tokenizer
 from bert_engine.tasks import load_config, task_named
@@ -129,6 +131,15 @@ def read(task, path, content=None):
     learned, examples = task.learn([File(path)])
     vars(task).update(vars(learned), is_new=False)
     return examples
+
+
+def said(task):
+    return "\n".join(task.said)
+
+
+def remedies(error):
+    """Each `key=value` that a message names, as settings."""
+    return [parse_overrides([one]) for one in re.findall(r"\b(?:data|task|train)\.\w+=(?:\[.*?\]|\w+)", str(error))]
 
 
 class Run(Pretraining):

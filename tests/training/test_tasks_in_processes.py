@@ -21,6 +21,11 @@ CASES = {
     "embed": ("embed", DESCENT, 1e-4),
     "masked_lm": ("masked_lm", DESCENT | {"train.batch_size": 7}, 1e-4),
     "lora": ("classify", DESCENT | {"model.lora.rank": 4}, 1e-4),
+    "weights": (
+        "classify",
+        DESCENT | {"task.class_weights": "[1,5,2]", "task.long_texts": "windows", "data.seq_length": 7},
+        1e-4,
+    ),
     "lamb": ("tag", {"engine.optimizer.name": "lamb", "engine.optimizer.eps": 1e-3}, 1e-4),
     # The rest round to 16 bits or fewer, in a way that depends on how the rows are cut.
     "muon": ("masked_lm", {"engine.optimizer.name": "muon", "engine.optimizer.lr": 1e-3}, 1e-2),

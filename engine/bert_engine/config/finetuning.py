@@ -1,9 +1,9 @@
 """What the schemas of the fine-tuning tasks have in common."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from bert_engine.config.run import RunConfig
 
@@ -18,6 +18,7 @@ def _as_names(value: Any) -> list[str]:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
+ClassWeights = Literal["balanced"] | tuple[Annotated[float, Field(gt=0)], ...] | None
 
 _PRETRAINING_KEYS = {"data": ("weights", "whole_word_mask"), "model": ("next_sentence",)}
 _DEFAULTS = {"engine": {"optimizer": {"lr": 5e-5}}, "train": {"batch_size": 32, "valid_every": "epoch"}}
@@ -52,4 +53,6 @@ class FineTuningConfig(RunConfig):
             for key in keys:
                 if getattr(getattr(self, section), key) and key not in self.shared_keys:
                     raise ValueError(f"{section}.{key} is for pretraining; leave it out of task {self.task.name}")
+        if isinstance(self.data.label_column, tuple) and self.task.name != "classify":
+            raise ValueError(f"data.label_column must be one column in the task {self.task.name}; got a list")
         return self

@@ -35,6 +35,7 @@ class Model:
         self.config = loading.settle_config(self.found, keys, uses)
         self.architecture = loading.read_architecture(self.found, self.config.task.name)
         self.task = loading.make_task(self.found, self.config, self.architecture, loader(self.config.engine))
+        self.task.refuse_idle_keys(keys)
         self.device = choose_device(self.config.engine.device, None)
         self.precision = resolved(self.config.engine.precision, self.device)
         self.lock = threading.RLock()  # for the model, whose graphs have one set of inputs

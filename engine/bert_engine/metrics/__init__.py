@@ -1,9 +1,10 @@
 """Scores of predictions, one file for each kind."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 
 class Scores(NamedTuple):
     metrics: dict[str, float]
     details: Sequence[str] = ()  # lines for a report
+    tuned: Mapping[str, Any] = {}  # keys that were chosen for these scores, and that the model keeps

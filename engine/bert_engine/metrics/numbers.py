@@ -16,5 +16,6 @@ def score_numbers(actual: np.ndarray, guessed: np.ndarray) -> Scores:
             "pearson": float(np.corrcoef(actual, guessed)[0, 1]) if varies else 0.0,
             "spearman": float(stats.spearmanr(actual, guessed).statistic) if varies else 0.0,
             "mse": float(np.square(actual - guessed).mean()),
-        }
+        },
+        [f"Always guessing the mean would score mse {actual.var():.4f}"],
     )

@@ -13,11 +13,14 @@ def upgrade_manifest(content: dict[str, Any], version: int) -> dict[str, Any]:
 
 
 def upgrade_notes(values: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 knew no task but masked LM, and kept neither progress nor digests of the template."""
-    if values.get("version") != 1:
-        return values
-    config = {"task.name": "masked_lm", **values["config"]}
-    return {"progress": {}, "template": {}, **values, "config": config, "version": 2}
+    """Version 1 knew no task but masked LM, and kept neither progress nor digests of the template.
+
+    Version 2 learned no keys from the data.
+    """
+    if values.get("version") == 1:
+        config = {"task.name": "masked_lm", **values["config"]}
+        values = {"progress": {}, "template": {}, **values, "config": config, "version": 2}
+    return {**values, "learned": {}, "version": 3} if values.get("version") == 2 else values
 
 
 def check_file_without_digest(path: Path) -> None:

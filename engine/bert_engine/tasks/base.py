@@ -1,7 +1,7 @@
 """A task is a reader, a head, a loss and metrics. Training and prediction are each written once, against this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
@@ -14,7 +14,7 @@ from bert_engine.data.batches import BatchShape, PackedBatch, Padded
 from bert_engine.data.config import DataConfig, ReadingConfig
 from bert_engine.data.examples.examples import Examples, Ragged
 from bert_engine.data.examples.framing import Framer
-from bert_engine.data.examples.holdout import row_keys
+from bert_engine.data.examples.holdout import copy_keys
 from bert_engine.data.examples.packing import exact_shape, pack
 from bert_engine.data.files import Part
 from bert_engine.data.tokenizers import Tokenizer
@@ -32,6 +32,7 @@ WeightFiles = dict[str, dict[str, Tensor]]  # by their path within the model's f
 # The keys of `data` that only some tasks take.
 PRETRAINING_KEYS = ("documents", "vocab_size", "vocab_type", "mask_ratio", "valid_mask_ratio", "whole_word_mask")
 TABLE_KEYS = ("label_column", "group_column", "ignore_columns")
+_LARGEST_TIE = 0.25  # of all examples
 _OPTIONAL_KEYS = (*PRETRAINING_KEYS, *TABLE_KEYS, "pair_column", "sentence_column", "weight_column", "skip_labels")
 
 
@@ -107,13 +108,18 @@ class Task(ABC, Generic[T]):
         """Returns the keys that can have no effect, given what it has learned, each with the words that say why."""
         return {f"data.{key}": f"in the task {self.config.name}" for key in _OPTIONAL_KEYS if key not in self.data_keys}
 
-    def refuse_idle_keys(self) -> None:
+    def refuse_idle_keys(self, given: Collection[str] | None = None) -> None:
         """A key at its default does not count as given, since a run's own config.yaml spells out every key."""
         for key, why in self.idle_keys().items():
             section, _, name = key.partition(".")
             settings, schema = (self.config, type(self.config)) if section == "task" else (self.data, DataConfig)
-            if getattr(settings, name, default := schema.model_fields[name].default) != default:
+            default = schema.model_fields[name].default
+            if (given is None or key in given) and getattr(settings, name, default) != default:
                 raise UserError(f"{key} has no effect {why}; leave it out")
+
+    def learned_keys(self) -> dict[str, Any]:
+        """Returns values for some of `prediction_keys`, which `model/` keeps in place of the config's."""
+        return {}
 
     # The reader
 
@@ -152,16 +158,22 @@ class Task(ABC, Generic[T]):
         None stands for a validation set that is not made of rows.
         """
         ids = examples["ids"]
-        return Ragged.cut(row_keys(ids.values, ids.offsets[:-1], ids.offsets[1:])).beside(examples.get("groups"))
+        return copy_keys(ids, ids.lengths, self.tokenizer.special.unk).beside(examples.get("groups"))
 
     def groups(self, examples: Examples) -> Ragged:
         """Returns keys for each example. Those that share one stay on one side of a held-out split.
 
-        By default they are its first sequence, which is the query where it has several, and its column `groups`.
+        By default they are its first sequence, which is the query where it has several, and its columns `groups` and
+        `ties`. A tie that a large part of the examples has, as a topic does, is passed over.
         """
         ids, lengths = examples["ids"], examples["lengths"]
-        firsts = row_keys(ids.values, ids.offsets[:-1], ids.offsets[:-1] + lengths.values[lengths.offsets[:-1]])
-        return Ragged.cut(firsts).beside(examples.get("groups"))
+        keys = copy_keys(ids, lengths.values[lengths.offsets[:-1]], self.tokenizer.special.unk)
+        keys = keys.beside(examples.get("groups"))
+        if (ties := examples.get("ties")) is None:
+            return keys
+        _, which, counts = np.unique(ties.values, return_inverse=True, return_counts=True)
+        kept = counts[which] <= _LARGEST_TIE * examples.count
+        return keys.beside(Ragged.cut(ties.values[kept], np.bincount(ties.owners[kept], minlength=examples.count)))
 
     def fitted(self, train: Examples) -> "Task[T]":
         """Returns a task that has what follows from the examples that are trained on, such as the classes' weights."""
@@ -187,6 +199,11 @@ class Task(ABC, Generic[T]):
     def saved_length(self, config: EncoderConfig) -> int:
         """Returns the length at which the exported tokenizer cuts a text."""
         return self.data.seq_length
+
+    @classmethod
+    def finished(cls, template: Path, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Returns the trained weights as they are handed out, in the model and in an adapter alike."""
+        return state
 
     @classmethod
     def export(cls, template: Path, state: Mapping[str, Tensor]) -> WeightFiles:

@@ -43,7 +43,8 @@ def finish(folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], step: i
     if adapters := lora.lora_of(notes):
         check_template(folder.template, {lora.FROZEN_FILE: notes.template[lora.FROZEN_FILE]})
         metadata, source = {_STEP_KEY: str(step)}, notes.config["model.init_from"]
-        lora.write_adapter(state, adapters, folder.template, folder.adapter, metadata, source)
+        finished = task_named(notes.task).finished(folder.template, state)
+        lora.write_adapter(finished, adapters, folder.template, folder.adapter, metadata, source)
     write_model(folder, notes, state, step, Path(os.path.realpath(folder.model)))
 
 
@@ -51,6 +52,7 @@ def write_model(folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], st
     """A new folder appears whole. In one that was exported before, files that someone has added stay."""
     check_destination(destination)
     check_template(folder.template, notes.template)
+    state = task_named(notes.task).finished(folder.template, state)
     if adapters := lora.lora_of(notes):
         state = lora.merged(state, adapters, folder.template)
     carried, files = folder.template / _CARRIED_FILE, task_named(notes.task).export(folder.template, state)
@@ -59,7 +61,7 @@ def write_model(folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], st
         for file in [folder.template / name for name in notes.template] or files_under(folder.template):
             if file not in (carried, folder.template / lora.FROZEN_FILE):
                 _copy(file, target / file.relative_to(folder.template))
-        write_keys(target, notes.config)
+        write_keys(target, notes.config | notes.learned)
         for name, tensors in files.items():
             save_tensors(tensors, target / name)
         save_tensors(weights, target / WEIGHTS_FILE, {_STEP_KEY: str(step)})
@@ -97,7 +99,8 @@ def export(run: Path, step: int | None = None, destination: Path | None = None) 
         raise UserError(f"{destination} holds a model already; move it away, or choose another folder")
     is_own = checkpoint == folder.checkpoint(step)
     state = read_weights(checkpoint) if is_own else read_best(folder, step, f"export --step {kept[-1]}")
-    write_model(folder, notes, state, step, Path(os.path.realpath(destination)))
+    of_step = notes.progress.best if notes.progress.best and step == best else notes.progress
+    write_model(folder, notes.with_tuned(of_step.tuned), state, step, Path(os.path.realpath(destination)))
     return destination
 
 

@@ -141,8 +141,8 @@ class Loop:
                 self._logs.plot()
                 self._plotted_at = time.monotonic()
 
-        found = best.found if best else None
-        progress = Progress(self._journal.seconds, health.first_loss, self.validation.last_step, found)
+        found, validation = best.found if best else None, self.validation
+        progress = Progress(self._journal.seconds, health.first_loss, validation.last_step, found, validation.tuned)
         self._saver.save(replace(self._plan.notes, progress=progress), save_best, tidy_up, in_background=goes_on)
 
     def _finish_and_plot(self, finish: Callable[[], None]) -> None:

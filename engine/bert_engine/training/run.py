@@ -98,7 +98,8 @@ def _carry_out(planned: Planned, folder: RunFolder, world: World, stop: StopRequ
 
     with stop.listening():
         loop = Loop(plan, data, trainer, folder, stop, display)
-        loop.run(lambda state: export.finish(folder, plan.notes, state, trainer.steps))
+        keys = loop.validation.kept_keys
+        loop.run(lambda state: export.finish(folder, plan.notes.with_tuned(keys()), state, trainer.steps))
     if world.is_main:
         alone = Predictor(data.task, model, World(world.device), trainer.evaluating)
         for line in (*data.closing_lines(alone), *loop.validation.report()):

@@ -1,6 +1,7 @@
 """A run's validations, and the choice of the model to keep."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
@@ -29,7 +30,7 @@ class Validation:
         rows = data.validation_batches * min(train.micro_batch_size, train.batch_size)
         self._predictor = Predictor(data.task, trainer.module, world, trainer.evaluating, rows, stop)
         self._scores: Scores | None = None
-        self.last_step = progress.validated_step
+        self.last_step, self.tuned = progress.validated_step, progress.tuned
         self.best: Best | None = None
         if data.metric and train.keep_best:
             best = self.best = Best(f"valid_{data.metric}", trainer, folder)
@@ -45,10 +46,14 @@ class Validation:
         health.add_validation(step, scores.metrics["valid_loss"], may_overfit=self._task.metric is not None)
         if self.best and not health.is_ruined and (step or self._source_competes(kept)):
             self.best.consider(step, kept)
-        self.last_step, self._scores = step, kept
+        self.last_step, self._scores, self.tuned = step, kept, dict(kept.tuned)
 
     def kept_weights(self) -> dict[str, Tensor]:
         return self.best.weights() if self.best else self._trainer.trained_weights()
+
+    def kept_keys(self) -> dict[str, Any]:
+        """Returns those that the validation of the kept model chose."""
+        return self.best.found.tuned if self.best and self.best.found else self.tuned
 
     def report(self) -> Iterator[str]:
         """Yields the closing lines on the model that is kept."""

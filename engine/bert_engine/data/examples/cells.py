@@ -11,9 +11,9 @@ from bert_engine.data.config import ReadingConfig
 from bert_engine.data.files import Part, Record, Table, open_table, text_columns
 from bert_engine.support.errors import UserError
 
-T = TypeVar("T")
+R = TypeVar("R", bound=Sequence[Any])
 
-_ITEM = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
+_ITEM = re.compile(r"""("[^"\\]*(?:\\.[^"\\]*)*"|'[^'\\]*(?:\\.[^'\\]*)*')[\s,]*""")
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 1 << 19
 
 
@@ -22,7 +22,8 @@ class Column:
 
     def __init__(self, data: ReadingConfig, key: str, *usual: str) -> None:
         self.key, given = f"data.{key}", getattr(data, key)
-        self.names = usual if usual and given == ReadingConfig.model_fields[key].default else (given,)
+        self.is_given = given != ReadingConfig.model_fields[key].default
+        self.names = usual if usual and not self.is_given else given if isinstance(given, tuple) else (given,)
 
     def found_in(self, table: Table) -> str | None:
         return next((name for name in self.names if table.sources_of(name)), None)
@@ -80,20 +81,23 @@ def as_list(value: Any, quoted: bool = False) -> list[Any] | None:
     text = value.strip() if isinstance(value, str) else ""
     if not (text.startswith("[") and text.endswith("]")):
         return None
-    inside = text[1:-1]
-    if _ITEM.sub("", inside).replace(",", "").strip():
+    inside, items, at = text[1:-1].strip(), [], 0
+    while match := _ITEM.match(inside, at):
+        items.append(match[1])
+        at = match.end()
+    if at < len(inside):
         return None if quoted else [item.strip() for item in inside.split("," if "," in inside else None)]
     try:
         return json.loads(text)
     except ValueError:
         pass
     try:
-        return [ast.literal_eval(item) for item in _ITEM.findall(inside)]
+        return [ast.literal_eval(item) if "\\" in item else item[1:-1] for item in items]
     except (SyntaxError, ValueError):
         return None
 
 
-def in_chunks(rows: Iterable[Sequence[T]]) -> Iterator[list[Sequence[T]]]:
+def in_chunks(rows: Iterable[R]) -> Iterator[list[R]]:
     """Enough rows to keep a tokenizer's threads busy, and few enough that their memory does not count."""
     rows = iter(rows)
     while True:

@@ -97,8 +97,8 @@ class Examples(dict[str, Ragged]):
     """Columns by name, each with one row an example. An example has one or more sequences.
 
     `ids` and `types` hold its tokens, and `lengths` the length of each sequence. Until they are counted, `cut`
-    tells the sequences that lost tokens. Until a run has split them, `groups` may have keys that tie rows together.
-    The other columns are the task's.
+    tells the sequences that lost tokens. Until a run has split them, `groups` and `ties` may keep rows
+    on one side. The other columns are the task's.
     """
 
     @classmethod

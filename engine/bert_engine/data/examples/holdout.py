@@ -13,12 +13,17 @@ _SEED = 0  # so that runs with different seeds are scored on the same sample
 _ROOM = 0.25  # of all examples: how far whole groups may take the sample beyond its share
 
 
-def row_keys(values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    """Returns for each run of `values` a number that only equal runs share."""
-    data = np.ascontiguousarray(values).data
-    runs = zip(starts.tolist(), stops.tolist(), strict=True)
+def copy_keys(ids: Ragged, lengths: np.ndarray, unknown: int | None) -> Ragged:
+    """Returns for the first tokens of each row a key that only the same tokens share.
+
+    A row of mostly `unknown` tokens gets none, since texts that are no copies may look alike then.
+    """
+    starts, stops, data = ids.offsets[:-1], ids.offsets[:-1] + lengths, np.ascontiguousarray(ids.values).data
+    places = np.flatnonzero(ids.values == unknown) if unknown is not None else np.zeros(0, np.int64)
+    known = 2 * (np.searchsorted(places, stops) - np.searchsorted(places, starts)) < np.maximum(lengths - 2, 1)
+    runs = zip(starts[known].tolist(), stops[known].tolist(), strict=True)
     digests = b"".join(hashlib.blake2b(data[start:stop], digest_size=8).digest() for start, stop in runs)
-    return np.frombuffer(digests, "<i8")
+    return Ragged.cut(np.frombuffer(digests, "<i8"), known.astype(np.int64))
 
 
 def connect(keys: Ragged) -> np.ndarray:

@@ -13,7 +13,9 @@ from typing import Any
 from bert_engine.data.files import Table, name_some
 from bert_engine.support.errors import Report, UserError
 
-_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
+MAX_LABEL, MAX_CLASSES = 1000, 20_000  # characters of a name, and names
+
+_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
 _LONE_SHOWN = 5
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
 
@@ -28,14 +30,27 @@ def spell(value: Any) -> str:
 
 
 def as_number(name: str) -> Decimal | None:
+    if len(name) > MAX_LABEL:
+        return None
     name = unicodedata.normalize("NFKC", name).replace("\N{MINUS SIGN}", "-")
     return Decimal(name) if _NUMBER.fullmatch(name) else None
 
 
 def meaning(name: str) -> Hashable:
-    """Equal for 1, 1.0 and 01, and for Spam and spam."""
+    """Equal for 1, 1.0 and 01, and for Spam and spam. Codes such as 1.1 and 1.10 stay apart."""
     number = as_number(name)
-    return name.casefold() if number is None else number
+    return name.casefold() if number is None or number != number.to_integral_value() else number
+
+
+def check_label(name: str, place: str, others: int) -> None:
+    """Refuses a new label that is past a limit, given how many others there are."""
+    if len(name) > MAX_LABEL:
+        fault = f"the label {name[:40]!r}... has {len(name):,} characters, and {MAX_LABEL:,} is the limit"
+    elif others >= MAX_CLASSES:
+        fault = f"there are more than {MAX_CLASSES:,} different labels by here, which is the limit"
+    else:
+        return
+    raise UserError(f"{place}: {fault}; check that data.label_column names the column of labels")
 
 
 def _plain(name: str) -> str:
@@ -73,7 +88,7 @@ class Tally(dict[str, Sighting]):
         if len(lone) > _LONE_SHOWN:
             report(f"{len(lone) - _LONE_SHOWN:,} more labels have one row each")
         names = [_plain(spellings[0]) for spellings in groups.values()]
-        return sorted(names, key=lambda name: (as_number(name) is None, meaning(name)))
+        return sorted(names, key=lambda name: ((number := as_number(name)) is None, number or 0, name.casefold()))
 
 
 class Labels:
@@ -95,20 +110,20 @@ class Labels:
     def find(self, name: str) -> int | None:
         return self._by_name.get(name, self._by_meaning.get(meaning(name)))
 
-    def id_of(self, name: str, place: str) -> int:
+    def id_of(self, name: str, place: str, advice: str = "") -> int:
         index = self.find(name)
         if index is None:
             close = difflib.get_close_matches(name, self.names, n=1)
             raise UserError(
                 f"{place}: the label {name!r:.60} is not among those of {self.origin} ({name_some(self.names)}); "
-                f"mend or remove the row{f' (is it {close[0]}?)' if close else ''}"
+                f"mend or remove the row{f' (is it {close[0]}?)' if close else ''}{advice and ', '}{advice}"
             )
         return index
 
     def numbered_by(self, names: Collection[str]) -> list[str] | None:
-        """The label that each of `names` is the id of, unless they are labels themselves or no whole numbers."""
+        """The label that each of `names` is the id of, if all are whole numbers and no label is a number."""
         numbers = [number for number in map(as_number, names) if number is not None and number == int(number)]
-        if len(numbers) < len(names) or all(as_number(name) is not None for name in self.names):
+        if len(numbers) < len(names) or any(as_number(name) is not None for name in self.names):
             return None
         return [self.names[int(number)] if 0 <= number < len(self) else str(number) for number in numbers]
 
@@ -151,6 +166,11 @@ class Labeller:
         if names and known is self.labels and not self._declared and not known.are_unnamed:
             self._report(f"The labels are read as ids of {known.origin}, from 0: {name_some(known.names)}")
         return names or list(tally)
+
+    def in_declared_order(self) -> Sequence[str]:
+        """Returns the labels in the order of values that go by their place: that of `task.labels`, or of their ids."""
+        declared = self._declared.names if self._declared else ()
+        return declared if len(declared) == len(self.labels) else self.labels.names
 
     def class_names(self, table: Table, column: str) -> Sequence[str] | None:
         """A model that has no names for its labels takes a data set's integers as they are."""

@@ -13,12 +13,18 @@ from bert_engine.support.errors import Report, UserError
 _GROUP, _WEIGHT = "data.group_column", "data.weight_column"
 _HEAVIEST = 1e30
 _COLUMNS_SHOWN = 20
+_LONGEST_FOLDED = 1 << 20  # characters
 
 
 def group_key(*parts: str) -> int:
     """Returns a number that only equal parts share."""
     content = "\0".join(parts).encode(errors="replace")
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)
+
+
+def text_key(text: str) -> int:
+    """Returns the key of a text and of its copies, whatever their letter case and their spaces."""
+    return group_key(" ".join(text.casefold().split()) if len(text) < _LONGEST_FOLDED else text)
 
 
 class Reader:
@@ -34,6 +40,12 @@ class Reader:
     def open(self, part: Part, *columns: Column, keep_blank: bool = False) -> tuple[Table, dict[str, str]]:
         """Returns the table, and the column that each key names in it."""
         table, wanted = open_columns(part, self.data, *columns, keep_blank=keep_blank)
+        for column in columns if self.trains and table and not table.has_header else ():
+            if column.is_given and table and not column.found_in(table):
+                raise UserError(
+                    f"{part.name}: with data.header=false the columns go by number, from 1 to {len(table.columns)}; "
+                    f"set {column.key} to one of those, and not to {column.names[0]!r:.60}"
+                )
         return require_table(table, part), wanted
 
     def records(
@@ -92,9 +104,9 @@ class Reader:
             self._described.add(line)
             self.report(f"Columns of {where}: {line}")
 
-    def leave_out(self, place: str, reason: str) -> None:
+    def leave_out(self, place: str, reason: str, rows: int = 1) -> None:
         """Counts a row that gives no example. `reason` follows "left out, as"."""
-        self._left_out.code(reason, place)
+        self._left_out.code(reason, place, rows)
 
     def note(self, place: str, what: str) -> None:
         """Counts something about a row that is used."""

@@ -1,32 +1,36 @@
 """Classifies texts and pairs."""
 
 import copy
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bert_engine.data.batches import IGNORED, BatchShape, PackedBatch, Padded
-from bert_engine.data.examples.cells import Column, as_text, in_chunks, open_columns, require_table
+from bert_engine.data.batches import BatchShape, PackedBatch, Padded
+from bert_engine.data.examples.balance import class_weights, describe_counts
+from bert_engine.data.examples.cells import Column, in_chunks
 from bert_engine.data.examples.examples import Examples, Ragged
-from bert_engine.data.examples.labels import Labeller, Labels, Tally
+from bert_engine.data.examples.labels import Labeller, Labels
+from bert_engine.data.examples.reading import Reader
 from bert_engine.data.examples.unlabelled import cells_to_predict
 from bert_engine.data.files import Part, name_some
 from bert_engine.metrics import Scores
-from bert_engine.metrics.classes import score_classes, score_sets
 from bert_engine.metrics.numbers import score_numbers
 from bert_engine.models.config import EncoderConfig
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.answers import Answers, ByName, Chosen, Plain, rounded
-from bert_engine.tasks.base import Row, Task, name_parts
-from bert_engine.tasks.classify import targets
+from bert_engine.tasks.answers import Answers
+from bert_engine.tasks.base import TABLE_KEYS, Row, Task, name_parts
+from bert_engine.tasks.classify import windows
 from bert_engine.tasks.classify.config import ClassifyConfig, Kind
+from bert_engine.tasks.classify.decisions import Decisions
+from bert_engine.tasks.classify.objective import Objective
+from bert_engine.tasks.classify.rows import LabelledRow, LabelledRows, describe_rows
+from bert_engine.tasks.classify.scale import Scale
+from bert_engine.tasks.classify.targets import LabelColumn
 
 _PROBLEM_TYPES: dict[Kind, str] = {
     "single": "single_label_classification",
@@ -37,89 +41,102 @@ _METRICS: dict[Kind, str] = {"single": "macro_f1", "multi": "micro_f1", "number"
 
 
 class Classify(Task[ClassifyConfig]):
-    """An example's `targets` are the ids of its labels, or its number."""
+    """An example's `targets` are the ids of its labels, or its number. It may have `soft` targets and `weights` too."""
 
     head = "classify"
-    data_keys = ("label_column", "pair_column")
-    prediction_keys = ("data.pair_column", "task.kind", "task.labels", "task.threshold")
-    evaluation_keys = ("data.label_column", "task.separator")
+    data_keys = (*TABLE_KEYS, "pair_column", "weight_column", "skip_labels")
+    prediction_keys = ("data.pair_column", "task.kind", "task.labels", "task.threshold", "task.long_texts")
+    evaluation_keys = ("data.label_column", "data.skip_labels", "data.ignore_columns", "task.separator")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         config, source = self.config, self.source
         self._labeller = Labeller(config.labels, Labels(source.labels, source.name), self.trains, self.report)
         self._texts = [Column(self.data, key) for key in ("text_column", "pair_column") if getattr(self.data, key)]
-        several = source.problem_type == _PROBLEM_TYPES["multi"] or config.kind == "multi"
-        self.kind: Kind = "multi" if several else "number" if len(source.labels) == 1 else "single"
-        if not self.trains and source.problem_type == _PROBLEM_TYPES["number"] and len(source.labels) > 1:
+        own: Kind = "multi" if source.problem_type == _PROBLEM_TYPES["multi"] else "single"
+        own = "number" if own == "single" and len(source.labels) == 1 else own
+        self._settle(own if config.kind == "auto" else config.kind, Scale.read(source.folder))
+        if self.trains:
+            return
+        if len(source.labels) > 1 and _PROBLEM_TYPES["number"] in (source.problem_type, _PROBLEM_TYPES[self.kind]):
             raise UserError(f"{source.name} gives {len(source.labels)} numbers a text; classify takes models of one")
+        if self.kind == "single" and len(source.labels) == 1:
+            raise UserError(f"{source.name} gives one number a text, and so has no classes; leave task.kind out")
+        self.decisions.check()
 
-    @property
-    def labels(self) -> tuple[str, ...]:
-        return ("score",) if self.kind == "number" else self._labeller.labels.names
+    def _settle(self, kind: Kind, scale: Scale) -> None:
+        self.kind, self.labels = kind, ("score",) if kind == "number" else self._labeller.labels.names
+        self.objective = Objective(kind, len(self.labels), scale if kind == "number" else Scale())
+        self.decisions = Decisions(self.labels, kind == "multi", self.config.threshold)
+
+    def idle_keys(self) -> dict[str, str]:
+        idle, why = super().idle_keys(), f"where the labels are of task.kind={self.kind}"
+        idle |= {} if self.kind == "multi" else {"task.separator": why}
+        idle |= {} if self.decisions.names else {"task.threshold": f"{why}, unless there are two classes"}
+        return idle | (dict.fromkeys(("task.labels", "task.class_weights"), why) if self.kind == "number" else {})
+
+    def learned_keys(self) -> dict[str, Any]:
+        return {"task.threshold": 0.5} if self.config.threshold == "auto" else {}  # until a validation has tuned it
 
     def learn(self, parts: Sequence[Part]) -> tuple["Classify", Examples]:
-        examples, cells, class_names = self._scan(parts)
-        task, declared = copy.copy(self), self.config.model_copy(update={"labels": self.config.labels or class_names})
-        task.kind = targets.find_kind(cells, declared, self.report)
-        if task.kind == "number":
-            task.keeps_head = len(self.source.labels) == 1
-            return task, _with_targets(examples, targets.read_numbers(cells))
-        found, codes = task._split(cells, Labels(self.config.labels or (), ""))
-        task._labeller = self._labeller.learned(found, class_names)
-        task.keeps_head = task._labeller.keeps_head
+        examples, column, class_names = self._scan(parts, trains=True)
+        task = copy.copy(self)
+        if column.kind != "number":
+            task._labeller = self._labeller.learned(column.labels, class_names or column.names)
+        task._settle(column.kind, Scale())
+        task.keeps_head = len(self.source.labels) == 1 if column.kind == "number" else task._labeller.keeps_head
         if len(task.labels) < (2 if task.kind == "single" else 1):
             raise UserError(
                 f"{name_parts(parts)} has only the label {name_some(task.labels) or 'none'}, and a classifier "
-                "needs two; check data.label_column"
+                "needs two; check data.label_column, or name the classes as task.labels"
             )
-        return task, _with_targets(examples, targets.label_ids(found, codes, task._labeller))
+        task.decisions.check()
+        examples = column.give_targets(examples, task._labeller)
+        self.report(task._describe_targets(examples))
+        return task, examples
 
     def read(self, parts: Sequence[Part]) -> Examples:
-        examples, cells, _ = self._scan(parts)
-        if self.kind == "number":
-            return _with_targets(examples, targets.read_numbers(cells))
-        return _with_targets(examples, targets.label_ids(*self._split(cells, self._labeller.labels), self._labeller))
+        examples, column, _ = self._scan(parts, trains=False)
+        return column.give_targets(examples, self._labeller)
 
-    def _scan(self, parts: Sequence[Part]) -> tuple[Examples, Tally, Sequence[str] | None]:
+    def _scan(self, parts: Sequence[Part], trains: bool) -> tuple[Examples, LabelColumn, Sequence[str] | None]:
         """Returns examples whose targets are codes of distinct cells, those cells, and any names of the data set's."""
-        cells, class_names = Tally(), list[Sequence[str] | None]()
-        chunks = (
-            Examples(self.prepare(rows), targets=Ragged.cut(np.array([row[-1] for row in rows])))
-            for rows in in_chunks(self._labelled_rows(parts, cells, class_names))
-        )
-        return self.join(chunks, parts), cells, next(filter(None, class_names), None)
+        config, reader = self.config, Reader(self.data, self.report, trains)
+        rows = LabelledRows(reader, self._labeller, self._texts, config.separator)
+        chunks = list(map(self._examples, in_chunks(rows.read(parts))))
+        known = Labels(config.labels or rows.class_names or (), "") if trains else self._labeller.labels
+        kind = self.kind if not trains or config.kind != "auto" else None
+        column = LabelColumn(rows.cells, config, known, kind, reader) if chunks else None
+        reader.finish()
+        examples = self.join(chunks if column and not column.is_empty else (), parts)
+        assert column
+        return examples, column, rows.class_names
 
-    def _labelled_rows(self, parts: Sequence[Part], cells: Tally, named: list[Sequence[str] | None]) -> Iterator[Row]:
-        label = Column(self.data, "label_column", "label", "labels")
-        empty = Tally()
-        for part in parts:
-            found, wanted = open_columns(part, self.data, *self._texts, label)
-            table = require_table(found, part)
-            class_names = self._labeller.class_names(table, wanted[label.key])
-            named.append(class_names)
-            total = None
-            for record in table.records(wanted):
-                texts = [as_text(value, record, key) for value, key in zip(record.values[:-1], wanted, strict=False)]
-                place = record.place
-                empty.code("some" if any(map(str.strip, texts)) else "", place)
-                cell = targets.spell_cell(record.values[-1], class_names, place)
-                total = place if cell not in cells and targets.is_total(texts[0], cell) else None
-                yield *texts, cells.code(cell, place)
-            if total:
-                raise UserError(f"{total}: the last row is a total, and no example; remove it")
-        if empty.keys() == {""}:
-            raise UserError(f"{empty[''].place}: the text is empty, as in every row; check data.text_column")
-        if "" in empty:
-            self.report(f"{empty[''].place}: the text is empty ({empty[''].count:,} such in all)")
+    def _examples(self, rows: Sequence[LabelledRow]) -> Examples:
+        return Examples(self.prepare(rows), **describe_rows(rows, weighted=bool(self.data.weight_column)))
 
-    def _split(self, cells: Tally, known: Labels) -> tuple[Tally, Ragged]:
-        single = self.kind == "single"
-        rows = targets.split_single(cells) if single else targets.split_multi(cells, self.config.separator, known)
-        return targets.tally_labels(cells, rows)
+    def _describe_targets(self, examples: Examples) -> str:
+        targets = examples["targets"].values
+        if self.kind == "number":
+            return f"Labels: numbers from {targets.min():g} to {targets.max():g}, with a mean of {targets.mean():g}"
+        what = "soft targets" if "soft" in examples else "one class a row" if self.kind == "single" else "any number"
+        counts = describe_counts(self.labels, np.bincount(targets, minlength=len(self.labels)))
+        return f"Labels: {what} (task.kind={self.kind}). Rows of each: {counts}"
 
     def classes(self, examples: Examples) -> Ragged:
         return super().classes(examples) if self.kind == "number" else examples["targets"]
+
+    def fitted(self, train: Examples) -> "Classify":
+        task, given = copy.copy(self), self.config.class_weights
+        if self.kind == "number" and self.trains:
+            task.objective = replace(self.objective, scale=Scale.of(train["targets"].values))
+        elif given is not None:
+            hard = np.bincount(train["targets"].values, minlength=len(self.labels))
+            counts, order = train["soft"].values.sum(0) if "soft" in train else hard, self._labeller.in_declared_order()
+            weights = class_weights(given, counts, order, self.labels, train.count if self.kind == "multi" else None)
+            task.objective = replace(self.objective, class_weights=weights)
+            self.report(f"Class weights: {describe_counts(self.labels, weights, '.3g')}")
+        return task
 
     def describe(self) -> str:
         if self.kind == "number":
@@ -129,77 +146,77 @@ class Classify(Task[ClassifyConfig]):
     def with_head(self, config: EncoderConfig) -> EncoderConfig:
         return config.with_head("classify", self.labels, _PROBLEM_TYPES[self.kind])
 
+    def complete(self, model: Any, hidden: int) -> nn.Module:
+        if self.objective.scale != Scale() and (self.keeps_head or not self.trains):
+            self.objective.scale.unfold(model.classifier)
+        return model
+
     def write_files(self, folder: Path, config: EncoderConfig) -> Mapping[str, Any]:
         """Left to itself, a CrossEncoder squeezes a model's only output between 0 and 1."""
+        if self.kind == "number":
+            self.objective.scale.write(folder)
         activation = "activation.Sigmoid" if self.kind == "multi" else "linear.Identity"
         return {"sentence_transformers": {"activation_fn": f"torch.nn.modules.{activation}"}}
 
-    def _dense_targets(self, examples: Examples) -> np.ndarray:
-        found = examples["targets"]
-        if self.kind != "multi":
-            return found.values.astype(np.int64) if self.kind == "single" else found.values[:, None]
-        flags = np.zeros((examples.count, len(self.labels)), np.float32)
-        flags[found.owners, found.values] = 1
-        return flags
+    @classmethod
+    def finished(cls, template: Path, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return Scale.read(template).folded(state)
 
     def loss_tensors(self, examples: Examples, shape: BatchShape) -> Mapping[str, Padded]:
-        own = {"targets": Padded(self._dense_targets(examples), shape.sequences, IGNORED * (self.kind == "single"))}
-        return own | {"shares": Padded(np.full(examples.count, 1 / examples.count, np.float32), shape.sequences, 0)}
+        return {**self.objective.tensors(examples, shape), **self.output_tensors(examples, shape)}
+
+    def output_tensors(self, examples: Examples, shape: BatchShape) -> Mapping[str, Padded]:
+        return {"owners": windows.owners(examples, shape)} if self.config.long_texts == "windows" else {}
+
+    def weight(self, examples: Examples) -> np.ndarray:
+        return self.objective.weight(examples)
 
     def outputs(self, model: nn.Module, batch: PackedBatch) -> Tensor:
-        return batch.through(model)
+        """Returns logits, which for a number are in standard units."""
+        return self._logits(model, batch)[: batch.shape.examples]
+
+    def _logits(self, model: nn.Module, batch: PackedBatch) -> Tensor:
+        logits = batch.through(model)
+        return windows.pooled(logits, batch["owners"], self.kind == "number") if "owners" in batch else logits
 
     @property
     def chance_loss(self) -> float:
         return math.log(len(self.labels))
 
     def loss(self, model: nn.Module, batch: PackedBatch) -> Tensor:
-        logits = self.outputs(model, batch)
-        if self.kind == "single":
-            return F.cross_entropy(logits, batch["targets"])
-        return (self._losses(logits, batch["targets"]) * batch["shares"]).sum()
-
-    def _losses(self, logits: Tensor, answers: Tensor) -> Tensor:
-        if self.kind == "single":
-            return F.cross_entropy(logits, answers, reduction="none")
-        of_each = F.binary_cross_entropy_with_logits if self.kind == "multi" else F.mse_loss
-        return of_each(logits, answers, reduction="none").mean(1)
+        return self.objective.loss(self._logits(model, batch), batch)
 
     @property
     def metric(self) -> str:
         return _METRICS[self.kind]
 
+    def source_competes(self, metrics: Mapping[str, float]) -> bool:
+        """A correlation is blind to units, so a source of numbers must also do better than their mean."""
+        return self.keeps_head and (self.kind != "number" or metrics["loss"] < 1)
+
     def score(self, examples: Examples, outputs: Tensor) -> Scores:
-        logits, actual = outputs.cpu(), self._dense_targets(examples)
-        if self.kind == "single":
-            scores = score_classes(actual, logits.argmax(1).numpy(), self.labels)
-        elif self.kind == "multi":
-            scores = score_sets(actual > 0, (logits.sigmoid() > self.config.threshold).numpy(), self.labels)
+        logits, objective = outputs.cpu(), self.objective
+        actual = objective.hard_targets(examples)
+        if self.kind == "number":
+            scores = score_numbers(actual, objective.in_user_units(logits).numpy())
         else:
-            scores = score_numbers(actual[:, 0], logits[:, 0].numpy())
-        loss = self._losses(logits, torch.from_numpy(actual)).double().mean().item()
-        return scores._replace(metrics={"loss": loss, **scores.metrics})
+            scores = self.decisions.score(logits, actual)
+        return scores._replace(metrics={"loss": objective.validation_loss(examples, logits), **scores.metrics})
 
     def rows_to_predict(self, part: Part, keep: Sequence[str] = ()) -> Iterator[Row]:
         return cells_to_predict(part, self.data, self._texts, keep)
 
     def prepare(self, rows: Sequence[Row]) -> Examples:
-        return self.framer.frame_texts(*([row[text] for row in rows] for text in range(len(self._texts))))
+        columns = [[row[text] for row in rows] for text in range(len(self._texts))]
+        if self.config.long_texts == "windows":
+            return windows.in_windows(self.framer, columns)
+        return self.framer.frame_texts(*columns)
 
     def answers(self, rows: Sequence[Row], examples: Examples, outputs: Tensor) -> Answers:
-        if self.kind == "number":
-            return {"score": rounded(outputs[:, 0])}
-        chances = ByName(self.labels, rounded(outputs.softmax(1) if self.kind == "single" else outputs.sigmoid()))
-        if self.kind == "single":
-            best = Chosen(self.labels, outputs.argmax(1).numpy())
-            return {"label": best, "score": chances.values.max(1), "probabilities": chances}
-        above = (chances.values > self.config.threshold).tolist()
-        chosen = [list(itertools.compress(self.labels, row)) for row in above]
-        return {"labels": Plain(chosen, [""]), "probabilities": chances}
-
-
-def _with_targets(examples: Examples, of_cells: Ragged) -> Examples:
-    return Examples(examples, targets=of_cells.take(examples["targets"].values))
+        if self.kind != "number":
+            return self.decisions.answers(outputs)
+        digits = 7 - min(0, math.floor(math.log10(self.objective.scale.std)))
+        return {"score": self.objective.in_user_units(outputs).numpy().round(digits)}
 
 
 TASK = Classify

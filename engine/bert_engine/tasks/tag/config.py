@@ -2,23 +2,21 @@
 
 from typing import Literal
 
-from pydantic import model_validator
-
-from bert_engine.config.finetuning import FineTuningConfig, Names
+from bert_engine.config.finetuning import ClassWeights, FineTuningConfig, Names
 from bert_engine.config.run import TaskConfig
+
+Splitting = Literal["text", "tokens", "words", "characters"]
 
 
 class TagConfig(TaskConfig):
     name: Literal["tag"] = "tag"
     labels: Names | None = None
     entities: bool = True
+    class_weights: ClassWeights = None
+    splitting: Splitting | None = None
+    joiners: Names | None = None
+    whole_words: Names | None = None
 
 
 class Config(FineTuningConfig):
     task: TagConfig = TagConfig()
-
-    @model_validator(mode="after")
-    def _has_one_text(self) -> "Config":
-        if self.data.pair_column:
-            raise ValueError("data.pair_column is for classify and embed; leave it out of task tag")
-        return self

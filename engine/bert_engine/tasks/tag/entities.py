@@ -1,4 +1,4 @@
-"""From tags in BIO, BIOES or BILOU to entities, and their scores."""
+"""From tags in BIO, BIOES, BILOU or BMES to entities, and their scores."""
 
 import re
 from collections import Counter
@@ -10,8 +10,8 @@ import numpy as np
 from bert_engine.metrics import Scores
 from bert_engine.metrics.counts import Counts
 
-_TAG = re.compile(r"([BIESLU])(?:[-_](.+))?", re.IGNORECASE)
-_SYNONYMS = {"L": "E", "U": "S"}
+_TAG = re.compile(r"([BIESLUM])(?:[-_](.+))?", re.IGNORECASE)
+_SYNONYMS = {"L": "E", "U": "S", "M": "I"}
 
 
 class Tag(NamedTuple):
@@ -21,7 +21,7 @@ class Tag(NamedTuple):
 
 class Entity(NamedTuple):
     kind: str
-    start: int  # in words
+    start: int  # in words, or in characters
     stop: int
 
 
@@ -41,22 +41,25 @@ def parse_tag(name: str) -> Tag | None:
 class Scheme:
     """A model's tags by id. Further ids are for those that it cannot give, such as an I- of a kind that had only B-.
 
-    Among names that follow no scheme, such as parts of speech, each word is an entity by itself.
+    A name that follows no scheme, such as PER or [PAD], is an I- of that kind, as in transformers' pipeline. Without
+    `entities`, or where such names come without an O, as parts of speech do, each word is an entity by itself.
     """
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], entities: bool = True) -> None:
         self.names = tuple(names)
-        own = [tag for tag in map(parse_tag, names) if tag]
-        self._has_roles = len(own) == len(names)
-        if not self._has_roles:
+        parsed = list(map(parse_tag, names))
+        has_roles = entities and (OUTSIDE in parsed or all(parsed) or any(name[:2] == "B-" for name in names))
+        if has_roles:
+            own = [tag or Tag("I", name) for tag, name in zip(parsed, names, strict=True)]
+        else:
             own = [OUTSIDE if name == "O" else Tag("S", name) for name in names]
         self.kinds = sorted({tag.kind for tag in own if tag != OUTSIDE})
         self.tags = [*own, OUTSIDE, *(Tag(role, kind) for kind in self.kinds for role in "BIES")]
+        self._ids = {tag: index for index, tag in reversed(list(enumerate(self.tags)))} if has_roles else {}
         self._spelled = dict(zip(own, names, strict=True))
 
-    def find(self, name: str) -> int | None:
-        tag = parse_tag(name)
-        return self.tags.index(tag) if self._has_roles and tag in self.tags else None
+    def find(self, tag: Tag | None) -> int | None:
+        return self._ids.get(tag) if tag else None
 
     def spell(self, tag: Tag) -> str:
         return self._spelled.get(tag) or ("O" if tag == OUTSIDE else f"{tag.role}-{tag.kind}")
@@ -89,12 +92,14 @@ def find_entities(tags: Iterable[Tag]) -> list[Entity]:
     return entities
 
 
-def score_entities(sentences: Iterable[tuple[Sequence[Tag], Sequence[Tag]]]) -> Scores:
-    """From each sentence's actual and guessed tags. An entity is right if its kind and both its ends are."""
+def score_entities(
+    sentences: Iterable[tuple[Sequence[Tag], Sequence[Entity], Sequence[Tag], Sequence[Entity]]],
+) -> Scores:
+    """Takes each sentence's actual tags and entities, and the model's. An entity is right if its kind and ends are."""
     tallies: tuple[Counter[str], ...] = (Counter(), Counter(), Counter())
     words = right_words = 0
-    for actual_tags, guessed_tags in sentences:
-        actual, guessed = set(find_entities(actual_tags)), set(find_entities(guessed_tags))
+    for actual_tags, actual_entities, guessed_tags, guessed_entities in sentences:
+        actual, guessed = set(actual_entities), set(guessed_entities)
         for tally, entities in zip(tallies, (actual, guessed, actual & guessed), strict=True):
             tally.update(entity.kind for entity in entities)
         words += len(actual_tags)
@@ -103,4 +108,7 @@ def score_entities(sentences: Iterable[tuple[Sequence[Tag], Sequence[Tag]]]) -> 
     counts = Counts(kinds, *(np.array([tally[kind] for kind in kinds], np.int64) for tally in tallies))
     total = counts.pooled()
     metrics = {"precision": total.precision.item(), "recall": total.recall.item(), "f1": total.f1.item()}
-    return Scores(metrics | {"accuracy": right_words / max(words, 1)}, counts.weakest("Weakest entity types"))
+    details = counts.weakest("Weakest entity types")
+    if counts.actual.any() and not counts.guessed.any():
+        details.append("Warning: the model finds no entity at all. Train for longer, or try task.class_weights")
+    return Scores(metrics | {"accuracy": right_words / max(words, 1)}, details)

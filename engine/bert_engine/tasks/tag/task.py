@@ -3,6 +3,8 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,21 +12,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bert_engine.data.batches import IGNORED, BatchShape, PackedBatch, Padded
-from bert_engine.data.examples.cells import in_chunks
+from bert_engine.data.examples.balance import class_weights, describe_counts
 from bert_engine.data.examples.examples import Examples, Ragged
-from bert_engine.data.examples.labels import Labeller, Labels, Tally, as_number
+from bert_engine.data.examples.labels import Labeller, Labels
+from bert_engine.data.examples.reading import Reader
 from bert_engine.data.files import Part, name_some
 from bert_engine.metrics import Scores
 from bert_engine.models.config import EncoderConfig
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.answers import Answers, Plain, rounded
-from bert_engine.tasks.base import Row, Task, name_parts
-from bert_engine.tasks.tag import words as wording
+from bert_engine.tasks.answers import Answers
+from bert_engine.tasks.base import TABLE_KEYS, Row, Task, name_parts
+from bert_engine.tasks.tag import finding
 from bert_engine.tasks.tag.config import TagConfig
-from bert_engine.tasks.tag.entities import OUTSIDE, Scheme, find_entities, parse_tag, score_entities
-from bert_engine.tasks.tag.sentences import Sentences
+from bert_engine.tasks.tag.entities import Scheme, score_entities
+from bert_engine.tasks.tag.learning import TaggedFiles
+from bert_engine.tasks.tag.sentences import to_predict
+from bert_engine.tasks.tag.splitting import WordRules
+from bert_engine.tasks.tag.windows import NO_TOKEN, in_windows
+from bert_engine.tasks.tag.words import find_words
 
-_AN_ENTITY = {"label": "", "text": "", "start": 0, "end": 0, "score": 0.0}
 _LONE_WORDS = 20  # So many sentences of one word each, and no other, are a file's layout and not its content.
 
 
@@ -33,92 +39,93 @@ class Tagging(Task[TagConfig]):
 
     head = "tag"
     metric = "f1"
-    prediction_keys = ("task.labels",)
+    data_keys = (*TABLE_KEYS, "sentence_column", "weight_column")
+    prediction_keys = (
+        *("task.labels", "task.entities", "task.splitting", "task.joiners", "task.whole_words"),
+        "data.sentence_column",
+    )
     evaluation_keys = ("data.label_column",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         source = self.source
         self._labeller = Labeller(self.config.labels, Labels(source.labels, source.name), self.trains, self.report)
-        self._scheme = Scheme(self._labeller.labels.names)
+        self.scheme = Scheme(self._labeller.labels.names, self.config.entities)
+        self._rules = WordRules().unless_given(self.config)
+        self._class_weights: np.ndarray | None = None
+
+    def idle_keys(self) -> dict[str, str]:
+        keys = ("task.joiners", "task.whole_words") if self.config.splitting in ("tokens", "characters") else ()
+        return super().idle_keys() | dict.fromkeys(keys, f"with task.splitting={self.config.splitting}")
+
+    def learned_keys(self) -> dict[str, Any]:
+        return {f"task.{name}": value for name, value in asdict(self._rules).items()}
 
     def learn(self, parts: Sequence[Part]) -> tuple["Tagging", Examples]:
-        reader = Sentences(self.data, self._labeller)
-        examples, tags = self._scan(reader, parts)
-        task = self._learned(tags, reader.class_names, parts)
-        return task, task._with_ids(examples, tags)
+        files, examples = self._scan(parts, trains=True)
+        task, labeller = copy.copy(self), files.learned_labels(examples)
+        task._labeller, task.keeps_head, task._rules = labeller, labeller.keeps_head, files.rules
+        task.scheme = Scheme(labeller.labels.names, self.config.entities)
+        if not task.scheme.kinds:
+            raise UserError(f"{name_parts(parts)} has no tag but O, so there is nothing to learn; add some entities")
+        examples = files.with_ids(examples, labeller, task.scheme)
+        self.report(
+            f"Labels: a tag for each word. Words of each: {describe_counts(task.scheme.names, task._counts(examples))}"
+        )
+        return task, examples
 
     def read(self, parts: Sequence[Part]) -> Examples:
-        return self._with_ids(*self._scan(Sentences(self.data, self._labeller), parts))
+        files, examples = self._scan(parts, trains=False)
+        return files.with_ids(examples, self._labeller, self.scheme)
 
-    def _scan(self, reader: Sentences, parts: Sequence[Part]) -> tuple[Examples, Tally]:
-        """Returns examples whose targets are codes of distinct tags, and those tags."""
-        tags = Tally()
-        sentences = (sentence for part in parts for sentence in reader.tagged(part, tags) if sentence[0])
-        examples = self.join(map(self._tagged_windows, in_chunks(sentences)), parts)
-        if len(examples["places"].values) == np.count_nonzero(examples["opens"].values) >= _LONE_WORDS:
+    def _scan(self, parts: Sequence[Part], trains: bool) -> tuple[TaggedFiles, Examples]:
+        files = TaggedFiles(
+            self.config, self.framer, self._rules, self._labeller, Reader(self.data, self.report, trains)
+        )
+        examples = self.join(files.chunks(files.sentences.read(parts)), parts)
+        words, sentences = len(examples["places"].values), np.count_nonzero(examples["opens"].values)
+        if words == sentences >= _LONE_WORDS and not examples["by_characters"].values.any():
             raise UserError(
                 f"{name_parts(parts)}: every sentence has one word. A CoNLL file has empty lines between sentences "
                 "only, and a table has a list of words and a list of tags in each row"
             )
-        return examples, tags
+        return files, examples
 
-    def _with_ids(self, examples: Examples, tags: Tally) -> Examples:
-        ids = np.array(list(map(self._id_of, self._labeller.names(tags), (tag.place for tag in tags.values()))))
-        return Examples(examples, targets=examples["targets"].holding(ids[examples["targets"].values].astype(np.int32)))
-
-    def _tagged_windows(self, sentences: Sequence[Row]) -> Examples:
-        codes = Ragged.of([tags for _, tags in sentences])
-        tokens = wording.tokenize_words(self.framer, [words for words, _ in sentences])
-        examples = wording.in_windows(self.framer, tokens, codes.lengths)
-        return Examples(examples, targets=examples["places"].holding(codes.values))
-
-    def _learned(self, tags: Tally, class_names: Sequence[str] | None, parts: Sequence[Part]) -> "Tagging":
-        config, task = self.config, copy.copy(self)
-        if not config.labels and all(as_number(name) is not None for name in tags) and config.entities:
-            raise UserError(
-                f"{next(iter(tags.values())).place}: the tags are numbers, and the file does not say what they stand "
-                "for; name them in their order, as in task.labels=[O,B-PER,I-PER]"
-            )
-        labeller = self._labeller.learned(tags, class_names, lambda name: (name != "O", name[1:], name))
-        for name in labeller.labels.names if config.entities else ():
-            if parse_tag(name) is None:
-                raise UserError(
-                    f"{tags[name].place if name in tags else labeller.labels.origin}: the tag {name!r:.60} is neither "
-                    "O nor like B-PER, I-PER, E-PER or S-PER; mend it, or set task.entities=false for tags such as "
-                    "parts of speech"
-                )
-        task._labeller, task.keeps_head, task._scheme = labeller, labeller.keeps_head, Scheme(labeller.labels.names)
-        if not task._scheme.kinds:
-            raise UserError(f"{name_parts(parts)} has no tag but O, so there is nothing to learn; add some entities")
-        return task
-
-    def _id_of(self, name: str, place: str) -> int:
-        labels = self._labeller.labels
-        unseen = self._scheme.find(name) if labels.find(name) is None else None
-        return labels.id_of(name, place) if unseen is None else unseen
+    def _counts(self, examples: Examples) -> np.ndarray:
+        return np.bincount(examples["targets"].values, minlength=len(self.scheme.names))[: len(self.scheme.names)]
 
     def classes(self, examples: Examples) -> Ragged:
-        targets, kinds = examples["targets"], self._scheme.kinds
-        kind_of = np.array([-1 if tag == OUTSIDE else kinds.index(tag.kind) for tag in self._scheme.tags])
+        targets, kinds = examples["targets"], {kind: index for index, kind in enumerate(self.scheme.kinds)}
+        kind_of = np.array([kinds.get(tag.kind, -1) for tag in self.scheme.tags])
         present = np.unique((targets.owners * len(kinds) + kind_of[targets.values])[kind_of[targets.values] >= 0])
         return Ragged.cut(present % len(kinds), np.bincount(present // len(kinds), minlength=examples.count))
 
+    def fitted(self, train: Examples) -> "Tagging":
+        if (given := self.config.class_weights) is None:
+            return self
+        task, names = copy.copy(self), self.scheme.names
+        task._class_weights = class_weights(given, self._counts(train), self._labeller.in_declared_order(), names)
+        self.report(f"Class weights: {describe_counts(names, task._class_weights, '.3g')}")
+        return task
+
     def describe(self) -> str:
-        return f"{len(self._scheme.names):,} tags, for {name_some(self._scheme.kinds)}"
+        return f"{len(self.scheme.names):,} tags, for {name_some(self.scheme.kinds)}"
 
     def with_head(self, config: EncoderConfig) -> EncoderConfig:
-        return config.with_head("tag", self._scheme.names)
+        return config.with_head("tag", self.scheme.names)
 
     def saved_length(self, config: EncoderConfig) -> int:
         """Tags are found in windows, however long the text."""
         return config.max_length
 
     def loss_tensors(self, examples: Examples, shape: BatchShape) -> Mapping[str, Padded]:
-        firsts, has_token = _first_tokens(examples)
-        targets = np.full(examples.tokens, IGNORED)
-        targets[firsts] = self._learnable(examples)[has_token]
-        return {"targets": Padded(targets, shape.tokens)}
+        (firsts, has_token), weights = _first_tokens(examples), self._word_weights(examples)
+        targets, shares = np.full(examples.tokens, IGNORED), np.zeros(examples.tokens, np.float32)
+        targets[firsts], shares[firsts] = (
+            self._learnable(examples)[has_token],
+            weights[has_token] / (weights.sum() or 1),
+        )
+        return {"targets": Padded(targets, shape.tokens), "shares": Padded(shares, shape.tokens, 0)}
 
     def output_tensors(self, examples: Examples, shape: BatchShape) -> Mapping[str, Padded]:
         firsts, _ = _first_tokens(examples)
@@ -126,80 +133,58 @@ class Tagging(Task[TagConfig]):
 
     def _learnable(self, examples: Examples) -> np.ndarray:
         targets = examples["targets"].values.astype(np.int64)
-        return np.where(targets < len(self._scheme.names), targets, IGNORED)
+        return np.where((targets < len(self.scheme.names)) & (examples["places"].values != NO_TOKEN), targets, IGNORED)
+
+    def _word_weights(self, examples: Examples) -> np.ndarray:
+        targets = self._learnable(examples)
+        weights = (targets != IGNORED) * (1.0 if self._class_weights is None else self._class_weights[targets.clip(0)])
+        by_row = examples["weights"].values[examples["places"].owners] if "weights" in examples else 1
+        return weights.astype(np.float64) * by_row
 
     def weight(self, examples: Examples) -> np.ndarray:
-        places = examples["places"]
-        return np.bincount(places.owners[places.values != wording.NO_TOKEN], minlength=examples.count)
+        return np.bincount(examples["places"].owners, self._word_weights(examples), examples.count)
 
     def outputs(self, model: nn.Module, batch: PackedBatch) -> Tensor:
-        """A row for each word that has a token."""
+        """Returns a row for each word that has a token."""
         return batch.through(model)[batch["firsts"]]
 
     @property
     def chance_loss(self) -> float:
-        return math.log(len(self._scheme.names))
+        return math.log(len(self.scheme.names))
 
     def loss(self, model: nn.Module, batch: PackedBatch) -> Tensor:
-        return _mean_loss(batch.through(model), batch["targets"])
+        return (F.cross_entropy(batch.through(model), batch["targets"], reduction="none") * batch["shares"]).sum()
 
     def score(self, examples: Examples, outputs: Tensor) -> Scores:
-        logits, lengths = outputs.cpu(), wording.sentence_lengths(examples)
-        has_token = examples["places"].values != wording.NO_TOKEN
-        actual = Ragged.cut(examples["targets"].values, lengths)
-        guessed = actual.holding(self._guesses(examples, logits))
-        tags = self._scheme.tags
+        logits = outputs.cpu()
         scores = score_entities(
-            ([tags[one] for one in actual[row]], self._scheme.read(guessed[row])) for row in range(len(actual))
+            (*finding.actual_entities(self.scheme, examples, sentence), sentence.tags, sentence.entities())
+            for sentence in finding.tag_sentences(self.scheme, examples, logits)
         )
-        loss = _mean_loss(logits.double(), torch.from_numpy(self._learnable(examples)[has_token])).item()
-        return scores._replace(metrics={"loss": loss, **scores.metrics})
-
-    def _guesses(self, examples: Examples, logits: Tensor) -> np.ndarray:
-        guesses = np.full(len(examples["places"].values), wording.NO_TOKEN)
-        guesses[examples["places"].values != wording.NO_TOKEN] = logits.argmax(1).numpy()
-        return guesses
+        targets = torch.from_numpy(self._learnable(examples)[examples["places"].values != NO_TOKEN])
+        loss = F.cross_entropy(logits.double(), targets, reduction="sum") / (targets != IGNORED).sum().clamp(min=1)
+        return scores._replace(metrics={"loss": loss.item(), **scores.metrics})
 
     def rows_to_predict(self, part: Part, keep: Sequence[str] = ()) -> Iterator[Row]:
-        return Sentences(self.data, self._labeller).to_predict(part, keep)
+        return to_predict(part, self.data, keep, prefers_text=self.config.splitting in ("text", "tokens"))
 
     def prepare(self, rows: Sequence[Row]) -> Examples:
-        tokens, spans = wording.find_words(self.framer, [row[0] for row in rows])
-        examples = wording.in_windows(self.framer, tokens, spans.lengths)
-        return Examples(examples, spans=examples["places"].holding(spans.values))
+        in_pieces = self._rules.by_itself and self.config.entities
+        tokens, spans, parts = find_words(self.framer, self._rules, [row[0] for row in rows], in_pieces)
+        examples = in_windows(self.framer, tokens, spans.lengths)
+        return Examples(
+            examples, spans=examples["places"].holding(spans.values), parts=examples["places"].holding(parts)
+        )
 
     def answers(self, rows: Sequence[Row], examples: Examples, outputs: Tensor) -> Answers:
-        guesses = Ragged.cut(self._guesses(examples, outputs), wording.sentence_lengths(examples))
-        chances = np.full(len(guesses.values), np.nan)
-        chances[guesses.values != wording.NO_TOKEN] = rounded(outputs.softmax(1).amax(1))
-        spans, chances_of = guesses.holding(examples["spans"].values), guesses.holding(chances)
-        all_tags, all_entities = [], []
-        for row, (given, *_) in enumerate(rows):
-            text, tags = given if isinstance(given, str) else " ".join(given), self._scheme.read(guesses[row])
-            entities = []
-            for kind, first, stop in find_entities(tags):
-                start, end = int(spans[row][first, 0]), int(spans[row][stop - 1, 1])
-                start, end = end - len(text[start:end].lstrip()), start + len(text[start:end].rstrip())
-                score = round(float(np.nanmean(chances_of[row][first:stop])), 7)
-                if start < end:
-                    entities.append(
-                        {"label": kind, "text": text[start:end], "start": start, "end": end, "score": score}
-                    )
-            all_tags.append(None if isinstance(given, str) else [self._scheme.spell(tag) for tag in tags])
-            all_entities.append(entities)
-        return {"tags": Plain(all_tags, [""]), "entities": Plain(all_entities, [_AN_ENTITY])}
+        return finding.as_answers(self.scheme, rows, examples, outputs)
 
 
 def _first_tokens(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
-    """Where each word that has a token begins among all tokens, and which words have one."""
+    """Returns where each word that has a token begins among all tokens, and which words have one."""
     places = examples["places"]
-    has_token = places.values != wording.NO_TOKEN
+    has_token = places.values != NO_TOKEN
     return (places.values + examples["ids"].offsets[places.owners])[has_token], has_token
-
-
-def _mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """0 where no word counts."""
-    return F.cross_entropy(logits, targets, reduction="sum") / (targets != IGNORED).sum().clamp(min=1)
 
 
 TASK = Tagging

@@ -62,7 +62,7 @@ class Best:
     def consider(self, step: int, scores: Scores) -> None:
         """Of equals, as on a small validation set that is soon all right, the one with the lower loss."""
         if self.found is None or self._merit(scores.metrics) > self._merit(self.found.metrics):
-            self.found = BestStep(step, scores.metrics, list(scores.details))
+            self.found = BestStep(step, scores.metrics, list(scores.details), dict(scores.tuned))
             self._copy_weights()
 
     def weights(self) -> dict[str, Tensor]:

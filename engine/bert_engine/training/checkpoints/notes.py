@@ -1,7 +1,7 @@
 """What a checkpoint knows of its run, besides the Engine's state."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from bert_engine.migrations.checkpoints import upgrade_notes
 from bert_engine.runtime.checkpoint import DamagedCheckpoint, read_manifest
 from bert_engine.support.errors import UserError
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class BestStep:
     step: int
     metrics: dict[str, float]
     details: list[str]
+    tuned: dict[str, Any] = field(default_factory=dict)  # the keys that its validation chose
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Progress:
     first_loss: float | None = None
     validated_step: int | None = None  # the last that `best` takes into account
     best: BestStep | None = None
+    tuned: dict[str, Any] = field(default_factory=dict)  # the keys that the last validation chose
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,14 @@ class Notes:
     source_weights: str | None  # the digest of those of `model.init_from`
     template: dict[str, str]  # the digest of each of its files
     progress: Progress = Progress()
+    learned: dict[str, Any] = field(default_factory=dict)  # the keys that the model keeps in place of the config's
 
     @property
     def task(self) -> str:
         return self.config["task.name"]
+
+    def with_tuned(self, tuned: Mapping[str, Any]) -> "Notes":
+        return replace(self, learned={**self.learned, **tuned})
 
     def as_json(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}
@@ -47,7 +53,7 @@ class Notes:
     def from_json(cls, values: Mapping[str, Any], source: object) -> "Notes":
         values = upgrade_notes(dict(values))
         if (version := values.get("version")) != VERSION:
-            raise UserError(f"{source} must hold a run in format 1 or {VERSION}; got {version}")
+            raise UserError(f"{source} must hold a run in format 1 to {VERSION}; got {version}")
         progress = dict(values["progress"])
         if progress.get("best"):
             progress["best"] = BestStep(**progress["best"])
@@ -57,6 +63,7 @@ class Notes:
             values["source_weights"],
             values["template"],
             Progress(**progress),
+            values["learned"],
         )
 
 

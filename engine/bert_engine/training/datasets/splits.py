@@ -18,6 +18,7 @@ from bert_engine.support.errors import UserError
 from bert_engine.tasks.base import Task, name_parts
 
 VERSION = 2  # of the rules by which files become examples
+_KEYS = ("groups", "ties")  # columns that only the split needs
 
 
 class Splits(NamedTuple):
@@ -41,7 +42,7 @@ def read_splits(task: Task[Any], inputs: Inputs, share: float | None = None) -> 
     else:
         valid, scored = train, _held_out(task, train, share, name_parts(inputs.train_parts))
         trained = ~scored
-    splits = Splits(_rows(train.without("groups", *SHOWN_COLUMNS), trained), _rows(valid.without("groups"), scored))
+    splits = Splits(_rows(train.without(*_KEYS, *SHOWN_COLUMNS), trained), _rows(valid.without(*_KEYS), scored))
     origin = "" if apart else ", held out"
     task.report(f"Examples: {splits.train.count:,} to train on, and {splits.valid.count:,} to validate{origin}")
     return task, splits

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from tests.tasks.toys import evaluate, predict, tagged, write
+from tests.tasks.toys import WORDS, evaluate, predict, tagged, write
 
 NAMES = ("O", "B-art", "I-art", "B-sport", "I-sport")
 
@@ -86,3 +86,13 @@ def test_a_span_is_a_word_without_its_space_or_comma_however_long_the_text(model
     (tmp_path / "texts.txt").write_text("babe, ka  ri. " * 30 + "\n")
     (answer,) = predict(model, tmp_path / "texts.txt")
     assert [one["text"] for one in answer["entities"]] == words
+
+
+def test_a_label_outside_the_scheme_gives_the_entities_of_the_pipeline(model_of, tmp_path):
+    model = model_of("Bert", "ForTokenClassification", ("[PAD]", "O", "B-art", "I-art"))
+    texts = [" ".join(WORDS[start::2]) for start in (0, 1)]
+    ours = predict(model, write(tmp_path / "texts.csv", [{"text": text} for text in texts]))
+    theirs = transformers.pipeline("ner", str(model), aggregation_strategy="first", device="cpu")(texts)
+    found = [[(one["label"], one["start"], one["end"]) for one in answer["entities"]] for answer in ours]
+    assert found == [[(one["entity_group"], one["start"], one["end"]) for one in some] for some in theirs]
+    assert {label for some in found for label, _, _ in some} == {"[PAD]", "art"}

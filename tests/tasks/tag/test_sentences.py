@@ -5,15 +5,18 @@ import pytest
 
 from bert_engine.data.files import File
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.tag.conll import read_conll
-from bert_engine.tasks.tag.words import sentence_lengths
-from tests.tasks.toys import WORDS, read, tagged, task_of, write
+from bert_engine.tasks.tag.conll import read_blocks
+from bert_engine.tasks.tag.entities import find_entities
+from bert_engine.tasks.tag.windows import sentence_lengths
+from tests.tasks.toys import WORDS, read, remedies, said, tagged, task_of, write
 
 CLEAN = "ba\tB-X\nbe\tI-X\n#bi\tO\n\n#\tB-Y\nbo\tO\n"
 
 
 def content_of(examples):
-    return {name: (column.values.tolist(), column.offsets.tolist()) for name, column in examples.items()}
+    return {
+        name: (column.values.tolist(), column.offsets.tolist()) for name, column in examples.without("origin").items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -26,6 +29,15 @@ def content_of(examples):
         ("a.conll", "# sent_id = 1\n# text = ba be O\n" + CLEAN.replace("\n\n", "\n\n# from the web\n")),
         ("a.conll", CLEAN.replace("bo\tO", "bo\to")),
         ("a.jsonl", '{"words":["ba","be","#bi"],"tags":["B-X","I-X","O"]}\n{"words":["#","bo"],"tags":["B-Y","O"]}'),
+        ("a.conll", "B-X ba\nI-X be\nO #bi\n\nB-Y #\nO bo\n"),
+        ("a.conll", "en:ba B-X\nen:be I-X\nen:#bi O\n\nde:# B-Y\nde:bo O\n"),
+        ("a.tsv", "#\tnews\t[2020]\n1\tba\tB-X\tO\n2\tbe\tI-X\tO\n3\t#bi\tO\tO\n\n#\tweb\n1\t#\tB-Y\tO\n2\tbo\tO\tO\n"),
+        ("a.iob2", "1-2 babe _\n1 ba B-X\n2 be I-X\n3 #bi O\n\n# newdoc\n1 # B-Y\n2 bo O\n"),
+        ("a.conll", "doc 0 ba B-X\ndoc 1 be I-X\ndoc 2 #bi O\n\nnext 0 # B-Y\nnext 1 bo O\n"),
+        ("a.tsv", "word\ttag\n" + CLEAN),
+        ("a.csv", "Sentence #,Word,POS,Tag\nS 1,ba,N,B-X\n,be,N,I-X\n,#bi,N,O\nS 2,#,N,B-Y\n,bo,N,O\n"),
+        ("a.tsv", "sentence_id\twords\tlabels\n0\tba\tB-X\n0\tbe\tI-X\n0\t#bi\tO\n1\t#\tB-Y\n1\tbo\tO\n"),
+        ("a.csv", "token,tag\n" + CLEAN.replace("\t", ",").replace("\n\n", "\n,\n")),
         ("a.csv", "text,labels\nba be #bi,B-X I-X O\n# bo,B-Y O\n"),
         ("a.tsv", "tokens\tner_tags\n['ba' 'be' '#bi']\t['B-X', 'I-X', 'O']\n['#', 'bo']\t[B-Y, O]\n"),
     ],
@@ -44,9 +56,9 @@ def test_a_file_in_another_form_gives_the_examples_of_the_clean_one(bert, tmp_pa
         ("a.conll", "ba B-X\n\nbe\n", "line 3: 'be' has no tag"),
         ("a.conll", "ba NN B-NP B-X\nbe NN I-NP\nbi NN O O\n", "line 2: .* the 4 columns"),
         ("a.conll", "ba B-X\nbe 0\n", "line 2: the tag '0' is neither O nor"),
-        ("a.conll", "B-X ba\nO be\n", "line 1: the tag 'ba' is neither O nor"),
         ("a.conll", "ba O\nbe O\n", "has no tag but O"),
-        ("a.csv", "words,tags\n" + "ba,B-X\n" * 30, "every sentence has one word"),
+        ("a.csv", "words,tags\n" + "ba,B-X\n" * 30, r"one word a row.*data\.sentence_column"),
+        ("a.conll", "ba B-X\n\n" * 30, "every sentence has one word"),
         (
             "a.jsonl",
             '{"tokens": ["ba"], "tags": ["O"]}\n{"tokens": ["ba", "be"], "tags": ["O"]}',
@@ -75,8 +87,39 @@ def test_a_fault_is_named_with_its_file_and_line(bert, tmp_path, name, content, 
 )
 def test_only_the_quotes_that_a_spreadsheet_added_are_taken_off(tmp_path, content, quoting, words):
     (tmp_path / "a.txt").write_text(content)
-    found = [word[1:] for sentence in read_conll(File(tmp_path / "a.txt"), quoting) for word in sentence]
+    found = [tuple(row) for block in read_blocks(File(tmp_path / "a.txt"), quoting) for row in block.rows]
     assert found == [(word, "O") for word in words]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "offer", "key", "kinds"),
+    [
+        ("a.tsv", "1\tba\tB-X\tB-Y\n2\tbe\tO\tO\n", r"3 \(B-X, O\), 4 \(B-Y, O\)", "4", ["Y"]),
+        (
+            "a.conllu",
+            "1\tba\tb\tNOUN\t_\t_\t2\tobj\t_\t_\n2\tbe\te\tVERB\t_\t_\t0\troot\t_\t_\n",
+            "4 or upos",
+            "upos",
+            ["NOUN", "VERB"],
+        ),
+    ],
+)
+def test_where_several_columns_may_be_the_tags_the_user_names_one(bert, tmp_path, name, content, offer, key, kinds):
+    with pytest.raises(UserError, match=rf"data\.label_column to one of .*{offer}") as question:
+        read(task_of("tag", bert), tmp_path / name, content)
+    task = task_of("tag", bert, **{"data.label_column": key}, **next(iter(remedies(question.value)), {}))
+    assert task.tokenizer.decode(read(task, tmp_path / name)["ids"][0]) == "[CLS] ba be [SEP]"
+    assert task.scheme.kinds == kinds and "using 2" in said(task)
+    with pytest.raises(UserError, match=r"has no column '12'; set data\.text_column to one of 1"):
+        read(task_of("tag", bert, **{"data.text_column": 12}), tmp_path / name)
+
+
+def test_bmes_is_a_scheme_and_a_word_without_spaces_is_tagged_by_its_characters(bert, tmp_path):
+    for content, tags in (("山 B-X\n水 M-X\n田 E-X\n人 O\n", "B-X M-X E-X O"), ("山水田 S-X\n人 O\n", "B-X I-X E-X O")):
+        task = task_of("tag", bert)
+        targets = read(task, tmp_path / "a.conll", content)["targets"].values
+        assert [task.scheme.names[one] for one in targets] == tags.split()
+        assert find_entities(task.scheme.read(targets)) == [("X", 0, 3)]
 
 
 def test_numbers_take_the_given_names_and_other_tags_need_no_scheme(bert, tmp_path):
@@ -125,3 +168,11 @@ def test_a_long_sentence_is_split_between_words_and_loses_none(bert, tmp_path):
     places = examples["places"]
     firsts = examples["ids"].values[places.values + np.repeat(examples["ids"].offsets[:-1], places.lengths)]
     assert task.framer.tokenizer.decode(firsts).split() == ["bi", *(word[:2] for word in words), "bo", "ba"]
+
+
+def test_each_word_of_a_long_sentence_has_context_on_both_sides(bert, tmp_path):
+    task = task_of("tag", bert, **{"data.seq_length": 18})
+    examples = read(task, write(tmp_path / "a.jsonl", [{"tokens": WORDS, "ner_tags": ["B-X"] * len(WORDS)}]))
+    places, count = examples["places"], len(WORDS)
+    before, after = places.values - 1, examples["ids"].lengths[places.owners] - 2 - places.values
+    assert (before >= np.minimum(np.arange(count), 4)).all() and (after >= np.minimum(np.arange(count)[::-1], 4)).all()

@@ -1,0 +1,142 @@
+"""Reads the rows of labelled tables. What their labels mean is settled later, once the whole column is known."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bert_engine.data.examples.cells import Column, as_text
+from bert_engine.data.examples.examples import Examples, Ragged
+from bert_engine.data.examples.labels import MAX_CLASSES, Labeller, Tally, as_number, check_label, named
+from bert_engine.data.examples.reading import Reader, group_key, text_key
+from bert_engine.data.files import Part, Table, name_some
+from bert_engine.data.files.class_folders import class_folders
+from bert_engine.data.files.records import fold
+from bert_engine.support.errors import UserError
+from bert_engine.tasks.classify.totals import TotalCheck
+
+MAX_CELL = 1_000_000  # characters of a cell with several labels
+
+_EXCERPT = 500  # characters of a text that a table of mistakes shows
+_LABEL = "data.label_column"
+_SECOND_TEXTS = {
+    "premise": ("hypothesis",),
+    "claim": ("evidence",),
+    "text": ("text_pair", "text2"),
+    "query": ("passage", "document"),
+    "question": ("passage", "sentence"),
+}
+_FIRST_OF_TWO = re.compile(r"(.*?)(1|(?<=[_ ])a)")
+_MAY_BE_SEVERAL = re.compile(r"[\[{|;,]")
+
+
+class LabelledRow(NamedTuple):
+    first: str
+    second: str | None
+    code: int  # of its label's cell
+    place: str
+    groups: list[int]
+    weight: float
+
+
+class LabelledRows:
+    """`cells` counts the distinct cells of labels. A list or a mapping is spelled as JSON, whatever its format."""
+
+    def __init__(self, reader: Reader, labeller: Labeller, texts: Sequence[Column], separator: str | None) -> None:
+        self._reader, self._labeller, self._texts, self._separator = reader, labeller, texts, separator
+        named_columns = reader.data.label_column
+        self._several = named_columns if isinstance(named_columns, tuple) and named_columns[1:] else ()
+        self._names = 0  # distinct cells that can only be classes
+        self.cells = Tally()
+        self.class_names: Sequence[str] | None = None  # a data set's own
+
+    def read(self, parts: Sequence[Part]) -> Iterator[LabelledRow]:
+        empty, filled = None, False
+        for table, wanted in self._tables(parts):
+            for row in self._rows(table, wanted):
+                if row.first.strip() or (row.second or "").strip():
+                    filled = True
+                else:
+                    empty = empty or row.place
+                    self._reader.note(row.place, "the text is empty")
+                yield row
+        if empty and not filled:
+            raise UserError(f"{empty}: the text is empty, as in every row; check data.text_column")
+
+    def _tables(self, parts: Sequence[Part]) -> Iterator[tuple[Table, dict[str, str]]]:
+        label = Column(self._reader.data, "label_column", "label", "labels")
+        usual = {column.key: column.names[0] for column in (*self._texts, label)}
+        if folders := class_folders(parts, usual):
+            if folders.passed_over:
+                self._reader.report(f"Passed over, as in no class's folder: {name_some(folders.passed_over)}")
+            yield folders, usual
+            return
+        for part in parts:
+            table, wanted = self._reader.open(part, *self._texts, label)
+            if self._several:
+                del wanted[_LABEL]
+                wanted |= {f"{_LABEL}[{index}]": name for index, name in enumerate(self._several)}
+            yield table, wanted
+
+    def _rows(self, table: Table, wanted: Mapping[str, str]) -> Iterator[LabelledRow]:
+        reader, count, totals = self._reader, len(self._texts), TotalCheck()
+        has_classes = _LABEL in wanted and table.class_names(wanted[_LABEL]) is not None
+        class_names = self._labeller.class_names(table, wanted[_LABEL]) if has_classes else None
+        self.class_names = self.class_names or class_names
+        refused = _second_texts(wanted["data.text_column"]) if count == 1 else {}
+        for record in reader.records(table, wanted, refused=refused):
+            texts = [as_text(value, record, key.key) for value, key in zip(record.values, self._texts, strict=False)]
+            values, place = record.values[count : len(wanted)], record.place
+            if has_classes and values[0] == -1:
+                reader.leave_out(place, "the data set's -1 means no label")
+                continue
+            value = dict(zip(self._several, values, strict=True)) if self._several else values[0]
+            cell = self._spell(value, class_names, place)
+            if is_new := cell not in self.cells:
+                self._check_new(cell, place)
+            totals.add(texts[0], cell, is_new, place)
+            code, second = self.cells.code(cell, place), texts[1] if count > 1 else None
+            yield LabelledRow(texts[0], second, code, place, reader.groups(record), reader.weight(record))
+        totals.finish()
+
+    def _spell(self, value: Any, class_names: Sequence[str] | None, place: str) -> str:
+        if isinstance(value, str | list | dict) and len(value) > (MAX_CELL if isinstance(value, str) else MAX_CLASSES):
+            raise UserError(
+                f"{place}: a cell of labels may have {MAX_CELL:,} characters and {MAX_CLASSES:,} labels, and this has "
+                f"{len(value):,}; mend the row, or check {_LABEL}"
+            )
+        if isinstance(value, list):
+            return json.dumps([named(item, class_names, place) for item in value])
+        if isinstance(value, dict):
+            return json.dumps({str(name): named(item, None, place) for name, item in value.items()})
+        return named(value, class_names, place)
+
+    def _check_new(self, cell: str, place: str) -> None:
+        """Refuses at once what is past a limit however the column is read."""
+        if not _MAY_BE_SEVERAL.search(cell) and not (self._separator and self._separator in cell):
+            check_label(cell, place, self._names)
+            self._names += as_number(cell) is None
+
+
+def describe_rows(rows: Sequence[LabelledRow], weighted: bool) -> Examples:
+    """Returns the columns of their examples beside the tokens. A pair's copies include those in the other order."""
+    texts = [[text for text in (row.first, row.second) if text is not None] for row in rows]
+    keys = [list(map(text_key, some)) for some in texts]
+    copies = [[group_key(*map(str, sorted(own))), *row.groups] for own, row in zip(keys, rows, strict=True)]
+    return Examples(
+        targets=Ragged.cut(np.array([row.code for row in rows])),
+        groups=Ragged.of(copies, np.int64),
+        ties=Ragged.of([own[:-1] for own in keys], np.int64),
+        origin=Ragged.of_texts([row.place for row in rows]),
+        excerpt=Ragged.of_texts([" | ".join(text[:_EXCERPT] for text in some) for some in texts]),
+        **({"weights": Ragged.cut(np.array([row.weight for row in rows], np.float32))} if weighted else {}),
+    )
+
+
+def _second_texts(first: str) -> dict[str, str]:
+    """Returns the columns that make a pair with `first`, by their usual names."""
+    match = _FIRST_OF_TWO.fullmatch(fold(first))
+    names = [match[1] + ("2" if match[2] == "1" else "b")] if match and match[1] else _SECOND_TEXTS.get(fold(first), ())
+    return {name: f"make it the second text with data.pair_column={name}" for name in names}
