@@ -151,8 +151,8 @@ def _check_weights_fit(
     ]
     problems += [
         f"the frozen {name}, which it leaves out, had other values"
-        for name, checksum in left_out.items()
-        if name in needed and checksum(needed[name]) != checksum
+        for name, saved in left_out.items()
+        if name in needed and checksum(needed[name]) != saved
     ]
     if problems:
         more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""

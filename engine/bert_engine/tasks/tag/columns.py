@@ -42,7 +42,9 @@ class ConllFile:
             for index, (counter, column) in enumerate(zip(counters, zip(*rows, strict=True), strict=True)):
                 counter.update(column)
                 varying |= {index} if column.count(column[0]) < len(column) else set()
-        self._cells: list[Counter[str]] = max(cells.values(), key=lambda some: (len(some) > 1, some[0].total()), default=[Counter()])
+        self._cells: list[Counter[str]] = max(
+            cells.values(), key=lambda some: (len(some) > 1, some[0].total()), default=[Counter()]
+        )
         self._numbered = len(self._cells) > 2 and "1" in self._cells[0] and self._are_numbers(0)
         self._names = self._header or self._own_names()
         plain = [at for at in range(len(self._cells)) if not self._are_numbers(at) and not self._are_tags(at)]
