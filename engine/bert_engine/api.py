@@ -36,7 +36,10 @@ def load(model: str | os.PathLike[str], keys: Mapping[str, Any] | None = None) -
 
     `keys` maps dotted keys to values, such as {"engine.device": "cpu"}. What the user can mend is a ValueError.
     """
-    from bert_engine.inference.model import Model
+    from bert_engine.data.tokenizers.preloading import preloading
+
+    with preloading(os.fspath(model)):
+        from bert_engine.inference.model import Model
 
     loaded = Model(os.fspath(model), keys or {})
     loaded.predictor  # noqa: B018  # Reads the weights now, so that the first call is as quick as any.

@@ -78,8 +78,11 @@ def _train(options: argparse.Namespace) -> int:
 
     config = load_config(options.config, options.overrides, needs_task=options.command == "finetune")
 
-    from bert_engine.training.run import run
-    from bert_engine.training.signals import Stopped
+    from bert_engine.data.tokenizers.preloading import preloading
+
+    with preloading(config.data.tokenizer or config.model.init_from, config.task.name == "masked_lm", saves=True):
+        from bert_engine.training.run import run
+        from bert_engine.training.signals import Stopped
 
     try:
         run(config)

@@ -123,15 +123,11 @@ def test_what_is_saved_follows_the_length_and_the_model(folder, tmp_path):
     assert [one.encode("Cat") for one in saved] == [[2, 5, 3]] * 3
 
 
-def test_a_saved_tokenizer_is_cached_whatever_labels_its_model_gets(any_tokenizer, tmp_path, reads):
-    config = write(tmp_path / "saved" / "config.json", ['{"model_type": "bert"}'])
-    load_tokenizer(any_tokenizer).save(config.parent)
-    write(config, ['{"model_type": "bert", "id2label": {"0": "no", "1": "yes"}}'])
-    reads.clear()
-    cached = behaviour(load_tokenizer(config.parent, masked_lm=False))
-    assert not reads
-    shutil.rmtree(tmp_path / "cache")
-    assert behaviour(load_tokenizer(config.parent, masked_lm=False)) == cached and reads
+def test_a_models_labels_have_no_say(folder, reads):
+    load_tokenizer(folder)
+    write(folder / "config.json", ['{"model_type": "bert", "id2label": {"0": "no", "1": "yes"}}'])
+    load_tokenizer(folder)
+    assert len(reads) == 1
 
 
 def test_files_that_changed_after_loading_are_not_saved_in_its_place(folder, tmp_path):

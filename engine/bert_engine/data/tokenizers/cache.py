@@ -9,7 +9,7 @@ import hashlib
 import importlib.metadata
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
@@ -27,20 +27,36 @@ _KEYED_FILES = (
 )
 # These keys of a config.json describe the model's head, so models that differ only in them share an entry.
 _HEAD_KEYS = ("architectures", "id2label", "label2id", "problem_type", "bert_engine")
+# By these keys transformers chooses a tokenizer's class, which decides whether a saved one must be pinned to its own.
+_CLASS_KEYS = ("model_type", "model_name", "tokenizer_class", "auto_map")
 _LARGEST_FILE = 1 << 27
 
 
-def files_key(path: Path, *more: object) -> str | None:
+def reading_key(path: Path, masked_lm: bool) -> str | None:
     """Returns a key of a tokenizer's file or folder and of the code that reads it, or None if it can have none."""
+    return _files_key(path, lambda key: key not in _HEAD_KEYS, masked_lm)
+
+
+def saving_key(tokenizer_key: str | None, folder: Path) -> str | None:
+    """Returns a key of what is written when that tokenizer is saved into `folder`."""
+    return tokenizer_key and _files_key(folder, lambda key: key in _CLASS_KEYS, tokenizer_key)
+
+
+def _files_key(path: Path, counts_in_config: Callable[[str], bool], more: object) -> str | None:
+    def content(file: Path) -> bytes:
+        if file.name != "config.json":
+            return file.read_bytes()
+        config = dict(json.loads(file.read_bytes().decode()))
+        return repr([(key, value) for key, value in sorted(config.items()) if counts_in_config(key)]).encode()
+
     folder, named = (path, []) if path.is_dir() else (path.parent, [path])
     try:
         files = [*named, *sorted(file for file in folder.iterdir() if are_keyed([file.name]) and file.is_file())]
         files += sorted(folder.glob("additional_chat_templates/*"))
         if any(not file.is_file() or file.stat().st_size > _LARGEST_FILE for file in files):
             return None
-        contents = [(file.name, _digest(_keyed_content(file))) for file in files]
-        return _digest(repr([_code_key(), contents, *more]).encode())
-    except (OSError, ValueError, importlib.metadata.PackageNotFoundError):
+        return _digest(repr([_code_key(), [(file.name, _digest(content(file))) for file in files], more]).encode())
+    except (OSError, TypeError, ValueError, importlib.metadata.PackageNotFoundError):
         return None
 
 
@@ -98,13 +114,6 @@ def write_entry(key: str, files: dict[str, bytes]) -> None:
         for name, content in (contents | {f"{key}.json": json.dumps(digests).encode()}).items():
             with replacing(_made_folder() / name) as draft:
                 draft.write_bytes(content)
-
-
-def _keyed_content(file: Path) -> bytes:
-    content = file.read_bytes()
-    if file.name == "config.json" and isinstance(config := json.loads(content.decode()), dict):
-        return json.dumps({key: value for key, value in config.items() if key not in _HEAD_KEYS}).encode()
-    return content
 
 
 def _folder() -> Path:

@@ -15,7 +15,7 @@ from bert_engine.data.tokenizers.backend import SAMPLE_TEXT, steps_digest
 from bert_engine.data.tokenizers.encoding import TextEncoder
 from bert_engine.data.tokenizers.long_texts import encode_kept_part
 from bert_engine.data.tokenizers.reading import auto_tokenizer, find_tokenizer, read_tokenizer
-from bert_engine.data.tokenizers.saving import save_tokenizer
+from bert_engine.data.tokenizers.saving import save_tokenizer, update_settings
 from bert_engine.data.tokenizers.settings import Template, TokenizerSettings
 from bert_engine.data.tokenizers.special import USUAL_NAMES, SpecialIds
 from bert_engine.support.errors import UserError
@@ -115,30 +115,26 @@ class Tokenizer:
         A model's config.json has a say in how they are read, so it should be there first.
         """
         folder.mkdir(parents=True, exist_ok=True)
-        key = self._cache_key and cache.files_key(folder, self._cache_key, max_length)
+        key = cache.saving_key(self._cache_key, folder)
         if files := cache.read_entry(key):
             for name, content in files.items():
                 (folder / name).write_bytes(content)
-            return
-        tokenizer = vars(self).get("transformers") or self._get_transformers()
-        written = save_tokenizer(tokenizer, folder, max_length, partial(self._is_in, folder))
-        if key and all(path.parent == folder for path in written):
-            cache.write_entry(key, {path.name: path.read_bytes() for path in written})
+        else:
+            tokenizer = vars(self).get("transformers") or self._get_transformers()
+            written = save_tokenizer(tokenizer, folder, partial(self._is_in, folder))
+            if key and all(path.parent == folder for path in written):
+                cache.write_entry(key, {path.name: path.read_bytes() for path in written})
+        if max_length is not None:
+            update_settings(folder, {"model_max_length": max_length})
 
     def _is_in(self, folder: Path) -> bool:
-        """Returns whether `AutoTokenizer` reads this tokenizer there, and caches that read for later use."""
+        """Returns whether `AutoTokenizer` reads this tokenizer there."""
         try:
             other = Tokenizer.from_transformers(auto_tokenizer(folder), self.name, masked_lm=False)
         except ValueError:
             return False
-        other._keep(cache.files_key(folder, False))
         ours, theirs = ([index for index, _ in one.template()] for one in (self, other))
         return other.fingerprint == self.fingerprint and ours == theirs
-
-    def _keep(self, key: str | None) -> None:
-        is_keyed = cache.are_keyed(self._get_transformers().vocab_files_names.values())
-        if key and is_keyed and cache.keep_backend(key, self._settings, self.backend):
-            self._cache_key = key
 
 
 def load_tokenizer(source: str | Path, masked_lm: bool = True) -> Tokenizer:
@@ -147,7 +143,7 @@ def load_tokenizer(source: str | Path, masked_lm: bool = True) -> Tokenizer:
     Files that were loaded on this machine before are loaded without importing transformers.
     """
     path, name = find_tokenizer(source), str(source)
-    key = cache.files_key(path, masked_lm)
+    key = cache.reading_key(path, masked_lm)
 
     def read() -> Tokenizer:
         return Tokenizer.from_transformers(read_tokenizer(path, name), name, masked_lm)
@@ -162,6 +158,8 @@ def load_tokenizer(source: str | Path, masked_lm: bool = True) -> Tokenizer:
         tokenizer._cache_key = key
         return tokenizer
     tokenizer = read()
-    if key == cache.files_key(path, masked_lm):  # The files may have changed meanwhile.
-        tokenizer._keep(key)
+    is_keyed = cache.are_keyed(tokenizer._get_transformers().vocab_files_names.values())
+    is_unchanged = key == cache.reading_key(path, masked_lm)
+    if key and is_keyed and is_unchanged and cache.keep_backend(key, tokenizer._settings, tokenizer.backend):
+        tokenizer._cache_key = key
     return tokenizer
