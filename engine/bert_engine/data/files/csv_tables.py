@@ -125,7 +125,8 @@ class CsvTable(GridTable):
 
 def _below_header(head: list[str], file: File, expected: Collection[str], dialect: Dialect) -> tuple[int, str]:
     """Returns the number of lines above the header, and the delimiter."""
-    signs = dialect.delimiter or ("\t,;|" if file.suffix == ".tsv" else DELIMITERS)
+    has_tabs = file.suffix == ".tsv" and all("\t" in line for line in head[:2])
+    signs = dialect.delimiter or ("\t" if has_tabs else DELIMITERS)
     return find_header({sign: [split_line(line, sign) for line in head] for sign in signs}, expected)
 
 

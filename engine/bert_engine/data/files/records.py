@@ -125,7 +125,7 @@ def find_column(names: Sequence[str], column: str, key: str, where: str, advice:
     if not matches:
         close = difflib.get_close_matches(column, [name[:100] for name in names], n=1)
         raise UserError(
-            f"{where}: no column {column!r} among {name_some([f'{name!r:.40}' for name in names], 20) or 'none'}; "
+            f"{where}: no column {column!r} among {name_some([repr(name[:40]) for name in names], 20) or 'none'}; "
             f"set {key} to the one that is meant{f' (is it {close[0]}?)' if close else ''}{advice}"
         )
     return matches[0]
