@@ -10,7 +10,7 @@ from typing import Any
 
 import orjson
 
-from bert_engine.data.files.dialect import MAX_CHARS
+from bert_engine.data.files.dialect import MAX_CHARS, too_long
 from bert_engine.data.files.json_shapes import records_in
 from bert_engine.data.files.parts import File
 from bert_engine.data.files.records import Record, RecordBatch, Table, Wanted, find_column, fold
@@ -138,11 +138,19 @@ class JsonDocument(JsonLines):
         if not self.is_list:
             raise UserError(f"{self.name} has more than {MAX_CHARS:,} characters, and is no list of records; {remedy}")
         with self._file.text() as text:
-            number, utf8 = 1, SimpleNamespace(read=lambda size: text.read(size).encode())
-            try:
-                for item in ijson.items(utf8, "item", use_float=True):
+            number, taken = 1, 0
+
+            def read(size: int) -> bytes:
+                nonlocal taken
+                if taken > MAX_CHARS:  # since the last whole record
+                    raise too_long(self.place(number), "record")
+                taken += size
+                return text.read(size).encode()
+
+            try:  # Each block parses an unfinished text again, so they are large.
+                for item in ijson.items(SimpleNamespace(read=read), "item", use_float=True, buf_size=1 << 22):
                     yield item
-                    number += 1
+                    number, taken = number + 1, 0
             except ijson.JSONError as error:
                 fault = str(error).partition("\n")[0]
                 raise UserError(f"{self.place(number)}: not strictly JSON ({fault}); mend it, or {remedy}") from None
