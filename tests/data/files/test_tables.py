@@ -175,3 +175,12 @@ def test_lists_stay_lists_and_empty_texts_keep_their_rows(tmp_path):
     for keep_blank, lines in [(False, [2, 4]), (True, [2, 3, 4])]:
         records = open_table(File(tmp_path / "a.csv"), WANTED, keep_blank=keep_blank).records(WANTED)
         assert [record.number for record in records] == lines
+
+
+@pytest.mark.parametrize(
+    ("cell", "texts"),
+    [(lambda text: f'"{text}"' if "," in text else text, ["a, b", "c", "d, e"]), ('"{}"'.format, "abcdefgh")],
+)
+def test_tabs_with_the_quotes_of_a_spreadsheet_need_no_key(tmp_path, cell, texts):
+    by_join(tmp_path / "a.tsv", [{"text": cell(text), "label": 1} for text in texts], "\t", None)
+    assert documents(tmp_path / "a.tsv") == list(texts)

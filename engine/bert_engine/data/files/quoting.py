@@ -11,6 +11,7 @@ from bert_engine.data.files.dialect import MAX_CHARS
 from bert_engine.support.errors import UserError
 
 _NO_COINCIDENCE = 8  # So many line ends within quotes, each before as many fields as a row has.
+_QUOTED_COMMAS = 2
 _KEPT_SHAPES = 10_000
 _DIGITS = re.compile(r"\d+")
 
@@ -31,7 +32,7 @@ def is_quoted(lines: Iterable[tuple[int, str]], name: str, delimiter: str, width
     if seen.stray or seen.open_record or (not seen.uneven and seen.swallows_rows()):
         if not seen.doubled:
             return False
-    elif (seen.uneven or seen.doubled) and not (seen.needless and seen.bare):
+    elif (seen.uneven or seen.doubled or seen.follows_a_rule()) and not (seen.needless and seen.bare):
         return True
     raise _ambiguous(name, seen.first_opening)
 
@@ -52,7 +53,9 @@ class _Evidence:
         # For quoting:
         self.uneven = False  # A line has another number of fields than the header.
         self.doubled = False  # A quoted field has a quote in it, written twice.
+        self.enclosed = 0  # Records with a quoted field.
         # Against it:
+        self.bare_comma = False  # A comma stands outside quotes, where a spreadsheet leaves none.
         self.stray = False  # A quote stands where no writer that quotes leaves one.
         self.needless = self.bare = False  # A field is quoted for no reason; a row has no quotes.
         self.swallowed = 0  # Line ends within quotes.
@@ -72,6 +75,7 @@ class _Evidence:
             self.first_opening = number
         if not self.open_record and not quotes:
             self.bare |= bool(line.strip())
+            self.bare_comma |= "," in line
             self._note(self._shapes, cells)
         elif bool(self.open_record) == bool(quotes % 2):
             self._close([*self.open_record, line], number)
@@ -82,6 +86,12 @@ class _Evidence:
         else:
             self.open_record.append(line)
             self._open_size += len(line)
+
+    def follows_a_rule(self) -> bool:
+        """Returns whether every row has quotes, or just those with a comma have, too often for chance."""
+        if self.bare:
+            return self.enclosed >= _QUOTED_COMMAS and not (self.bare_comma or self.swallowed)
+        return self.enclosed >= _NO_COINCIDENCE and not self.swallowed
 
     def swallows_rows(self) -> bool:
         """Returns whether the lines within quotes look like rows: there are many, or they have ids or labels."""
@@ -96,6 +106,8 @@ class _Evidence:
         fields = [field[1:-1] for field in self._enclosed.findall(record)]
         outside = self._enclosed.sub("\0", record)
         self.stray |= '"' in outside
+        self.bare_comma |= "," in outside
+        self.enclosed += bool(fields)
         self.doubled |= any('"' in field or (not field and self._width == 1) for field in fields)
         self.needless |= any(not self._needs_quotes.search(field) and (field or self._width > 1) for field in fields)
         self._note(self._shapes, outside[:-1].split(self._delimiter))
