@@ -15,9 +15,10 @@ from xopen import xopen
 from bert_engine.data.files import Part, open_table
 from bert_engine.data.files.tables import BINARY_SUFFIXES
 from bert_engine.data.fingerprints import digest
-from bert_engine.inference.corpus.formats import COMPRESSIONS, Array, Format, format_of
+from bert_engine.inference.corpus.formats import COMPRESSIONS, writer_for
 from bert_engine.inference.corpus.ledger import Ledger, signature
 from bert_engine.inference.corpus.paths import check_outputs, find_parts, outputs_in
+from bert_engine.inference.corpus.writers import ArrayWriter, Writer
 from bert_engine.inference.inputs import task_for
 from bert_engine.inference.loading import FILE_KEYS
 from bert_engine.inference.model import Model
@@ -38,7 +39,7 @@ _STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
 class Output:
     path: Path
     parts: Sequence[Part]
-    format: Format = field(init=False)
+    writer: Writer = field(init=False)
     source: list[int] = field(default_factory=list)  # the signature of its one input, in a folder
 
 
@@ -113,7 +114,7 @@ class Job:
         for output in outputs:
             try:
                 output.source = signature(Path(output.parts[0].name)) if self._ledger else []
-                output.format = format_of(output.path, partial(self._kept_types, output.parts[0]))
+                output.writer = writer_for(output.path, partial(self._kept_types, output.parts[0]))
                 for part in output.parts:
                     task, done = task_for(model.task, part, model.given_keys), 0
                     for rows in in_chunks(task.rows_to_predict(part, self._keep), model.device):
@@ -129,23 +130,23 @@ class Job:
         return {name: table.arrow_type(name) for name in self._keep} if table else {}
 
     def _encode(self, output: Output, scored: Scored) -> Encoded:
-        encoded = output.format.encode(self._answers(output, scored))
+        encoded = output.writer.encode(self._answers(output, scored))
         return Encoded(encoded, len(scored.rows), int(scored.examples["cut"].values.sum()))
 
     def _answers(self, output: Output, scored: Scored) -> Answers:
         task: Any = self._model.task
-        if isinstance(output.format, Array):
+        if isinstance(output.writer, ArrayWriter):
             return {"embedding": task.arrays(scored.outputs).numpy()}
         return with_kept(task.answers(*scored), scored.rows, self._keep)
 
     def _write(self, output: Output, chunks: Iterable[Encoded | UserError]) -> None:
         rows = cut = 0
         with self._opened(output) as file, ExitStack() as stack:
-            output.format.begin(file, self._answers(output, self._example), stack)
+            output.writer.begin(file, self._answers(output, self._example), stack)
             for chunk in chunks:
                 if isinstance(chunk, UserError):
                     raise chunk
-                output.format.write(file, chunk.content)
+                output.writer.write(file, chunk.content)
                 rows, cut = rows + chunk.rows, cut + chunk.cut
         self.rows += rows
         self._model.task.report_cuts(name_parts(output.parts), cut)
@@ -178,7 +179,7 @@ class Job:
 
 
 def _check_format(model: Model, output: Path) -> None:
-    if isinstance(format_of(output, dict), Array):
+    if isinstance(writer_for(output, dict), ArrayWriter):
         if not hasattr(model.task, "arrays"):
             raise UserError(f"--output {output}: only embeddings go into a .npy file; name a .jsonl file")
         if model.config.data.keep_columns:

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from bert_engine.inference.corpus.formats import Format
+from bert_engine.inference.corpus.writers import Writer
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.answers import Answer, Answers, ByName, Chosen, Plain
 
@@ -17,7 +17,7 @@ except ImportError:
     raise UserError("writing Parquet needs pyarrow; run: pip install pyarrow") from None
 
 
-class Parquet(Format):
+class ParquetWriter(Writer):
     """A column that is copied through has the type that `kept_types` gives it, or else that of its first rows."""
 
     def __init__(self, kept_types: Mapping[str, Any]) -> None:
