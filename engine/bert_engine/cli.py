@@ -39,6 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.overrides = [*getattr(options, "overrides", ()), *rest]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # File names and tokens may lie outside the locale.
+    if _is_left_to_another_process(options.command):
+        return 0
     try:
         code = options.run(options) or 0
         if sys.stdout and options.command in _PRINT_THEIR_RESULT:
@@ -56,6 +58,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"cannot write{f' {printable(error.filename)}' if error.filename else ''}: {error.strerror}", 1)
     finally:
         _drop_what_nobody_reads()
+
+
+def _is_left_to_another_process(command: str) -> bool:
+    """Under torchrun, a command that cannot share its work runs in the first process, of all or of each machine."""
+    ranks = dict.fromkeys(("evaluate", "export", "fill-mask", "mine"), "RANK")
+    ranks |= dict.fromkeys(("prepare", "build", "doctor"), "LOCAL_RANK")
+    return "TORCHELASTIC_RUN_ID" in os.environ and command in ranks and os.environ.get(ranks[command], "0") != "0"
 
 
 def _fail(message: str, code: int) -> int:

@@ -21,6 +21,7 @@ def _command(commands, log, variables):
     import torch
 
     from bert_engine.cli import main
+    from bert_engine.training.datasets import examples
     from bert_engine.training.logging.plot import Plot
 
     output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY)
@@ -29,6 +30,8 @@ def _command(commands, log, variables):
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     torch.set_num_threads(1)
     Plot.draw = lambda self: None
+    read = examples.read_splits
+    examples.read_splits = lambda *given: print(f"Process {os.getenv('RANK')} reads the examples") or read(*given)
     sys.exit(next(filter(None, map(main, commands)), 0))
 
 

@@ -11,6 +11,7 @@ from functools import partial
 
 import pytest
 
+from bert_engine.cli import main
 from tests.training.runs import NO_DROPOUT, assert_same_run, wait_until, write_text
 
 pytestmark = pytest.mark.slow
@@ -76,6 +77,14 @@ def test_a_signal_to_torchrun_abandons_a_long_step(new_run, start):
     process.terminate()
     assert process.wait(timeout=25) != 0
     assert "Stopped by SIGTERM" in run.log.read_text() and not run.records("loss")
+
+
+def test_under_torchrun_only_the_first_process_exports(stopped, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "any")
+    for rank in ("1", "0"):
+        monkeypatch.setenv("RANK", rank)
+        assert main(["export", str(stopped.output)]) == 0
+        assert (stopped.output / "model-3").exists() == (rank == "0")
 
 
 def test_when_one_process_dies_the_rest_exit_and_the_lock_is_free(new_run, start, device):

@@ -1,5 +1,6 @@
 """Every task and recipe takes the steps of one process in several. One launch serves all the runs of a group."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ from tests.training.runs import Run as Pretraining
 
 pytestmark = pytest.mark.slow
 ROWS = {"classify": labelled(78), "tag": tagged(78), "embed": paired(78, negatives=2)}
+ROWS["rerank"] = paired(78, negatives=3)
 # With so large an epsilon Adam follows the gradient itself, so the weights show any error in it.
 DESCENT = {"engine.optimizer.lr": 10, "engine.optimizer.eps": 1000, "engine.gradient_clipping": 0}
 # A task, its settings, and the tolerance. Batches of 77 end in one example, which leaves a process without any.
@@ -19,6 +21,7 @@ CASES = {
     "classify": ("classify", DESCENT, 1e-4),
     "tag": ("tag", DESCENT, 1e-4),
     "embed": ("embed", DESCENT, 1e-4),
+    "rerank": ("rerank", DESCENT, 1e-4),
     "masked_lm": ("masked_lm", DESCENT | {"train.batch_size": 7}, 1e-4),
     "lora": ("classify", DESCENT | {"model.lora.rank": 4}, 1e-4),
     "weights": (
@@ -74,6 +77,11 @@ def test_several_processes_sharded_or_not_give_the_losses_and_gradients_of_one(r
 def test_the_model_has_all_the_bits_of_sharded_fp32_weights(runs, case):
     """Without clipping, the order in which the norm is summed changes nothing."""
     torch.testing.assert_close(runs.several[case, True].weights(), runs.several[case, False].weights(), rtol=0, atol=0)
+
+
+def test_only_the_first_process_tokenizes(runs):
+    fine_tunings = [case for case, (task, *_) in CASES.items() if task != "masked_lm"]
+    assert re.findall(r"Process (\d) reads the examples", runs.log) == ["0"] * 2 * len(fine_tunings)
 
 
 def test_the_runs_say_how_they_train(runs):

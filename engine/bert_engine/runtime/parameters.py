@@ -164,8 +164,7 @@ class Parameters:
         """It needs the other processes only if other parameters are trained than before."""
         trained = [slot for slot in self.slots if slot.gradient is not None]
         if [id(slot.parameter) for slot in trained] != list(map(id, self._replicated)):
-            with self._world.waiting():
-                replicas.broadcast_module(self.module, trained, self._world)
+            replicas.broadcast_module(self.module, trained, self._world)
             self._replicated = [slot.parameter for slot in trained]
         self.reduction = Reduction(trained, self.totals)
         self.totals = self.reduction.totals

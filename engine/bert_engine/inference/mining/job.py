@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,9 +28,6 @@ _ROWS_AT_ONCE = 1024
 
 
 def mine(name: str, data: str, output: Path, keys: Mapping[str, Any]) -> None:
-    """Under torchrun the first process does it all."""
-    if int(os.environ.get("RANK", 0)):
-        return
     own, model = _settle(name, keys)
     if not isinstance(task := model.task, Embed):
         raise UserError(f"mining needs an embedder, and {name} is a model of {task.config.name}; name another")

@@ -11,6 +11,8 @@ from bert_engine.runtime.distributed.world import World
 from bert_engine.runtime.slots import Slot, bits_of
 from bert_engine.support.errors import UserError
 
+_BATCH_BYTES = 2**26
+
 
 def broadcast_module(module: nn.Module, trained: Sequence[Slot], world: World) -> None:
     """Gives every process the first one's parameters and buffers, once all are known to train the same ones."""
@@ -21,10 +23,14 @@ def broadcast_module(module: nn.Module, trained: Sequence[Slot], world: World) -
                 raise UserError(
                     f"all processes must train the same parameters; process 0 has {first} where {rank} has {other}"
                 )
+    batch, size = list[Tensor](), 0
     for tensor in (*module.parameters(), *module.buffers()):
-        dist.broadcast(shared := tensor.data.contiguous(), src=0)
-        if not tensor.is_contiguous():
-            tensor.data = shared
+        if batch and size + tensor.nbytes > _BATCH_BYTES:
+            _broadcast(batch, world)
+            batch, size = [], 0
+        batch.append(tensor)
+        size += tensor.nbytes
+    _broadcast(batch, world)
 
 
 def saved_buffers(module: nn.Module) -> list[tuple[nn.Module, str]]:
@@ -35,15 +41,8 @@ def saved_buffers(module: nn.Module) -> list[tuple[nn.Module, str]]:
 
 
 def broadcast_buffers(places: Sequence[tuple[nn.Module, str]], world: World) -> None:
-    """Gives every process the first one's values, in one collective. By name, since a module may replace a buffer."""
-    buffers: list[Tensor] = [getattr(owner, name).data for owner, name in places]
-    buffers.sort(key=Tensor.element_size, reverse=True)  # which aligns each
-    pieces = [buffer.reshape(-1).view(torch.uint8) for buffer in buffers]
-    with world.waiting():
-        dist.broadcast(joined := torch.cat(pieces), src=0)
-    if not world.is_main:
-        for buffer, piece in zip(buffers, joined.split([len(piece) for piece in pieces]), strict=True):
-            buffer.copy_(piece.view(buffer.dtype).view(buffer.shape))
+    """Gives every process the first one's values. It goes by name, since a module may replace a buffer."""
+    _broadcast([getattr(owner, name) for owner, name in places], world)
 
 
 def check_weights_agree(slots: Sequence[Slot], world: World) -> None:
@@ -58,3 +57,16 @@ def check_weights_agree(slots: Sequence[Slot], world: World) -> None:
                     f"{slot.name} differs between processes 0 and {rank}, so no checkpoint was saved. "
                     "Either one of them edited it, or a device is faulty; resume from the last checkpoint"
                 )
+
+
+def _broadcast(tensors: Sequence[Tensor], world: World) -> None:
+    """Sends tensors of any types in one collective, as bytes. The widest go first, which aligns each."""
+    tensors = sorted((tensor.data for tensor in tensors), key=Tensor.element_size, reverse=True)
+    pieces = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
+    if not pieces:
+        return
+    with world.waiting():
+        dist.broadcast(joined := torch.cat(pieces), src=0)
+    if not world.is_main:
+        for tensor, piece in zip(filter(Tensor.numel, tensors), joined.split(list(map(len, pieces))), strict=True):
+            tensor.copy_(piece.view(tensor.dtype).view(tensor.shape))
