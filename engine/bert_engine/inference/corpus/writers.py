@@ -1,4 +1,4 @@
-"""Writes predictions as text or as an array. Any thread may `encode` a chunk, and one then writes the chunks in order."""
+"""Writes predictions as text or as an array. Any thread may `encode` a chunk, and one writes them in order."""
 
 import csv
 import io
