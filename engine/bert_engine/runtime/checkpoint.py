@@ -117,13 +117,13 @@ def verify(folder: Folder) -> Manifest:
 
 
 def read_tensors(folder: Folder, manifest: Manifest, part: str) -> dict[str, Tensor]:
-    """`part` is "weights" or "optimizer". The tensors are on the CPU."""
+    """Returns the tensors of `part`, which is "weights" or "optimizer", on the CPU."""
     tensors = load_file(_checked_file(folder, manifest, part))
     return tensors | {name: tensors[stored] for name, stored in manifest.tied.items() if part == "weights"}
 
 
 def read_weights(folder: Folder) -> dict[str, Tensor]:
-    """The module's `state_dict`, less any frozen weights that were left out."""
+    """Returns the module's `state_dict`, less any frozen weights that were left out."""
     return read_tensors(folder, read_manifest(folder), "weights")
 
 

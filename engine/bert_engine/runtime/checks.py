@@ -26,7 +26,7 @@ def check_kind(module: object) -> None:
 
 
 def check_module(module: nn.Module) -> None:
-    """It changes nothing, so a refused module is left as it was."""
+    """Refuses parameters that the Engine would train wrongly, and leaves the module as it was."""
     for name, parameter in module.named_parameters():
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
             raise ValueError(f"the Engine needs parameters that have values; {name} has none yet")
@@ -60,7 +60,7 @@ def _span(tensor: Tensor) -> int:
 
 
 def _overlap(one: _View, other: _View) -> bool:
-    """Whether they have an element in common. Columns of one matrix lie among each other, and have none."""
+    """Returns whether the views share an element. Columns of one matrix are interleaved, and share none."""
     if one.start >= other.end or other.start >= one.end:
         return False
     marks = torch.zeros(max(one.end, other.end), dtype=torch.bool)
@@ -79,7 +79,7 @@ def checked_loss(loss: Tensor) -> Tensor:
 
 
 def checked_weight(weight: float | Tensor, device: torch.device) -> float | Tensor:
-    """One on the GPU stays there, unread, since reading it would wait."""
+    """Returns the weight as a number. One on the GPU stays there, unread, since reading it would wait."""
     if isinstance(weight, Tensor) and weight.numel() == 1:
         if weight.is_cuda:
             return weight.detach().reshape(()).to(device, torch.float64)

@@ -70,7 +70,7 @@ class ScheduleConfig(Settings):
     total_steps: int | None = Field(default=None, gt=0)
 
     def factor(self, step: int) -> float:
-        """The share of the peak rate that `step`, counted from 0, uses."""
+        """Returns the share of the peak rate that `step`, counted from 0, uses."""
         if step < (warmup := self._warmup()):
             return (step + 1) / warmup
         if self.total_steps is None or self.name == "constant" or step < (start := self.decay_start()):
@@ -80,7 +80,7 @@ class ScheduleConfig(Settings):
         return self.final_ratio + (1 - self.final_ratio) * height
 
     def decay_start(self) -> int:
-        """The number of steps before the decay."""
+        """Returns the number of steps before the decay."""
         total = self.total_steps or 0
         return max(self._warmup(), total - round(self.decay_ratio * total) if self.name == "wsd" else 0)
 
@@ -118,11 +118,11 @@ class EngineConfig(DeviceConfig):
     test_gemm: bool | None = None
 
     def rate(self, step: int) -> float:
-        """The learning rate of `step`, counted from 0."""
+        """Returns the learning rate of `step`, counted from 0."""
         return self.optimizer.lr * self.schedule.factor(step)
 
     def layer_options(self) -> dict[str, bool]:
-        """The options that are given for every layer."""
+        """Returns the options that are given for every layer."""
         return {name: getattr(self, name) for name in LAYER_OPTIONS if getattr(self, name) is not None}
 
 
@@ -130,7 +130,7 @@ ConfigSource = EngineConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 def read_config(given: ConfigSource) -> EngineConfig:
-    """From a mapping, or from the path of a YAML or JSON file."""
+    """Reads the config from a mapping, or from the path of a YAML or JSON file."""
     source = "bert_engine.initialize"
     if isinstance(given, str | os.PathLike):
         source, given = str(given), read_mapping(Path(given))

@@ -41,7 +41,7 @@ class Graphs:
         self._has_warned = False
 
     def run(self, key: Hashable, work: Callable[..., Any], inputs: Sequence[Any], family: Hashable = None) -> Any:
-        """`work(*inputs)`, with inputs from any device. Calls of one `family` run the same code on other sizes.
+        """Runs `work(*inputs)`, with inputs from any device. Calls of one `family` run the same code on other sizes.
 
         `family` and `key` must tell apart all that a graph bakes in, but for the inputs' constants and tensors' shapes.
         """
@@ -98,7 +98,7 @@ class Graphs:
         return result
 
     def _capture(self, work: Callable[..., Any], static: Any) -> _Recording:
-        """Not by `torch.cuda.graph`, which waits for the device and empties its caches each time."""
+        """Captures without `torch.cuda.graph`, which waits for the device and empties its caches each time."""
         if not self._recordings:
             self._pool, self._pool_bytes = torch.cuda.graph_pool_handle(), 0
         graph, before = torch.cuda.CUDAGraph(), self._bytes("reserved_bytes.all.current")
@@ -118,7 +118,7 @@ class Graphs:
         return _Recording(graph, data, result)
 
     def _end_capture(self, graph: Any) -> None:
-        """Where that fails, torch's allocator and generator go on as if capturing, and no dropout would run again."""
+        """Also resets torch's allocator and generator after a failure, or they would go on as if capturing."""
         try:
             graph.capture_end()
         except RuntimeError:
@@ -132,7 +132,7 @@ class Graphs:
 
     @contextmanager
     def _on_own_stream(self) -> Iterator[None]:
-        """In order with the caller's. Even a capture needs that: its start writes what queued replays read."""
+        """Orders its stream with the caller's. A capture needs that too: its start writes what queued replays read."""
         callers, self._stream = torch.cuda.current_stream(), self._stream or torch.cuda.Stream()
         self._stream.wait_stream(callers)
         try:
@@ -142,7 +142,7 @@ class Graphs:
             callers.wait_stream(self._stream)
 
     def _give_up_a_large_pool(self) -> None:
-        """Larger inputs need as much again beside the pool. Its graphs are then captured anew as they are asked for."""
+        """Frees a large pool for the warm-up of larger inputs. Its graphs are captured anew when next used."""
         free, total = torch.cuda.mem_get_info()
         if self._pool_bytes > min(total * _LARGEST_KEPT_POOL, free / 3):
             self._recordings.clear()

@@ -13,7 +13,7 @@ from bert_engine.support.torch_private import pytree
 
 
 def is_data(value: Any) -> bool:
-    """Whether it is a tensor, or an object that has a tensor's `clone` and `copy_`."""
+    """Returns whether it is a tensor, or an object that has a tensor's `clone` and `copy_`."""
     return hasattr(value, "copy_") and hasattr(value, "clone")
 
 

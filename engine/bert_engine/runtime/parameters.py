@@ -49,7 +49,7 @@ class Parameters:
             self.mark_gathered()
 
     def mark_gathered(self) -> None:
-        """After the Engine has added to the gradients. Any change from here on is the user's."""
+        """Notes that the Engine has added to the gradients, so that any further change is the user's."""
         self._gradient_versions = versions_of(self._gradients)
 
     def follow_module(self) -> None:
@@ -93,7 +93,7 @@ class Parameters:
         return sum(slot.gradient is not None for slot in strays)
 
     def _drop_totals_of_nothing(self, keep_step: bool) -> None:
-        """After `zero_grad` the micro-batches so far must not count in the mean. Decided on the device, unwaited."""
+        """Takes the micro-batches so far out of the mean if all gradients are zero, which the device decides."""
         nothing = nn.utils.get_total_norm([gradient for gradient in self._gradients if gradient.numel()], math.inf) == 0
         weight, loss = self.totals
         weight.copy_(torch.where(nothing, weight.clamp(max=_WEIGHT_OF_ZEROS * keep_step), weight))
@@ -131,7 +131,7 @@ class Parameters:
         self.round_copies(always=True)
 
     def _find_leaving(self) -> set[int]:
-        """The ids of the frozen parameters that hold a gradient of this step, in any process."""
+        """Returns the ids of the frozen parameters that hold a gradient of this step, in any process."""
         frozen = [slot for slot in self.slots if slot.gradient is not None and not slot.parameter.requires_grad]
         if not frozen:
             return set()

@@ -23,7 +23,7 @@ def place_parameters(module: nn.Module, device: torch.device, half_type: torch.d
 
 
 def _frozen_operands(module: nn.Module, half_type: torch.dtype | None) -> set[int]:
-    """The ids of the frozen parameters that autocast would only round back to the type that they have."""
+    """Returns the ids of the frozen parameters that autocast would only round back to the type that they have."""
     asked = half_precision_parameters(module)
     return {
         id(parameter)
@@ -37,7 +37,7 @@ def _frozen_operands(module: nn.Module, half_type: torch.dtype | None) -> set[in
 
 
 def half_precision_parameters(module: nn.Module) -> set[int]:
-    """The ids of those whose modules ask for a half-precision copy."""
+    """Returns the ids of the parameters whose modules ask for a half-precision copy."""
     askers: list[Any] = [owner for owner in module.modules() if hasattr(owner, "half_precision_parameters")]
     return {id(parameter) for owner in askers for parameter in owner.half_precision_parameters()}
 

@@ -43,7 +43,7 @@ class StepReport:
     skipped_in_a_row: int  # for a loss or gradient that was not finite
 
     def diverged(self) -> Diverged:
-        """The error for a run that ends at this skipped step."""
+        """Returns the error for a run that ends at this skipped step."""
         cause = f"the loss is {self.loss}"
         if math.isfinite(self.loss):
             cause = f"the gradient's norm is {self.gradient_norm}, at a loss scale of {self.loss_scale:g}"

@@ -8,7 +8,7 @@ import torch
 _MOST_QUEUED = 24
 
 
-class Moment:
+class Timestamp:
     """When the device finishes what it has been given so far."""
 
     def __init__(self, device: torch.device) -> None:
@@ -17,14 +17,14 @@ class Moment:
             self._event = torch.cuda.Event(enable_timing=True)
             self._event.record(torch.cuda.current_stream(device))
 
-    def has_come(self) -> bool:
+    def has_passed(self) -> bool:
         return self._event is None or self._event.query()
 
     def wait(self) -> None:
         if self._event is not None:
             self._event.synchronize()
 
-    def seconds_since(self, earlier: "Moment") -> float:
+    def seconds_since(self, earlier: "Timestamp") -> float:
         if self._event is None or earlier._event is None:
             return self._time - earlier._time
         self.wait()
@@ -36,9 +36,9 @@ class RateLimiter:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._queued: deque[Moment] = deque()
+        self._queued: deque[Timestamp] = deque()
 
     def after_micro_batch(self) -> None:
-        self._queued.append(Moment(self._device))
+        self._queued.append(Timestamp(self._device))
         if len(self._queued) > _MOST_QUEUED:
             self._queued.popleft().wait()

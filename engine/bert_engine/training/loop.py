@@ -122,11 +122,11 @@ class Loop:
         """Saves nothing while the loss is out of bounds, since such checkpoints would push out the good ones."""
         self._journal.catch_up()
         step, health, best = self._trainer.steps, self._health, self.validation.best
-        if step == self._saver.last_step or health.is_ruined or (health.is_wild and not stopping):
+        if step == self._saver.last_step or health.is_nonfinite or (health.is_spiking and not stopping):
             return
         if self._logs:
             self._logs.sync()
-        goes_on, prunes = not stopping and step < self._config.total_steps, not health.is_wild
+        goes_on, prunes = not stopping and step < self._config.total_steps, not health.is_spiking
 
         def save_best() -> None:
             if best:

@@ -39,7 +39,7 @@ class Planned(NamedTuple):
 
 
 def make_plan(config: RunConfig, folder: RunFolder, report: Report) -> Planned:
-    """A refusal changes no file of the run."""
+    """Starts a run or finds where it goes on. A refusal changes no file of the run."""
     export.check_destination(folder.model)
     if config.model.lora:
         export.check_destination(folder.adapter, lora.ADAPTER_FILE)

@@ -59,7 +59,7 @@ def run(config: RunConfig) -> Result:
 
 
 def _follow(plan: Plan, folder: RunFolder) -> Planned:
-    """From what the first process has written, so that the others need neither the time nor the Hugging Face hub."""
+    """Opens what the first process has written, so that the others neither tokenize nor need the Hugging Face hub."""
     config = plan.config.updated({"data.tokenizer": str(folder.template)})
     return Planned(plan, setup.reopen(config, folder, plan.notes.fingerprints, lambda _: None))
 

@@ -49,7 +49,7 @@ class StopRequests:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For work that can be thrown away. On a CPU one micro-batch may outlast the time between TERM and KILL.
+        """Lets a signal break off work at once. On a CPU one micro-batch may outlast the time between TERM and KILL.
 
         A GPU's is short and may be in capture, and one among several processes must not leave the others waiting.
         """

@@ -14,7 +14,7 @@ from bert_engine.data.batches.feeding import made_ahead, micro_batches
 from bert_engine.runtime.distributed.votes import PendingNumber
 from bert_engine.runtime.engine import Engine
 from bert_engine.runtime.reports import PendingReport
-from bert_engine.training.clock import Moment, RateLimiter
+from bert_engine.training.clock import RateLimiter, Timestamp
 from bert_engine.training.datasets.base import TrainingData
 from bert_engine.training.gradient_cache import GradientCache
 from bert_engine.training.signals import StopRequests
@@ -24,7 +24,7 @@ class QueuedStep(NamedTuple):
     report: PendingReport
     tokens: PendingNumber  # real ones, over all processes
     rows: int
-    end: Moment
+    end: Timestamp
 
 
 class Stepper:
@@ -68,7 +68,7 @@ class Stepper:
                 self._limiter.after_micro_batch()
         report = report or self.trainer.update()
         return QueuedStep(
-            report, PendingNumber(self._world, tokens), self._data.rows(step), Moment(self.trainer.device)
+            report, PendingNumber(self._world, tokens), self._data.rows(step), Timestamp(self.trainer.device)
         )
 
     def _look_ahead(self, step: int, parts: list[range]) -> tuple[Callable[..., Tensor], Iterator[tuple[Tensor, ...]]]:

@@ -44,7 +44,7 @@ class Validation:
             beside = {} if kept is scores else {"valid_loss_bf16": kept.metrics["valid_loss"]}
             journal.add_validation(step, {**(kept if self._data.metric else scores).metrics, **beside})
         health.add_validation(step, scores.metrics["valid_loss"], may_overfit=self._task.metric is not None)
-        if self.best and not health.is_ruined and (step or self._source_competes(kept)):
+        if self.best and not health.is_nonfinite and (step or self._source_competes(kept)):
             self.best.consider(step, kept)
         self.last_step, self._scores, self.tuned = step, kept, dict(kept.tuned)
 

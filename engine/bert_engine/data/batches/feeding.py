@@ -14,7 +14,7 @@ _BATCHES_AHEAD = 8
 
 
 def micro_batches(rows: int, most: int, rank: int, size: int) -> list[range]:
-    """One process's rows, in parts of nearly equal size.
+    """Returns one process's rows, in parts of nearly equal size.
 
     Every process gets as many parts, so that all can vote before each. Any empty ones come first.
     """
@@ -28,7 +28,7 @@ def micro_batches(rows: int, most: int, rank: int, size: int) -> list[range]:
 def made_ahead(
     make: Callable[..., PackedBatch], requests: Iterable[tuple[Any, ...]], device: torch.device
 ) -> Iterator[Iterator[PackedBatch]]:
-    """`make(*request)` for each request, from a thread. Copying one to the device does not wait."""
+    """Yields `make(*request)` for each request, made by a thread. Copying one to the device does not wait."""
     with map_ahead(lambda request: make(*request), requests, threads=1, depth=_BATCHES_AHEAD) as ready:
         # The consumer's thread pins: a CUDA call from another would break the capture of a graph, and would go to
         # device 0. torch hands out a pinned block again only when the copy from it has finished.

@@ -129,7 +129,7 @@ class Reduction:
         self._start_sums(index + 1)
 
     def _start_sums(self, count: int) -> None:
-        """A plain sum, since the optimizer's pass divides anyway."""
+        """Starts the all-reduce of the first `count` buckets. It only sums, since the optimizer divides anyway."""
         buckets, self._started = self._buckets[self._started : count], count
         if self._stream is None:
             self._transfers += [dist.all_reduce(bucket.values, async_op=True) for bucket in buckets]

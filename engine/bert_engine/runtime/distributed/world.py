@@ -53,7 +53,7 @@ class World:
         return self.rank % self.local_size, self.local_size, group
 
     def gather(self, value: T) -> list[T]:
-        """Each process's `value`, by rank."""
+        """Returns each process's `value`, by rank."""
         values = [value] * self.size
         if self.size > 1:
             with self.waiting():
@@ -61,7 +61,7 @@ class World:
         return values
 
     def any(self, flag: bool) -> bool:
-        """Whether `flag` is set in any process."""
+        """Returns whether `flag` is set in any process."""
         if self.size == 1:
             return flag
         votes = torch.tensor(int(flag))
@@ -91,7 +91,7 @@ class World:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Around any collective: says what gloo's time-out means."""
+        """Goes around a collective, and turns gloo's time-out into an error that says what to do."""
         try:
             yield
         except RuntimeError as error:
@@ -185,7 +185,7 @@ def _check_gpus_differ(world: World) -> None:
 
 @functools.lru_cache(maxsize=4)
 def _side_group(default_group: object, timeout: timedelta) -> Any:
-    """Cached by the default group too, since it does not outlive that."""
+    """Returns a gloo group of all processes. The default group is part of the key, since it ends with that."""
     return dist.new_group(backend="gloo", timeout=timeout)
 
 

@@ -15,7 +15,7 @@ _NO_GROUP = GroupConfig(match="*")
 
 
 def assign(module: nn.Module, config: OptimizerConfig, check: bool) -> dict[int, Treatment]:
-    """By the id of the parameter. `check` refuses a setting that would have no effect."""
+    """Returns them by the id of the parameter. `check` refuses a setting that would have no effect."""
     roles = find_roles(module)
     matrices = {id(p) for p in module.parameters() if p.dim() == 2 and p.numel() and roles[id(p)].decays}
     if check:

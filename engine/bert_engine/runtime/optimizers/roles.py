@@ -27,7 +27,7 @@ class Role(NamedTuple):
 
 
 def find_roles(module: nn.Module) -> dict[int, Role]:
-    """By the id of the parameter."""
+    """Returns each parameter's role, by its id."""
     # torch.compile's wrapper is no part of a name that a user would write.
     named = {name.replace("_orig_mod.", ""): p for name, p in module.named_parameters(remove_duplicate=False)}
     names = defaultdict(list)
@@ -75,7 +75,7 @@ def _embeddings(module: nn.Module, in_layers: set[int]) -> Iterator[nn.Parameter
 
 
 def _find_stacks(module: nn.Module) -> list[list[nn.Module]]:
-    """The largest list of layers, and any others of the same kind, as the two towers of a retriever have."""
+    """Returns the largest list of layers, and any others of the same kind, as the two towers of a retriever have."""
     lists: list[list[nn.Module]] = []
     for container in module.modules():
         if isinstance(container, nn.ModuleList):
@@ -91,7 +91,7 @@ def _find_stacks(module: nn.Module) -> list[list[nn.Module]]:
 
 
 def _before(module: nn.Module, stacks: list[list[nn.Module]]) -> Iterator[nn.Parameter]:
-    """Those of what runs before the layers in a Sequential, which alone says so."""
+    """Yields the parameters that come before the layers in a Sequential. No other container tells the order."""
     firsts = {id(stack[0]) for stack in stacks}
     for container in module.modules():
         if isinstance(container, nn.Sequential):

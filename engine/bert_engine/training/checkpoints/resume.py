@@ -67,12 +67,12 @@ def with_total_steps(config: EngineConfig, steps: int) -> EngineConfig:
 
 
 def decay_start(config: EngineConfig, steps: int) -> int | None:
-    """The step whose checkpoint a wsd run keeps, so that it can be given more steps."""
+    """Returns the step whose checkpoint a wsd run keeps, so that it can be given more steps."""
     return with_total_steps(config, steps).schedule.decay_start() if config.schedule.name == "wsd" else None
 
 
 def before_decay(found: Resumption, config: RunConfig, folder: RunFolder, report: Callable[[str], None]) -> Resumption:
-    """Where a run that was given more steps goes on: from before a wsd decay that has begun, and else from `found`."""
+    """Returns `found`, or for a run that was given more steps, the checkpoint before a wsd decay that has begun."""
     before = found.notes.config["train.steps"]
     start = decay_start(config.engine, before)
     if start is None or config.total_steps <= before or found.step <= start:
@@ -84,7 +84,7 @@ def before_decay(found: Resumption, config: RunConfig, folder: RunFolder, report
 
 
 def find_resumption(folder: RunFolder, report: Callable[[str], None]) -> Resumption | None:
-    """From the last checkpoint that is whole. None where the run has yet to save one."""
+    """Returns the last checkpoint that is whole, or None where the run has yet to save one."""
     steps = folder.kept_steps()
     if steps and not (found := _last_whole(folder, steps, report)):
         raise UserError(f"every checkpoint in {folder.checkpoints} is damaged; move that folder away to start again")

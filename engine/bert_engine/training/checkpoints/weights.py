@@ -12,7 +12,7 @@ from bert_engine.support.atomic import replacing
 
 
 def trained_state(module: nn.Module) -> dict[str, Tensor]:
-    """The state dict less the frozen weights."""
+    """Returns the state dict less the frozen weights."""
     frozen = {name for name, weight in module.named_parameters(remove_duplicate=False) if not weight.requires_grad}
     return {name: tensor for name, tensor in module.state_dict().items() if name not in frozen}
 

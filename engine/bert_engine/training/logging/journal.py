@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import torch
 
-from bert_engine.training.clock import Moment
+from bert_engine.training.clock import Timestamp
 from bert_engine.training.datasets.base import TrainingData
 from bert_engine.training.health import Health
 from bert_engine.training.logging.display import Display
@@ -34,12 +34,12 @@ class Journal:
         self.restart_clock()
 
     def restart_clock(self) -> None:
-        self._since = Moment(self._device)
+        self._since = Timestamp(self._device)
 
     def add(self, step: QueuedStep) -> None:
         """Queues a step's report, without waiting for the device."""
         self._queued.append(step)
-        while self._queued and self._queued[0].end.has_come():
+        while self._queued and self._queued[0].end.has_passed():
             self._log(self._queued.popleft())
 
     def catch_up(self) -> None:
