@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import psutil
 from torch import Tensor
 
 from bert_engine.runtime.checkpoint import Contents, write_checkpoint
@@ -30,6 +31,9 @@ class Saver:
     def save(self, notes: Notes, before: Action, after: Action, in_background: bool) -> None:
         """`before` and `after` run in the writing thread, and `after` only once the checkpoint is whole."""
         self.wait()
+        if in_background and self._trainer.device.type == "cpu":  # A copy would add to what the next steps need.
+            has_room = psutil.virtual_memory().available > 4 * sum(self._trainer.checkpoint_sizes(frozen=False))
+            in_background = self._trainer.world.gather(has_room)[0]
         copy = copy_to_host if in_background else Tensor.cpu
         if self._pinned:
             self._pinned.reset()
