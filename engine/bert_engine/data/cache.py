@@ -15,7 +15,7 @@ from bert_engine.data.store.spool import Spool
 from bert_engine.data.store.tokenizing import Reader, tokenize
 from bert_engine.data.store.tokens import TokenStore, UnusableStore
 from bert_engine.data.tokenizers import Tokenizer, load_tokenizer
-from bert_engine.data.tokenizers.losses import measure_loss
+from bert_engine.data.tokenizers.coverage import measure_lost_characters
 from bert_engine.data.tokenizers.vocabulary import train_tokenizer
 from bert_engine.support.atomic import WriteError, replacing
 from bert_engine.support.disk import read_json, write_json
@@ -99,7 +99,7 @@ class StoreCache:
         notes: dict[str, Any] = {name: {text.part.name: text.format for text in texts[name]} for name in texts}
         notes |= split.write_stores(spools["train"], spools.get("valid"), readers["train"].ends, folder)
         samples = [sample for name in sorted(readers) for sample in readers[name].samples]
-        notes["lost"] = [measure_loss(tokenizer, sample.texts()) for sample in samples]
+        notes["lost"] = [measure_lost_characters(tokenizer, sample.texts()) for sample in samples]
         write_json(folder / "sources.json", notes)
 
     def _open(self, parts: Sequence[Part]) -> list[Text]:

@@ -8,7 +8,7 @@ import numpy as np
 from bert_engine.data.files import Chunk, Text
 from bert_engine.data.store.spool import Spool
 from bert_engine.data.tokenizers import Tokenizer
-from bert_engine.data.tokenizers.losses import SAMPLE_CHARS, Sample
+from bert_engine.data.tokenizers.coverage import SAMPLE_CHARS, Sample
 from bert_engine.support.ahead import map_ahead
 
 BATCH_CHARS = min(os.cpu_count() or 1, 64) << 17

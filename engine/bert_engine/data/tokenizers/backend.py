@@ -12,6 +12,11 @@ SAMPLE_TEXT = "The Cat's café, ＡＢ 12.5 мой ป่า 東京都に住む 
 _PROBED_TOKENS = 200
 
 
+def backend_of(tokenizer: Any) -> Any:
+    """Returns None for a tokenizer of transformers that is written in Python."""
+    return tokenizer.backend_tokenizer if tokenizer.is_fast else None
+
+
 def each_ids(backend: Any, texts: Sequence[str]) -> Iterator[list[int]]:
     return (one.ids for one in backend.encode_batch_fast(texts, add_special_tokens=False))
 

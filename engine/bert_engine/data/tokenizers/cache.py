@@ -9,13 +9,13 @@ import hashlib
 import importlib.metadata
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from bert_engine.data.tokenizers.backend import backend_from_text, probe_texts, steps_digest
+from bert_engine.data.tokenizers.backend import backend_from_text, backend_of, probe_texts, steps_digest
 from bert_engine.data.tokenizers.settings import TokenizerSettings
 from bert_engine.support.atomic import WriteError, replacing
 from bert_engine.support.machine import cache_folder
@@ -37,9 +37,9 @@ def reading_key(path: Path, masked_lm: bool) -> str | None:
     return _files_key(path, lambda key: key not in _HEAD_KEYS, masked_lm)
 
 
-def saving_key(tokenizer_key: str | None, folder: Path) -> str | None:
+def saving_key(tokenizer_key: str, folder: Path) -> str | None:
     """Returns a key of what is written when that tokenizer is saved into `folder`."""
-    return tokenizer_key and _files_key(folder, lambda key: key in _CLASS_KEYS, tokenizer_key)
+    return _files_key(folder, lambda key: key in _CLASS_KEYS, tokenizer_key)
 
 
 def _files_key(path: Path, counts_in_config: Callable[[str], bool], more: object) -> str | None:
@@ -51,7 +51,7 @@ def _files_key(path: Path, counts_in_config: Callable[[str], bool], more: object
 
     folder, named = (path, []) if path.is_dir() else (path.parent, [path])
     try:
-        files = [*named, *sorted(file for file in folder.iterdir() if are_keyed([file.name]) and file.is_file())]
+        files = [*named, *sorted(file for file in folder.iterdir() if _is_keyed(file.name) and file.is_file())]
         files += sorted(folder.glob("additional_chat_templates/*"))
         if any(not file.is_file() or file.stat().st_size > _LARGEST_FILE for file in files):
             return None
@@ -67,13 +67,14 @@ def lacks(key: str | None) -> bool:
     return False
 
 
-def are_keyed(names: Iterable[str]) -> bool:
-    return all(any(fnmatch(name, pattern) for pattern in _KEYED_FILES) for name in names)
+def _is_keyed(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in _KEYED_FILES)
 
 
-def keep_backend(key: str, settings: TokenizerSettings, backend: Any) -> bool:
+def keep_backend(key: str, settings: TokenizerSettings, tokenizer: Any) -> bool:
     """Returns False for a tokenizer that cannot be built again without transformers."""
-    if not steps_digest(backend):
+    backend = backend_of(tokenizer)
+    if not steps_digest(backend) or not all(map(_is_keyed, tokenizer.vocab_files_names.values())):
         return False
     text, probes = backend.to_str(), probe_texts(backend)
     copy = _restore(text, settings)
@@ -83,7 +84,7 @@ def keep_backend(key: str, settings: TokenizerSettings, backend: Any) -> bool:
     return True
 
 
-def find_backend(key: str | None) -> tuple[TokenizerSettings, Any] | None:
+def find_backend(key: str) -> tuple[TokenizerSettings, Any] | None:
     if not (entry := read_entry(key)):
         return None
     settings = TokenizerSettings.from_json(entry["settings"])

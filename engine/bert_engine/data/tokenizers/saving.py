@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bert_engine.data.tokenizers.backend import lift_limits, steps_digest
+from bert_engine.data.tokenizers.backend import backend_of, lift_limits, steps_digest
 from bert_engine.support.errors import UserError
 
 _PLAIN_CLASS = "PreTrainedTokenizerFast"  # It takes tokenizer.json as it is, in transformers 4 and 5.
@@ -45,8 +45,8 @@ def _vocabulary_files(tokenizer: Any) -> dict[str, bytes]:
 def _pin(tokenizer: Any, folder: Path) -> None:
     """transformers rebuilds a tokenizer by the rules of its class, or of its model's. This forbids other rules."""
     name = type(tokenizer).__name__
-    if tokenizer.is_fast and steps_digest(tokenizer.backend_tokenizer):
-        typed = ["token_type_ids"] * any(tokenizer.backend_tokenizer.encode("a", "b").type_ids)
+    if steps_digest(backend := backend_of(tokenizer)):
+        typed = ["token_type_ids"] * any(backend.encode("a", "b").type_ids)
         inputs = tokenizer.init_kwargs.get("model_input_names", ["input_ids", *typed, "attention_mask"])
         update_settings(folder, {"tokenizer_class": _PLAIN_CLASS, "model_input_names": inputs})
     else:  # Beside a ModernBERT, only an auto_map makes it heed the class. It needs no trust for one of its own.

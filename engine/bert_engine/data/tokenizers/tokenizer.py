@@ -3,15 +3,15 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bert_engine.data.tokenizers import cache
-from bert_engine.data.tokenizers.backend import SAMPLE_TEXT, steps_digest
+from bert_engine.data.tokenizers.backend import SAMPLE_TEXT, backend_of, steps_digest
 from bert_engine.data.tokenizers.encoding import TextEncoder
 from bert_engine.data.tokenizers.long_texts import encode_kept_part
 from bert_engine.data.tokenizers.reading import auto_tokenizer, find_tokenizer, read_tokenizer
@@ -25,15 +25,24 @@ __all__ = ["SpecialIds", "Tokenizer", "load_tokenizer"]
 _PROBE_TOKENS = 500
 
 
+class CachedSource(NamedTuple):
+    """The files of a tokenizer that is in the cache, and its key there."""
+
+    path: Path
+    masked_lm: bool
+    key: str
+
+
 class Tokenizer:
     """`backend` is the Rust part of transformers' tokenizer, which one that is written in Python lacks."""
 
     def __init__(
-        self, name: str, settings: TokenizerSettings, backend: Any, get_transformers: Callable[[], Any]
+        self, name: str, settings: TokenizerSettings, backend: Any, original: Any, source: CachedSource | None = None
     ) -> None:
-        self.name, self.backend, self._settings, self._get_transformers = name, backend, settings, get_transformers
-        self._encoder = TextEncoder(settings, backend, None if backend else get_transformers())
-        self._cache_key: str | None = None
+        """`original` is transformers' object, or None if it has not been read from `source` yet."""
+        self.name, self.backend = name, backend
+        self._settings, self._original, self._source = settings, original, source
+        self._encoder = TextEncoder(settings, backend, None if backend else original)
         self.vocab_size, self.special = settings.vocab_size, settings.special
         self.truncation_side, self.padding_side = settings.truncation_side, settings.padding_side
         self.model_max_length = settings.model_max_length  # A huge number stands for no limit, as in transformers.
@@ -44,14 +53,14 @@ class Tokenizer:
 
     @classmethod
     def from_transformers(cls, tokenizer: Any, name: str, masked_lm: bool = True) -> "Tokenizer":
-        settings = TokenizerSettings.of(tokenizer, name, masked_lm)
-        return cls(name, settings, tokenizer.backend_tokenizer if tokenizer.is_fast else None, lambda: tokenizer)
+        return cls(name, TokenizerSettings.of(tokenizer, name, masked_lm), backend_of(tokenizer), tokenizer)
 
-    @cached_property
+    @property
     def transformers(self) -> Any:
         """That library's own object. Getting it may import the library, which takes seconds."""
-        self._cache_key = None  # The caller may change it.
-        return self._get_transformers()
+        original = self._read_original()
+        self._source = None  # The caller may change it, so the cache no longer stands for it.
+        return original
 
     def template(self, texts: int = 1) -> Template:
         """Returns the id and type of each special token around one text or two, with None for a text's id."""
@@ -103,10 +112,8 @@ class Tokenizer:
         else:  # Its rules are code, which shows only in what it does.
             tokens = sorted(self.get_vocab().items())
             words = "".join(token for token, _ in tokens[:: len(tokens) // _PROBE_TOKENS + 1])
-            essence += [
-                tokens,
-                [self.ids(text) for text in (SAMPLE_TEXT, *re.findall(".{1,40}", words + words.upper()))],
-            ]
+            probes = [SAMPLE_TEXT, *re.findall(".{1,40}", words + words.upper())]
+            essence += [tokens, list(map(self.ids, probes))]
         return hashlib.sha256(json.dumps(essence, sort_keys=True).encode()).hexdigest()
 
     def save(self, folder: Path, max_length: int | None = None) -> None:
@@ -115,17 +122,24 @@ class Tokenizer:
         A model's config.json has a say in how they are read, so it should be there first.
         """
         folder.mkdir(parents=True, exist_ok=True)
-        key = cache.saving_key(self._cache_key, folder)
+        key = cache.saving_key(self._source.key, folder) if self._source else None
         if files := cache.read_entry(key):
             for name, content in files.items():
                 (folder / name).write_bytes(content)
         else:
-            tokenizer = vars(self).get("transformers") or self._get_transformers()
-            written = save_tokenizer(tokenizer, folder, partial(self._is_in, folder))
+            written = save_tokenizer(self._read_original(), folder, partial(self._is_in, folder))
             if key and all(path.parent == folder for path in written):
                 cache.write_entry(key, {path.name: path.read_bytes() for path in written})
         if max_length is not None:
             update_settings(folder, {"model_max_length": max_length})
+
+    def _read_original(self) -> Any:
+        if self._original is None and self._source:
+            original = read_tokenizer(self._source.path, self.name)
+            if Tokenizer.from_transformers(original, self.name, self._source.masked_lm).fingerprint != self.fingerprint:
+                raise UserError(f"the tokenizer {self.name} has changed since it was loaded")
+            self._original = original
+        return self._original
 
     def _is_in(self, folder: Path) -> bool:
         """Returns whether `AutoTokenizer` reads this tokenizer there."""
@@ -142,24 +156,12 @@ def load_tokenizer(source: str | Path, masked_lm: bool = True) -> Tokenizer:
 
     Files that were loaded on this machine before are loaded without importing transformers.
     """
-    path, name = find_tokenizer(source), str(source)
+    path, name = find_tokenizer(source).absolute(), str(source)
     key = cache.reading_key(path, masked_lm)
-
-    def read() -> Tokenizer:
-        return Tokenizer.from_transformers(read_tokenizer(path, name), name, masked_lm)
-
-    def read_again() -> Any:
-        if (again := read()).fingerprint != tokenizer.fingerprint:
-            raise UserError(f"the tokenizer {name} has changed since it was loaded")
-        return again.transformers
-
-    if cached := cache.find_backend(key):
-        tokenizer = Tokenizer(name, *cached, read_again)
-        tokenizer._cache_key = key
-        return tokenizer
-    tokenizer = read()
-    is_keyed = cache.are_keyed(tokenizer._get_transformers().vocab_files_names.values())
-    is_unchanged = key == cache.reading_key(path, masked_lm)
-    if key and is_keyed and is_unchanged and cache.keep_backend(key, tokenizer._settings, tokenizer.backend):
-        tokenizer._cache_key = key
-    return tokenizer
+    if key and (cached := cache.find_backend(key)):
+        return Tokenizer(name, *cached, None, CachedSource(path, masked_lm, key))
+    original = read_tokenizer(path, name)
+    settings, backend = TokenizerSettings.of(original, name, masked_lm), backend_of(original)
+    if key and key == cache.reading_key(path, masked_lm) and cache.keep_backend(key, settings, original):
+        return Tokenizer(name, settings, backend, original, CachedSource(path, masked_lm, key))
+    return Tokenizer(name, settings, backend, original)

@@ -18,12 +18,12 @@ from bert_engine.support.errors import UserError
 SAMPLE_CHARS = 50_000_000
 _SPECIAL = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
 _SPECIAL |= {"mask_token": "[MASK]"}
-_STRAY = 2_000_000  # A letter that is rarer than one in so many does not take the place of a word.
+_RARE_LETTER = 2_000_000  # A letter that is rarer than one in so many does not take the place of a word.
 _BLOCK_CHARS = 1 << 20
 
 
 def train_tokenizer(texts: Sequence[Text], size: int, kind: VocabType = "uncased") -> Tokenizer:
-    """Of at most `size` tokens: fewer, where the text has too few words."""
+    """Returns a tokenizer of `size` tokens, or of fewer if the text has too few words."""
     from transformers import PreTrainedTokenizerFast
 
     counts = _count_characters(_all(texts))
@@ -42,7 +42,7 @@ def _train_bpe(sample: Iterable[str], size: int) -> tokenizers.Tokenizer:
         raise UserError(f"data.vocab_size must be at least {least} for data.vocab_type bpe, to hold every byte")
     backend = tokenizers.Tokenizer(models.BPE())
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([_apart(BYTE_LEVEL_WORD), to_bytes])
+    backend.pre_tokenizer = pre_tokenizers.Sequence([_split_at(BYTE_LEVEL_WORD), to_bytes])
     backend.decoder = decoders.ByteLevel()
     special = list(_SPECIAL.values())
     trainer = trainers.BpeTrainer(
@@ -70,21 +70,21 @@ def _train_wordpiece(sample: Iterable[str], counts: Counter[str], size: int, low
 
 
 def _wordpiece(vocabulary: dict[str, int], lowercase: bool) -> tokenizers.Tokenizer:
-    """BERT's, but that it keeps marks and joiners, and gives up on no word for its length."""
+    """Returns a backend like BERT's, except that it keeps marks and joiners, and takes words of any length."""
     model = models.WordPiece(vocabulary, unk_token=_SPECIAL["unk_token"], max_input_chars_per_word=1000)
     backend = tokenizers.Tokenizer(model)
     backend.normalizer = normalizers.BertNormalizer(clean_text=False, strip_accents=False, lowercase=lowercase)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([_apart(LONG_RUN), pre_tokenizers.BertPreTokenizer()])
+    backend.pre_tokenizer = pre_tokenizers.Sequence([_split_at(LONG_RUN), pre_tokenizers.BertPreTokenizer()])
     backend.decoder = decoders.WordPiece(cleanup=False)
     return backend
 
 
-def _apart(pattern: str) -> pre_tokenizers.PreTokenizer:
+def _split_at(pattern: str) -> pre_tokenizers.PreTokenizer:
     return pre_tokenizers.Split(Regex(pattern), "isolated")
 
 
 def _alphabet(backend: Any, typed: Counter[str], room: int) -> tuple[list[str], list[str]]:
-    """The commonest letters that fit in `room` tokens, and the ## forms of those that can stand inside a word."""
+    """Returns the commonest letters that fit in `room` tokens, and the ## forms of those that can be inside a word."""
 
     def words(text: str) -> list[str]:
         return [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(backend.normalizer.normalize_str(text))]
@@ -98,7 +98,7 @@ def _alphabet(backend: Any, typed: Counter[str], room: int) -> tuple[list[str], 
     total = counts.total()
     for letter in sorted(counts, key=lambda letter: (-counts[letter], letter)):
         joins = len(words(f"a{letter}")) == 1
-        if len(letters) + len(inner) + 1 + joins > (room if counts[letter] * _STRAY >= total else room // 2):
+        if len(letters) + len(inner) + 1 + joins > (room if counts[letter] * _RARE_LETTER >= total else room // 2):
             break
         letters.append(letter)
         inner += [f"##{letter}"] * joins
@@ -128,7 +128,7 @@ def _count_characters(chunks: Iterable[str]) -> Counter[str]:
 
 
 def _sample(chunks: Iterable[str], total: int) -> Iterator[str]:
-    """Evenly from the start to the end. A little chance keeps it from falling in with a period of the text."""
+    """Takes chunks evenly from all the text. A random offset keeps it from following a period of the text."""
     chance, seen, taken = random.Random(0), 0, 0
     for chunk in chunks:
         seen += len(chunk)

@@ -1,4 +1,4 @@
-"""Where words and sentences begin, told from token ids alone, so that a store needs to keep nothing else."""
+"""Finds where words and sentences begin from token ids alone, so that a store needs to keep nothing else."""
 
 import re
 
@@ -18,11 +18,10 @@ _ENDS_SENTENCE = re.compile(r"[.!?\u3002\uff01\uff1f\u0964\u061f][\"')\u201d]*$|
 
 
 class Boundaries:
-    """For WordPiece (##ing), byte-level BPE (Ġword), SentencePiece (▁word) and BPE with a suffix (word</w>)."""
+    """It knows WordPiece (##ing), byte-level BPE (Ġword), SentencePiece (▁word) and BPE with a suffix (word</w>)."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        name = tokenizer.backend.id_to_token if tokenizer.backend else tokenizer.token
-        tokens = [name(index) or "" for index in range(tokenizer.vocab_size)]
+        tokens = list(map(tokenizer.token, range(tokenizer.vocab_size)))
         prefix, suffix = _markers(tokenizer, tokens)
         if prefix:
             texts = tokens
@@ -43,12 +42,12 @@ class Boundaries:
         return ~(self._continues[ids] & self._goes_on[before] | self._bare_marker[before] & ~self._bare_marker[ids])
 
     def kind(self, before: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        """INSIDE_WORD, WORD or SENTENCE: what begins at each of `ids`."""
+        """Returns what begins at each of `ids`: INSIDE_WORD, WORD or SENTENCE."""
         return self.starts_word(before, ids) * np.where(self._ends_sentence[before], SENTENCE, WORD)
 
 
 def _markers(tokenizer: Tokenizer, tokens: list[str]) -> tuple[str | None, str | None]:
-    """What stands before a token that goes on with a word, or after one that ends it."""
+    """Returns the prefix of a token that continues a word, and the suffix of one that ends it."""
     if tokenizer.backend:
         model = tokenizer.backend.model
         return getattr(model, "continuing_subword_prefix", None), getattr(model, "end_of_word_suffix", None)
@@ -59,7 +58,7 @@ def _markers(tokenizer: Tokenizer, tokens: list[str]) -> tuple[str | None, str |
 
 
 def _surface_texts(tokens: list[str], suffix: str | None) -> list[str]:
-    """Each token as it stands in running text, with the space that its marker means."""
+    """Returns each token as it stands in running text, with the space that its marker means."""
     if suffix:
         return [token.replace(suffix, " ") for token in tokens]
     if "Ġ" in tokens and "▁" not in tokens:

@@ -94,7 +94,7 @@ class FastEncoder:
             self._library.set_unigram(self._handle, tokens, scores, model["unk_id"])
 
     def _add_tokens(self, added: list[dict[str, Any]]) -> None:
-        """A text is declined if it has an added token other than a plain one, such as ModernBERT's runs of spaces."""
+        """Plain added tokens, such as ModernBERT's runs of spaces, get their ids. Any other has its text declined."""
         raw = [token["content"] for token in added if not token["normalized"]]
         self._library.add_tokens(self._handle, _strings(raw), _numbers(_DECLINE for _ in raw), False)
         tokens = [token for token in added if token["normalized"]]

@@ -13,13 +13,13 @@ _EXAMPLE_CHARS = 40
 _SHOWN = 8
 
 
-class Lost(NamedTuple):
+class LostCharacters(NamedTuple):
     share: float  # of the characters that are not blanks
     example: str
 
 
 class Sample:
-    """Evenly spaced windows of a stream of any length: all of a short one."""
+    """It keeps evenly spaced windows of a stream of any length, and all of a short one."""
 
     def __init__(self, chars: int = SAMPLE_CHARS) -> None:
         self._most = max(chars // _WINDOW, _FEWEST_WINDOWS)
@@ -40,7 +40,7 @@ class Sample:
         return [text for texts in self._windows.values() for text in texts]
 
 
-def measure_loss(tokenizer: Tokenizer, texts: list[str]) -> Lost:
+def measure_lost_characters(tokenizer: Tokenizer, texts: list[str]) -> LostCharacters:
     characters = Counter("".join("".join(texts).split()))
     deleted = {character for character in characters if _deletes(tokenizer, character)}
     lost, example = sum(characters[character] for character in deleted), ""
@@ -52,7 +52,7 @@ def measure_loss(tokenizer: Tokenizer, texts: list[str]) -> Lost:
         commonest = sorted(deleted, key=lambda character: (-characters[character], character))[:_SHOWN]
         words = (word for text in texts for word in text.split() if commonest[0] in word)
         example = next(words)[:_EXAMPLE_CHARS]
-    return Lost((lost + unknown) / max(characters.total(), 1), example)
+    return LostCharacters((lost + unknown) / max(characters.total(), 1), example)
 
 
 def _deletes(tokenizer: Tokenizer, character: str) -> bool:
