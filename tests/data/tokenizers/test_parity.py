@@ -6,6 +6,7 @@ import sys
 from fnmatch import fnmatch
 
 import pytest
+import sentencepiece
 import transformers
 from transformers import AutoTokenizer
 
@@ -94,6 +95,18 @@ def test_added_tokens_beside_vocab_json_are_kept(agreed, tmp_path, tokenizer_fil
     (tmp_path / "source" / "added_tokens.json").write_text(json.dumps({"covid": original.vocab_size}))
     assert agreed(tmp_path / "source", ["covid"]) == [["covid"]]
     assert load_tokenizer(tmp_path / "source").vocab_size == original.vocab_size + 1
+
+
+def test_a_sentencepiece_model_alone_is_read_as_deberta_v3_has_it(agreed, tmp_path):
+    folder = write(tmp_path / "source" / "config.json", ['{"model_type": "deberta-v2"}']).parent
+    roles = {"pad": "[PAD]", "bos": "[CLS]", "eos": "[SEP]", "unk": "[UNK]"}
+    options = {f"{role}_id": index for index, role in enumerate(roles)} | {f"{r}_piece": t for r, t in roles.items()}
+    with (folder / "spm.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(mixed(300, seed=0)), model_writer=file, vocab_size=400, minloglevel=2, **options
+        )
+    tokens = agreed(folder, mixed(20, seed=1), AutoTokenizer.from_pretrained(folder), "deberta-v2")
+    assert len({token for row in tokens for token in row}) > 100
 
 
 MECAB = {"tokenizer_class": "BertJapaneseTokenizer", "word_tokenizer_type": "mecab"}
