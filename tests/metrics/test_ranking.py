@@ -30,7 +30,10 @@ def test_a_corpus_in_pieces_gives_the_nearest_of_the_whole(monkeypatch, kind):
     monkeypatch.setitem(nearest.SCORES_AT_ONCE, "cpu", 50)
     queries, documents = torch.randn(9, 5), torch.randn(100, 5)
     expected = SimilarityFunction.to_similarity_fn(kind)(queries, documents).topk(20)
-    torch.testing.assert_close(nearest.nearest(queries, documents.split([1, 40, 7, 52]), 20, kind), tuple(expected))
+    search = nearest.Nearest(queries, 20, kind)
+    for piece in documents.split([1, 40, 7, 52]):
+        search.add(piece)
+    torch.testing.assert_close(search.result(), tuple(expected))
 
 
 def second_of_each(texts):

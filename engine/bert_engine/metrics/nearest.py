@@ -1,7 +1,5 @@
 """Exact search: each query's best documents, of a corpus that comes in pieces."""
 
-from collections.abc import Iterable, Iterator
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,31 +22,36 @@ def paired_similarities(queries: Tensor, documents: Tensor, kind: str) -> Tensor
     return similarities(queries[:, None], documents[:, None], kind).flatten()
 
 
-def nearest(queries: Tensor, pieces: Iterable[Tensor], count: int, kind: str) -> tuple[Tensor, Tensor]:
-    """Returns the scores and the numbers of each query's best `count` documents, best first.
+class Nearest:
+    """Keeps each query's best `count` documents, in memory that grows with the queries and not with the corpus."""
 
-    Its memory grows with the queries, and not with the corpus.
-    """
-    scores, numbers = queries.new_zeros(len(queries), 0), queries.new_zeros(len(queries), 0, dtype=torch.long)
-    first = 0
-    for documents in _joined(pieces):
-        blocks = queries.split(max(1, SCORES_AT_ONCE[queries.device.type] // len(documents)))
-        best = [similarities(block, documents, kind).topk(min(count, len(documents)), sorted=False) for block in blocks]
-        scores = torch.cat([scores, torch.cat([one.values for one in best])], 1)
-        numbers = torch.cat([numbers, torch.cat([one.indices for one in best]) + first], 1)
-        scores, kept = scores.topk(min(count, scores.shape[1]))
-        numbers, first = numbers.gather(1, kept), first + len(documents)
-    return scores, numbers
+    def __init__(self, queries: Tensor, count: int, kind: str) -> None:
+        self._queries, self._count, self._kind = queries, count, kind
+        self._scores = queries.new_zeros(len(queries), 0)
+        self._numbers, self._searched = self._scores.long(), 0
+        self._waiting: list[Tensor] = []
 
+    def add(self, documents: Tensor) -> None:
+        """They are searched in blocks of one size, so that ties fall alike in whatever pieces the corpus comes."""
+        self._waiting.append(documents)
+        if sum(map(len, self._waiting)) > _DOCUMENTS_AT_ONCE:
+            *full, rest = torch.cat(self._waiting).split(_DOCUMENTS_AT_ONCE)
+            self._waiting = [rest]
+            for block in full:
+                self._search(block)
 
-def _joined(pieces: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Yields blocks of one size, so that ties fall alike in whatever pieces the corpus came."""
-    waiting: list[Tensor] = []
-    for piece in pieces:
-        waiting.append(piece)
-        if sum(map(len, waiting)) > _DOCUMENTS_AT_ONCE:
-            *full, rest = torch.cat(waiting).split(_DOCUMENTS_AT_ONCE)
-            yield from full
-            waiting = [rest]
-    if waiting:
-        yield torch.cat(waiting)
+    def result(self) -> tuple[Tensor, Tensor]:
+        """Returns their scores and their numbers, best first."""
+        if self._waiting:
+            self._search(torch.cat(self._waiting))
+            self._waiting = []
+        return self._scores, self._numbers
+
+    def _search(self, documents: Tensor) -> None:
+        blocks = self._queries.split(max(1, SCORES_AT_ONCE[documents.device.type] // len(documents)))
+        count = min(self._count, len(documents))
+        best = [similarities(block, documents, self._kind).topk(count, sorted=False) for block in blocks]
+        scores = torch.cat([self._scores, torch.cat([one.values for one in best])], 1)
+        numbers = torch.cat([self._numbers, torch.cat([one.indices for one in best]) + self._searched], 1)
+        self._scores, kept = scores.topk(min(self._count, scores.shape[1]))
+        self._numbers, self._searched = numbers.gather(1, kept), self._searched + len(documents)

@@ -17,9 +17,9 @@ def score_retrieval(embeddings: Tensor, texts: Ragged, relevant: np.ndarray, kin
     `embeddings` and `relevant` have one entry for each of those numbers. The recalls are means over the positives,
     and `mrr` is a mean over the queries, each by its first hit.
     """
-    asked, found = [], []
+    asked, found, lengths = [], [], texts.lengths
     for rows in pools(texts):
-        own, pool = runs(texts.offsets[rows], texts.lengths[rows]), texts.take(rows)
+        own, pool = runs(texts.offsets[rows], lengths[rows]), texts.take(rows)
         asked.append(pool.values[pool.offsets[pool.owners[relevant[own]]]])
         found.append(ranks(embeddings[own], pool, relevant[own], kind).cpu().numpy())
     rank, (_, query) = np.concatenate(found), np.unique(np.concatenate(asked), return_inverse=True)

@@ -108,6 +108,10 @@ class Task(ABC, Generic[T]):
         """Returns the keys that can have no effect, given what it has learned, each with the words that say why."""
         return {f"data.{key}": f"in the task {self.config.name}" for key in _OPTIONAL_KEYS if key not in self.data_keys}
 
+    def unread_keys(self, parts: Sequence[Part]) -> Sequence[str]:
+        """Returns the keys of a loaded model that have no effect when it is scored on `parts`."""
+        return ()
+
     def refuse_idle_keys(self, given: Collection[str] | None = None) -> None:
         """A key at its default does not count as given, since a run's own config.yaml spells out every key."""
         for key, why in self.idle_keys().items():

@@ -1,10 +1,12 @@
 """Scoring on a corpus, beside sentence-transformers' search and trec_eval."""
 
+import json
 import re
 
 import pytest
 import torch
 
+from bert_engine.cli import main
 from bert_engine.data.files import find_source
 from bert_engine.data.search.corpus import Corpus
 from bert_engine.data.search.runs import read_run
@@ -139,3 +141,18 @@ def test_ms_marcos_files_need_no_header(tmp_path):
     (tmp_path / "qrels.dev.tsv").write_text("5\t0\t1\t1\n")
     found = Corpus(find_source(tmp_path, "FILE", "test").parts[0], print)
     assert (found.queries, dict(found.documents())) == ({"5": "What"}, {"0": '"Quoted" text', "1": "More"})
+
+
+def test_each_matryoshka_size_is_scored_as_a_model_cut_to_it(embedder, corpus, capsys):
+    cut = evaluate(capsys, embedder, corpus[0], "task.truncate_dim=3")
+    assert main(["evaluate", str(embedder), str(corpus[0]), "task.matryoshka=3", "engine.device=cpu"]) == 0
+    size, whole = capsys.readouterr().out.splitlines()
+    assert size.startswith(f"The first 3 dimensions: ndcg_at_10 {cut['ndcg_at_10']:.4f}") and json.loads(whole) != cut
+
+
+def test_what_is_for_tables_is_refused_on_a_corpus(embedder, new_run, corpus, tmp_path, capsys):
+    (corpus[0] / "corpus.npy").write_bytes(b"\x93NUMPY")
+    assert "has no effect" in refusal(capsys, "evaluate", embedder, corpus[0], "data.text_column=title")
+    assert "has no effect" in new_run("embed").refusal(capsys, **{"data.train": corpus[0], "data.pair_column": "title"})
+    assert "corpus.jsonl with" in refusal(capsys, "predict", embedder, corpus[0], "--output", tmp_path / "out.npy")
+    assert evaluate(capsys, embedder, write(embedder.parent / "qrels.jsonl", with_negatives(4)))["mrr"]

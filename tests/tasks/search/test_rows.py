@@ -107,6 +107,9 @@ def test_a_fault_is_named_with_its_line(tmp_path, rows, message):
         rows_of(tmp_path / "a.jsonl", rows)
 
 
+SCORED_PASSAGES = {"query": Q, "pos": [passage(A) | {"score": 4}], "neg": [passage(B) | {"score": 1}]}
+
+
 def renamed(rows, old, new):
     return [{new if key == old else key: value for key, value in row.items()} for row in rows]
 
@@ -126,6 +129,7 @@ def renamed(rows, old, new):
         ),
         ("embed", [row | {"score": 2} for row in judged_pairs(9)], "auto", ["data.ignore_columns=[score]"]),
         ("embed", [row | {"label": n % 3} for n, row in enumerate(paired(9))], "auto", ["task.loss=cosent"]),
+        ("embed", [SCORED_PASSAGES] * 2, "in_batch", ["task.loss=kl", "data.ignore_columns=[score]"]),
         ("rerank", scored_pairs(9), "bce", ["task.loss=mse"]),
     ],
 )

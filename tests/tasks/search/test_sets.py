@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from bert_engine.data.examples.mixing import MixedOrder
+from bert_engine.tasks import load_config
+from bert_engine.training.datasets import sizing
 from tests.tasks.search.toys import scored_pairs, with_negatives
 from tests.tasks.toys import paired, write
 from tests.training.runs import assert_same_run, stop
@@ -66,3 +68,20 @@ def test_each_set_is_validated_and_a_stopped_run_goes_on_bit_for_bit(new_run, fi
     shutil.rmtree(run.output / "cache")
     assert_same_run(run.finish(), unbroken.finish())
     assert run.values("valid_mean_score") and "Data set 3: loss" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("task", ["embed", "rerank"])
+def test_rows_of_many_documents_take_micro_batches_that_fit(new_run, monkeypatch, task):
+    whole, cut = (new_run(task, with_negatives(30, negatives=9), name) for name in "ab")
+    whole.finish()
+    monkeypatch.setattr(sizing, "_BYTES_ON_A_CPU", 2 << 20)
+    assert cut.finish().values("loss") == pytest.approx(whole.values("loss"), rel=1e-4)
+    assert load_config(cut.output / "config.yaml").train.micro_batch_size < 8
+
+
+@pytest.mark.parametrize("task", ["embed", "rerank"])
+def test_a_pair_that_was_trained_on_is_not_scored_under_other_negatives(new_run, tmp_path, capsys, task):
+    rows = with_negatives(20)
+    valid = write(tmp_path / "valid.jsonl", [*(row | {"negatives": ["ba"]} for row in rows[:4]), *with_negatives(3, 7)])
+    new_run(task, rows, **{"data.valid": valid}).finish()
+    assert "the score is that of the other 3" in capsys.readouterr().out

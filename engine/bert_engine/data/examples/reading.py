@@ -96,6 +96,11 @@ class Reader:
             )
         return float(number)
 
+    def ignores(self, name: str) -> bool:
+        """Takes the name of a field that the caller has found within a cell."""
+        self._unseen.pop(fold(name), None)
+        return fold(name) in map(fold, self.data.ignore_columns)
+
     def describe_columns(self, where: str, used: Collection[str], unused: Collection[str]) -> None:
         """Files that are read alike get one line."""
         line = f"using {name_some(list(used), _COLUMNS_SHOWN)}"

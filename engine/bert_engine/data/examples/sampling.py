@@ -7,7 +7,6 @@ import numpy as np
 from bert_engine.data.batches.randomness import draw, permute, seed_key
 
 
-@functools.lru_cache(maxsize=2)  # Batches are made ahead of their step, and so may be in the next epoch.
 def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
     return permute(np.arange(count), count, np.repeat(draw(seed_key(seed), epoch), count))
 
@@ -16,12 +15,14 @@ class Order:
     """Each epoch has every example once, in an order of its own. Its last batch may be short."""
 
     def __init__(self, count: int, batch_size: int, seed: int) -> None:
-        self._count, self._batch_size, self._seed = count, batch_size, seed
+        self._count, self._batch_size = count, batch_size
+        # Batches are made ahead of their step, and so may be in the next epoch.
+        self._of_epoch = functools.lru_cache(maxsize=2)(functools.partial(shuffled, count, seed))
         self.steps_per_epoch = -(-count // batch_size)
 
     def rows(self, step: int) -> np.ndarray:
         epoch, batch = divmod(step, self.steps_per_epoch)
-        return shuffled(self._count, self._seed, epoch)[batch * self._batch_size :][: self._batch_size]
+        return self._of_epoch(epoch)[batch * self._batch_size :][: self._batch_size]
 
     def size(self, step: int) -> int:
         return min(self._batch_size, self._count - step % self.steps_per_epoch * self._batch_size)

@@ -4,7 +4,7 @@ from bert_engine.data.files.class_folders import class_folders
 from bert_engine.data.files.dialect import Dialect, Quoting
 from bert_engine.data.files.documents import Chunk, Documents, Text, TextOptions
 from bert_engine.data.files.grids import text_columns
-from bert_engine.data.files.parts import File, InMemory, InMemorySplits, Part
+from bert_engine.data.files.parts import File, InMemory, InMemorySplits, Part, Qrels
 from bert_engine.data.files.records import Record, RecordBatch, Table, name_some
 from bert_engine.data.files.sources import Source, find_source
 from bert_engine.data.files.tables import check_dialect, open_table
@@ -17,6 +17,7 @@ __all__ = [
     "InMemory",
     "InMemorySplits",
     "Part",
+    "Qrels",
     "Quoting",
     "Record",
     "RecordBatch",

@@ -85,6 +85,14 @@ class File:
             return None if is_unicode(file) else self.encoding
 
 
+@dataclass
+class Qrels(File):
+    """The judgements of one split. It stands for the whole corpus among the parts of a source."""
+
+    corpus: list[Path] = field(default_factory=list)
+    queries: list[Path] = field(default_factory=list)
+
+
 @dataclass(eq=False)
 class InMemory:
     name: str

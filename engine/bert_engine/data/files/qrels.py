@@ -1,24 +1,17 @@
 """Finds the files of a corpus in BEIR's or TREC's form: the documents, the queries, and a file of qrels a split."""
 
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from bert_engine.data.files import splits
-from bert_engine.data.files.parts import File
+from bert_engine.data.files.finding import COMPANION
+from bert_engine.data.files.parts import Qrels, content_suffix
 from bert_engine.data.files.records import name_some
 from bert_engine.support.errors import UserError
 
 _CORPUS, _QUERIES = re.compile(r"corpus|collection"), re.compile(r"queries")
+_TABLES = (".jsonl", ".json", ".tsv", ".csv", ".parquet", ".arrow")
 _QRELS = re.compile(r"(.*[._-])?qrels\b.*|qrels_.*")
-
-
-@dataclass
-class Qrels(File):
-    """The judgements of one split. It stands for the whole corpus among the parts of a source."""
-
-    corpus: list[Path] = field(default_factory=list)
-    queries: list[Path] = field(default_factory=list)
 
 
 def find_qrels(path: Path, key: str, split: str) -> tuple[Qrels, list[Qrels]] | None:
@@ -28,14 +21,10 @@ def find_qrels(path: Path, key: str, split: str) -> tuple[Qrels, list[Qrels]] | 
     """
     if path.is_file() and (path.absolute().parent.name == "qrels" or _QRELS.fullmatch(path.name)):
         folder = path.absolute().parents[1] if path.absolute().parent.name == "qrels" else path.parent
-        if not _named(folder, _CORPUS) or not _named(folder, _QUERIES):
-            raise UserError(f"{key}: {path} needs corpus.jsonl and queries.jsonl in {folder}; put them there")
-        return _in(folder, path), []
-    files = _named(path, _QRELS) if path.is_dir() and _named(path, _CORPUS) else []
+        return (_in(folder, path), []) if _tables(folder, _CORPUS) else None
+    files = _named(path, _QRELS) if path.is_dir() and _tables(path, _CORPUS) else []
     if not files:
         return None
-    if not _named(path, _QUERIES):
-        raise UserError(f"{key}: {path} has a corpus and qrels, but no queries.jsonl; put it there")
     by_split: dict[str, list[Path]] = {}
     for file in files:
         by_split.setdefault(splits.usual_name(file.name), []).append(file)
@@ -48,11 +37,18 @@ def find_qrels(path: Path, key: str, split: str) -> tuple[Qrels, list[Qrels]] | 
 
 
 def _in(folder: Path, qrels: Path) -> Qrels:
-    return Qrels(qrels, corpus=_named(folder, _CORPUS), queries=_named(folder, _QUERIES))
+    if not (queries := _tables(folder, _QUERIES)):
+        raise UserError(f"{folder} has a corpus and qrels, but no queries.jsonl; put it there")
+    return Qrels(qrels, corpus=_tables(folder, _CORPUS), queries=queries)
+
+
+def _tables(folder: Path, name: re.Pattern[str]) -> list[Path]:
+    """It passes over what people keep beside them, such as corpus.npy."""
+    return [file for file in _named(folder, name) if content_suffix(file) in _TABLES]
 
 
 def _named(folder: Path, name: re.Pattern[str]) -> list[Path]:
     """Returns the files that are called so but for their suffixes, and those in a folder that is."""
     found = [one for one in folder.glob("*") if name.fullmatch(one.name) or name.fullmatch(one.name.partition(".")[0])]
     files = (file for one in found for file in (one.glob("*") if one.is_dir() else [one]))
-    return sorted(file for file in files if file.is_file() and not file.name.startswith("."))
+    return sorted(file for file in files if file.is_file() and not COMPANION.fullmatch(file.name))

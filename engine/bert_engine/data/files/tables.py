@@ -11,7 +11,7 @@ from bert_engine.data.files.delimiters import DELIMITERS, fitting_delimiters, sp
 from bert_engine.data.files.dialect import Dialect
 from bert_engine.data.files.grids import HEAD_ROWS, GridTable, is_header
 from bert_engine.data.files.json_tables import JsonDocument, JsonLines
-from bert_engine.data.files.parts import File, InMemory, Part
+from bert_engine.data.files.parts import File, InMemory, Part, Qrels
 from bert_engine.data.files.records import JOIN, Table, Wanted
 from bert_engine.data.files.workbooks import WORKBOOK_SUFFIXES, WorkbookTable
 from bert_engine.support.errors import UserError
@@ -36,6 +36,11 @@ def open_table(
     Spreadsheets leave rows of empty cells, which are no records unless `keep_blank`. Without `sniff`, a file such
     as a .txt is a table only if it is JSON, or if `dialect` says so.
     """
+    if isinstance(part, Qrels):
+        raise UserError(
+            f"{part.name} belongs to a corpus with judgements, which is for scoring and training search models. For "
+            f"its texts, name {part.corpus[0]} with 'data.text_column=[title,text]'"
+        )
     names = [name for column in expected.values() for name in {column, *column.split(JOIN)}]
     if isinstance(part, InMemory) or part.suffix in BINARY_SUFFIXES:
         return ArrowTable(part, BINARY_SUFFIXES[part.suffix])

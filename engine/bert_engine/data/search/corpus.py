@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from bert_engine.data.examples.cells import as_text, require_table
-from bert_engine.data.files import Dialect, File, open_table
-from bert_engine.data.files.qrels import Qrels
+from bert_engine.data.files import Dialect, File, Qrels, open_table
 from bert_engine.data.files.records import fold
 from bert_engine.support.errors import Report, UserError
 
@@ -29,8 +27,10 @@ class Corpus:
 
     def __init__(self, qrels: Qrels, report: Report) -> None:
         self.name, self._qrels, self._report = qrels.name, qrels, report
+        self._files = [File(path, encoding=qrels.encoding) for path in qrels.corpus]
+        self.size, self._read, self._file = sum(file.size for file in self._files), 0, self._files[0]
         judged, self.queries, unjudged = read_qrels(qrels), dict[str, str](), 0
-        for query in self._entries(qrels.queries):
+        for query in self._entries(File(path, encoding=qrels.encoding) for path in qrels.queries):
             if query.id in judged:
                 self.queries[query.id] = query.text
             else:
@@ -46,7 +46,7 @@ class Corpus:
         """Yields each once. A document is its title, a space and its text."""
         judged = {document for grades in self.judgements.values() for document in grades}
         missing = set(judged)
-        for document in self._entries(self._qrels.corpus):
+        for document in self._entries(self._in_turn()):
             missing.discard(document.id)
             yield document
         if missing == judged:
@@ -57,13 +57,24 @@ class Corpus:
                 "They count as not found"
             )
 
-    def _entries(self, paths: Iterable[Path]) -> Iterator[Entry]:
+    @property
+    def position(self) -> int:
+        """How many of the corpus's `size` bytes the present pass has read."""
+        return self._read + self._file.position
+
+    def _in_turn(self) -> Iterator[File]:
+        before = 0
+        for file in self._files:
+            self._read, self._file, before = before, file, before + file.size
+            yield file
+
+    def _entries(self, files: Iterable[File]) -> Iterator[Entry]:
         seen, copies = dict[str, int](), 0
-        for path in paths:
-            for number, entry in _read_entries(File(path, encoding=self._qrels.encoding)):
+        for file in files:
+            for number, entry in _read_entries(file):
                 if not entry.id or seen.get(entry.id, hash(entry.text)) != hash(entry.text):
                     fault = f"another text has the id {entry.id!r:.60}" if entry.id else "the id is empty"
-                    raise UserError(f"{path}, line {number}: {fault}; give each text an id of its own")
+                    raise UserError(f"{file.name}, line {number}: {fault}; give each text an id of its own")
                 if entry.id in seen:
                     copies += 1
                 else:
@@ -127,7 +138,7 @@ def read_qrels(file: File) -> Judgements:
 def _cells_of(file: File) -> Iterator[tuple[int, list[str]]]:
     """Yields the fields of each line, or those of each record of a table in another format, after their names."""
     if file.suffix in (".csv", ".jsonl", ".parquet"):
-        table = require_table(open_table(file, {}, Dialect()), file)
+        table = require_table(open_table(File(file.path, encoding=file.encoding), {}, Dialect()), file)
         yield 1, table.columns
         for record in table.records({name: name for name in table.columns}):
             yield record.number, [as_text(value, record, "qrels").strip() for value in record.values]

@@ -147,12 +147,20 @@ class TableRows:
             for role, texts in (("positive_scores", positives), ("negative_scores", negatives)):
                 self._check_count(role, numbers.get(role, []), len(texts), record)
             scores = numbers["positive_scores"] + numbers.get("negative_scores", [])
-        elif all(one.score is not None for one in passages):
-            scores = [one.score or 0.0 for one in passages]
+        elif self._takes_own_scores(passages):
+            self.target_columns = list(dict.fromkeys([*self.target_columns, "score"]))
+            scores = read_numbers([one.score for one in passages if one.score is not None], record, "score")
+            self._check_count("score", scores, len(passages), record)
         else:
             signal, scores = Signal.POSITIVES, [NONE] * len(passages)
         entries = [(one.text, float(at < len(positives)), scores[at]) for at, one in enumerate(passages)]
         return signal, [[entry, *entries[len(positives) :]] for entry in entries[: len(positives)] if entry[0].strip()]
+
+    def _takes_own_scores(self, passages: Sequence[Passage]) -> bool:
+        """Those in Tevatron's passages are a teacher's. Those in DPR's contexts only tell how BM25 found them."""
+        if all(one.score is None for one in passages) or fold(self.columns.document).endswith("ctxs"):
+            return False
+        return not self._reader.ignores("score")
 
     def _check_count(self, role: str, values: Sequence[float], texts: int, record: Record) -> None:
         if len(values) != texts:

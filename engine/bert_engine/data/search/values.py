@@ -18,7 +18,7 @@ _LARGEST = 1e15  # whose square fp32 still holds
 
 class Passage(NamedTuple):
     text: str
-    score: float | None = None
+    score: Any = None  # as the file has it
 
 
 def read_passages(value: Any, record: Record, key: str) -> tuple[list[Passage], bool]:
@@ -45,8 +45,7 @@ def _passage(value: Any, record: Record, key: str) -> Passage:
     if "text" not in value:
         raise UserError(f"{record.place}: a passage must be a text, or have the key text; got {value!r:.60}. Mend it")
     text = " ".join(filter(None, (as_text(value.get(name), record, key) for name in ("title", "text"))))
-    score = value.get("teacher_score")
-    return Passage(text, None if score is None else _number(score, record, key, None))
+    return Passage(text, value.get("score"))
 
 
 def read_numbers(value: Any, record: Record, column: str, classes: Sequence[str] | None = None) -> list[float]:

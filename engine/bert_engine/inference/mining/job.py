@@ -8,8 +8,7 @@ from typing import Any
 
 from bert_engine.config.mining import MiningConfig, MiningKeys
 from bert_engine.config.run import set_key
-from bert_engine.data.files import File, Part, check_dialect, find_source
-from bert_engine.data.files.qrels import Qrels
+from bert_engine.data.files import File, Part, Qrels, check_dialect, find_source
 from bert_engine.data.search.rows import QueryRow
 from bert_engine.inference.corpus.paths import check_outputs
 from bert_engine.inference.mining.negatives import Chooser, search

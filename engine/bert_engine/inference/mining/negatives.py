@@ -12,9 +12,9 @@ from torch import Tensor
 
 from bert_engine.config.mining import MiningKeys
 from bert_engine.inference.mining.pairs import Pairs
-from bert_engine.metrics.nearest import nearest, paired_similarities, similarities
+from bert_engine.metrics.nearest import Nearest, paired_similarities, similarities
 from bert_engine.support.progress import progress
-from bert_engine.tasks.embed.searching import tokenized
+from bert_engine.tasks.embed.searching import in_pieces, tokenized
 from bert_engine.tasks.embed.task import Embed
 
 _SAMPLE = 256  # documents
@@ -32,26 +32,24 @@ def search(task: Embed, outputs_of: Callable[..., Tensor], pairs: Pairs, ranks: 
     with progress("Mining", len(pairs.queries) + len(pairs.documents), unit="texts") as advance:
 
         def vectors(texts: dict[str, int], role: str) -> Iterator[Tensor]:
-            for piece in tokenized(task.tokenize_as, texts, role):
+            for piece in tokenized(task.tokenize_as, in_pieces(texts), role):
                 yield task.arrays(outputs_of(piece))
                 advance(piece.count)
 
         queries = torch.cat(list(vectors(pairs.queries, "query")))
         positive_scores, by_answer = queries.new_zeros(len(asked)), np.argsort(answers)
         in_order, sample, stride = answers[by_answer], [], -(-len(pairs.documents) // _SAMPLE)
-
-        def documents() -> Iterator[Tensor]:
-            first = 0
-            for piece in vectors(pairs.documents, "document"):
-                own = by_answer[slice(*np.searchsorted(in_order, [first, first + len(piece)]))]
-                found = paired_similarities(queries[asked[own]], piece[answers[own] - first], task.similarity)
-                sample.append(piece[-first % stride :: stride].clone())
-                positive_scores[own], first = found, first + len(piece)
-                yield piece
-
-        scores, numbers = nearest(queries, documents(), ranks, task.similarity)
+        nearest, first = Nearest(queries, ranks, task.similarity), 0
+        for piece in vectors(pairs.documents, "document"):
+            own = by_answer[slice(*np.searchsorted(in_order, [first, first + len(piece)]))]
+            positive_scores[own] = paired_similarities(
+                queries[asked[own]], piece[answers[own] - first], task.similarity
+            )
+            sample.append(piece[-first % stride :: stride].clone())
+            nearest.add(piece)
+            first += len(piece)
     usual = similarities(queries, torch.cat(sample), task.similarity).mean(1)
-    return Found(*(one.cpu().numpy() for one in (scores, numbers, positive_scores, usual)))
+    return Found(*(one.cpu().numpy() for one in (*nearest.result(), positive_scores, usual)))
 
 
 class Chooser:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bert_engine.data.examples.reading import Reader
-from bert_engine.data.files import Part
-from bert_engine.data.files.qrels import Qrels
+from bert_engine.data.files import Part, Qrels
 from bert_engine.data.search.columns import find_columns
 from bert_engine.data.search.corpus import Corpus
 from bert_engine.data.search.rows import TableRows

@@ -19,9 +19,9 @@ _PAIRS_AT_ONCE = 1 << 14
 def mean_loss(objective: Objective, examples: Examples, outputs: Tensor, batch_size: int) -> float:
     """It is that of batches as large as the run's."""
     texts, targets, total = examples["texts"], examples.without("ids", "types"), outputs.new_zeros(())
-    order = Order(examples.count, batch_size, seed=0)
+    order, lengths = Order(examples.count, batch_size, seed=0), texts.lengths
     for rows in map(order.rows, range(order.steps_per_epoch)):
-        sequences = runs(texts.offsets[rows], texts.lengths[rows])
+        sequences = runs(texts.offsets[rows], lengths[rows])
         total += len(rows) * objective(outputs[sequences], on_device(targets.take(rows), outputs.device))
     return total.item() / examples.count
 

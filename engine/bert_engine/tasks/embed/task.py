@@ -17,6 +17,7 @@ from bert_engine.data.search.corpus import Corpus
 from bert_engine.data.search.rows import QueryRow, Signal
 from bert_engine.data.search.runs import Run
 from bert_engine.metrics import Scores
+from bert_engine.metrics.ranking import score_run
 from bert_engine.metrics.retrieval import POOL_ROWS
 from bert_engine.models.config import EncoderConfig
 from bert_engine.support.errors import UserError
@@ -37,7 +38,7 @@ class Embed(SearchTask[EmbedConfig]):
 
     head = "none"
     metric = "mrr"
-    takes_prompts = True
+    takes_prompts, sequences_a_pair = True, 2
     prediction_keys = ("task.prompt_name", "task.pooling", "task.truncate_dim")
     evaluation_keys = (*ROW_KEYS, "data.pair_column", "task.scale", "task.matryoshka", "train.batch_size")
     unstored_prediction_keys = ("task.query_prompt", "task.document_prompt")  # The model's own files have them.
@@ -161,7 +162,7 @@ class Embed(SearchTask[EmbedConfig]):
             details.append(f"Each query is ranked among the documents of a pool of about {POOL_ROWS:,} rows or fewer")
         for size in self.objective.sizes:
             found = scoring.score_vectors(examples, outputs[:, :size], signal, self.similarity)
-            details.append(f"The first {size} dimensions: {describe_metrics(found)}")
+            details.append(_describe_size(size, found))
         return Scores(
             {"loss": scoring.mean_loss(self.objective, examples, outputs, self.batch_size), **metrics}, details
         )
@@ -170,13 +171,19 @@ class Embed(SearchTask[EmbedConfig]):
         if isinstance(data, Examples) and not is_corpus(data):
             return super().evaluate(data, outputs_of)
         corpus = Searchable.of_examples(data) if isinstance(data, Examples) else data
-        run = self.search(corpus, outputs_of, self.config.ignore_identical_ids)
-        return self.score_found(run, corpus.judgements, self.config.scale if self.similarity == "cosine" else 1)
+        sizes, judged = self.objective.sizes, corpus.judgements
+        run, *shorter = self.search(corpus, outputs_of, self.config.ignore_identical_ids, sizes)
+        details = [_describe_size(size, score_run(one, judged)) for size, one in zip(sizes, shorter, strict=True)]
+        scale = self.config.scale if self.similarity == "cosine" else 1
+        return self.score_found(run, judged, scale)._replace(details=details)
 
-    def search(self, corpus: Searchable, outputs_of: OutputsOf, ignore_identical_ids: bool) -> Run:
-        run = corpus.search(lambda piece: self.arrays(outputs_of(piece)), self.similarity, ignore_identical_ids)
+    def search(
+        self, corpus: Searchable, outputs_of: OutputsOf, ignore_identical_ids: bool, sizes: Sequence[int] = ()
+    ) -> list[Run]:
+        """Returns the run of the embedding as it is predicted, and one for each of `sizes`."""
+        found = corpus.search(outputs_of, (self._truncate_dim, *sizes), self.similarity, ignore_identical_ids)
         self.report_cuts(f"The corpus of {len(corpus.names):,} documents", corpus.cut)
-        return run
+        return found
 
     def rows_to_predict(self, part: Part, keep: Sequence[str] = ()) -> Iterator[Row]:
         self.prompts.check_all_used()
@@ -192,6 +199,10 @@ class Embed(SearchTask[EmbedConfig]):
 
     def answers(self, rows: Sequence[Row], examples: Examples, outputs: Tensor) -> Answers:
         return {"embedding": rounded(self.arrays(outputs))}
+
+
+def _describe_size(size: int, metrics: Mapping[str, float]) -> str:
+    return f"The first {size} dimensions: {describe_metrics(metrics)}"
 
 
 TASK = Embed

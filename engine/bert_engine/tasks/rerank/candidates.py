@@ -64,7 +64,7 @@ def _first_stage(task: Task[Any], corpus: Corpus) -> Run:
         model = task.load_other("task.first_stage", name, {})
         if not isinstance(model.task, Embed):
             raise UserError(f"task.first_stage must be an embedder; {name} is a model of {model.task.config.name}")
-        return model.task.search(Searchable.of_files(corpus, model.task.tokenize_as), model.outputs, drops_itself)
+        return model.task.search(Searchable.of_files(corpus, model.task.tokenize_as), model.outputs, drops_itself)[0]
     given, run = read_run(path), {}
     for query in corpus.judgements:
         best = [one for one in in_order(given.get(query, {})) if not drops_itself or one != query][:DEPTH]

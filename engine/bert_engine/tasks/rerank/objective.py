@@ -87,8 +87,9 @@ def loss(logits: Tensor, tensors: Tensors) -> Tensor:
 def mean_loss(examples: Examples, logits: Tensor) -> float:
     """Takes logits on the host."""
     targets, sequences, items, total = examples.without("ids", "types"), examples["lengths"], weights(examples), 0.0
+    lengths = sequences.lengths
     for rows in np.array_split(np.arange(examples.count), -(-examples.count // _EXAMPLES_AT_ONCE)):
-        own = runs(sequences.offsets[rows], sequences.lengths[rows])
+        own = runs(sequences.offsets[rows], lengths[rows])
         padded = loss_tensors(targets.take(rows), BatchShape(len(rows), len(own), 0, 0))
         tensors = {name: torch.from_numpy(one.values) for name, one in padded.items()}
         total += loss(logits[own], tensors).item() * items[rows].sum()

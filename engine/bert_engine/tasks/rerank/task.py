@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from bert_engine.data.batches import BatchShape, PackedBatch, Padded
+from bert_engine.data.config import DataConfig
 from bert_engine.data.examples.cells import as_text
 from bert_engine.data.examples.examples import Examples, Ragged, offsets_of
 from bert_engine.data.files import Part
@@ -17,6 +18,7 @@ from bert_engine.data.search.rows import QueryRow, Signal
 from bert_engine.metrics import Scores
 from bert_engine.models.config import EncoderConfig
 from bert_engine.support.errors import UserError
+from bert_engine.support.progress import progress
 from bert_engine.tasks.answers import Answers, rounded
 from bert_engine.tasks.base import Row, WeightFiles
 from bert_engine.tasks.rerank import candidates, objective, scoring
@@ -28,13 +30,15 @@ from bert_engine.tasks.search.judged import is_corpus
 from bert_engine.tasks.search.recipe import Recipe
 from bert_engine.tasks.search.sets import DataSet, Fitting
 
+_PAIRS_AT_ONCE = 2048  # between two moves of the progress bar
+
 
 class Rerank(SearchTask[RerankConfig]):
     """An example has a sequence for each of its documents, which begins with the query."""
 
     head = "classify"
     metric = "ndcg_at_10"
-    takes_prompts = False
+    takes_prompts, sequences_a_pair = False, 1
     prediction_keys = ("data.pair_column",)
     evaluation_keys = ROW_KEYS
     unstored_evaluation_keys = (*FILE_KEYS, "task.first_stage")
@@ -139,7 +143,12 @@ class Rerank(SearchTask[RerankConfig]):
         """On a corpus the logits rank, since a sigmoid would make ties of the best."""
         if not is_corpus(data):
             return super().evaluate(data, outputs_of)
-        logits = outputs_of(data.without("names", "judged"))[:, 0].nan_to_num().tolist()
+        pairs, logits = data.without("names", "judged"), []
+        with progress("Reranking", pairs.count, not isinstance(self.data, DataConfig), unit="pairs") as advance:
+            for start in range(0, pairs.count, _PAIRS_AT_ONCE):
+                own = range(start, min(start + _PAIRS_AT_ONCE, pairs.count))
+                logits += outputs_of(pairs.take(own))[:, 0].nan_to_num().tolist()
+                advance(len(own))
         return self.score_found(*candidates.reranked(data, logits), scale=1)
 
     def with_texts(self, count: int) -> "Rerank":

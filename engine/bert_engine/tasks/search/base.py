@@ -11,8 +11,8 @@ from torch import Tensor
 
 from bert_engine.data.batches import BatchShape, Padded
 from bert_engine.data.examples.examples import Examples, Ragged, runs
-from bert_engine.data.files import Part
-from bert_engine.data.files.qrels import Qrels
+from bert_engine.data.examples.holdout import copy_keys
+from bert_engine.data.files import Part, Qrels
 from bert_engine.data.search.corpus import Corpus, Judgements
 from bert_engine.data.search.rows import QueryRow, Signal
 from bert_engine.data.search.runs import Run, check_run_file, write_run
@@ -29,6 +29,11 @@ from bert_engine.tasks.search.sets import DataSet, Fitting, choose_loss, join_se
 T = TypeVar("T", bound=SearchConfig)
 ROW_KEYS = ("data.label_column", "task.negative_columns", "task.negatives", "task.loss")
 FILE_KEYS = ("data.ignore_columns", "task.run_file", "task.ignore_identical_ids")
+_COLUMN_KEYS = (
+    *(f"data.{key}" for key in ("text_column", "pair_column", "label_column", "group_column", "ignore_columns")),
+    "task.negative_columns",
+)
+_TABLE_KEYS = (*_COLUMN_KEYS, "task.negatives", "task.loss", "train.batch_size")
 _MEAN = "mean_score"  # of data sets whose own metrics differ
 
 
@@ -36,7 +41,9 @@ class SearchTask(Task[T]):
     """An example is a query with its documents. `texts` has a number for the query and for each of them."""
 
     takes_prompts: ClassVar[bool]  # from a column of the rows
+    sequences_a_pair: ClassVar[int]
     recipe: Recipe
+    _has_tables = True
     learned: Sequence[DataSet] = ()  # without their examples; none in a resumed run
 
     # The reader
@@ -63,6 +70,7 @@ class SearchTask(Task[T]):
                 self.report(f"{one.name}: {one.examples.count:,} rows of {one.signal.value}. The loss is {one.loss}")
         task = copy.copy(self)
         task.learned = [one._replace(examples=one.examples.take(np.zeros(0, int))) for one in sets]
+        task._has_tables = not all(isinstance(part, Qrels) for parts in entries for part in parts)
         task.take_on(sets, reader.prompts)
         return task, join_sets(sets, set_numbers)
 
@@ -121,7 +129,21 @@ class SearchTask(Task[T]):
         return Ragged.cut(texts.values[texts.offsets[:-1]]).beside(examples.get("groups"))
 
     def identities(self, examples: Examples) -> Ragged | None:
-        return None if is_corpus(examples) else super().identities(examples)
+        """A row is known by its query and first document, whatever negatives it has."""
+        if is_corpus(examples):
+            return None
+        sequences = examples["lengths"]
+        lengths = sum(sequences.values[sequences.offsets[:-1] + place] for place in range(self.sequences_a_pair))
+        return copy_keys(examples["ids"], np.asarray(lengths), self.tokenizer.special.unk).beside(
+            examples.get("groups")
+        )
+
+    def unread_keys(self, parts: Sequence[Part]) -> Sequence[str]:
+        return _TABLE_KEYS if all(isinstance(part, Qrels) for part in parts) else ()
+
+    def idle_keys(self) -> dict[str, str]:
+        has_tables = self._has_tables or getattr(self.data, "valid_sources", None)
+        return super().idle_keys() | ({} if has_tables else dict.fromkeys(_COLUMN_KEYS, "on a corpus"))
 
     def lowered(self, texts: Sequence[str]) -> Sequence[str]:
         return [text.lower() for text in texts] if self.recipe.encoder.get("do_lower_case") else texts

@@ -9,8 +9,7 @@ import numpy as np
 from bert_engine.data.examples.cells import in_chunks
 from bert_engine.data.examples.examples import Examples, Ragged
 from bert_engine.data.examples.reading import Reader
-from bert_engine.data.files import Part
-from bert_engine.data.files.qrels import Qrels
+from bert_engine.data.files import Part, Qrels
 from bert_engine.data.search.columns import find_columns
 from bert_engine.data.search.corpus import Corpus
 from bert_engine.data.search.rows import QueryRow, Signal, TableRows, rows_of_corpus

@@ -1,14 +1,17 @@
-"""How many rows a ModernBERT takes at a time, unless the config says."""
+"""How many rows a model takes at a time, where the usual number would not fit in memory."""
 
 import math
 
+import numpy as np
 import torch
 
 from bert_engine.config.run import RunConfig
+from bert_engine.data.examples.examples import Examples
 
 _TOKENS_ON_A_CPU, _MOST_TOKENS = 2048, 32768  # More are no faster.
 _BYTES_A_VALUE = 40  # what a layer keeps for backward in half precision, for each value of its input
 _SHARE_OF_MEMORY = 0.5
+_BYTES_ON_A_CPU = 2 << 30  # for what the layers keep, in fp32
 
 
 def with_micro_batch(config: RunConfig) -> RunConfig:
@@ -21,6 +24,22 @@ def with_micro_batch(config: RunConfig) -> RunConfig:
 def _tokens_that_fit(config: RunConfig) -> int:
     if not config.engine.device.startswith("cuda"):
         return _TOKENS_ON_A_CPU
-    model, memory = config.model, torch.cuda.get_device_properties(config.engine.device).total_memory
-    fitting = _SHARE_OF_MEMORY * memory / (_BYTES_A_VALUE * model.hidden_size * model.num_hidden_layers)
-    return min(_MOST_TOKENS, 2 ** int(math.log2(fitting)))
+    return min(_MOST_TOKENS, 2 ** int(math.log2(_room_in_tokens(config))))
+
+
+def within_memory(config: RunConfig, train: Examples) -> RunConfig:
+    """Lowers `train.micro_batch_size` for rows of many documents, each of which takes the memory of many rows."""
+    if "texts" not in train or train["texts"].lengths.max() <= 2 or config.engine.gradient_checkpointing:
+        return config
+    fitting = max(1, int(_room_in_tokens(config) / np.quantile(train["ids"].lengths, 0.9)))
+    if fitting >= min(config.train.micro_batch_size, config.train.batch_size):
+        return config
+    return config.updated({"train.micro_batch_size": fitting})
+
+
+def _room_in_tokens(config: RunConfig) -> float:
+    model, device = config.model, config.engine.device
+    a_token = _BYTES_A_VALUE * model.hidden_size * model.num_hidden_layers
+    if not device.startswith("cuda"):
+        return _BYTES_ON_A_CPU / (2 * a_token)
+    return _SHARE_OF_MEMORY * torch.cuda.get_device_properties(device).total_memory / a_token
