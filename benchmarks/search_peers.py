@@ -49,7 +49,7 @@ def read_corpus(folder: Path, split: str) -> tuple[dict[str, str], dict[str, str
 
 def evaluate(model: Any, folder: Path, batch_size: int) -> float:
     """Returns nDCG@10. It computes only the metrics that we do, as far as it lets one choose."""
-    least = {"accuracy_at_k": [1], "precision_recall_at_k": [100], "map_at_k": [1], "write_csv": False}
+    least: Any = {"accuracy_at_k": [1], "precision_recall_at_k": [100], "map_at_k": [1], "write_csv": False}
     evaluator = InformationRetrievalEvaluator(*read_corpus(folder, "test"), batch_size=batch_size, **least)
     return evaluator(model)["cosine_ndcg@10"]
 
@@ -57,7 +57,7 @@ def evaluate(model: Any, folder: Path, batch_size: int) -> float:
 def mine(model: Any, folder: Path, batch_size: int, output: Path) -> None:
     queries, documents, relevant = read_corpus(folder, "train")
     pairs = [{"query": queries[query], "positive": documents[one]} for query in queries for one in relevant[query]]
-    settings = {"num_negatives": 5, "range_max": 100, "relative_margin": 0.05, "output_format": "n-tuple"}
+    settings: Any = {"num_negatives": 5, "range_max": 100, "relative_margin": 0.05, "output_format": "n-tuple"}
     util.mine_hard_negatives(
         datasets.Dataset.from_list(pairs),
         model,
@@ -106,7 +106,8 @@ class _InBatchAndKl(torch.nn.Module):
 
     def forward(self, features: Any, labels: torch.Tensor) -> torch.Tensor:
         embeddings = [self.model(column)["sentence_embedding"] for column in features]
-        return sum(loss.compute_loss_from_embeddings(embeddings, labels) for loss in (self.in_batch, self.kl))
+        in_batch, kl = (loss.compute_loss_from_embeddings(embeddings, labels) for loss in (self.in_batch, self.kl))
+        return in_batch + kl
 
 
 def train_embedder(name: Path | str, rows: Rows, output: Path, **settings: Any) -> None:

@@ -24,7 +24,7 @@ from bert_engine.support.locks import LockBusy, locked, try_lock
 from bert_engine.tasks import load_config
 
 # A task, a name, and the columns that it does without.
-RECIPES = [
+RECIPES: list[tuple[str, str, list[str]]] = [
     ("embed", "distilled", []),
     ("rerank", "distilled", []),
     ("embed", "mined", ["scores"]),
@@ -66,7 +66,7 @@ class Study:
             bert_engine.train(task, keys | {"output": output, "engine.seed": seed})
             return
         config = load_config(task, keys)
-        rows = [
+        rows: list[dict[str, Any]] = [
             {"negatives": []} | {key: value for key, value in row.items() if key not in without}
             for row in peers.read_lines(self.mined)
         ]
