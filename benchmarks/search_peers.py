@@ -50,7 +50,8 @@ def read_corpus(folder: Path, split: str) -> tuple[dict[str, str], dict[str, str
 def evaluate(model: Any, folder: Path, batch_size: int) -> float:
     """Returns nDCG@10. It computes only the metrics that we do, as far as it lets one choose."""
     least: Any = {"accuracy_at_k": [1], "precision_recall_at_k": [100], "map_at_k": [1], "write_csv": False}
-    evaluator = InformationRetrievalEvaluator(*read_corpus(folder, "test"), batch_size=batch_size, **least)
+    data: tuple[Any, Any, Any] = read_corpus(folder, "test")
+    evaluator = InformationRetrievalEvaluator(*data, batch_size=batch_size, **least)
     return evaluator(model)["cosine_ndcg@10"]
 
 

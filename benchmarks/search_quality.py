@@ -109,8 +109,8 @@ def main() -> None:
     options = parser().parse_args()
     with contextlib.redirect_stdout(sys.stderr):
         study = Study(options)
-        for seed, recipe, library in itertools.product(options.seeds, RECIPES, LIBRARIES):
-            study.run(library, *recipe, seed)
+        for seed, (task, name, without), library in itertools.product(options.seeds, RECIPES, LIBRARIES):
+            study.run(library, task, name, without, seed)
     study.print_table()
 
 
