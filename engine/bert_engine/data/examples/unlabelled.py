@@ -30,13 +30,13 @@ def cells_to_predict(
 
     def rows_of(batch: RecordBatch) -> Iterator[Sequence[Any]]:
         cells = [column if isinstance(column, list) else column.to_pylist() for column in batch.columns]
-        texts = [_texts(batch, own, key, lists) for own, key in zip(cells, wanted, strict=False)]
+        texts = [texts_of(batch, own, key, lists) for own, key in zip(cells, wanted, strict=False)]
         return zip(*texts, *cells[len(wanted) :], strict=True)
 
     return itertools.chain.from_iterable(map(rows_of, table.batches(wanted | kept, _ROWS_AT_ONCE, optional=kept)))
 
 
-def _texts(batch: RecordBatch, cells: list[Any], key: str, lists: bool) -> list[Any]:
+def texts_of(batch: RecordBatch, cells: list[Any], key: str, lists: bool = False) -> list[Any]:
     if not lists and _are_clean(cells):
         return cells
     texts: list[Any] = []

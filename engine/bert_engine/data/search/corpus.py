@@ -2,24 +2,20 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from bert_engine.data.examples.cells import as_text, require_table
+from bert_engine.data.examples.unlabelled import texts_of
 from bert_engine.data.files import Dialect, File, Qrels, open_table
 from bert_engine.data.files.records import fold
 from bert_engine.support.errors import Report, UserError
 
 Judgements = dict[str, dict[str, int]]  # the grades, by the id of the query and then of the document
 
+_ROWS_AT_ONCE = 512
 _IDS = ("_id", "id", "docid", "doc_id", "pid", "query_id", "qid")
 _TEXTS = ("text", "contents", "body", "passage", "query", "question")
 _GRADE = re.compile(r"[+-]?[0-9]{1,9}(\.0*)?")
 _QRELS_COLUMNS = (r"q(uery)?[-_ ]?id", r"(corpus|doc(ument)?|p(assage)?)[-_ ]?id", r"score|rel(evance)?|grade|label")
-
-
-class Entry(NamedTuple):
-    id: str
-    text: str
 
 
 class Corpus:
@@ -30,9 +26,9 @@ class Corpus:
         self._files = [File(path, encoding=qrels.encoding) for path in qrels.corpus]
         self.size, self._read, self._file = sum(file.size for file in self._files), 0, self._files[0]
         judged, self.queries, unjudged = read_qrels(qrels), dict[str, str](), 0
-        for query in self._entries(File(path, encoding=qrels.encoding) for path in qrels.queries):
-            if query.id in judged:
-                self.queries[query.id] = query.text
+        for query, text in self._entries(File(path, encoding=qrels.encoding) for path in qrels.queries):
+            if query in judged:
+                self.queries[query] = text
             else:
                 unjudged += 1
         if not self.queries:
@@ -42,12 +38,12 @@ class Corpus:
         report(f"{self.name}: {len(self.queries):,} queries; {unjudged:,} more have no judgement and are left out")
         self.judgements: Judgements = {query: judged[query] for query in self.queries}
 
-    def documents(self) -> Iterator[Entry]:
-        """Yields each once. A document is its title, a space and its text."""
+    def documents(self) -> Iterator[tuple[str, str]]:
+        """Yields each once, after its id. A document is its title, a space and its text."""
         judged = {document for grades in self.judgements.values() for document in grades}
         missing = set(judged)
         for document in self._entries(self._in_turn()):
-            missing.discard(document.id)
+            missing.discard(document[0])
             yield document
         if missing == judged:
             raise UserError(f"{self.name}: {self._qrels.corpus[0]} has none of its documents; check that the ids agree")
@@ -68,23 +64,23 @@ class Corpus:
             self._read, self._file, before = before, file, before + file.size
             yield file
 
-    def _entries(self, files: Iterable[File]) -> Iterator[Entry]:
+    def _entries(self, files: Iterable[File]) -> Iterator[tuple[str, str]]:
         seen, copies = dict[str, int](), 0
         for file in files:
-            for number, entry in _read_entries(file):
-                if not entry.id or seen.get(entry.id, hash(entry.text)) != hash(entry.text):
-                    fault = f"another text has the id {entry.id!r:.60}" if entry.id else "the id is empty"
-                    raise UserError(f"{file.name}, line {number}: {fault}; give each text an id of its own")
-                if entry.id in seen:
+            for number, name, text in _read_entries(file):
+                if name and name not in seen:
+                    seen[name] = hash(text)
+                    yield name, text
+                elif name and seen[name] == hash(text):
                     copies += 1
                 else:
-                    seen[entry.id] = hash(entry.text)
-                    yield entry
+                    fault = f"another text has the id {name!r:.60}" if name else "the id is empty"
+                    raise UserError(f"{file.name}, line {number}: {fault}; give each text an id of its own")
         if copies:
             self._report(f"{self.name}: {copies:,} texts occur again under the same id, and count once")
 
 
-def _read_entries(file: File) -> Iterator[tuple[int, Entry]]:
+def _read_entries(file: File) -> Iterator[tuple[int, str, str]]:
     if file.suffix == ".tsv" and not set(map(fold, next(file.lines(), (0, ""))[1].split("\t"))) & set(_IDS):
         yield from _read_bare_entries(file)
         return
@@ -95,17 +91,19 @@ def _read_entries(file: File) -> Iterator[tuple[int, Entry]]:
         raise UserError(f"{file.name} must have the columns _id and text; rename two of {table.columns!r:.200}")
     wanted = {"_id": found[0], "text": found[1]}
     wanted |= {"title": "title"} if "title" in present or table.format.startswith("JSON") else {}
-    for record in table.records(wanted, optional=["title"]):
-        name, text, *title = (as_text(value, record, key) for value, key in zip(record.values, wanted, strict=True))
-        yield record.number, Entry(name.strip(), f"{title[0]} {text}".strip() if title else text.strip())
+    for batch in table.batches(wanted, _ROWS_AT_ONCE, optional=["title"]):  # A GPU leaves microseconds for each.
+        columns = (column if isinstance(column, list) else column.to_pylist() for column in batch.columns)
+        names, texts, *titles = (texts_of(batch, cells, key) for cells, key in zip(columns, wanted, strict=True))
+        joined = map(" ".join, zip(*titles, texts, strict=True))
+        yield from zip(batch.numbers, map(str.strip, names), map(str.strip, joined), strict=True)
 
 
-def _read_bare_entries(file: File) -> Iterator[tuple[int, Entry]]:
+def _read_bare_entries(file: File) -> Iterator[tuple[int, str, str]]:
     """MS MARCO's files have an id, a tab and a text on each line, and no quoting."""
     for number, line in file.lines():
         name, tab, text = line.partition("\t")
         if tab:
-            yield number, Entry(name.strip(), text.replace("\t", " ").strip())
+            yield number, name.strip(), text.replace("\t", " ").strip()
         elif line.strip():
             raise UserError(f"{file.name}, line {number}: a line must be an id, a tab and a text; mend or remove it")
 

@@ -179,7 +179,7 @@ def _names_an_id(column: str) -> bool:
 def rows_of_corpus(corpus: Corpus) -> Iterator[QueryRow]:
     """Yields a row for each relevant document. A query's documents of grade 0 are dealt out to them as negatives."""
     judged = {document for grades in corpus.judgements.values() for document in grades}
-    texts = {document.id: document.text for document in corpus.documents() if document.id in judged}
+    texts = {name: text for name, text in corpus.documents() if name in judged}
     for query, grades in corpus.judgements.items():
         positives = [texts[one] for one, grade in grades.items() if grade > 0 and texts.get(one)]
         negatives = [texts[one] for one, grade in grades.items() if grade <= 0 and texts.get(one)]
