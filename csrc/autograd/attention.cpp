@@ -15,16 +15,16 @@ Attention StandaloneAttention::checked(const Tensor& qkv) const {
                     "cu_seqlens must be torch.int32 on ", qkv.device());
   TORCH_CHECK_VALUE(window.value_or(0) >= 0, "window must not be negative");
   TORCH_CHECK_VALUE(!rotary_theta || qkv.size(2) % (6 * heads) == 0, "rotary positions need an even head size");
-  const AttentionChoice choice =
-      choose_attention({qkv.device(), qkv.scalar_type(), qkv.size(2) / 3 / heads, qkv.numel() == 0,
-                        cu_seqlens.has_value(), AttentionKind::none, window.has_value()});
+  const kernels::AttentionShape shape{int(heads), int(heads), int(qkv.size(2) / 3 / heads)};
+  const AttentionChoice choice = choose_attention({qkv.device(), qkv.scalar_type(), shape, qkv.numel() == 0,
+                                                   cu_seqlens.has_value(), AttentionKind::none, window.has_value()});
   TORCH_CHECK_VALUE(!in_library(choice.path), "this call would take another path: ", choice.description);
   const Batch batch{cu_seqlens ? cu_seqlens->numel() - 1 : qkv.size(0),
                     qkv.size(1),
                     cu_seqlens.value_or(Tensor()),
                     {},
                     Band::of(false, window)};
-  return {heads, batch, dropout_at(DropoutSite::attention, dropout_rate, key, qkv.device()), choice.path, rotary_theta};
+  return {shape, batch, dropout_at(DropoutSite::attention, dropout_rate, key, qkv.device()), choice.path, rotary_theta};
 }
 
 std::tuple<Tensor, Tensor> StandaloneAttention::forward(const Tensor& qkv) const {

@@ -40,14 +40,14 @@ inline std::vector<Adapter> adapters_of(const std::vector<double>& numbers) {
 }
 
 // The arguments are the fields of Python's `Call`.
-inline Call call_of(Tensor x, std::vector<Tensor> tensors, const std::array<int, kParameters>& parts,
-                    at::ScalarType type, const std::optional<std::vector<double>>& adapters, const Optional& bias,
+inline Call call_of(Tensor x, std::vector<Tensor> tensors, std::vector<int> parts, at::ScalarType type,
+                    const std::optional<std::vector<double>>& adapters, const Optional& bias,
                     const Optional& cu_seqlens, const Optional& positions, const Optional& frequencies,
                     const Optional& dropout_key, std::optional<int64_t> max_seqlen, bool causal, bool bias_is_learned,
                     bool fp8) {
   const Tensor none;
   return {std::move(x),
-          {std::move(tensors), parts, adapters ? adapters_of(*adapters) : std::vector<Adapter>()},
+          {std::move(tensors), std::move(parts), adapters ? adapters_of(*adapters) : std::vector<Adapter>()},
           type,
           bias.value_or(none),
           cu_seqlens.value_or(none),
@@ -85,8 +85,9 @@ inline void bind_layer(pybind11::module_& module) {
   module.def("parameter_layout", [](const py::dict& fields) {
     constexpr const char* kRoles[] = {"weight", "bias", "scale", "shift"};
     py::list rows;
-    for (const auto& [name, shape, role, present, blocks] : parameter_layout(layer_binding::config_of(fields))) {
-      rows.append(py::make_tuple(name, std::vector(shape.begin(), shape.end()), kRoles[int(role)], present, blocks));
+    for (const Parameter& row : parameter_layout(layer_binding::config_of(fields))) {
+      const auto list = [](at::IntArrayRef sizes) { return sizes.vec(); };
+      rows.append(py::make_tuple(row.name, list(row.shape()), kRoles[int(row.role)], row.present, list(row.blocks)));
     }
     return rows;
   });

@@ -75,21 +75,26 @@ class Head {
 
   void load(int64_t task) {
     sequence = task / problem_.heads, index = task % problem_.heads, span = problem_.sequences[sequence];
-    q = gather(problem_.qkv, 0, 3, q_), k = gather(problem_.qkv, 1, 3, k_), v = gather(problem_.qkv, 2, 3, v_);
+    const auto of_qkv = [&](int head, Buffer& buffer) {
+      return gather(problem_.qkv, head, problem_.qkv_heads(), buffer);
+    };
+    q = of_qkv(index, q_), k = of_qkv(problem_.key_head(index), k_), v = of_qkv(problem_.value_head(index), v_);
   }
 
-  // This head's columns in one of the `parts` of a [tokens, parts, heads, head_size].
-  Matrix gather(const void* tensor, int part, int parts, Buffer& buffer) const {
+  // The sequence's rows of `head` in a [tokens, heads, head_size].
+  Matrix gather(const void* tensor, int head, int heads, Buffer& buffer) const {
     const Matrix into = buffer.shaped(span.length, problem_.head_size);
     for (int row = 0; row < span.length; ++row) {
-      const float* from = cpu::read({tensor, problem_.type}, offset(row, part, parts), into.columns, into[row]);
+      const float* from = cpu::read({tensor, problem_.type}, offset(row, head, heads), into.columns, into[row]);
       if (from != into[row]) std::copy_n(from, into.columns, into[row]);
     }
     return into;
   }
+  // Into this head's columns in one of the `parts` of a [tokens, parts, heads, head_size].
   void scatter(const Matrix& from, void* tensor, int part, int parts) const {
     for (int row = 0; row < span.length; ++row) {
-      cpu::write({tensor, problem_.type}, offset(row, part, parts), from.columns, from[row]);
+      cpu::write({tensor, problem_.type}, offset(row, part * problem_.heads + index, parts * problem_.heads),
+                 from.columns, from[row]);
     }
   }
 
@@ -132,8 +137,8 @@ class Head {
   }
 
  private:
-  int64_t offset(int row, int part, int parts) const {
-    return (int64_t(span.first + row) * parts + part) * problem_.hidden() + int64_t(index) * problem_.head_size;
+  int64_t offset(int row, int head, int heads) const {
+    return (int64_t(span.first + row) * heads + head) * problem_.head_size;
   }
 
   void add_bias(int query, float* scores) {
@@ -219,7 +224,7 @@ void AttentionBackward::on_cpu() const {
   };
   for_each_head(problem, [this, buffers = Buffers()](Head& head) mutable {
     const int length = head.span.length;
-    const Matrix d_out = head.gather(d_output, 0, 1, buffers.d_output);
+    const Matrix d_out = head.gather(d_output, head.index, problem.heads, buffers.d_output);
     const auto zeros = [&](Buffer& buffer) {
       const Matrix matrix = buffer.shaped(length, problem.head_size);
       std::fill_n(matrix.data, matrix.rows * matrix.stride, 0.f);

@@ -8,12 +8,11 @@ namespace engine::kernels {
 
 void Rotate::on_cpu() const {
   const int pairs = rotary.head_size / 2;
-  const int64_t hidden = int64_t(heads) * rotary.head_size;
   std::vector<float> frequencies(pairs);
   for (int pair = 0; pair < pairs; ++pair) frequencies[pair] = rotary.frequency(pair);
   cpu::dispatch(type, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    at::parallel_for(0, sequences.tokens, cpu::row_grain(2 * hidden), [&](int64_t begin, int64_t end) {
+    at::parallel_for(0, sequences.tokens, cpu::row_grain(shape.qk_width()), [&](int64_t begin, int64_t end) {
       std::vector<float> cosines(pairs), sines(pairs);
       for (int64_t token = begin; token < end; ++token) {
         const float position = rotary.position(sequences, token) * (backward ? -1.f : 1.f);
@@ -21,8 +20,8 @@ void Rotate::on_cpu() const {
           const float angle = position * frequencies[pair];
           cosines[pair] = std::cos(angle), sines[pair] = std::sin(angle);
         }
-        for (int head = 0; head < 2 * heads; ++head) {
-          T* first = static_cast<T*>(qkv) + 3 * hidden * token + head * rotary.head_size;
+        for (int head = 0; head < shape.qk_heads(); ++head) {
+          T* first = static_cast<T*>(qkv) + shape.qkv_width() * token + head * rotary.head_size;
           T* second = first + pairs;
 #pragma omp simd
           for (int pair = 0; pair < pairs; ++pair) {

@@ -48,12 +48,19 @@ struct Block {
     span = problem.sequences[sequence];
   }
 
-  // In one of the `parts` of a [tokens, parts, heads, head_size].
-  __device__ Rows<T> rows(const void* tensor, int part = 0, int parts = 1) const {
-    const int64_t stride = parts * problem.hidden();
-    T* data = static_cast<T*>(const_cast<void*>(tensor)) + span.first * stride + part * problem.hidden();
-    return {data + int64_t(head) * problem.head_size, stride, span.length, problem.head_size};
+  // Of head `which` in a [tokens, heads, head_size].
+  __device__ Rows<T> rows_of(const void* tensor, int which, int heads) const {
+    const int64_t stride = int64_t(heads) * problem.head_size;
+    T* data = static_cast<T*>(const_cast<void*>(tensor)) + span.first * stride + int64_t(which) * problem.head_size;
+    return {data, stride, span.length, problem.head_size};
   }
+  // Of this head in one of the `parts` of a [tokens, parts, heads, head_size].
+  __device__ Rows<T> rows(const void* tensor, int part = 0, int parts = 1) const {
+    return rows_of(tensor, part * problem.heads + head, parts * problem.heads);
+  }
+  __device__ Rows<T> q() const { return rows_of(problem.qkv, head, problem.qkv_heads()); }
+  __device__ Rows<T> k() const { return rows_of(problem.qkv, problem.key_head(head), problem.qkv_heads()); }
+  __device__ Rows<T> v() const { return rows_of(problem.qkv, problem.value_head(head), problem.qkv_heads()); }
   __device__ int64_t statistic(int query) const {
     return int64_t(head) * problem.sequences.tokens + span.first + query;
   }
@@ -141,8 +148,7 @@ __global__ void __launch_bounds__(kThreads) attention_forward(const __grid_const
   __shared__ __align__(16) Tile tiles[2];
   const Block<T> block(args.problem, tiles);
   if (block.first_row >= block.span.length) return;
-  const Rows<T> q = block.rows(args.problem.qkv, 0, 3), k = block.rows(args.problem.qkv, 1, 3);
-  const Rows<T> v = block.rows(args.problem.qkv, 2, 3);
+  const Rows<T> q = block.q(), k = block.k(), v = block.v();
   const int query = block.first_row + patch_row();
   const Range keys = block.others(false);
 
@@ -201,8 +207,8 @@ __global__ void __launch_bounds__(kThreads) attention_exact_row_dots(const __gri
   float sums[4] = {};
   for (int first = keys.begin; first < keys.end; first += kSide) {
     Patch dots, d_p, factors;
-    block.dots(dots, block.rows(args.problem.qkv, 0, 3), block.rows(args.problem.qkv, 1, 3), first);
-    block.dots(d_p, block.rows(args.d_output), block.rows(args.problem.qkv, 2, 3), first);
+    block.dots(dots, block.q(), block.k(), first);
+    block.dots(d_p, block.rows(args.d_output), block.v(), first);
     block.dropout_factors(factors, query, first + patch_column());
     FOR_PATCH(i, j) {
       const float score = block.score(dots[i][j], query + i, first + patch_column() + j);
@@ -224,7 +230,7 @@ __global__ void __launch_bounds__(kThreads) attention_backward(const __grid_cons
   const Block<T> block(problem, tiles);
   const int length = block.span.length;
   if (block.first_row >= length) return;
-  const Rows<T> q = block.rows(problem.qkv, 0, 3), k = block.rows(problem.qkv, 1, 3), v = block.rows(problem.qkv, 2, 3);
+  const Rows<T> q = block.q(), k = block.k(), v = block.v();
   const Rows<T> d_output = block.rows(args.d_output);
   const Range others = block.others(of_keys);
 

@@ -44,14 +44,14 @@ __global__ void __launch_bounds__(kThreads) rotate(const __grid_constant__ Rotat
             &cosines[token][pack].at[within]);
   }
   __syncthreads();
-  const int heads = (rounds ? 3 : 2) * args.heads;  // those of V are only rounded
+  const int heads = rounds ? args.shape.qkv_heads() : args.shape.qk_heads();  // those of V are only rounded
   for (int i = threadIdx.x; i < tokens * heads * packs; i += kThreads) {
     const int pack = i % packs, head = i / packs % heads, token = i / packs / heads, pair = pack * kPack;
-    const int64_t start = (int64_t(first_token + token) * 3 * args.heads + head) * 2 * half + first_pair;
+    const int64_t start = (int64_t(first_token + token) * args.shape.qkv_heads() + head) * 2 * half + first_pair;
     T* first = static_cast<T*>(args.qkv) + start;
     Pack<T> sides[2];
     UNROLLED(side, 2) sides[side] = load_pack(first + side * half, pair, pairs, aligned);
-    if (!rounds || head < 2 * args.heads) {
+    if (!rounds || head < args.shape.qk_heads()) {
       const Pack<float> cosine = cosines[token][pack], sine = sines[token][pack];
       float turned[2][kPack];
       UNROLLED(j, kPack) {

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "kernels/attention_shape.h"
 #include "kernels/band.h"
 #include "kernels/dropout.h"
 #include "kernels/fp8.h"
@@ -23,17 +24,14 @@ struct ScoreBias {
 // A type's minimum means "masked". As a number it would swallow the row's log-sum-exp where every key has it.
 HOST_DEVICE float masked_or(float bias) { return bias < -1e30f ? -INFINITY : bias; }
 
-struct AttentionProblem {
+struct AttentionProblem : AttentionShape {
   Type type;
-  const void* qkv;  // [tokens, 3, heads, head_size]
+  const void* qkv;  // [tokens, qkv_heads(), head_size]
   Sequences sequences;
-  int heads, head_size;
   float scale;
   ScoreBias bias;
   Band band;
   Dropout dropout;
-
-  HOST_DEVICE int64_t hidden() const { return int64_t(heads) * head_size; }
 };
 
 // A row whose keys are all masked gets an output of zero and a log-sum-exp of +infinity.
@@ -52,7 +50,7 @@ struct AttentionBackward {
   const void* output;
   const float* log_sum_exp;
   const void* d_output;
-  void* d_qkv;
+  void* d_qkv;       // [tokens, 3, heads, head_size]: each head of Q gives its own share of dK and dV
   Fp8Guess rounded;  // d_qkv in e5m2, on Hopper
   float* row_dots;   // [heads, tokens], scratch for d_output . output on a GPU
   float* d_scores;   // [count, heads, max_length, max_length], zeroed; null unless the bias wants a gradient

@@ -95,6 +95,7 @@ struct GemmRotate : HopperGemm {
   Matrix output;
   Sequences sequences;
   Rotary rotary;
+  int qk_width;
 
   void on_cuda(const Gpu& gpu) const;
 };

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "kernels/attention_shape.h"
 #include "kernels/fp8.h"
 #include "kernels/sequences.h"
 
@@ -33,9 +34,9 @@ struct Rotary {
 // Rotates Q and K in place.
 struct Rotate {
   Type type;
-  void* qkv;  // [tokens, 3, heads, head_size]
+  void* qkv;  // [tokens, shape.qkv_width()]
   Sequences sequences;
-  int heads;
+  AttentionShape shape;
   Rotary rotary;
   bool backward;     // the other way, as a gradient goes
   Fp8Guess rounded;  // for all of that gradient, V's too; not written on the CPU

@@ -33,7 +33,8 @@ void Adapters::arrange(const Call& call, const ParameterLayout& layout) {
     const auto shares = [&](const Group& group) { return !dropout.key && !group.dropout.key; };
     const size_t group = std::find_if(groups.begin(), groups.end(), shares) - groups.begin();
     if (group == groups.size()) groups.push_back({dropout, {}});
-    places_.push_back({group, ranks[adapter.step], adapter.block.value_or(0) * adapter.rows(layout)});
+    places_.push_back(
+        {group, ranks[adapter.step], weight_of(layout, adapter.step).first_row_of(adapter.block.value_or(0))});
     ranks[adapter.step] += parameters.tensors[parameters.a_of(i)].size(0);
   }
 }
@@ -44,9 +45,9 @@ void Adapters::allocate(const Call& call, const ParameterLayout& layout, const o
   for (size_t step = 0; step < kSteps; ++step) {
     if (!are_on(Step(step))) continue;
     const int64_t rank = call.parameters.joined_rank(Step(step));
-    const at::IntArrayRef weight = layout[2 * step].shape;
-    matrices.push_back({&joined_[step].up, {weight[0], rank}});
-    for (Group& group : joined_[step].groups) matrices.push_back({&group.down, {rank, weight[1]}});
+    const Parameter& weight = weight_of(layout, Step(step));
+    matrices.push_back({&joined_[step].up, {weight.rows(), rank}});
+    for (Group& group : joined_[step].groups) matrices.push_back({&group.down, {rank, weight.columns}});
   }
   int64_t size = 0;
   for (const auto& [matrix, shape] : matrices) size += shape[0] * shape[1];

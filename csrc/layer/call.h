@@ -45,10 +45,10 @@ struct Call {
     return !fp8 ? ops::Forms::values : parameters.joined_rank(step) ? ops::Forms::both : ops::Forms::fp8;
   }
 
-  std::optional<ops::Fp8Copy> fp8_copy_of(Step step) const {
+  std::optional<ops::Fp8Copy> fp8_copy_of(size_t row) const {
     if (fp8_copies.empty()) return {};
-    const auto& lent = fp8_copies.at(2 * step);
-    return lent ? std::optional(ops::Fp8Copy{lent->first, lent->second}) : std::nullopt;
+    const auto& copy = fp8_copies.at(row);
+    return copy ? std::optional(ops::Fp8Copy{copy->first, copy->second}) : std::nullopt;
   }
 
   // Raises unless everything but the parameters, which Weights checks, fits `config`.

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels/activation_table.h"
+#include "kernels/attention_shape.h"
 
 namespace engine {
 
@@ -38,6 +39,7 @@ struct LayerConfig {
   LAYER_CONFIG_FIELDS(DECLARE)
 #undef DECLARE
 
+  kernels::AttentionShape attention_shape() const { return {int(heads), int(heads), int(hidden_size / heads)}; }
   int64_t pre_activation_size() const { return is_gated(activation) ? 2 * intermediate_size : intermediate_size; }
   bool is_rms() const { return norm == "rms"; }
   bool has_input_norm() const { return pre_layer_norm && input_norm; }

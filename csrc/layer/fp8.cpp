@@ -11,13 +11,13 @@ Fp8Forward::Fp8Forward(const LayerConfig& config, const Call& call, const Weight
     : config_(config), call_(call), saved_(saved), fresh_(fresh), scratch_(scratch), products_(scratch) {
   std::vector<Tensor> unrounded;
   for (const Step step : kLinearSteps) {
-    if (!call.fp8_copy_of(step)) unrounded.push_back(weights.linear(step).weight);
+    if (!weights.fp8_copy(step)) unrounded.push_back(weights.linear(step).weight);
   }
   const std::vector<ops::Fp8Copy> rounded = ops::rounded(unrounded, scratch);
   auto next = rounded.begin();
   for (const Step step : kLinearSteps) {
-    const std::optional<ops::Fp8Copy> lent = call.fp8_copy_of(step);
-    weights_[step] = {lent ? *lent : *next++, call.type, weights.linear(step).bias};
+    const std::optional<ops::Fp8Copy>& copy = weights.fp8_copy(step);
+    weights_[step] = {copy ? *copy : *next++, call.type, weights.linear(step).bias};
   }
 }
 

@@ -21,7 +21,8 @@ class Fp8Forward {
   }
   // Room for the output of the attention, or of the activation, that follows the last product.
   ops::Fp8 guess_attended() {
-    return products_.guessed(kernels::GuessRows::Of::attended, input_rows_, weights_[kQkv], config_.hidden_size);
+    return products_.guessed(kernels::GuessRows::Of::attended, input_rows_, weights_[kQkv],
+                             config_.attention_shape().q_width());
   }
   ops::Fp8 guess_activated();
   ops::Operand linear_activation(const ops::Operand& input, const Tensor& kept) {

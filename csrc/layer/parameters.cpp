@@ -1,5 +1,6 @@
 #include "layer/parameters.h"
 
+#include <algorithm>
 #include <numeric>
 
 namespace engine {
@@ -18,23 +19,24 @@ void check_parts(const Parameter& parameter, at::ArrayRef<Tensor> parts, at::Dev
       parameter.role == Parameter::Role::bias || parameter.present == !parts.empty(), parameter.name,
       parameter.present ? " must be a tensor; got None" : " must be None under this config; got a tensor");
   if (parts.empty()) return;
-  TORCH_CHECK_VALUE(parts.size() == 1 || int(parts.size()) == parameter.blocks, parameter.name, " cannot come in ",
+  TORCH_CHECK_VALUE(parts.size() == 1 || parts.size() == parameter.blocks.size(), parameter.name, " cannot come in ",
                     parts.size(), " parts");
-  at::DimVector shape = parameter.shape;
-  shape[0] /= parts.size();
-  for (const Tensor& part : parts) {
-    TORCH_CHECK_VALUE(part.sizes() == at::IntArrayRef(shape), parts.size() > 1 ? "each part of " : "", parameter.name,
-                      " must be ", at::IntArrayRef(shape), "; got ", part.sizes());
-    check_tensor(part, parameter.name, device);
+  at::DimVector shape = parameter.shape();
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (parts.size() > 1) shape[0] = parameter.blocks[i];
+    TORCH_CHECK_VALUE(parts[i].sizes() == at::IntArrayRef(shape), parts.size() > 1 ? "a part of " : "", parameter.name,
+                      " must be ", at::IntArrayRef(shape), "; got ", parts[i].sizes());
+    check_tensor(parts[i], parameter.name, device);
   }
 }
 
 void check_adapter(const Adapter& adapter, const Tensor& a, const Tensor& b, const ParameterLayout& layout,
                    at::Device device) {
-  const Parameter& weight = layout.at(2 * adapter.step);
-  TORCH_CHECK_VALUE(!adapter.block || (weight.blocks > 1 && *adapter.block < weight.blocks), "an adapter on a half of ",
-                    weight.name, " needs a gated activation");
-  const int64_t in = weight.shape[1], out = adapter.rows(layout);
+  const Parameter& weight = weight_of(layout, adapter.step);
+  const int blocks = weight.blocks.size();
+  TORCH_CHECK_VALUE(!adapter.block || (blocks > 1 && *adapter.block < blocks), "an adapter on a half of ", weight.name,
+                    " needs a gated activation");
+  const int64_t in = weight.columns, out = adapter.block ? weight.blocks[*adapter.block] : weight.rows();
   TORCH_CHECK_VALUE(
       a.dim() == 2 && b.dim() == 2 && a.size(0) > 0 && a.size(0) == b.size(1) && a.size(1) == in && b.size(0) == out,
       "this adapter on ", weight.name, " must be [rank, ", in, "] and [", out, ", rank]; got ", a.sizes(), " and ",
@@ -46,21 +48,35 @@ void check_adapter(const Adapter& adapter, const Tensor& a, const Tensor& b, con
 
 ParameterLayout parameter_layout(const LayerConfig& config) {
   using Role = Parameter::Role;
-  const int64_t hidden = config.hidden_size, inner = config.intermediate_size, wide = config.pre_activation_size();
-  const int halves = wide / inner;
+  const kernels::AttentionShape attention = config.attention_shape();
+  const int64_t hidden = config.hidden_size, inner = config.intermediate_size;
+  const at::DimVector qkv{attention.q_width(), attention.kv_width(), attention.kv_width()};
+  const at::DimVector wide(is_gated(config.activation) ? 2 : 1, inner);
   const bool shifts = config.norm_bias && !config.is_rms();
-  return {{{"attn_qkvw", {3 * hidden, hidden}, Role::weight, true, 3},
-           {"attn_qkvb", {3 * hidden}, Role::bias, config.attention_bias, 3},
-           {"attn_ow", {hidden, hidden}, Role::weight, true},
-           {"attn_ob", {hidden}, Role::bias, config.attention_bias},
-           {"attn_nw", {hidden}, Role::scale, true},
-           {"attn_nb", {hidden}, Role::shift, shifts},
-           {"inter_w", {wide, hidden}, Role::weight, true, halves},
-           {"inter_b", {wide}, Role::bias, config.mlp_bias, halves},
-           {"output_w", {hidden, inner}, Role::weight, true},
-           {"output_b", {hidden}, Role::bias, config.mlp_bias},
-           {"norm_w", {hidden}, Role::scale, config.has_outer_norm()},
-           {"norm_b", {hidden}, Role::shift, shifts && config.has_outer_norm()}}};
+  ParameterLayout layout{{"attn_qkvw", kQkv, Role::weight, qkv, hidden},
+                         {"attn_qkvb", kQkv, Role::bias, qkv, 0, config.attention_bias},
+                         {"attn_ow", kAttentionOutput, Role::weight, {hidden}, attention.q_width()},
+                         {"attn_ob", kAttentionOutput, Role::bias, {hidden}, 0, config.attention_bias},
+                         {"attn_nw", kAttentionNorm, Role::scale, {hidden}, 0},
+                         {"attn_nb", kAttentionNorm, Role::shift, {hidden}, 0, shifts},
+                         {"inter_w", kIntermediate, Role::weight, wide, hidden},
+                         {"inter_b", kIntermediate, Role::bias, wide, 0, config.mlp_bias},
+                         {"output_w", kOutput, Role::weight, {hidden}, inner},
+                         {"output_b", kOutput, Role::bias, {hidden}, 0, config.mlp_bias},
+                         {"norm_w", kOuterNorm, Role::scale, {hidden}, 0, config.has_outer_norm()},
+                         {"norm_b", kOuterNorm, Role::shift, {hidden}, 0, shifts && config.has_outer_norm()}};
+  return layout;
+}
+
+size_t row_of(const ParameterLayout& layout, Step step, Parameter::Role role) {
+  const auto fits = [&](const Parameter& parameter) { return parameter.step == step && parameter.role == role; };
+  const auto found = std::find_if(layout.begin(), layout.end(), fits);
+  TORCH_INTERNAL_ASSERT(found != layout.end());
+  return found - layout.begin();
+}
+
+int64_t Parameter::first_row_of(size_t block) const {
+  return std::accumulate(blocks.begin(), blocks.begin() + block, int64_t(0));
 }
 
 size_t Parameters::first_of(size_t parameter) const {
@@ -76,8 +92,9 @@ int64_t Parameters::joined_rank(Step step) const {
 }
 
 void Parameters::check(const ParameterLayout& layout, at::Device device) const {
-  TORCH_INTERNAL_ASSERT(tensors.size() == first_of(kParameters) + 2 * adapters.size());
-  for (size_t i = 0; i < kParameters; ++i) check_parts(layout[i], parts_of(i), device);
+  TORCH_INTERNAL_ASSERT(parts.size() == layout.size() &&
+                        tensors.size() == first_of(parts.size()) + 2 * adapters.size());
+  for (size_t i = 0; i < layout.size(); ++i) check_parts(layout[i], parts_of(i), device);
   for (size_t i = 0; i < adapters.size(); ++i)
     check_adapter(adapters[i], tensors[a_of(i)], tensors[b_of(i)], layout, device);
 }

@@ -14,7 +14,7 @@ namespace engine {
 using at::Tensor;
 using ops::OptionalTensors;
 
-// The layer's steps that have parameters. Each has two rows of the table: a weight and a bias, or a scale and a shift.
+// The layer's steps that have parameters.
 enum Step {
   kQkv,
   kAttentionOutput,
@@ -27,20 +27,30 @@ enum Step {
 
 constexpr Step kLinearSteps[] = {kQkv, kAttentionOutput, kIntermediate, kOutput};
 
+// A step has at most one parameter that multiplies, and one that is added.
 struct Parameter {
   enum class Role { weight, bias, scale, shift };
 
   const char* name;
-  at::DimVector shape;
+  Step step;
   Role role;
-  bool present;
-  int blocks = 1;  // how many are stacked in its rows: Q, K and V; or the gate and what it multiplies
+  at::DimVector blocks;  // the rows of each thing that is stacked in it: Q, K and V; or the gate and what it multiplies
+  int64_t columns;       // 0 for a vector
+  bool present = true;
+
+  bool is_added() const { return role == Role::bias || role == Role::shift; }
+  int64_t first_row_of(size_t block) const;
+  int64_t rows() const { return first_row_of(blocks.size()); }
+  at::DimVector shape() const { return columns ? at::DimVector{rows(), columns} : at::DimVector{rows()}; }
 };
 
-constexpr size_t kParameters = 2 * kSteps;
-using ParameterLayout = std::array<Parameter, kParameters>;
+using ParameterLayout = std::vector<Parameter>;
 
 ParameterLayout parameter_layout(const LayerConfig& config);
+
+// The row of the table that holds the weight of a linear op, or its bias.
+size_t row_of(const ParameterLayout& layout, Step step, Parameter::Role role = Parameter::Role::weight);
+inline const Parameter& weight_of(const ParameterLayout& layout, Step step) { return layout[row_of(layout, step)]; }
 
 // A low-rank adapter on the linear op `step`.
 struct Adapter {
@@ -48,16 +58,12 @@ struct Adapter {
   std::optional<int> block;  // of the weight's rows; absent for all of them
   float scale;
   double dropout;
-
-  int64_t rows(const ParameterLayout& layout) const {
-    return layout[2 * step].shape[0] / (block ? layout[2 * step].blocks : 1);
-  }
 };
 
 struct Parameters {
   std::vector<Tensor> tensors;  // those of the table, and then each adapter's a, [rank, in], and b, [rows, rank]
-  // How many of them make up each parameter: none, one, or equal parts that are joined along their rows.
-  std::array<int, kParameters> parts;
+  // How many of them make up each parameter: none, one, or one for each of its blocks.
+  std::vector<int> parts;
   std::vector<Adapter> adapters;
 
   size_t first_of(size_t parameter) const;

@@ -38,7 +38,7 @@ Pass::Pass(const Setting& setting, bool reads_matrices)
       weights(call, layout, config, converter, reads_matrices),
       adapters(call, layout, converter, scratch),
       x(matrix(call.x)),
-      attention{config.heads,
+      attention{config.attention_shape(),
                 setting.batch,
                 dropout_of(call, Site::attention, config.attn_dropout_ratio),
                 call.choose_attention(config).path,

@@ -1,7 +1,4 @@
 // What forward and backward both set up from a call.
-//
-//   post-LN:  h = norm(x + drop(attend(x)))        y = norm(h + drop(feed(h)))
-//   pre-LN:   h = x + drop(attend(norm(x)))        y = h + drop(feed(norm(h)))
 #pragma once
 
 #include <c10/core/DeviceGuard.h>

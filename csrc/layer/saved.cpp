@@ -7,6 +7,14 @@ bool Fp8Saved::has_input(const LayerConfig& config, const Call& call, Step step)
   return !(step == kOutput ? config.recomputes_activation() : config.normalize_invertible);
 }
 
+void Saved::drop_unneeded(const LayerConfig& config) {
+  (config.pre_layer_norm ? outer_norm.sum : outer_norm.output).reset();
+  if (config.normalize_invertible) outer_norm.output.reset(), attention_norm.sum.reset();
+  if (config.recomputes_activation() || fp8.of[kOutput].input.defined()) activated.output.reset();
+  if (fp8.of[kQkv].input.defined()) outer_norm.output.reset();
+  if (fp8.of[kIntermediate].input.defined()) attention_norm.output.reset();
+}
+
 c10::SmallVector<Tensor*, 32> Saved::all() {
   c10::SmallVector<Tensor*, 32> tensors{
       &outer_norm.sum,        &outer_norm.output,         &outer_norm.statistics, &qkv,
@@ -31,8 +39,8 @@ std::vector<std::optional<Slot>> Saved::layout(const LayerConfig& config, const 
       when(whole_norms && !config.pre_layer_norm, sum),
       when(whole_norms && config.has_input_norm() && !in_fp8(kQkv), hidden),
       when(config.has_outer_norm(), statistics),
-      rows(3 * config.hidden_size),
-      hidden,
+      rows(config.attention_shape().qkv_width()),
+      rows(config.attention_shape().q_width()),
       Slot{{config.heads, Slot::kTokens}, at::kFloat},
       when(ops::in_library(path), {{2}, at::kLong, path == ops::AttentionPath::efficient}),
       when(whole_norms, sum),
@@ -43,7 +51,7 @@ std::vector<std::optional<Slot>> Saved::layout(const LayerConfig& config, const 
   const ParameterLayout parameters = parameter_layout(config);
   for (const Step step : kLinearSteps) {
     const int64_t rank = call.parameters.joined_rank(step);
-    const int64_t out = parameters[2 * step].shape[0], in = parameters[2 * step].shape[1];
+    const int64_t out = weight_of(parameters, step).rows(), in = weight_of(parameters, step).columns;
     slots.insert(slots.end(), {when(rank, rows(rank)), when(call.fp8, statistics),
                                when(in_fp8(step), {{in, Slot::kPaddedTokens}, at::kByte}),
                                when(call.fp8, {{in, out}, at::kByte}), when(call.fp8, {{4}, at::kFloat})});

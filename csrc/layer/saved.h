@@ -35,12 +35,15 @@ struct Saved {
   // Without what the caller holds: the sum under pre-LN, the output under post-LN. normalize_invertible drops the
   // other.
   ops::Normed outer_norm;
-  Tensor qkv;  // [tokens, 3 hidden]
+  Tensor qkv;  // [tokens, the widths of Q, K and V]
   ops::Attended attended;
   ops::Normed attention_norm;      // has no sum under normalize_invertible
   ops::Activated activated;        // has no output where backward recomputes it
   std::array<Tensor, kSteps> low;  // what the adapters of each linear op made of its input
   Fp8Saved fp8;
+
+  // Lets go of what the caller holds, what backward recomputes, and what it reads in FP8.
+  void drop_unneeded(const LayerConfig& config);
 
   // A list of fixed length, for save_for_backward.
   void move_onto(std::vector<Tensor>& list);

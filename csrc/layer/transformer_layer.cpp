@@ -11,7 +11,7 @@ Pass::Setting BertTransformerLayer::setting_of(const Call& call) {
 }
 
 ForwardResult BertTransformerLayer::forward(const Call& call, bool for_backward) {
-  return Forward(setting_of(call)).run(for_backward);
+  return run_forward(setting_of(call), for_backward);
 }
 
 BackwardResult BertTransformerLayer::backward(const Call& call, BackwardRequest& request) {
@@ -24,7 +24,8 @@ BackwardResult BertTransformerLayer::backward(const Call& call, BackwardRequest&
 
 std::optional<at::ScalarType> BertTransformerLayer::rounds_gradient_to(const Call& call) const {
   const bool drops = call.dropout_key.defined() && config_.hidden_dropout_ratio > 0;
-  const bool only_rounds = call.x.scalar_type() != call.type && !drops && !call.parameters.parts[2 * kOutput + 1];
+  const bool only_rounds = call.x.scalar_type() != call.type && !drops &&
+                           !call.parameters.parts.at(row_of(layout_, kOutput, Parameter::Role::bias));
   return only_rounds ? std::optional(call.type) : std::nullopt;
 }
 

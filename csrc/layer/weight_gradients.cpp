@@ -18,8 +18,13 @@ WeightGradients::WeightGradients(const Parameters& parameters, const ParameterLa
       context_(context),
       results_(parameters.tensors.size()) {
   TORCH_INTERNAL_ASSERT(request.wanted.size() == results_.size());
-  for (const Parameter& parameter : layout) room_ += request.may_share ? room_for(parameter.shape) : 0;
-  for (size_t step = 0; step < kSteps; ++step) pairs_[step] = {whole(2 * step), whole(2 * step + 1)};
+  for (const Parameter& parameter : layout) room_ += request.may_share ? room_for(parameter.shape()) : 0;
+  for (size_t row = 0; row < layout.size(); ++row) of_row(row) = whole(row);
+}
+
+ops::Gradient& WeightGradients::of_row(size_t row) {
+  GradientPair& pair = pairs_[layout_[row].step];
+  return layout_[row].is_added() ? pair.bias : pair.weight;
 }
 
 at::ScalarType WeightGradients::type_for(const Tensor& parameter) const {
@@ -57,8 +62,8 @@ ops::Gradient WeightGradients::whole(size_t parameter) {
   if (std::count(wanted, wanted + parts, true) == 0) return {};
   if (parts == 1) return place_for(first, layout_[parameter].name);
   // A destination is fp32 even where the call reads a half-precision copy.
-  const bool lent = !request_.destinations.empty();
-  return {take(layout_[parameter].shape, lent ? at::kFloat : type_for(parameters_.tensors[first]))};
+  const bool adds = !request_.destinations.empty();
+  return {take(layout_[parameter].shape(), adds ? at::kFloat : type_for(parameters_.tensors[first]))};
 }
 
 void WeightGradients::split(size_t parameter, const Tensor& whole, ops::Converter& converter) {
@@ -68,19 +73,17 @@ void WeightGradients::split(size_t parameter, const Tensor& whole, ops::Converte
     const size_t tensor = first + part;
     if (!request_.wanted[tensor]) continue;
     const at::IntArrayRef shape = parameters_.tensors[tensor].sizes();
+    const int64_t first_row = layout_[parameter].first_row_of(part);
     if (request_.may_share && !destination_of(tensor, name)) {
-      results_[tensor] = ops::part_of(whole, whole.nbytes() / parts * part, shape, whole.scalar_type());
+      results_[tensor] = ops::part_of(whole, whole.nbytes() / whole.size(0) * first_row, shape, whole.scalar_type());
     } else {
-      converter.extract({whole, int64_t(part) * shape[0]}, place_for(tensor, name));
+      converter.extract({whole, first_row}, place_for(tensor, name));
     }
   }
 }
 
 std::vector<Tensor> WeightGradients::finish(ops::Converter& converter) {
-  for (size_t step = 0; step < kSteps; ++step) {
-    split(2 * step, pairs_[step].weight.into, converter);
-    split(2 * step + 1, pairs_[step].bias.into, converter);
-  }
+  for (size_t row = 0; row < layout_.size(); ++row) split(row, of_row(row).into, converter);
   return std::move(results_);
 }
 

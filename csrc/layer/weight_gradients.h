@@ -34,6 +34,7 @@ class WeightGradients {
   std::vector<Tensor> finish(ops::Converter& converter);
 
  private:
+  ops::Gradient& of_row(size_t row);
   at::ScalarType type_for(const Tensor& parameter) const;
   Tensor take(at::IntArrayRef shape, at::ScalarType type);
   ops::Gradient destination_of(size_t tensor, const char* name) const;

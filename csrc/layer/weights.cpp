@@ -6,12 +6,16 @@ Weights::Weights(const Call& call, const ParameterLayout& layout, const LayerCon
                  bool with_matrices)
     : config_(config) {
   call.parameters.check(layout, call.x.device());
-  for (size_t i = 0; i < kParameters; ++i) {
+  for (size_t i = 0; i < layout.size(); ++i) {
+    const Parameter& parameter = layout[i];
     const at::ArrayRef<Tensor> parts = call.parameters.parts_of(i);
-    const bool is_matrix = layout[i].role == Parameter::Role::weight;
-    if (parts.empty() || (is_matrix && (!with_matrices || call.fp8_copy_of(Step(i / 2))))) continue;
-    const bool of_norm = layout[i].role == Parameter::Role::scale || layout[i].role == Parameter::Role::shift;
-    tensors_[i] = converter.joined(parts, of_norm && parts[0].scalar_type() == at::kFloat ? at::kFloat : call.type);
+    OfStep& own = of_[parameter.step];
+    const bool is_matrix = parameter.role == Parameter::Role::weight;
+    if (is_matrix) own.fp8_copy = call.fp8_copy_of(i);
+    if (parts.empty() || (is_matrix && (!with_matrices || own.fp8_copy))) continue;
+    const bool of_norm = parameter.role == Parameter::Role::scale || parameter.role == Parameter::Role::shift;
+    (parameter.is_added() ? own.bias : own.weight) =
+        converter.joined(parts, of_norm && parts[0].scalar_type() == at::kFloat ? at::kFloat : call.type);
   }
 }
 

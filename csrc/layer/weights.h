@@ -15,14 +15,20 @@ class Weights {
   Weights(const Call& call, const ParameterLayout& layout, const LayerConfig& config, ops::Converter& converter,
           bool with_matrices);
 
-  ops::Linear linear(Step step) const { return {tensors_[2 * step], tensors_[2 * step + 1]}; }
+  ops::Linear linear(Step step) const { return {of_[step].weight, of_[step].bias}; }
   ops::Norm norm(Step step) const {
-    return {tensors_[2 * step], tensors_[2 * step + 1], config_.layer_norm_eps, !config_.is_rms()};
+    return {of_[step].weight, of_[step].bias, config_.layer_norm_eps, !config_.is_rms()};
   }
+  const std::optional<ops::Fp8Copy>& fp8_copy(Step step) const { return of_[step].fp8_copy; }
 
  private:
+  struct OfStep {
+    Tensor weight, bias;
+    std::optional<ops::Fp8Copy> fp8_copy;
+  };
+
   const LayerConfig& config_;
-  std::array<Tensor, kParameters> tensors_;
+  std::array<OfStep, kSteps> of_;
 };
 
 }  // namespace engine

@@ -13,24 +13,22 @@ namespace {
 
 kernels::AttentionProblem problem_of(const Tensor& qkv, const Attention& attention) {
   const Batch& batch = attention.batch;
-  const int head_size = attention.head_size_of(qkv);
   const auto stride = [&](int dim) {
     return batch.bias.defined() && batch.bias.size(dim) > 1 ? batch.bias.stride(dim) : 0;
   };
-  return {type_of(qkv),
+  return {attention.shape,
+          type_of(qkv),
           pointer(qkv),
           batch.sequences_of(qkv),
-          int(attention.heads),
-          head_size,
-          float(1 / std::sqrt(head_size)),
+          float(1 / std::sqrt(attention.shape.head_size)),
           {values(batch.bias), stride(0), stride(1), stride(2), stride(3)},
           batch.band,
           attention.dropout};
 }
 
 // Whether the attention's own kernel does that, under rotary positions.
-bool turns_gradient_back(const Tensor& qkv, const Attention& attention) {
-  return attention.path == AttentionPath::hopper && attention.rotary_of(qkv).suits_hopper();
+bool turns_gradient_back(const Attention& attention) {
+  return attention.path == AttentionPath::hopper && attention.rotary().suits_hopper();
 }
 
 AttentionGradients general_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
@@ -40,7 +38,7 @@ AttentionGradients general_gradient(const Tensor& d_output, const Tensor& qkv, c
   AttentionGradients result{context.take(qkv.sizes(), qkv.scalar_type()), {}};
   if (bias_wanted) {
     result.d_bias =
-        context.temporary({batch.sequences, attention.heads, batch.max_length, batch.max_length}, at::kFloat);
+        context.temporary({batch.sequences, attention.shape.heads, batch.max_length, batch.max_length}, at::kFloat);
     result.d_bias.zero_();
   }
   if (qkv.size(0) == 0) return result;
@@ -73,7 +71,7 @@ std::pair<Tensor, Tensor> hopper_gradient(const Tensor& d_output, const Tensor& 
   const kernels::HopperAttentionBackward call{
       {problem_of(qkv, attention), pointer(attended.output), pointer<float>(attended.log_sum_exp), pointer(d_output),
        pointer(d_qkv), rounded},
-      turns_gradient_back(qkv, attention) ? attention.rotary_of(qkv) : kernels::Rotary{}};
+      turns_gradient_back(attention) ? attention.rotary() : kernels::Rotary{}};
   Tensor partials;
   if (is_long(call.args.problem)) {
     launch_with_scratch(kernels::HopperLongAttentionBackward{call}, context);
@@ -94,14 +92,15 @@ AttentionChoice choose_attention(const AttentionKind& kind) {
   using Path = AttentionPath;
   if (kind.device.is_cpu()) return {Path::general, "general, which is the only one on the CPU"};
   if (kind.empty) return {Path::general, "general, since there are no tokens"};
+  const int head_size = kind.shape.head_size;
   const bool half = kind.type != at::kFloat;
-  if (kind.head_size % 8 != 0) return {Path::general, "general, since the head size is not a multiple of 8"};
-  if (half && kind.head_size <= kernels::kHopperMostHeadSize && kind.bias <= AttentionKind::per_key &&
+  if (head_size % 8 != 0) return {Path::general, "general, since the head size is not a multiple of 8"};
+  if (half && head_size <= kernels::kHopperMostHeadSize && kind.bias <= AttentionKind::per_key &&
       uses_hopper(kind.device)) {
     return {Path::hopper, "Hopper, which takes half types and head sizes up to 128, with at most a mask for each key"};
   }
   // Above 192, FlashAttention's backward with dropout needs more shared memory than some GPUs have.
-  if (half && kind.bias == AttentionKind::none && kind.head_size <= 192) {
+  if (half && kind.bias == AttentionKind::none && head_size <= 192) {
     return {Path::flash,
             "library (FlashAttention-2), since the Hopper kernel needs an sm_90 GPU and a head size up to 128"};
   }
@@ -115,8 +114,8 @@ Attended attention(const Tensor& qkv, const Attention& attention, const Context&
                    const kernels::Fp8Guess& rounded) {
   const int64_t tokens = qkv.size(0);
   if (in_library(attention.path)) return library_attention(qkv, attention);
-  Attended result{context.take({tokens, qkv.size(1) / 3}, qkv.scalar_type()),
-                  context.take({attention.heads, tokens}, at::kFloat),
+  Attended result{context.take({tokens, attention.shape.q_width()}, qkv.scalar_type()),
+                  context.take({attention.shape.heads, tokens}, at::kFloat),
                   {}};
   const kernels::AttentionForward args{problem_of(qkv, attention), pointer(result.output),
                                        pointer<float>(result.log_sum_exp), rounded};
@@ -132,7 +131,7 @@ AttentionGradients attention_gradient(const Tensor& d_output, const Tensor& qkv,
                                       const Attention& attention, bool bias_wanted, const Gradient& d_qkv_bias,
                                       const Context& context, const kernels::Fp8Guess& rounded) {
   // The kernel that writes the gradient last rounds it.
-  const bool is_turned_afterwards = attention.rotary_theta && !turns_gradient_back(qkv, attention);
+  const bool is_turned_afterwards = attention.rotary_theta && !turns_gradient_back(attention);
   const kernels::Fp8Guess rounded_at_once = is_turned_afterwards ? kernels::Fp8Guess{} : rounded;
   AttentionGradients result;
   Tensor partials;

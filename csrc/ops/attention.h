@@ -1,6 +1,7 @@
 // Self-attention on packed QKV. One op, with several paths behind it; none keeps the scores or a dropout mask.
 #pragma once
 
+#include "kernels/attention_shape.h"
 #include "kernels/band.h"
 #include "kernels/dropout.h"
 #include "kernels/fp8.h"
@@ -31,7 +32,7 @@ inline bool in_library(AttentionPath path) { return path == AttentionPath::flash
 struct AttentionKind {
   at::Device device;
   at::ScalarType type;
-  int64_t head_size;
+  kernels::AttentionShape shape;
   bool empty, packed;
   enum Bias { none, per_key, general, learned } bias;  // `learned` wants a gradient
   bool windowed = false;
@@ -45,17 +46,15 @@ struct AttentionChoice {
 AttentionChoice choose_attention(const AttentionKind& kind);
 
 struct Attention {
-  int64_t heads;
+  kernels::AttentionShape shape;
   Batch batch;
   Dropout dropout;
   AttentionPath path;
   double rotary_theta = 0;  // 0 for no rotary positions
   Tensor frequencies;       // [head_size / 2], fp32, in place of those of `rotary_theta`; may be undefined
 
-  int head_size_of(const Tensor& qkv) const { return qkv.size(1) / 3 / heads; }
-  kernels::Rotary rotary_of(const Tensor& qkv) const { return rotary_for(qkv.size(1) / 3); }
-  kernels::Rotary rotary_for(int64_t hidden) const {
-    return {float(rotary_theta), int(hidden / heads), pointer<int32_t>(batch.positions), pointer<float>(frequencies)};
+  kernels::Rotary rotary() const {
+    return {float(rotary_theta), shape.head_size, pointer<int32_t>(batch.positions), pointer<float>(frequencies)};
   }
   // Whether its output, or its gradient, may be given an Fp8Guess. Our kernels fill it in, and on the CPU `rounded`
   // does.
@@ -64,12 +63,12 @@ struct Attention {
 };
 
 struct Attended {
-  Tensor output;        // [tokens, hidden]
+  Tensor output;        // [tokens, shape.q_width()]
   Tensor log_sum_exp;   // [heads, tokens], fp32
   Tensor library_seed;  // [2], int64: where torch's kernels drew their dropout; undefined on our own paths
 };
 
-// `qkv` is [tokens, 3 hidden]: all of Q, then K, then V. Under rotary positions it is rotated already (ops/rotary.h).
+// `qkv` is [tokens, shape.qkv_width()]. Under rotary positions it is rotated already (ops/rotary.h).
 Attended attention(const Tensor& qkv, const Attention& attention, const Context& context,
                    const kernels::Fp8Guess& rounded = {});
 

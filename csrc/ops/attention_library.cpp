@@ -28,7 +28,8 @@ struct Operands {
         dropout_rate(std::ldexp(attention.dropout.threshold, -kDropoutBits)) {
     TORCH_CHECK_VALUE(batch.sequences <= 65535, "torch's attention kernels take at most 65535 sequences a call; got ",
                       batch.sequences, ". Split the batch");
-    const auto parts = qkv.chunk(3, 1);
+    const kernels::AttentionShape& shape = attention.shape;
+    const auto parts = qkv.split_with_sizes({shape.q_width(), shape.kv_width(), shape.kv_width()}, 1);
     q = by_head(parts[0]), k = by_head(parts[1]), v = by_head(parts[2]);
   }
 
@@ -40,7 +41,7 @@ struct Operands {
   }
 
   Tensor by_head(const Tensor& matrix) const {
-    const Tensor split = matrix.unflatten(1, {attention.heads, -1});
+    const Tensor split = matrix.unflatten(1, {-1, attention.shape.head_size});
     return packed() ? split : split.unflatten(0, {batch.sequences, batch.max_length});
   }
 
@@ -51,7 +52,8 @@ struct Operands {
     const Tensor& given = batch.bias;
     Tensor padded = at::zeros({given.size(0), given.size(1), given.size(2), round_up(length, 16)}, q.options());
     padded = padded.narrow(3, 0, length).copy_(given);
-    return padded.masked_fill_(padded.lt(-1e30), -INFINITY).expand({batch.sequences, attention.heads, length, length});
+    return padded.masked_fill_(padded.lt(-1e30), -INFINITY)
+        .expand({batch.sequences, attention.shape.heads, length, length});
   }
 
   // torch keeps a dense batch's log-sum-exp as [sequences, heads, length], padded to 32 by the efficient kernels.

@@ -17,9 +17,10 @@ char* address_of(const Converter::Corner& corner) {
 Tensor Converter::joined(at::ArrayRef<Tensor> parts, at::ScalarType type) {
   if (parts.size() == 1 && parts[0].scalar_type() == type) return dense(parts[0]);
   at::DimVector shape(parts[0].sizes());
-  shape[0] *= parts.size();
+  for (const Tensor& part : parts.slice(1)) shape[0] += part.size(0);
   const Tensor result = context_.take(shape, type);
-  for (size_t i = 0; i < parts.size(); ++i) insert(parts[i], {result, int64_t(i) * parts[i].size(0)});
+  int64_t row = 0;
+  for (const Tensor& part : parts) insert(part, {result, row}), row += part.size(0);
   return result;
 }
 

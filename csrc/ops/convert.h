@@ -19,7 +19,7 @@ class Converter {
 
   explicit Converter(const Context& context) : context_(context) {}
 
-  // `parts`, which have one shape, joined along their first dimension as a dense tensor of `type`. That is the part
+  // `parts`, joined along their first dimension as a dense tensor of `type`. That is the part
   // itself where nothing needs to change.
   Tensor joined(at::ArrayRef<Tensor> parts, at::ScalarType type);
 

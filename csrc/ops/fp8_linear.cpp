@@ -89,15 +89,15 @@ Tensor Fp8Linear::product(const Fp8& a, const Fp8Weight& weight, const Tensor& a
 
 Tensor Fp8Linear::project_qkv(const Fp8& x, const Fp8Weight& weight, const Attention& attention,
                               const Context& context) {
-  const kernels::Rotary rotary = attention.rotary_for(x.bytes.size(1));
-  if (context.device.is_cpu() || !rotary.theta || !hopper::can_rotate(rotary, weight.outputs())) {
+  const kernels::Rotary rotary = attention.rotary();
+  if (context.device.is_cpu() || !rotary.theta || !hopper::can_rotate(rotary, attention.shape)) {
     const Tensor qkv = product(x, weight, {}, context);
     return rotate(qkv, attention), qkv;
   }
   const Tensor qkv = context.take({x.bytes.size(0), weight.outputs()}, weight.type);
   const Plan plan(x, weight, transposes_);
-  plan.run(
-      kernels::GemmRotate{plan.gemm, pointer(weight.bias), matrix(qkv), attention.batch.sequences_of(qkv), rotary});
+  plan.run(kernels::GemmRotate{plan.gemm, pointer(weight.bias), matrix(qkv), attention.batch.sequences_of(qkv), rotary,
+                               int(attention.shape.qk_width())});
   return qkv;
 }
 

@@ -80,12 +80,12 @@ bool weight_gradients(at::ArrayRef<WeightProduct> products) {
 }
 
 bool linear_rotation(const Tensor& x, const Linear& weights, const Tensor& qkv, const kernels::Rotate& rotation) {
-  if (!can_rotate(rotation.rotary, qkv.size(1))) return false;
+  if (!can_rotate(rotation.rotary, rotation.shape)) return false;
   auto plan = plan_for(x, weights.weight, qkv.size(1), {weights.bias, qkv});
   if (!plan || plan->leaves_gpu_idle()) return false;
   plan->choose_tile();
-  return plan->run(
-      kernels::GemmRotate{plan->gemm, pointer(weights.bias), matrix(qkv), rotation.sequences, rotation.rotary});
+  return plan->run(kernels::GemmRotate{plan->gemm, pointer(weights.bias), matrix(qkv), rotation.sequences,
+                                       rotation.rotary, int(rotation.shape.qk_width())});
 }
 
 bool linear_activation(const Tensor& x, const Linear& weights, Activation activation, const Activated& results,

@@ -47,8 +47,8 @@ struct Plan {
   Gpu gpu{};
 };
 
-inline bool can_rotate(const kernels::Rotary& rotary, int64_t qkv_columns) {
-  return rotary.suits_hopper() && qkv_columns / 3 * 2 % HopperGemm::kTileColumns == 0;
+inline bool can_rotate(const kernels::Rotary& rotary, const kernels::AttentionShape& shape) {
+  return rotary.suits_hopper() && shape.qk_width() % HopperGemm::kTileColumns == 0;
 }
 
 }  // namespace engine::ops::hopper

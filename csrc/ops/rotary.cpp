@@ -6,8 +6,7 @@ namespace engine::ops {
 namespace {
 
 kernels::Rotate rotation_of(const Tensor& qkv, const Attention& attention) {
-  return {type_of(qkv), pointer(qkv), attention.batch.sequences_of(qkv), int(attention.heads),
-          attention.rotary_of(qkv)};
+  return {type_of(qkv), pointer(qkv), attention.batch.sequences_of(qkv), attention.shape, attention.rotary()};
 }
 
 }  // namespace

@@ -16,11 +16,11 @@ HEADS, BATCH = 4, 128
 def factors(device, rate, key):
     """[batch, heads, queries, keys]. With equal scores and V the identity, the output is the mask over the length."""
     qkv = torch.zeros(BATCH, LENGTH, 3, HEADS, HEAD_SIZE, device=device, dtype=torch.float16)
+    window = None
+    if qkv.is_cuda and not extension().uses_hopper(qkv.device):  # torch's kernels take no window in fp32, so ours run.
+        qkv, window = qkv.float(), LENGTH
     qkv[:, :, 2] = torch.eye(LENGTH, device=device)[:, None]
-    try:
-        output, _ = extension().Attention(HEADS, rate, key, None, None, 0).forward(qkv.flatten(2))
-    except ValueError as refusal:
-        pytest.skip(str(refusal))
+    output, _ = extension().Attention(HEADS, rate, key, None, window, 0).forward(qkv.flatten(2))
     return output.view(BATCH, LENGTH, HEADS, LENGTH).transpose(1, 2).double() * LENGTH
 
 

@@ -16,7 +16,7 @@ from tests.layer.reference import assert_same_to_rounding, make_layer, random_in
 def in_parts(layer):
     """Copies of its parameters, with Q, K, V and the halves of a gated matrix apart."""
     rows = zip(parameter_layout(layer.config), layer.parameters(), strict=True)
-    return [tuple(part.detach().clone().requires_grad_() for part in p.chunk(row.blocks)) for row, p in rows]
+    return [tuple(part.detach().clone().requires_grad_() for part in p.split(row.blocks)) for row, p in rows]
 
 
 def test_the_table_describes_the_modules_parameters():

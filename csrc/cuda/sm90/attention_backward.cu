@@ -73,11 +73,11 @@ void HopperShortAttentionBackward::on_cuda(const Gpu& gpu) const {
   char* counts = static_cast<char*>(scratch) + layout.plan_bytes;
   if (layout.plan_bytes) {
     layout.work.plan = static_cast<Plan*>(scratch);
-    const int64_t partial_bytes = bias_partials ? bias_parts() * 3 * problem.hidden() * sizeof(float) : 0;
+    const int64_t partial_bytes = bias_partials ? bias_parts() * 3 * problem.q_width() * sizeof(float) : 0;
     make_plan(layout.work, {counts, layout.count_bytes}, {bias_partials, partial_bytes}, gpu);
   }
   const Parameters parameters{GradientParameters::of(*this, layout.work),
-                              tiles_of(problem, args.output, 1),
+                              tiles_of(problem, args.output),
                               bias_partials,
                               reinterpret_cast<Relay*>(counts + layout.count_bytes),
                               reinterpret_cast<int*>(counts),

@@ -86,7 +86,8 @@ struct Shared {
 __device__ __forceinline__ void write_bias_partial(const Parameters& p, const Item& item, int part, int column,
                                                    float sum) {
   const kernels::AttentionProblem& problem = p.args.problem;
-  const int64_t first = (3 * int64_t(p.work.number_of(item)) + part) * problem.hidden() + item.head * problem.head_size;
+  const int64_t first =
+      (3 * int64_t(p.work.number_of(item)) + part) * problem.q_width() + item.head * problem.head_size;
   if (column < problem.head_size) p.bias_partials[first + column] = sum;
 }
 

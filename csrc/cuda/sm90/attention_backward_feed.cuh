@@ -74,11 +74,11 @@ class Feeder {
   __device__ __forceinline__ void load_keys(const Item& item, int key) {
     shared_.keys.wait_empty(keys_);
     Barrier& full = shared_.keys.full(keys_);
-    const int groups = key + kSide < item.length ? S::kKeyGroups : 1;
+    const int groups = key + kSide < item.length ? S::kKeyGroups : 1, key_head = problem_.key_head(item.head);
     full.arrive_expecting(groups * 2 * strips * sizeof(Tile));
     for (int group = 0; group < groups; ++group) {
-      p_.qkv.load(shared_.k[group], item.span(), key + group * kSide, problem_.heads + item.head, full);
-      p_.qkv.load(shared_.v[group], item.span(), key + group * kSide, 2 * problem_.heads + item.head, full);
+      p_.qkv.load(shared_.k[group], item.span(), key + group * kSide, key_head, full);
+      p_.qkv.load(shared_.v[group], item.span(), key + group * kSide, key_head + problem_.kv_heads, full);
     }
     ++keys_;
   }

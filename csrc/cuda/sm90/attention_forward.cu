@@ -56,6 +56,7 @@ __device__ __forceinline__ void load(const Parameters& p, TeamTiles<strips>& til
                  state.queries.full(queries));
     }
     const Range loaded = keys_seen(problem, item, item.first_row, kRunLength);
+    const int key_head = problem.key_head(item.head);
     for (int key = loaded.begin; key < loaded.end; key += kSide, ++keys) {
       state.keys.wait_empty(keys);
       Barrier& full = state.keys.full(keys);
@@ -64,8 +65,8 @@ __device__ __forceinline__ void load(const Parameters& p, TeamTiles<strips>& til
         for (int i = lane(); i < kSide; i += 32) (&state.bias[keys.slot()]->x)[i] = key_bias(problem, item, key + i);
       }
       full.arrive_expecting(2 * strips * sizeof(Tile));
-      p.qkv.load(tiles.k[keys.slot()], item.span(), key, problem.heads + item.head, full);
-      p.qkv.load(tiles.v[keys.slot()], item.span(), key, 2 * problem.heads + item.head, full);
+      p.qkv.load(tiles.k[keys.slot()], item.span(), key, key_head, full);
+      p.qkv.load(tiles.v[keys.slot()], item.span(), key, key_head + problem.kv_heads, full);
     }
   }
 }
@@ -216,7 +217,7 @@ __device__ __forceinline__ void attend(const Parameters& p, TeamTiles<strips>& t
     }
     const Window<T, Fp8Format::e4m3> rows{p.args.output,
                                           own_rows,
-                                          problem.hidden(),
+                                          problem.q_width(),
                                           item.first_token + query,
                                           item.head * problem.head_size,
                                           item.length - query,
@@ -267,7 +268,7 @@ int64_t HopperAttentionForward::scratch_bytes() const {
 void HopperAttentionForward::on_cuda(const Gpu& gpu) const {
   using namespace sm90;
   const AttentionProblem& problem = args.problem;
-  const Parameters parameters{tiles_of(problem, problem.qkv, 3), args, work_of(*this)};
+  const Parameters parameters{qkv_tiles(problem), args, work_of(*this)};
   if (parameters.work.plan) make_plan(parameters.work, {}, {}, gpu);
   const int blocks = std::min<int64_t>(parameters.work.most_runs() * problem.heads, gpu.multiprocessors);
   dispatch_kernel(problem, [&](auto tag, auto drops, auto strips) {

@@ -16,8 +16,7 @@ struct GradientParameters {
 
   static GradientParameters of(const kernels::HopperAttentionBackward& call, const Work& work) {
     const kernels::AttentionProblem& problem = call.args.problem;
-    return {tiles_of(problem, problem.qkv, 3), tiles_of(problem, call.args.d_output, 1), call.args, work,
-            Angles::of(call.rotary, true)};
+    return {qkv_tiles(problem), tiles_of(problem, call.args.d_output), call.args, work, Angles::of(call.rotary, true)};
   }
 
   // This head's columns of d_qkv, from the sequence's token `row` on. `part` is 0, 1 or 2 for Q, K or V.
@@ -26,7 +25,7 @@ struct GradientParameters {
                                                                       const OwnRows& own_rows) const {
     const kernels::AttentionProblem& problem = args.problem;
     const int column = (part * problem.heads + item.head) * problem.head_size;
-    return {args.d_qkv, own_rows,          3 * problem.hidden(), item.first_token + row,
+    return {args.d_qkv, own_rows,          3 * problem.q_width(), item.first_token + row,
             column,     item.length - row, problem.head_size};
   }
 

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(2 * Sizes<strips>::kRunLength)
     float dots[4] = {};  // eight lanes share a row
     UNROLLED(i, 4) {
       const int row = first_row + 4 * i + lane() / 8, columns = row < item.length ? problem.head_size : 0;
-      const int64_t first = (item.first_token + row) * problem.hidden() + item.head * problem.head_size;
+      const int64_t first = (item.first_token + row) * problem.q_width() + item.head * problem.head_size;
       UNROLLED(s, strips) {
         const auto pack_of = [&](const void* tensor) {
           return cuda::load_pack(static_cast<const T*>(tensor) + first, s * kSide + lane() % 8 * 8, columns, true);

@@ -68,7 +68,7 @@ __device__ __forceinline__ int tiles_in(const Item& item) { return (item.length 
 
 template <int strips>
 __device__ __forceinline__ void load(const Parameters& p, Shared<strips>& shared) {
-  const int heads = p.args.problem.heads;
+  const kernels::AttentionProblem& problem = p.args.problem;
   Turn<1> keys;
   Turn<kQueryStages> queries;
   for (Turn<kItemStages> items;; ++items, ++keys) {
@@ -81,8 +81,8 @@ __device__ __forceinline__ void load(const Parameters& p, Shared<strips>& shared
     shared.keys.full(keys).arrive_expecting(sizeof shared.k + sizeof shared.v);
     for (int owner = 0; owner < Sizes<strips>::kOwners; ++owner) {
       const int key = item.first_row + owner * kSide;
-      p.qkv.load(shared.k[owner], item.span(), key, heads + item.head, shared.keys.full(keys));
-      p.qkv.load(shared.v[owner], item.span(), key, 2 * heads + item.head, shared.keys.full(keys));
+      p.qkv.load(shared.k[owner], item.span(), key, problem.key_head(item.head), shared.keys.full(keys));
+      p.qkv.load(shared.v[owner], item.span(), key, problem.value_head(item.head), shared.keys.full(keys));
     }
 #pragma unroll 1
     for (int tile = 0; tile < tiles_in(item); ++tile, ++queries) {

@@ -71,9 +71,12 @@ struct Zeroed {
 // Fills in `work.plan`. A sequence's runs follow one another in it, from its last to its first.
 void make_plan(const Work& work, Zeroed first, Zeroed second, const Gpu& gpu);
 
-// The tiles of a [tokens, parts, heads, head_size].
-inline TileSource tiles_of(const kernels::AttentionProblem& problem, const void* tensor, int parts) {
-  return TileSource(tensor, problem.sequences.tokens, parts * problem.heads, problem.head_size);
+// The tiles of a [tokens, heads, head_size].
+inline TileSource tiles_of(const kernels::AttentionProblem& problem, const void* tensor) {
+  return TileSource(tensor, problem.sequences.tokens, problem.heads, problem.head_size);
+}
+inline TileSource qkv_tiles(const kernels::AttentionProblem& problem) {
+  return TileSource(problem.qkv, problem.sequences.tokens, problem.qkv_heads(), problem.head_size);
 }
 
 // Calls `launch(type, drops, strips)`, with the number of strips of 64 columns that a head has.

@@ -27,7 +27,7 @@ struct Rotated {
   }
 
   __device__ __forceinline__ void finish(Corner tile, const Accumulators<slabs>& sums) const {
-    if (tile.column >= arguments.gemm.columns / 3 * 2) return shared.write(sums, arguments.output, tile, warp);
+    if (tile.column >= arguments.gemm.qk_width) return shared.write(sums, arguments.output, tile, warp);
     const Angles& angles = arguments.angles;
     // Four lanes share their rows, and each looks up those of one slab.
     const int row = first_of_thread(tile).row + threadIdx.x % 4 * kSlabRows;

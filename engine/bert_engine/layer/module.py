@@ -101,7 +101,7 @@ class TransformerLayer(nn.Module):
 
     def parameter_blocks(self) -> list[tuple[Tensor | None, int]]:
         """For the Engine: each parameter, with the number of matrices that are stacked in its rows."""
-        return [(weight, row.blocks) for row, weight in zip(self._handle.layout, self._weights(), strict=True)]
+        return [(weight, len(row.blocks)) for row, weight in zip(self._handle.layout, self._weights(), strict=True)]
 
     def set_options(self, **options: bool) -> None:
         """For the Engine. A backward that is pending keeps the options of its forward."""

@@ -17,7 +17,7 @@ class Parameter(NamedTuple):
     shape: list[int]
     role: Literal["weight", "bias", "scale", "shift"]
     present: bool
-    blocks: int  # how many are stacked in its rows: Q, K and V; or the gate and what it multiplies
+    blocks: list[int]  # the rows of each thing that is stacked in it: Q, K and V; or the gate and what it multiplies
 
 
 def parameter_layout(config: TransformerConfig) -> tuple[Parameter, ...]:
