@@ -97,4 +97,4 @@ def keys_of(config: EncoderConfig) -> dict[str, Any]:
 
 
 def takes_next_sentence(config: EncoderConfig) -> bool:
-    return family_of(config).next_sentence_head is not None and config.type_vocab_size >= 2
+    return family_of(config).names.next_sentence_head is not None and config.type_vocab_size >= 2

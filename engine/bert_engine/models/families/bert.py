@@ -2,11 +2,12 @@
 
 from bert_engine.models.families.family import Family
 from bert_engine.models.families.layout import Layout
+from bert_engine.models.families.names import Names
 
 
 class Bert(Family):
-    model_type, title, classes, prefix = "bert", "BERT", "Bert", "bert"
-    next_sentence_head: str | None = "cls.seq_relationship"
+    model_type, title = "bert", "BERT"
+    names = Names("Bert", "bert", next_sentence_head="cls.seq_relationship")
     layout = Layout(
         attention="attention.self",
         qkv=("attention.self.query", "attention.self.key", "attention.self.value"),

@@ -4,13 +4,16 @@ from typing import Any
 
 from bert_engine.models.config import EncoderConfig
 from bert_engine.models.families.family import Family, Head, keys_with
+from bert_engine.models.families.hooks import SwapHooks
 from bert_engine.models.families.layout import Layout
+from bert_engine.models.families.names import Names
 from bert_engine.models.families.values import Values
 
 
 class DistilBert(Family):
-    model_type, title, classes, prefix = "distilbert", "DistilBERT", "DistilBert", "distilbert"
-    layer_class, stack_class, layers = "TransformerBlock", "Transformer", "transformer.layer"
+    model_type, title = "distilbert", "DistilBERT"
+    names = Names("DistilBert", "distilbert", layers="transformer.layer", beside=())
+    swap = SwapHooks(layer_class="TransformerBlock", stack_class="Transformer")
     layout = Layout(
         attention="attention",
         qkv=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
@@ -23,7 +26,6 @@ class DistilBert(Family):
         attention_dropout="attention.dropout",
         output_dropout="ffn.dropout",
     )
-    beside = ()
     keys = keys_with(
         without=("type_vocab_size", "layer_norm_eps"),
         hidden_size=("dim", 768),

@@ -5,14 +5,14 @@ from typing import Any
 from bert_engine.models.config import EncoderConfig
 from bert_engine.models.families.bert import Bert
 from bert_engine.models.families.family import Family, Head, keys_with
+from bert_engine.models.families.names import BERT_MODULES, Names
 from bert_engine.models.families.values import Values, whole_number
 
 
 class Electra(Family):
-    model_type, title, classes, prefix = "electra", "ELECTRA", "Electra", "electra"
+    model_type, title = "electra", "ELECTRA"
     layout = Bert.layout
-    names = {**Family.names, "projection": "embeddings_project"}
-    beside = ()
+    names = Names("Electra", "electra", modules={**BERT_MODULES, "projection": "embeddings_project"}, beside=())
     keys = keys_with(hidden_size=256, heads=4, intermediate_size=1024)
 
     def read(self, values: Values, fields: Values) -> dict[str, Any]:

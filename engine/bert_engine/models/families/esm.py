@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from bert_engine.models.config import EncoderConfig
-from bert_engine.models.families.family import Weights, keys_with
+from bert_engine.models.families.family import keys_with
+from bert_engine.models.families.hooks import SwapHooks
+from bert_engine.models.families.names import BERT_MODULES, Names, Weights
 from bert_engine.models.families.roberta import Roberta
 from bert_engine.models.families.values import Values, one_of, theta_of, whole_number
 from bert_engine.models.pooling import sequence_of_tokens
@@ -15,9 +17,20 @@ from bert_engine.models.pooling import sequence_of_tokens
 _MASKED_IN_TRAINING = 0.15 * 0.8
 
 
+class _Hooks(SwapHooks):
+    def rotation(self, attention: Any) -> tuple[float | None, int | None]:
+        rotates = attention.position_embedding_type == "rotary"
+        return getattr(attention.config, "rope_theta", 10_000.0) if rotates else None, None
+
+    def frequencies(self, model: Any) -> Tensor | None:
+        """The published ones were rounded to fp16, and the model has learned with those."""
+        rotary = getattr(model, "rotary_emb", None) or getattr(model, "rotary_embeddings", None)
+        return None if rotary is None else rotary.inv_freq.float()
+
+
 class Esm(Roberta):
-    model_type, title, classes, prefix = "esm", "ESM-2", "Esm", "esm"
-    rotary = True
+    model_type, title = "esm", "ESM-2"
+    swap = _Hooks(rotary=True)
     layout = replace(
         Roberta.layout,
         attention_norm="LayerNorm",
@@ -28,14 +41,18 @@ class Esm(Roberta):
         attention_rate="dropout",
         scales_queries=True,
     )
-    names = {
-        **Roberta.names,
-        "embedding_norm": "embeddings.layer_norm",
-        "norm": "encoder.emb_layer_norm_after",
-        "frequencies": "rotary_embeddings.inv_freq",  # which later versions of transformers rename as they load
-    }
-    beside = ("pooler", "contact_head")
-    decoder_has_bias = False
+    names = Names(
+        "Esm",
+        "esm",
+        modules={
+            **BERT_MODULES,
+            "embedding_norm": "embeddings.layer_norm",
+            "norm": "encoder.emb_layer_norm_after",
+            "frequencies": "rotary_embeddings.inv_freq",  # which later versions of transformers rename as they load
+        },
+        beside=("pooler", "contact_head"),
+        decoder_has_bias=False,
+    )
     keys = keys_with(
         without=("type_vocab_size", "activation"), pad_token_id=1, vocab_size=33, max_position_embeddings=1026
     )
@@ -61,9 +78,9 @@ class Esm(Roberta):
     def renamed(self, weights: Weights, config: EncoderConfig) -> Weights:
         """The published files repeat the frequencies for each layer, and hold a position table that nothing reads."""
         stored = sorted(name for name in weights if name.endswith(".inv_freq"))
-        unused = () if config.has_position_table else (self.names["positions"],)
+        unused = () if config.has_position_table else (self.names.modules["positions"],)
         rest = {name: tensor for name, tensor in weights.items() if not name.endswith((".inv_freq", *unused))}
-        return {**rest, self.names["frequencies"]: weights[stored[0]]} if stored else rest
+        return {**rest, self.names.modules["frequencies"]: weights[stored[0]]} if stored else rest
 
     def embedding_dropout(self, config: EncoderConfig) -> float:
         return 0.0
@@ -76,12 +93,3 @@ class Esm(Roberta):
         kept_before = torch.nn.functional.pad(kept.cumsum(0), (1, 0))
         scales = (1 - _MASKED_IN_TRAINING) * cu_seqlens.diff() / kept_before[cu_seqlens].diff().clamp(min=1)
         return kept * scales[sequence_of_tokens(cu_seqlens, len(ids))]
-
-    def rotation(self, attention: Any) -> tuple[float | None, int | None]:
-        rotates = attention.position_embedding_type == "rotary"
-        return getattr(attention.config, "rope_theta", 10_000.0) if rotates else None, None
-
-    def frequencies(self, model: Any) -> Tensor | None:
-        """The published ones were rounded to fp16, and the model has learned with those."""
-        rotary = getattr(model, "rotary_emb", None) or getattr(model, "rotary_embeddings", None)
-        return None if rotary is None else rotary.inv_freq.float()

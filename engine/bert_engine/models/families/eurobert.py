@@ -6,6 +6,7 @@ from typing import Any
 from bert_engine.models.config import EncoderConfig
 from bert_engine.models.families.family import Dropouts, Head, keys_with
 from bert_engine.models.families.gated import GatedRotary
+from bert_engine.models.families.names import Names
 from bert_engine.models.families.values import Values, one_of
 from bert_engine.support.errors import UserError
 
@@ -13,8 +14,8 @@ _POOLINGS = {"bos": "first", "mean": "mean", "late": "late"}
 
 
 class EuroBert(GatedRotary):
-    model_type, title, classes, prefix = "eurobert", "EuroBERT", "EuroBert", "model"
-    layer_class, default_theta = "{}DecoderLayer", 10_000.0
+    model_type, title = "eurobert", "EuroBERT"
+    swap, default_theta = replace(GatedRotary.swap, layer_class="DecoderLayer"), 10_000.0
     layout = replace(
         GatedRotary.layout,
         outer_norm="input_layernorm",
@@ -22,8 +23,7 @@ class EuroBert(GatedRotary):
         attention_output_dropout=None,
         output_dropout=None,
     )
-    names = {"words": "embed_tokens.weight", "norm": "norm"}
-    beside = ()
+    names = Names("EuroBert", "model", "layers", {"words": "embed_tokens.weight", "norm": "norm"}, beside=())
     keys = keys_with(
         without=("type_vocab_size", "hidden_dropout_ratio"),
         vocab_size=128256,

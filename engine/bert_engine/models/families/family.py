@@ -1,4 +1,4 @@
-"""Family: all that transformers knows of one kind of encoder. The defaults are BERT's, and a family overrides them."""
+"""Family: how one kind of encoder behaves, and how its config.json says so. The defaults are BERT's."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -6,11 +6,12 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from bert_engine.models.config import EncoderConfig
+from bert_engine.models.families.hooks import SwapHooks
 from bert_engine.models.families.layout import Layout
+from bert_engine.models.families.names import Names, Weights
 from bert_engine.models.families.values import Values
 from bert_engine.native import extension
 
-Weights = dict[str, Tensor]
 Role = Literal["input", "residual", "classifier"]  # `residual` matrices write to the residual stream
 
 
@@ -38,30 +39,11 @@ class Head(NamedTuple):
 class Family:
     model_type: str
     title: str
-    classes: str  # how transformers' class names start
-    prefix: str  # the attribute that holds the encoder under a head
+    names: Names
     layout: Layout
+    swap = SwapHooks()
 
-    # For the swap: the classes of the layer and of the module that loops over the layers.
-    layer_class = "{}Layer"
-    stack_class: str | None = "{}Encoder"
     has_text = True
-    score_bias: str | None = None  # the third argument of a layer, where that is added to the attention scores
-    rotary = False
-    # Its layers return tuples, its stack collects the hidden states by itself, and keywords do not reach either.
-    old_interface = False
-
-    # Their names, from the bare encoder: of the list of layers, and of each other parameter or module of `Encoder`.
-    layers = "encoder.layer"
-    names: Mapping[str, str] = {
-        "words": "embeddings.word_embeddings.weight",
-        "positions": "embeddings.position_embeddings.weight",
-        "token_types": "embeddings.token_type_embeddings.weight",
-        "norm": "embeddings.LayerNorm",
-    }
-    beside: tuple[str, ...] = ("pooler",)  # modules of the bare encoder that its hidden states do not pass through
-    next_sentence_head: str | None = None
-    decoder_has_bias = True  # False where the head adds it
     absent: tuple[str, ...] = ()  # biases that the layer's config asks for, and this family lacks
 
     # For fields of TransformerConfig and EncoderConfig: their key, and what they assume where it is missing.
@@ -90,11 +72,6 @@ class Family:
     # The keys to keep in `EncoderConfig.extras`, with their defaults.
     extras: Mapping[str, Any] = {"classifier_dropout": None}
 
-    @property
-    def model_loops(self) -> bool:
-        """The bare encoder loops over its layers by itself."""
-        return self.stack_class == "{}Model"
-
     def read(self, values: Values, fields: Values) -> dict[str, Any]:
         """The fields that `keys` does not give, from a config.json and the `fields` that it does give."""
         return {}
@@ -108,7 +85,7 @@ class Family:
 
     def renamed(self, weights: Weights, config: EncoderConfig) -> Weights:
         """A checkpoint's weights as transformers' modules hold them."""
-        return weights
+        return self.names.from_published(weights)
 
     def draw(self, weight: Tensor, role: Role, config: EncoderConfig) -> None:
         weight.normal_(std=config.layer.initializer_range)
@@ -141,7 +118,7 @@ class Family:
         )
 
     def classify(self, config: EncoderConfig) -> Head:
-        return Head("classifier", f"{self.prefix}.pooler.dense", "tanh", dropout=self.classifier_dropout(config))
+        return Head("classifier", f"{self.names.prefix}.pooler.dense", "tanh", dropout=self.classifier_dropout(config))
 
     def tag(self, config: EncoderConfig) -> Head:
         return Head("classifier", dropout=self.classifier_dropout(config))
@@ -153,22 +130,6 @@ class Family:
     def head(self, config: EncoderConfig) -> Head:
         """That of `config`, which must have one."""
         return getattr(self, config.head)(config)
-
-    def rotation(self, attention: Any) -> tuple[float | None, int | None]:
-        """For the swap: the theta and the window of one of transformers' attention modules."""
-        return None, None
-
-    def frequencies(self, model: Any) -> Tensor | None:
-        """For the swap: those of the rotation, where a bare encoder of transformers' stores its own."""
-        return None
-
-    def running_layers(self, model: Any) -> list[Any]:
-        """For the swap: those that a bare encoder loops over."""
-        return list(model.layers)
-
-    def idle_mask(self, placeholder: Tensor) -> Any:
-        """For the swap: the mask to give a bare encoder that loops, so that it builds none of its own."""
-        return placeholder
 
 
 def keys_with(*, without: tuple[str, ...] = (), **changes: Any) -> dict[str, tuple[str, Any]]:

@@ -1,18 +1,26 @@
 """What the families share whose layers transformers derives from Llama's: one theta, and a gate with its own matrix."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from bert_engine.models.config import EncoderConfig
-from bert_engine.models.families.family import Family, Weights
+from bert_engine.models.families.family import Family
+from bert_engine.models.families.hooks import SwapHooks
 from bert_engine.models.families.layout import Layout
 from bert_engine.models.families.values import Values, plain_theta, rope_parameters, theta_of
 from bert_engine.support.errors import UserError
 
 
+class GatedHooks(SwapHooks):
+    def rotation(self, attention: Any) -> tuple[float | None, int | None]:
+        return plain_theta(attention.config.rope_parameters, None), None
+
+    def running_layers(self, model: Any) -> list[Any]:
+        return list(model.layers)[: model.config.num_hidden_layers]
+
+
 class GatedRotary(Family):
-    stack_class, layers, rotary = "{}Model", "layers", True
+    swap = GatedHooks(stack_class="Model", rotary=True)
     default_theta: float
     layout = Layout(
         attention="self_attn",
@@ -29,9 +37,6 @@ class GatedRotary(Family):
         head_size="head_dim",
     )
     fixed: Mapping[str, Any] = {}
-    # The published files have their authors' names: patterns to replace, and matrices that hold several of ours.
-    published_names: Mapping[str, str] = {}
-    published_joins: Mapping[str, tuple[str, ...]] = {}
 
     def read(self, values: Values, fields: Values) -> dict[str, Any]:
         hidden, heads = fields["hidden_size"], fields["heads"]
@@ -43,21 +48,3 @@ class GatedRotary(Family):
 
     def write(self, config: EncoderConfig) -> dict[str, Any]:
         return {"rope_parameters": rope_parameters(config.layer.rotary_theta)}
-
-    def renamed(self, weights: Weights, config: EncoderConfig) -> Weights:
-        found: Weights = {}
-        for name, tensor in weights.items():
-            for pattern, replacement in self.published_names.items():
-                name = re.sub(pattern, replacement, name)
-            if joined := next((joined for joined in self.published_joins if f".{joined}." in name), None):
-                pieces = [name.replace(joined, piece) for piece in self.published_joins[joined]]
-                found |= dict(zip(pieces, tensor.tensor_split(len(pieces)), strict=True))
-            else:
-                found[name] = tensor
-        return found
-
-    def rotation(self, attention: Any) -> tuple[float | None, int | None]:
-        return plain_theta(attention.config.rope_parameters, None), None
-
-    def running_layers(self, model: Any) -> list[Any]:
-        return list(model.layers)[: model.config.num_hidden_layers]

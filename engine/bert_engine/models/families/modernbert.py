@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from bert_engine.models.config import EncoderConfig, LocalAttention
 from bert_engine.models.families.family import Dropouts, Family, Head, Role, keys_with
+from bert_engine.models.families.hooks import SwapHooks
 from bert_engine.models.families.layout import Layout
+from bert_engine.models.families.names import Names
 from bert_engine.models.families.values import (
     ACTIVATIONS,
     Values,
@@ -32,9 +34,19 @@ def global_every(config: EncoderConfig) -> int | None:
     return next((every for every in (3, *range(1, count + 1)) if local_layers(count, every) == local), None)
 
 
+class _Hooks(SwapHooks):
+    def rotation(self, attention: Any) -> tuple[float | None, int | None]:
+        settings, is_local = vars(attention.config), attention.sliding_window is not None
+        theta = plain_theta(settings["rope_parameters"][_LOCAL if is_local else _GLOBAL], None)
+        return theta, settings["local_attention"] // 2 if is_local else None
+
+    def idle_mask(self, placeholder: Tensor) -> Any:
+        return {_GLOBAL: None, _LOCAL: None}
+
+
 class ModernBert(Family):
-    model_type, title, classes, prefix = "modernbert", "ModernBERT", "ModernBert", "model"
-    layer_class, stack_class, layers, rotary = "{}EncoderLayer", "{}Model", "layers", True
+    model_type, title = "modernbert", "ModernBERT"
+    swap = _Hooks(layer_class="EncoderLayer", stack_class="Model", rotary=True)
     layout = Layout(
         attention="attn",
         qkv=("attn.Wqkv",),
@@ -50,8 +62,17 @@ class ModernBert(Family):
         activation_dropout="mlp.drop",
         head_size="head_dim",
     )
-    names = {"words": "embeddings.tok_embeddings.weight", "embedding_norm": "embeddings.norm", "norm": "final_norm"}
-    beside = ()
+    names = Names(
+        "ModernBert",
+        "model",
+        layers="layers",
+        modules={
+            "words": "embeddings.tok_embeddings.weight",
+            "embedding_norm": "embeddings.norm",
+            "norm": "final_norm",
+        },
+        beside=(),
+    )
     keys = keys_with(
         without=("type_vocab_size",),
         intermediate_size=1152,
@@ -141,14 +162,6 @@ class ModernBert(Family):
         activation = ACTIVATIONS[self.extra(config, "classifier_activation")]
         bias, dropout = self.extra(config, "classifier_bias"), self.extra(config, "classifier_dropout") or 0.0
         return Head("classifier", "head.dense", activation, "head.norm", dense_bias=bias, dropout=dropout)
-
-    def rotation(self, attention: Any) -> tuple[float | None, int | None]:
-        settings, is_local = vars(attention.config), attention.sliding_window is not None
-        theta = plain_theta(settings["rope_parameters"][_LOCAL if is_local else _GLOBAL], None)
-        return theta, settings["local_attention"] // 2 if is_local else None
-
-    def idle_mask(self, placeholder: Tensor) -> Any:
-        return {_GLOBAL: None, _LOCAL: None}
 
 
 def _theta(values: Values, kind: str, default: Any) -> Any:

@@ -5,15 +5,16 @@ from typing import Any
 
 from bert_engine.models.config import EncoderConfig
 from bert_engine.models.families.family import keys_with
+from bert_engine.models.families.hooks import SwapHooks
+from bert_engine.models.families.names import BERT_MODULES, Names
 from bert_engine.models.families.roberta import Roberta
 from bert_engine.models.families.values import Values, whole_number
 from bert_engine.models.relative import BUCKETS
 
 
 class Mpnet(Roberta):
-    model_type, title, classes, prefix = "mpnet", "MPNet", "MPNet", "mpnet"
-    old_interface = True
-    score_bias = "position_bias"
+    model_type, title = "mpnet", "MPNet"
+    swap = SwapHooks(old_interface=True, score_bias="position_bias")
     layout = replace(
         Roberta.layout,
         attention="attention.attn",
@@ -23,7 +24,7 @@ class Mpnet(Roberta):
         attention_dropout="attention.attn.dropout",
         attention_output_dropout="attention.dropout",
     )
-    names = {**Roberta.names, "relative_bias": "encoder.relative_attention_bias.weight"}
+    names = Names("MPNet", "mpnet", modules={**BERT_MODULES, "relative_bias": "encoder.relative_attention_bias.weight"})
     keys = keys_with(without=("type_vocab_size",), pad_token_id=1, vocab_size=30527)
     extras = {}
 

@@ -5,11 +5,13 @@ from typing import Any
 from bert_engine.models.config import EncoderConfig
 from bert_engine.models.families.bert import Bert
 from bert_engine.models.families.family import Family, Head, keys_with
+from bert_engine.models.families.names import Names
 from bert_engine.models.families.values import Values
 
 
 class Roberta(Family):
-    model_type, title, classes, prefix = "roberta", "RoBERTa", "Roberta", "roberta"
+    model_type, title = "roberta", "RoBERTa"
+    names = Names("Roberta", "roberta")
     layout = Bert.layout
     keys = keys_with(pad_token_id=1, vocab_size=50265)
 
@@ -25,9 +27,11 @@ class Roberta(Family):
 
 
 class XlmRoberta(Roberta):
-    model_type, title, classes = "xlm-roberta", "XLM-R", "XLMRoberta"
+    model_type, title = "xlm-roberta", "XLM-R"
+    names = Names("XLMRoberta", "roberta")
     keys = keys_with(pad_token_id=1)
 
 
 class Camembert(XlmRoberta):
-    model_type, title, classes = "camembert", "CamemBERT", "Camembert"
+    model_type, title = "camembert", "CamemBERT"
+    names = Names("Camembert", "roberta")

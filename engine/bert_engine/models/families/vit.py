@@ -1,12 +1,15 @@
 """ViT, for the swap alone."""
 
 from bert_engine.models.families.family import Family
+from bert_engine.models.families.hooks import SwapHooks
 from bert_engine.models.families.layout import Layout
+from bert_engine.models.families.names import Names
 
 
 class Vit(Family):
-    model_type, title, classes, prefix = "vit", "ViT", "ViT", "vit"
-    has_text, stack_class = False, None  # It has no padding to drop.
+    model_type, title = "vit", "ViT"
+    names = Names("ViT", "vit")
+    has_text, swap = False, SwapHooks(stack_class=None)  # It has no padding to drop.
     layout = Layout(
         attention="attention",
         qkv=("attention.q_proj", "attention.k_proj", "attention.v_proj"),

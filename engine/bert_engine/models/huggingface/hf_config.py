@@ -117,10 +117,14 @@ def to_json(config: EncoderConfig, inherited: Values) -> dict[str, Any]:
         values["id2label"] = {str(index): label for index, label in enumerate(config.labels)}
         values["label2id"] = {label: index for index, label in enumerate(config.labels)}
         values |= {"problem_type": config.problem_type} if config.problem_type else {}
-    pretraining = f"{family.classes}ForPreTraining"
-    both_heads = config.next_sentence or (family.next_sentence_head and inherited.get("architectures") == [pretraining])
+    pretraining = f"{family.names.classes}ForPreTraining"
+    both_heads = config.next_sentence or (
+        family.names.next_sentence_head and inherited.get("architectures") == [pretraining]
+    )
     name = (
-        pretraining if both_heads and config.head == "masked_lm" else family.classes + HEADS[config.head].class_ending
+        pretraining
+        if both_heads and config.head == "masked_lm"
+        else family.names.classes + HEADS[config.head].class_ending
     )
 
     activation = config.layer.activation

@@ -10,7 +10,7 @@ BY_WORD = ("words", "word_bias", "decoder")  # the parameters that have a row fo
 
 def prefix_of(config: EncoderConfig) -> str:
     """Of the encoder's own names."""
-    return "" if config.head == "none" else f"{family_of(config).prefix}."
+    return "" if config.head == "none" else f"{family_of(config).names.prefix}."
 
 
 def _module(ours: str, theirs: str | None) -> Names:
@@ -22,7 +22,7 @@ def head_names(config: EncoderConfig) -> dict[str, Names]:
     if config.head == "none":
         return {}
     family = family_of(config)
-    head, pooler = family.head(config), f"{family.prefix}.pooler.dense"
+    head, pooler = family.head(config), f"{family.names.prefix}.pooler.dense"
     inner = _module("head", head.dense) | _module("head_norm", head.norm)
     if config.head != "masked_lm":
         title = "pooler" if head.dense == pooler else "dense layer for its classifier"
@@ -31,19 +31,19 @@ def head_names(config: EncoderConfig) -> dict[str, Names]:
     return {
         MASKED_LM_HEAD: inner | decoder,
         "pooler": _module("pooler", pooler),
-        "next-sentence head": _module("next_sentence", family.next_sentence_head),
+        "next-sentence head": _module("next_sentence", family.names.next_sentence_head),
     }
 
 
 def layer_path(config: EncoderConfig, index: int) -> str:
-    return f"{prefix_of(config)}{family_of(config).layers}.{index}"
+    return f"{prefix_of(config)}{family_of(config).names.layers}.{index}"
 
 
 def names_of(config: EncoderConfig) -> Names:
     """It also has names for parameters that this model lacks."""
     family, prefix = family_of(config), prefix_of(config)
     names: Names = {}
-    for ours, theirs in family.names.items():
+    for ours, theirs in family.names.modules.items():
         names |= {ours: (prefix + theirs,), **_module(ours, prefix + theirs)}
     for index in range(config.num_hidden_layers):
         layer = layer_path(config, index)

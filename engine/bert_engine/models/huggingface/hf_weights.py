@@ -28,7 +28,7 @@ class Imported(NamedTuple):
 def as_hugging_face(state: Mapping[str, Tensor], config: EncoderConfig) -> dict[str, Tensor]:
     """A state dict without the vocabulary's padding, and with its adapters merged. A tied decoder is left out."""
     weights, family = _views(merged(state, config), config), family_of(config)
-    if "decoder" in state and "word_bias" in state and family.decoder_has_bias:
+    if "decoder" in state and "word_bias" in state and family.names.decoder_has_bias:
         head = family.masked_lm(config)  # Untied, transformers keeps the bias twice, and reads the decoder's.
         weights[f"{head.output}.bias"] = weights[str(head.word_bias)]
     return weights
@@ -46,10 +46,12 @@ def _views(state: Mapping[str, Tensor], config: EncoderConfig) -> dict[str, Tens
 def _under_current_names(weights: Mapping[str, Tensor], config: EncoderConfig) -> dict[str, Tensor]:
     """A bare encoder's names lack the prefix, and old checkpoints call a norm's parameters gamma and beta."""
     family, found = family_of(config), {}
-    in_encoder = {name.partition(".")[0] for name in (family.layers, *family.names.values(), *family.beside)}
+    in_encoder = {
+        name.partition(".")[0] for name in (family.names.layers, *family.names.modules.values(), *family.names.beside)
+    }
     floats = {name: tensor for name, tensor in weights.items() if tensor.is_floating_point()}
     for name, tensor in family.renamed(floats, config).items():
-        name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name)).removeprefix(f"{family.prefix}.")
+        name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name)).removeprefix(f"{family.names.prefix}.")
         found[prefix_of(config) + name if name.partition(".")[0] in in_encoder else name] = tensor
     return found
 
@@ -106,8 +108,8 @@ def load_hugging_face(
 def _carried_modules(config: EncoderConfig) -> tuple[str, ...]:
     family = family_of(config)
     # transformers' classifiers have no place for a pooler that they do not use.
-    beside = [name for name in family.beside if name != "pooler" or config.head in ("masked_lm", "none")]
-    heads = [family.next_sentence_head] if family.next_sentence_head and config.head == "masked_lm" else []
+    beside = [name for name in family.names.beside if name != "pooler" or config.head in ("masked_lm", "none")]
+    heads = [family.names.next_sentence_head] if family.names.next_sentence_head and config.head == "masked_lm" else []
     return tuple(f"{module}." for module in (*(prefix_of(config) + name for name in beside), *heads))
 
 

@@ -38,10 +38,8 @@ def role_of(kind: type) -> str | None:
     """`layer`, `stack`, or the rest of the name of one of transformers' own classes, as `Model` or `ForMaskedLM`."""
     if (family := family_of_class(kind)) is None:
         return None
-    roles = {family.layer_class.format(family.classes): "layer"}
-    if family.stack_class:
-        roles[family.stack_class.format(family.classes)] = "stack"
-    return roles.get(kind.__name__, kind.__name__.removeprefix(family.classes))
+    ending = kind.__name__.removeprefix(family.names.classes)
+    return {family.swap.layer_class: "layer", family.swap.stack_class: "stack"}.get(ending, ending)
 
 
 @functools.cache

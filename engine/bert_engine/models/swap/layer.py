@@ -67,7 +67,7 @@ def _adjusted(handle: LayerHandle, settings: Settings, rates: Rates) -> LayerHan
 def _check_config(attention: nn.Module, family: Family, output_attentions: bool | None) -> None:
     config = vars(attention).get("config")
     check_attentions(config, output_attentions)
-    if not family.model_loops:  # Else the swap sees the caller's own mask.
+    if not family.swap.model_loops:  # Else the swap sees the caller's own mask.
         check_implementation(config)
 
 
@@ -87,13 +87,13 @@ class SwappedLayer(Swapped):
         if kwargs.get("is_causal"):
             refuse("is_causal")
         mask = plan.mask if plan is not None and plan.replaces_mask else attention_mask
-        if family.score_bias is not None:
-            bias = args[0] if args else kwargs.get(family.score_bias)
+        if family.swap.score_bias is not None:
+            bias = args[0] if args else kwargs.get(family.swap.score_bias)
             mask = mask if bias is None else _plus(bias, mask)
-        if family.old_interface and args and args[-1] is True:
+        if family.swap.old_interface and args and args[-1] is True:
             check_attentions(None, True)
         output = self._run(hidden_states, mask, plan, kwargs)
-        return (output,) if family.old_interface else output
+        return (output,) if family.swap.old_interface else output
 
     def _run(self, x: Tensor, mask: Tensor | None, plan: Plan | None, kwargs: dict[str, Any]) -> Tensor:
         ahead = None if plan is None else plan.readings

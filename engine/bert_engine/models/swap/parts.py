@@ -115,7 +115,7 @@ def settings_of(parts: Parts, family: Family) -> Settings:
     name = type(parts[layout.activation]).__name__ if layout.activation else "GELUActivation"
     activation = (GATES if layout.gated else ACTIVATIONS)[name]
     try:
-        rotation = family.rotation(attention)
+        rotation = family.swap.rotation(attention)
     except UserError as error:
         refuse(str(error).removesuffix(" is not supported"))
     return Settings(hidden, hidden // head_size, output.in_features, activation, *norm, input_norm, *rotation)
@@ -143,7 +143,7 @@ def rates_of(parts: Parts, family: Family, even_in_eval: bool = False) -> Rates:
     """Each dropout follows the mode of its own module, as in transformers, where Monte Carlo dropout relies on it."""
     layout = family.layout
     attention = parts[layout.attention]
-    if family.old_interface:
+    if family.swap.old_interface:
         first = _rate(parts.get(layout.attention_dropout), even_in_eval)
     elif not (even_in_eval or attention.training):  # It reads only the rate of its dropout module.
         first = 0.0

@@ -70,7 +70,9 @@ def _role(module: nn.Module) -> str | None:
 
 def _is_rotary_model(module: nn.Module) -> bool:
     family = family_of_class(class_before_swap(module))
-    return family is not None and family.rotary and _role(module) == ("stack" if family.model_loops else "Model")
+    return (
+        family is not None and family.swap.rotary and _role(module) == ("stack" if family.swap.model_loops else "Model")
+    )
 
 
 def _check_architectures(model: nn.Module) -> None:
@@ -102,22 +104,22 @@ def _swap_stack(stack: nn.Module, arounds: list[Around], skip_padding: bool | st
     assert family is not None
     if isinstance(stack, Looping):
         stack.restore()
-    if family.model_loops:
+    if family.swap.model_loops:
         outside, hooks = arounds, []
     else:
         # In another class than transformers' base model, nothing is known of how the stack is used.
         in_base = [around for around in arounds if around and _role(around[0]) == "Model"]
         outside = [around[1:] for around in in_base]
-        hooks = [heads.hook_mask(base) for base in {around[0] for around in in_base} if not family.rotary]
+        hooks = [heads.hook_mask(base) for base in {around[0] for around in in_base} if not family.swap.rotary]
     if skip_padding == "auto":
         readers = ([module for module in around if not heads.of_peft(module)] for around in outside)
         known = len(outside) == len(arounds) and all(map(heads.reads_no_padding, readers))
         reads = Reads.FIRST_ROW if known else Reads.EVERY_ROW
-        if not family.old_interface:
+        if not family.swap.old_interface:
             hooks += [heads.hook_labels(head, caller) for head, caller in _labelled_heads(outside)]
     else:
         reads = Reads.REAL_ROWS if skip_padding else Reads.EVERY_ROW
-    (SwappedLoopingModel if family.model_loops else SwappedStack).adopt(stack, _reads=reads, _owners_hooks=hooks)
+    (SwappedLoopingModel if family.swap.model_loops else SwappedStack).adopt(stack, _reads=reads, _owners_hooks=hooks)
 
 
 def _labelled_heads(outside: list[Around]) -> set[tuple[nn.Module, nn.Module]]:

@@ -44,7 +44,7 @@ class SwappedRotaryModel(_Model):
     added = ()
 
     def _forward(self, **kwargs: Any) -> Any:
-        rotation = Rotation(kwargs.get("position_ids"), self.family.frequencies(self))
+        rotation = Rotation(kwargs.get("position_ids"), self.family.swap.frequencies(self))
         return self.original.forward(self, rotation=rotation, **kwargs)
 
 
@@ -59,7 +59,7 @@ class SwappedLoopingModel(_Model, Looping):
         given = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
         if given is None:
             return self.original.forward(self, **kwargs)
-        layers: list[nn.Module] = self.family.running_layers(model)
+        layers: list[nn.Module] = self.family.swap.running_layers(model)
         weight, shape = model.get_input_embeddings().weight, given.shape[:2]
         plan, keep, mask = Plan(weight.dtype), None, kwargs.get("attention_mask")
         if mask is None or (isinstance(mask, Tensor) and mask.dim() == 2):
@@ -70,7 +70,7 @@ class SwappedLoopingModel(_Model, Looping):
             elif "flash" in str(model.config._attn_implementation):
                 plan.packing = _flattened(kwargs, shape, weight.device)
             if all_swapped(layers):
-                kwargs["attention_mask"] = self.family.idle_mask(torch.empty(0, 0, 0, 0))
+                kwargs["attention_mask"] = self.family.swap.idle_mask(torch.empty(0, 0, 0, 0))
         else:
             plan.windowed = False
             for one in mask.values() if isinstance(mask, dict) else [mask]:

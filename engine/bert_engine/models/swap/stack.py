@@ -49,13 +49,13 @@ class SwappedStack(Looping):
     ) -> Any:
         family, layers = cast(Family, family_of_class(self.original)), list(self.layer)
         x, mask, plan = hidden_states, attention_mask, Plan(hidden_states.dtype)
-        if family.old_interface:
+        if family.swap.old_interface:
             check_attentions(None, kwargs.get("output_attentions"))
-        takes_plan = not family.old_interface or all_swapped(layers)
+        takes_plan = not family.swap.old_interface or all_swapped(layers)
         reads, labels = rows_read or (self._reads, None)
         waits = can_wait(x.device)
         if (keep := _keys_kept(mask, x, waits)) is not None:
-            may_pack = waits and takes_plan and reads is not Reads.EVERY_ROW and family.score_bias is None
+            may_pack = waits and takes_plan and reads is not Reads.EVERY_ROW and family.swap.score_bias is None
             is_padded = not may_pack or plan.pack(keep, reads, labels, rotation is not None)
             is_unread = plan.packing is not None and all_swapped(layers)
             mask = additive(keep, x.dtype) if is_padded and not is_unread else None
@@ -63,7 +63,7 @@ class SwappedStack(Looping):
             plan.rotate(rotation, x.shape[:2], x.device)
         chain(plan, layers, x.device, kwargs)
         with nullcontext() if plan.readings is None else back_to_back():
-            if not family.old_interface:
+            if not family.swap.old_interface:
                 outputs = super().forward(x, mask, *args, plan=plan, **kwargs)
             else:
                 plan.replaces_mask, plan.mask = True, mask
