@@ -16,8 +16,9 @@ Attention StandaloneAttention::checked(const Tensor& qkv) const {
   TORCH_CHECK_VALUE(window.value_or(0) >= 0, "window must not be negative");
   TORCH_CHECK_VALUE(!rotary_theta || qkv.size(2) % (6 * heads) == 0, "rotary positions need an even head size");
   const kernels::AttentionShape shape{int(heads), int(heads), int(qkv.size(2) / 3 / heads)};
-  const AttentionChoice choice = choose_attention({qkv.device(), qkv.scalar_type(), shape, qkv.numel() == 0,
-                                                   cu_seqlens.has_value(), AttentionKind::none, window.has_value()});
+  const AttentionChoice choice =
+      choose_attention({qkv.device(), qkv.scalar_type(), shape, qkv.numel() == 0, cu_seqlens.has_value(),
+                        AttentionKind::none, Band::of(false, window)});
   TORCH_CHECK_VALUE(!in_library(choice.path), "this call would take another path: ", choice.description);
   const Batch batch{cu_seqlens ? cu_seqlens->numel() - 1 : qkv.size(0),
                     qkv.size(1),
@@ -43,8 +44,8 @@ std::tuple<Tensor, Tensor> StandaloneAttention::backward(const Tensor& d_output,
   const c10::DeviceGuard on_device(qkv.device());
   const Context context{qkv.device()};
   const Gradient d_bias{bias_wanted ? context.take({qkv.size(2)}, at::kFloat) : Tensor()};
-  const AttentionGradients gradients = attention_gradient(dense(d_output), dense(qkv).flatten(0, 1),
-                                                          {output, log_sum_exp, {}}, call, false, d_bias, context);
+  const AttentionGradients gradients = attention_gradient(dense(d_output), {dense(qkv).flatten(0, 1)},
+                                                          {output, log_sum_exp, {}}, call, {false, d_bias}, context);
   return {gradients.d_qkv.view(qkv.sizes()), d_bias.into};
 }
 

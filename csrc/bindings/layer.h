@@ -83,7 +83,7 @@ inline void bind_layer(pybind11::module_& module) {
       .def_readonly("on_host", &Slot::on_host);
 
   module.def("parameter_layout", [](const py::dict& fields) {
-    constexpr const char* kRoles[] = {"weight", "bias", "scale", "shift"};
+    constexpr const char* kRoles[] = {"weight", "bias", "scale", "shift", "input"};
     py::list rows;
     for (const Parameter& row : parameter_layout(layer_binding::config_of(fields))) {
       const auto list = [](at::IntArrayRef sizes) { return sizes.vec(); };

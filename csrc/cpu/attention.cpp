@@ -1,93 +1,51 @@
 // A thread takes one head of one sequence, and walks its queries in blocks whose scores stay in the cache.
 #include "kernels/attention.h"
 
-#include <ATen/core/Tensor.h>
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
-#include <ATen/ops/addmm_cpu_dispatch.h>
-#include <ATen/ops/from_blob.h>
 
 #include <atomic>
 #include <vector>
 
-#include "cpu/common.h"
-#include "cpu/product.h"
+#include "cpu/attention_relative.h"
 #include "kernels/activation_math.h"
 #include "torch_private.h"
 
 namespace engine::kernels {
 namespace {
 
+using namespace cpu::attention;
 using Vector = at::vec::Vectorized<float>;
-
-constexpr int kTile = 16;  // the side of a dropout tile
 
 // How many queries go together. Their scores span a window and that many keys more, so a narrow one takes fewer.
 int block_of(const Band& band) { return band.left <= 128 ? 48 : 144; }
 
-struct Matrix {
-  float* data;
-  int64_t rows, columns, stride;
-
-  float* operator[](int64_t row) const { return data + row * stride; }
-  Matrix slice(int64_t first, int64_t count) const { return {(*this)[first], count, columns, stride}; }
-  cpu::Factor plain() const { return {data, rows, columns, stride, 1}; }
-  cpu::Factor transposed() const { return plain().transposed(); }
-};
-
-// Grows, and is reused from one head to the next.
-class Buffer {
- public:
-  // Rows have room for whole dropout tiles.
-  Matrix shaped(int64_t rows, int64_t columns) {
-    const int64_t stride = round_up(columns, kTile);
-    if (int64_t(values_.size()) < rows * stride) values_.resize(rows * stride);
-    return {values_.data(), rows, columns, stride};
-  }
-
- private:
-  std::vector<float> values_;
-};
-
-at::Tensor tensor_of(const cpu::Factor& factor) {
-  return at::from_blob(const_cast<float*>(factor.data), {factor.rows, factor.columns},
-                       {factor.row_stride, factor.column_stride}, at::kFloat);
-}
-
-void multiply(const cpu::Factor& a, const cpu::Factor& b, const Matrix& into, float scale = 1,
-              bool accumulate = false) {
-  if (cpu::prefers_own_product()) {
-    return cpu::own_product({a, b, into.data, into.stride, scale, accumulate ? into.data : nullptr, into.stride});
-  }
-  at::Tensor result = tensor_of(into.plain());
-  at::cpu::addmm_(result, tensor_of(a), tensor_of(b), accumulate ? 1 : 0, scale);
-}
-
 // One head of one sequence at a time, in fp32.
 class Head {
  public:
-  explicit Head(const AttentionProblem& problem) : problem_(problem) {}
+  explicit Head(const AttentionProblem& problem) : problem_(problem) {
+    if (problem.relative.table) terms.emplace_back(problem, false), terms.emplace_back(problem, true);
+  }
 
   int sequence, index;
   Span span;
   Matrix q, k, v;
-  Range keys;  // the columns of the last `scores`
+  Range keys;                       // the columns of the last `scores`
+  std::vector<PositionTerm> terms;  // none, or the queries' and the keys'
 
-  void load(int64_t task) {
-    sequence = task / problem_.heads, index = task % problem_.heads, span = problem_.sequences[sequence];
-    const auto of_qkv = [&](int head, Buffer& buffer) {
-      return gather(problem_.qkv, head, problem_.qkv_heads(), buffer);
+  void load(int of_sequence, int head) {
+    sequence = of_sequence, index = head, span = problem_.sequences[sequence];
+    const auto of_qkv = [&](int place, Buffer& buffer) {
+      return gather(problem_.qkv, place, problem_.qkv_heads(), buffer);
     };
     q = of_qkv(index, q_), k = of_qkv(problem_.key_head(index), k_), v = of_qkv(problem_.value_head(index), v_);
+    if (!terms.empty()) terms[0].load(index, q), terms[1].load(index, k);
   }
 
   // The sequence's rows of `head` in a [tokens, heads, head_size].
   Matrix gather(const void* tensor, int head, int heads, Buffer& buffer) const {
     const Matrix into = buffer.shaped(span.length, problem_.head_size);
-    for (int row = 0; row < span.length; ++row) {
-      const float* from = cpu::read({tensor, problem_.type}, offset(row, head, heads), into.columns, into[row]);
-      if (from != into[row]) std::copy_n(from, into.columns, into[row]);
-    }
+    for (int row = 0; row < span.length; ++row) copy_row({tensor, problem_.type}, offset(row, head, heads), into, row);
     return into;
   }
   // Into this head's columns in one of the `parts` of a [tokens, parts, heads, head_size].
@@ -106,13 +64,23 @@ class Head {
     keys = problem_.band.keys_of(first, rows, span.length).aligned(kTile);
     const Matrix result = scores_.shaped(rows, keys.size());
     multiply(q.slice(first, rows).plain(), at_keys(k).transposed(), result, problem_.scale);
+    for (const PositionTerm& term : terms) term.add_to(result, first, keys.begin);
     for (int row = 0; row < rows; ++row) {
       if (problem_.bias.values.data) add_bias(first + row, result[row]);
+      if (is_masked(first + row)) std::fill_n(result[row], keys.size(), 0.f);
       const Range seen = problem_.band.keys_of(first + row, 1, span.length);
       std::fill_n(result[row], seen.begin - keys.begin, -INFINITY);
       std::fill_n(result[row] + (seen.end - keys.begin), keys.end - seen.end, -INFINITY);
     }
     return result;
+  }
+
+  bool is_masked(int query) const {
+    if (!problem_.masks_queries()) return false;
+    const ScoreBias& bias = problem_.bias;
+    float value;
+    return masked_or(*cpu::read(bias.values, bias.row(sequence, index, 0) + query * bias.key_stride, 1, &value)) ==
+           -INFINITY;
   }
 
   Matrix at_keys(const Matrix& by_token) const { return by_token.slice(keys.begin, keys.size()); }
@@ -170,18 +138,20 @@ class Head {
   std::vector<uint32_t> words_;
 };
 
-// Sequences differ in length, so each thread draws its next head from a counter. `body` is copied for each thread.
+// Sequences differ in length, so each thread draws its next task from a counter: one head of the sequences whose
+// numbers are the same modulo `parts`. `body` is copied for each thread.
 template <class Body>
-void for_each_head(const AttentionProblem& problem, const Body& body) {
-  const int64_t tasks = int64_t(problem.sequences.count) * problem.heads;
+void for_each_head(const AttentionProblem& problem, int parts, const Body& body) {
+  const int64_t tasks = int64_t(parts) * problem.heads;
   std::atomic<int64_t> next{0};
   at::parallel_for(0, tasks, 1, [&](int64_t, int64_t) {
     const ops::Opaque opaque;  // on this thread too
     Head head(problem);
     Body own = body;
     for (int64_t task = next++; task < tasks; task = next++) {
-      head.load(task);
-      if (head.span.length) own(head);
+      for (int sequence = task / problem.heads; sequence < problem.sequences.count; sequence += parts) {
+        if (problem.sequences[sequence].length) head.load(sequence, task % problem.heads), own(head);
+      }
     }
   });
 }
@@ -198,7 +168,7 @@ float dot(const float* a, const float* b, int64_t count) {
 }  // namespace
 
 void AttentionForward::on_cpu() const {
-  for_each_head(problem, [this, buffer = Buffer()](Head& head) mutable {
+  for_each_head(problem, problem.sequences.count, [this, buffer = Buffer()](Head& head) mutable {
     const Matrix result = buffer.shaped(head.span.length, problem.head_size);
     for (int first = 0; first < head.span.length; first += block_of(problem.band)) {
       const Matrix p = head.scores(first);
@@ -222,14 +192,14 @@ void AttentionBackward::on_cpu() const {
   struct Buffers {
     Buffer d_output, d_scores, d_qkv[3];
   };
-  for_each_head(problem, [this, buffers = Buffers()](Head& head) mutable {
+  const int64_t partial_size = problem.relative.distances.rows() * 2 * problem.q_width();
+  const int parts = d_relative ? relative_parts : problem.sequences.count;
+  if (d_relative) std::fill_n(d_relative, parts * partial_size, 0.f);
+  for_each_head(problem, parts, [&, buffers = Buffers()](Head& head) mutable {
     const int length = head.span.length;
     const Matrix d_out = head.gather(d_output, head.index, problem.heads, buffers.d_output);
-    const auto zeros = [&](Buffer& buffer) {
-      const Matrix matrix = buffer.shaped(length, problem.head_size);
-      std::fill_n(matrix.data, matrix.rows * matrix.stride, 0.f);
-      return matrix;
-    };
+    const auto zeros = [&](Buffer& buffer) { return buffer.zeros(length, problem.head_size); };
+    for (PositionTerm& term : head.terms) term.begin_gradient();
     const Matrix d_q = zeros(buffers.d_qkv[0]), d_k = zeros(buffers.d_qkv[1]), d_v = zeros(buffers.d_qkv[2]);
     for (int first = 0; first < length; first += block_of(problem.band)) {
       const Matrix p = head.scores(first), d_s = buffers.d_scores.shaped(p.rows, p.columns);
@@ -248,12 +218,18 @@ void AttentionBackward::on_cpu() const {
           gradient[key] = probability[key] * (gradient[key] - mean);
           probability[key] *= factors[key];
         }
+        if (head.is_masked(first + row)) std::fill_n(gradient, keys, 0.f);
         const int64_t side = problem.sequences.max_length, plane = int64_t(head.sequence) * problem.heads + head.index;
         if (d_scores) std::copy_n(gradient, keys, d_scores + (plane * side + first + row) * side + head.keys.begin);
       }
       multiply(p.transposed(), d_out.slice(first, p.rows).plain(), head.at_keys(d_v), 1, true);
       multiply(d_s.transposed(), head.q.slice(first, p.rows).plain(), head.at_keys(d_k), problem.scale, true);
       multiply(d_s.plain(), head.at_keys(head.k).plain(), d_q.slice(first, p.rows), problem.scale);
+      for (const PositionTerm& term : head.terms) term.add_gradient(d_s, first, head.keys.begin);
+    }
+    if (!head.terms.empty()) {
+      float* partial = d_relative ? d_relative + head.sequence % parts * partial_size : nullptr;
+      head.terms[0].finish_gradient(d_q, partial), head.terms[1].finish_gradient(d_k, partial);
     }
     head.scatter(d_q, d_qkv, 0, 3), head.scatter(d_k, d_qkv, 1, 3), head.scatter(d_v, d_qkv, 2, 3);
   });

@@ -89,4 +89,17 @@ __device__ __forceinline__ void store_guessed(const float (&values)[count], cons
   if (into.fits) into.fits[row].note(extent.largest * inverse_scale, format);
 }
 
+// The first `count` values of a pack, which starts at element `index` of the gradient.
+template <class T>
+__device__ __forceinline__ void store_rounded(const Pack<T>& pack, int count, bool aligned,
+                                              const kernels::Fp8Guess& into, int token, float scale, int64_t index) {
+  float values[kPack];
+  widen<T>(reinterpret_cast<const uint4&>(pack), values);
+  if (aligned) return store_guessed<Fp8Format::e5m2>(values, into, token, scale, index);
+  UNROLLED(j, kPack) {
+    const float value[] = {values[j]};
+    if (j < count) store_guessed<Fp8Format::e5m2>(value, into, token, scale, index + j);
+  }
+}
+
 }  // namespace engine::cuda

@@ -9,19 +9,6 @@ using namespace cuda;
 
 constexpr int kThreads = 256, kTokens = 16, kPairs = 64;
 
-// The first `count` values of a pack, which starts at element `index` of the gradient.
-template <class T>
-__device__ __forceinline__ void store_rounded(const Pack<T>& pack, int count, bool aligned, const Fp8Guess& into,
-                                              int token, float scale, int64_t index) {
-  float values[kPack];
-  widen<T>(reinterpret_cast<const uint4&>(pack), values);
-  if (aligned) return store_guessed<Fp8Format::e5m2>(values, into, token, scale, index);
-  UNROLLED(j, kPack) {
-    const float value[] = {values[j]};
-    if (j < count) store_guessed<Fp8Format::e5m2>(value, into, token, scale, index + j);
-  }
-}
-
 template <class T, bool rounds>
 __global__ void __launch_bounds__(kThreads) rotate(const __grid_constant__ Rotate args, bool aligned) {
   __shared__ float frequencies[kPairs], positions[kTokens], scales[kTokens];

@@ -7,6 +7,7 @@
 #include "kernels/band.h"
 #include "kernels/dropout.h"
 #include "kernels/fp8.h"
+#include "kernels/relative.h"
 #include "kernels/sequences.h"
 
 namespace engine::kernels {
@@ -32,6 +33,10 @@ struct AttentionProblem : AttentionShape {
   ScoreBias bias;
   Band band;
   Dropout dropout;
+  RelativePositions relative;
+
+  // Under relative positions and a mask for each key, a masked token's own query weighs all keys alike, as in DeBERTa.
+  HOST_DEVICE bool masks_queries() const { return relative.table && bias.values.data && !bias.query_stride; }
 };
 
 // A row whose keys are all masked gets an output of zero and a log-sum-exp of +infinity.
@@ -54,6 +59,9 @@ struct AttentionBackward {
   Fp8Guess rounded;  // d_qkv in e5m2, on Hopper
   float* row_dots;   // [heads, tokens], scratch for d_output . output on a GPU
   float* d_scores;   // [count, heads, max_length, max_length], zeroed; null unless the bias wants a gradient
+  // Partial sums of the gradient of the table by distance, which need no zeroing; null unless it is wanted.
+  float* d_relative;
+  int relative_parts;
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;

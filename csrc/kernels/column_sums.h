@@ -17,7 +17,7 @@ struct PartialSums {
 
 // Adds up the partial sums of several vectors, which have one type.
 struct FinishSums {
-  static constexpr int kMostVectors = 8;
+  static constexpr int kMostVectors = 9;
 
   struct Vector {
     Values partials;  // [parts, columns], fp32 or fp64, with rows `stride` apart

@@ -4,6 +4,7 @@
 
 #include "kernels/activation.h"
 #include "kernels/fp8.h"
+#include "kernels/qk_norm.h"
 #include "kernels/rotary.h"
 
 namespace engine::kernels {
@@ -95,7 +96,9 @@ struct GemmRotate : HopperGemm {
   Matrix output;
   Sequences sequences;
   Rotary rotary;
-  int qk_width;
+  AttentionShape shape;
+  QkNorm norm;      // optional, before the rotation; for heads of 64 or 128
+  Matrix unnormed;  // optional: Q and K before the norm
 
   void on_cuda(const Gpu& gpu) const;
 };

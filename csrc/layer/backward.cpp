@@ -89,14 +89,15 @@ void Backward::attention_gradient(Tensor d_middle) {
   add_weight_gradient(kAttentionOutput, d_projected, {saved.attended.output});
   const bool normed = config.has_input_norm();
   const bool below_qkv = request.input_wanted || (normed && (d[kOuterNorm].weight || d[kOuterNorm].bias));
-  if (!below_qkv && !reads_input(kQkv) && !d[kQkv].bias && !call.bias_is_learned) return;
+  const ops::AttentionWanted wanted{call.bias_is_learned, d[kQkv].bias, d[kQkNorm].weight, d[kPositions].weight};
+  if (!below_qkv && !reads_input(kQkv) && !wanted.any()) return;
 
   const ops::Fp8 rounded = fp8 && attention.rounds_gradient()
-                               ? fp8->guess_gradient(kAttentionOutput, d_projected.fp8, saved.qkv.size(1))
+                               ? fp8->guess_gradient(kAttentionOutput, d_projected.fp8, attention.shape.qkv_width())
                                : ops::Fp8();
   const auto [d_attention, d_bias] =
       ops::attention_gradient(through(kAttentionOutput, d_projected, {}, scratch), saved.qkv, saved.attended, attention,
-                              call.bias_is_learned, d[kQkv].bias, scratch, rounded.guess());
+                              wanted, scratch, rounded.guess());
   result.d_bias = d_bias;
   const ops::Operand d_qkv = received(kQkv, {d_attention, rounded});
   if (reads_input(kQkv) && !saved.fp8.of[kQkv].input.defined()) add_weight_gradient(kQkv, d_qkv, qkv_input());

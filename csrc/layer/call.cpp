@@ -42,10 +42,13 @@ bool is_exactly(const c10::SymInt& size, int64_t value) { return size.maybe_as_i
 
 ops::Batch Call::checked_batch(const LayerConfig& config) const {
   check_input(x, type, config, cu_seqlens.defined());
+  const kernels::AttentionShape shape = config.attention_shape();
   TORCH_INTERNAL_ASSERT(!fp8 || (type != at::kFloat && x.numel() && (x.is_cpu() || ops::uses_hopper(x.device())) &&
-                                 (config.hidden_size | config.intermediate_size) % kernels::kFp8Multiple == 0));
+                                 (config.hidden_size | config.intermediate_size | shape.q_width() | shape.kv_width()) %
+                                         kernels::kFp8Multiple ==
+                                     0));
   check_vector(positions, "positions", x.numel() / config.hidden_size, at::kInt, x.device());
-  check_vector(frequencies, "frequencies", config.attention_shape().head_size / 2, at::kFloat, x.device());
+  check_vector(frequencies, "frequencies", shape.head_size / 2, at::kFloat, x.device());
   const Band band = Band::of(causal, config.window);
   const Tensor places = positions.defined() ? positions.contiguous() : positions;
   if (!cu_seqlens.defined()) {
@@ -66,13 +69,9 @@ ops::Batch Call::checked_batch(const LayerConfig& config) const {
 
 ops::AttentionChoice Call::choose_attention(const LayerConfig& config) const {
   using Kind = ops::AttentionKind;
-  Kind kind{x.device(),
-            type,
-            config.attention_shape(),
-            is_exactly(x.sym_numel(), 0),
-            cu_seqlens.defined(),
-            Kind::none,
-            Band::of(causal, config.window).has_window()};
+  Kind kind{
+      x.device(),           type,       config.attention_shape(),        is_exactly(x.sym_numel(), 0),
+      cu_seqlens.defined(), Kind::none, Band::of(causal, config.window), config.max_relative_positions.has_value()};
   if (bias.defined())
     kind.bias = bias_is_learned ? Kind::learned : is_exactly(bias.sym_size(2), 1) ? Kind::per_key : Kind::general;
   return ops::choose_attention(kind);

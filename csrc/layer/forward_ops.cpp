@@ -1,6 +1,6 @@
 #include "layer/forward_ops.h"
 
-#include "ops/rotary.h"
+#include "ops/qkv.h"
 
 namespace engine {
 
@@ -19,14 +19,17 @@ ops::Operand ForwardOps::input_norm() {
 }
 
 Tensor ForwardOps::project_qkv(const ops::Operand& input) {
+  ops::Qkv& qkv = saved.qkv;
+  if (config.qk_norm && for_backward) qkv.unnormed = fresh.take({x.size(0), attention.shape.qk_width()}, call.type);
   if (adapters.are_on(kQkv)) {
-    ops::rotate(saved.qkv = project(kQkv, input, kept()), attention);
+    qkv.values = project(kQkv, input, kept());
+    ops::norm_and_rotate(qkv, attention);
   } else if (fp8) {
-    saved.qkv = fp8->project_qkv(input, attention, kept());
+    qkv.values = fp8->project_qkv(input, attention, qkv.unnormed, kept());
   } else {
-    saved.qkv = ops::project_qkv(input.values, weights.linear(kQkv), attention, kept());
+    qkv.values = ops::project_qkv(input.values, weights.linear(kQkv), attention, qkv.unnormed, kept());
   }
-  return saved.qkv;
+  return qkv.values;
 }
 
 ops::Operand ForwardOps::attend(const Tensor& qkv) {

@@ -16,8 +16,9 @@ class Fp8Forward {
   Tensor linear(Step step, const ops::Operand& input, const Tensor& addend, const ops::Context& context) {
     return products_.product(operand(step, input), weights_[step], addend, context);
   }
-  Tensor project_qkv(const ops::Operand& input, const ops::Attention& attention, const ops::Context& context) {
-    return products_.project_qkv(operand(kQkv, input), weights_[kQkv], attention, context);
+  Tensor project_qkv(const ops::Operand& input, const ops::Attention& attention, const Tensor& unnormed,
+                     const ops::Context& context) {
+    return products_.project_qkv(operand(kQkv, input), weights_[kQkv], attention, unnormed, context);
   }
   // Room for the output of the attention, or of the activation, that follows the last product.
   ops::Fp8 guess_attended() {

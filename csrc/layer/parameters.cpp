@@ -65,6 +65,14 @@ ParameterLayout parameter_layout(const LayerConfig& config) {
                          {"output_b", kOutput, Role::bias, {hidden}, 0, config.mlp_bias},
                          {"norm_w", kOuterNorm, Role::scale, {hidden}, 0, config.has_outer_norm()},
                          {"norm_b", kOuterNorm, Role::shift, {hidden}, 0, shifts && config.has_outer_norm()}};
+  if (config.qk_norm) layout.push_back({"qk_nw", kQkNorm, Role::scale, at::DimVector(2, attention.head_size), 0});
+  if (config.max_relative_positions) {
+    layout.push_back({"the projected relative_embeddings",
+                      kPositions,
+                      Role::input,
+                      {2 * int64_t(config.buckets().span)},
+                      attention.qkv_width()});
+  }
   return layout;
 }
 

@@ -22,6 +22,8 @@ enum Step {
   kIntermediate,
   kOutput,
   kOuterNorm,  // the first step of a pre-LN layer, the last of a post-LN one
+  kQkNorm,
+  kPositions,  // the relative ones
   kSteps
 };
 
@@ -29,7 +31,8 @@ constexpr Step kLinearSteps[] = {kQkv, kAttentionOutput, kIntermediate, kOutput}
 
 // A step has at most one parameter that multiplies, and one that is added.
 struct Parameter {
-  enum class Role { weight, bias, scale, shift };
+  // An `input` is no parameter of the module: each call brings its own, and gets its gradient in the same way.
+  enum class Role { weight, bias, scale, shift, input };
 
   const char* name;
   Step step;

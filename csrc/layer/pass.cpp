@@ -16,7 +16,8 @@ Dropout dropout_of(const Call& call, Site site, double rate) {
 int64_t expected_bytes(const LayerConfig& config, at::ScalarType type) {
   const int64_t recomputed = config.recomputes_activation() ? config.intermediate_size : 0;
   const int64_t feed_forward = 2 * config.hidden_size + config.pre_activation_size() + recomputed;
-  return config.expected_tokens * c10::elementSize(type) * std::max(feed_forward, 6 * config.hidden_size);
+  const int64_t attention = 2 * config.hidden_size + 4 * config.attention_shape().q_width();
+  return config.expected_tokens * c10::elementSize(type) * std::max(feed_forward, attention);
 }
 
 bool fuses_in_fp8(const LayerConfig& config) {
@@ -43,7 +44,11 @@ Pass::Pass(const Setting& setting, bool reads_matrices)
                 dropout_of(call, Site::attention, config.attn_dropout_ratio),
                 call.choose_attention(config).path,
                 config.rotary_theta.value_or(0),
-                ops::dense(call.frequencies)},
+                ops::dense(call.frequencies),
+                weights[kQkNorm],
+                config.layer_norm_eps,
+                weights[kPositions],
+                config.buckets()},
       attention_output_dropout(dropout_of(call, Site::attention_output, config.attention_output_dropout)),
       activation_dropout(dropout_of(call, Site::activation, config.activation_dropout)),
       output_dropout(dropout_of(call, Site::output, config.hidden_dropout_ratio)),

@@ -15,15 +15,16 @@ void Saved::drop_unneeded(const LayerConfig& config) {
   if (fp8.of[kIntermediate].input.defined()) attention_norm.output.reset();
 }
 
-c10::SmallVector<Tensor*, 32> Saved::all() {
-  c10::SmallVector<Tensor*, 32> tensors{
-      &outer_norm.sum,        &outer_norm.output,         &outer_norm.statistics, &qkv,
+c10::SmallVector<Tensor*, 36> Saved::all() {
+  c10::SmallVector<Tensor*, 36> tensors{
+      &outer_norm.sum,        &outer_norm.output,         &outer_norm.statistics, &qkv.values,
       &attended.output,       &attended.log_sum_exp,      &attended.library_seed, &attention_norm.sum,
       &attention_norm.output, &attention_norm.statistics, &activated.kept,        &activated.output};
   for (const Step step : kLinearSteps) {
     auto& [rows, input, weight] = fp8.of[step];
     tensors.append({&low[step], &rows, &input, &weight.bytes, &weight.range});
   }
+  tensors.push_back(&qkv.unnormed);
   return tensors;
 }
 
@@ -56,6 +57,7 @@ std::vector<std::optional<Slot>> Saved::layout(const LayerConfig& config, const 
                                when(in_fp8(step), {{in, Slot::kPaddedTokens}, at::kByte}),
                                when(call.fp8, {{in, out}, at::kByte}), when(call.fp8, {{4}, at::kFloat})});
   }
+  slots.push_back(when(config.qk_norm, rows(config.attention_shape().qk_width())));
   return slots;
 }
 

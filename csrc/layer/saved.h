@@ -35,7 +35,7 @@ struct Saved {
   // Without what the caller holds: the sum under pre-LN, the output under post-LN. normalize_invertible drops the
   // other.
   ops::Normed outer_norm;
-  Tensor qkv;  // [tokens, the widths of Q, K and V]
+  ops::Qkv qkv;
   ops::Attended attended;
   ops::Normed attention_norm;      // has no sum under normalize_invertible
   ops::Activated activated;        // has no output where backward recomputes it
@@ -53,7 +53,7 @@ struct Saved {
   static std::vector<std::optional<Slot>> layout(const LayerConfig& config, const Call& call);
 
  private:
-  c10::SmallVector<Tensor*, 32> all();
+  c10::SmallVector<Tensor*, 36> all();
 };
 
 }  // namespace engine

@@ -14,8 +14,8 @@ Weights::Weights(const Call& call, const ParameterLayout& layout, const LayerCon
     if (is_matrix) own.fp8_copy = call.fp8_copy_of(i);
     if (parts.empty() || (is_matrix && (!with_matrices || own.fp8_copy))) continue;
     const bool of_norm = parameter.role == Parameter::Role::scale || parameter.role == Parameter::Role::shift;
-    (parameter.is_added() ? own.bias : own.weight) =
-        converter.joined(parts, of_norm && parts[0].scalar_type() == at::kFloat ? at::kFloat : call.type);
+    const bool in_fp32 = parameter.step == kQkNorm || (of_norm && parts[0].scalar_type() == at::kFloat);
+    (parameter.is_added() ? own.bias : own.weight) = converter.joined(parts, in_fp32 ? at::kFloat : call.type);
   }
 }
 

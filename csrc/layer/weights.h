@@ -15,6 +15,8 @@ class Weights {
   Weights(const Call& call, const ParameterLayout& layout, const LayerConfig& config, ops::Converter& converter,
           bool with_matrices);
 
+  // The one tensor of a step; undefined where the layer lacks that step.
+  const Tensor& operator[](Step step) const { return of_[step].weight; }
   ops::Linear linear(Step step) const { return {of_[step].weight, of_[step].bias}; }
   ops::Norm norm(Step step) const {
     return {of_[step].weight, of_[step].bias, config_.layer_norm_eps, !config_.is_rms()};

@@ -3,15 +3,17 @@
 #include <cmath>
 #include <tuple>
 
+#include "kernels/disentangled.h"
 #include "kernels/hopper_attention.h"
 #include "ops/attention_library.h"
 #include "ops/column_sums.h"
-#include "ops/rotary.h"
+#include "ops/position_table.h"
+#include "ops/qkv.h"
 
 namespace engine::ops {
 namespace {
 
-kernels::AttentionProblem problem_of(const Tensor& qkv, const Attention& attention) {
+kernels::AttentionProblem problem_of(const Tensor& qkv, const Attention& attention, const PositionTable& table) {
   const Batch& batch = attention.batch;
   const auto stride = [&](int dim) {
     return batch.bias.defined() && batch.bias.size(dim) > 1 ? batch.bias.stride(dim) : 0;
@@ -20,10 +22,11 @@ kernels::AttentionProblem problem_of(const Tensor& qkv, const Attention& attenti
           type_of(qkv),
           pointer(qkv),
           batch.sequences_of(qkv),
-          float(1 / std::sqrt(attention.shape.head_size)),
+          float(1 / std::sqrt(attention.shape.head_size * (attention.position_table.defined() ? 3 : 1))),
           {values(batch.bias), stride(0), stride(1), stride(2), stride(3)},
           batch.band,
-          attention.dropout};
+          attention.dropout,
+          table.positions()};
 }
 
 // Whether the attention's own kernel does that, under rotary positions.
@@ -31,23 +34,26 @@ bool turns_gradient_back(const Attention& attention) {
   return attention.path == AttentionPath::hopper && attention.rotary().suits_hopper();
 }
 
-AttentionGradients general_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
-                                    const Attention& attention, bool bias_wanted, const Context& context,
-                                    const kernels::Fp8Guess& rounded) {
-  const Batch& batch = attention.batch;
-  AttentionGradients result{context.take(qkv.sizes(), qkv.scalar_type()), {}};
-  if (bias_wanted) {
-    result.d_bias =
-        context.temporary({batch.sequences, attention.shape.heads, batch.max_length, batch.max_length}, at::kFloat);
-    result.d_bias.zero_();
+// The general kernel, or the disentangled one.
+template <class Arguments>
+void launch_own(const Arguments& args, [[maybe_unused]] AttentionPath path, at::Device device) {
+#ifdef WITH_SM90
+  if (path == AttentionPath::disentangled && uses_hopper(device)) {
+    return kernels::Disentangled<Arguments>{args}.on_hopper(gpu_of(device));
   }
-  if (qkv.size(0) == 0) return result;
-  const Tensor row_dots = context.temporary(attended.log_sum_exp.sizes(), at::kFloat);
-  launch(kernels::AttentionBackward{problem_of(qkv, attention), pointer(attended.output),
-                                    pointer<float>(attended.log_sum_exp), pointer(d_output), pointer(result.d_qkv),
-                                    rounded, pointer<float>(row_dots), pointer<float>(result.d_bias)},
-         context.device);
-  return result;
+#endif
+#ifdef WITH_CUDA
+  if (path == AttentionPath::disentangled) return kernels::Disentangled<Arguments>{args}.on_cuda(gpu_of(device));
+#endif
+  launch(args, device);
+}
+
+// How many partial sums the position table's gradient is made in.
+int parts_of(const kernels::AttentionProblem& problem, [[maybe_unused]] AttentionPath path, at::Device device) {
+#ifdef WITH_CUDA
+  if (path == AttentionPath::disentangled) return kernels::disentangled_parts(problem, 2, gpu_of(device));
+#endif
+  return std::min(problem.sequences.count, device.is_cpu() ? 4 : 8);
 }
 
 #ifdef WITH_SM90
@@ -63,28 +69,64 @@ bool is_long(const kernels::AttentionProblem& problem) {
   return problem.band.is_full() && problem.sequences.max_length > (problem.head_size > 64 ? 256 : 1024);
 }
 
-// d_qkv, and parts of its column sums if they are wanted and the kernel has them.
-std::pair<Tensor, Tensor> hopper_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
-                                          const Attention& attention, bool sums_wanted, const Context& context,
-                                          const kernels::Fp8Guess& rounded) {
-  const Tensor d_qkv = context.take(qkv.sizes(), qkv.scalar_type());
-  const kernels::HopperAttentionBackward call{
-      {problem_of(qkv, attention), pointer(attended.output), pointer<float>(attended.log_sum_exp), pointer(d_output),
-       pointer(d_qkv), rounded},
-      turns_gradient_back(attention) ? attention.rotary() : kernels::Rotary{}};
-  Tensor partials;
-  if (is_long(call.args.problem)) {
-    launch_with_scratch(kernels::HopperLongAttentionBackward{call}, context);
-  } else {
-    kernels::HopperShortAttentionBackward kernel{call};
-    if (sums_wanted && !attention.rotary_theta)
-      partials = context.temporary({kernel.bias_parts(), 1, qkv.size(1)}, at::kFloat);
-    kernel.bias_partials = pointer<float>(partials);
-    launch_with_scratch(kernel, context);
-  }
-  return {d_qkv, partials};
+// Gives parts of d_qkv's column sums, if they are wanted and the kernel has them.
+Tensor hopper_gradient(const kernels::AttentionBackward& args, const Attention& attention, bool sums_wanted,
+                       const Context& context) {
+  const kernels::HopperAttentionBackward call{args,
+                                              turns_gradient_back(attention) ? attention.rotary() : kernels::Rotary{}};
+  if (is_long(args.problem)) return launch_with_scratch(kernels::HopperLongAttentionBackward{call}, context), Tensor();
+  kernels::HopperShortAttentionBackward kernel{call};
+  const bool sums = sums_wanted && !attention.rotary_theta && !attention.finishes_gradient();
+  const Tensor partials =
+      sums ? context.temporary({kernel.bias_parts(), 1, attention.shape.qkv_width()}, at::kFloat) : Tensor();
+  kernel.bias_partials = pointer<float>(partials);
+  launch_with_scratch(kernel, context);
+  return partials;
 }
 #endif
+
+struct OwnGradients : AttentionGradients {
+  Tensor column_partials;  // may be undefined
+};
+
+// By our own kernels, whose d_qkv has a share of dK and dV for each head of Q.
+OwnGradients own_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
+                          const Attention& attention, const AttentionWanted& wanted, const Context& context,
+                          const kernels::Fp8Guess& rounded) {
+  const Batch& batch = attention.batch;
+  const int64_t shape[] = {qkv.size(0), 3 * attention.shape.q_width()};
+  OwnGradients result;
+  result.d_qkv =
+      shape[1] == qkv.size(1) ? context.take(shape, qkv.scalar_type()) : context.temporary(shape, qkv.scalar_type());
+  if (wanted.score_bias) {
+    result.d_bias =
+        context.temporary({batch.sequences, attention.shape.heads, batch.max_length, batch.max_length}, at::kFloat);
+    result.d_bias.zero_();
+  }
+  if (qkv.size(0) == 0) {
+    if (wanted.position_table && !wanted.position_table.accumulate) wanted.position_table.into.zero_();
+    return result;
+  }
+  PositionTable table(attention, context);
+  kernels::AttentionBackward args{problem_of(qkv, attention, table),
+                                  pointer(attended.output),
+                                  pointer<float>(attended.log_sum_exp),
+                                  pointer(d_output),
+                                  pointer(result.d_qkv),
+                                  rounded};
+#ifdef WITH_SM90
+  if (attention.path == AttentionPath::hopper) {
+    return result.column_partials = hopper_gradient(args, attention, bool(wanted.qkv_bias), context), result;
+  }
+#endif
+  const Tensor row_dots = context.temporary(attended.log_sum_exp.sizes(), at::kFloat);
+  args.row_dots = pointer<float>(row_dots), args.d_scores = pointer<float>(result.d_bias);
+  args.relative_parts = parts_of(args.problem, attention.path, context.device);
+  if (wanted.position_table) args.d_relative = table.partials(args.relative_parts);
+  launch_own(args, attention.path, context.device);
+  if (wanted.position_table) table.fold(wanted.position_table);
+  return result;
+}
 
 }  // namespace
 
@@ -95,6 +137,16 @@ AttentionChoice choose_attention(const AttentionKind& kind) {
   const int head_size = kind.shape.head_size;
   const bool half = kind.type != at::kFloat;
   if (head_size % 8 != 0) return {Path::general, "general, since the head size is not a multiple of 8"};
+  if (kind.relative) {
+    if (half && head_size <= kernels::kDisentangledMostHeadSize && kind.bias <= AttentionKind::per_key &&
+        kind.band.is_full()) {
+      return {Path::disentangled, uses_hopper(kind.device) ? "disentangled, on Hopper's tensor cores"
+                                                           : "disentangled, on the tensor cores"};
+    }
+    return {Path::general,
+            "general, since the disentangled kernel takes half types and head sizes up to 64, with at most a mask for "
+            "each key"};
+  }
   if (half && head_size <= kernels::kHopperMostHeadSize && kind.bias <= AttentionKind::per_key &&
       uses_hopper(kind.device)) {
     return {Path::hopper, "Hopper, which takes half types and head sizes up to 128, with at most a mask for each key"};
@@ -104,7 +156,10 @@ AttentionChoice choose_attention(const AttentionKind& kind) {
     return {Path::flash,
             "library (FlashAttention-2), since the Hopper kernel needs an sm_90 GPU and a head size up to 128"};
   }
-  if (kind.windowed) return {Path::general, "general, since no library kernel has a window with fp32 or a mask"};
+  if (kind.band.has_window())
+    return {Path::general, "general, since no library kernel has a window with fp32 or a mask"};
+  if (kind.shape.group_size() > 1)
+    return {Path::general, "general, since no library kernel groups heads with fp32 or a mask"};
   // With cu_seqlens, the efficient kernels' forward and backward draw different dropout masks.
   if (kind.packed) return {Path::general, "general, since no library kernel packs fp32 or a head size above 192"};
   return {Path::efficient, "library (memory-efficient), for fp32, a mask or bias, or a head size above 192"};
@@ -117,38 +172,37 @@ Attended attention(const Tensor& qkv, const Attention& attention, const Context&
   Attended result{context.take({tokens, attention.shape.q_width()}, qkv.scalar_type()),
                   context.take({attention.shape.heads, tokens}, at::kFloat),
                   {}};
-  const kernels::AttentionForward args{problem_of(qkv, attention), pointer(result.output),
+  if (!tokens) return result;
+  const PositionTable table(attention, context);
+  const kernels::AttentionForward args{problem_of(qkv, attention, table), pointer(result.output),
                                        pointer<float>(result.log_sum_exp), rounded};
 #ifdef WITH_SM90
   if (attention.path == AttentionPath::hopper)
     return launch_with_scratch(kernels::HopperAttentionForward{args}, context), result;
 #endif
-  if (tokens) launch(args, context.device);
+  launch_own(args, attention.path, context.device);
   return result;
 }
 
-AttentionGradients attention_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
-                                      const Attention& attention, bool bias_wanted, const Gradient& d_qkv_bias,
-                                      const Context& context, const kernels::Fp8Guess& rounded) {
+AttentionGradients attention_gradient(const Tensor& d_output, const Qkv& qkv, const Attended& attended,
+                                      const Attention& attention, const AttentionWanted& wanted, const Context& context,
+                                      const kernels::Fp8Guess& rounded) {
   // The kernel that writes the gradient last rounds it.
-  const bool is_turned_afterwards = attention.rotary_theta && !turns_gradient_back(attention);
-  const kernels::Fp8Guess rounded_at_once = is_turned_afterwards ? kernels::Fp8Guess{} : rounded;
-  AttentionGradients result;
-  Tensor partials;
-  if (in_library(attention.path)) {
-    result = library_attention_gradient(d_output, qkv, attended, attention, bias_wanted, context);
-#ifdef WITH_SM90
-  } else if (attention.path == AttentionPath::hopper) {
-    std::tie(result.d_qkv, partials) =
-        hopper_gradient(d_output, qkv, attended, attention, bool(d_qkv_bias), context, rounded_at_once);
-#endif
-  } else {
-    result = general_gradient(d_output, qkv, attended, attention, bias_wanted, context, rounded_at_once);
-  }
-  if (is_turned_afterwards) rotate_gradient(result.d_qkv, attention, rounded);
-  partials.defined() ? finish_sums(partials, d_qkv_bias, context) : column_sums(result.d_qkv, d_qkv_bias, context);
+  const bool turns = attention.rotary_theta && !turns_gradient_back(attention),
+             finishes = attention.finishes_gradient();
+  const kernels::Fp8Guess none;
+  OwnGradients result = in_library(attention.path)
+                            ? OwnGradients{library_attention_gradient(d_output, qkv.values, attended, attention,
+                                                                      wanted.score_bias, context)}
+                            : own_gradient(d_output, qkv.values, attended, attention, wanted, context,
+                                           turns || finishes ? none : rounded);
+  if (turns) rotate_gradient(result.d_qkv, attention, finishes ? none : rounded);
+  if (finishes) result.d_qkv = finish_gradient(result.d_qkv, qkv, attention, wanted.qk_scales, context, rounded);
+  const Tensor& partials = result.column_partials;
+  partials.defined() ? finish_sums(partials, wanted.qkv_bias, context)
+                     : column_sums(result.d_qkv, wanted.qkv_bias, context);
   const Tensor& bias = attention.batch.bias;
-  if (bias_wanted)
+  if (wanted.score_bias)
     result.d_bias = result.d_bias.to(at::kFloat).sum_to_size(bias.sizes()).to(bias.scalar_type()).contiguous();
   return result;
 }

@@ -5,6 +5,8 @@
 #include "kernels/band.h"
 #include "kernels/dropout.h"
 #include "kernels/fp8.h"
+#include "kernels/qk_norm.h"
+#include "kernels/relative.h"
 #include "kernels/rotary.h"
 #include "support/context.h"
 
@@ -24,7 +26,7 @@ struct Batch {
   }
 };
 
-enum class AttentionPath { general, flash, efficient, hopper };
+enum class AttentionPath { general, flash, efficient, hopper, disentangled };
 
 inline bool in_library(AttentionPath path) { return path == AttentionPath::flash || path == AttentionPath::efficient; }
 
@@ -35,7 +37,8 @@ struct AttentionKind {
   kernels::AttentionShape shape;
   bool empty, packed;
   enum Bias { none, per_key, general, learned } bias;  // `learned` wants a gradient
-  bool windowed = false;
+  Band band;
+  bool relative = false;
 };
 
 struct AttentionChoice {
@@ -52,14 +55,26 @@ struct Attention {
   AttentionPath path;
   double rotary_theta = 0;  // 0 for no rotary positions
   Tensor frequencies;       // [head_size / 2], fp32, in place of those of `rotary_theta`; may be undefined
+  Tensor qk_scales;         // [2 head_size], fp32, of the norm on each head of Q and K; undefined for none
+  double qk_epsilon = 0;
+  Tensor position_table;  // [2 buckets.span, qkv_width()]: the relative positions' own QKV; undefined for none
+  kernels::Buckets buckets{};
 
+  kernels::QkNorm qk_norm() const { return {pointer<float>(qk_scales), float(qk_epsilon)}; }
   kernels::Rotary rotary() const {
     return {float(rotary_theta), shape.head_size, pointer<int32_t>(batch.positions), pointer<float>(frequencies)};
   }
   // Whether its output, or its gradient, may be given an Fp8Guess. Our kernels fill it in, and on the CPU `rounded`
   // does.
-  bool rounds_output() const { return !in_library(path); }
-  bool rounds_gradient() const { return rounds_output() || rotary_theta; }
+  bool rounds_output() const { return !in_library(path) && path != AttentionPath::disentangled; }
+  bool rounds_gradient() const { return rounds_output() || rotary_theta || finishes_gradient(); }
+  // Whether a pass follows the attention's backward, to sum groups of heads or to go through their norm.
+  bool finishes_gradient() const { return shape.kv_heads != shape.heads || qk_scales.defined(); }
+};
+
+struct Qkv {
+  Tensor values;    // [tokens, shape.qkv_width()], with Q and K normed and rotated (ops/qkv.h)
+  Tensor unnormed;  // [tokens, shape.qk_width()]: Q and K before their norm, where there is one and backward follows
 };
 
 struct Attended {
@@ -68,7 +83,7 @@ struct Attended {
   Tensor library_seed;  // [2], int64: where torch's kernels drew their dropout; undefined on our own paths
 };
 
-// `qkv` is [tokens, shape.qkv_width()]. Under rotary positions it is rotated already (ops/rotary.h).
+// `qkv` are the values of a Qkv.
 Attended attention(const Tensor& qkv, const Attention& attention, const Context& context,
                    const kernels::Fp8Guess& rounded = {});
 
@@ -77,9 +92,18 @@ struct AttentionGradients {
   Tensor d_bias;  // of the shape and type of the batch's bias, if asked for
 };
 
-// d_qkv is the gradient of the QKV before its rotation. `d_qkv_bias` takes its column sums.
-AttentionGradients attention_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
-                                      const Attention& attention, bool bias_wanted, const Gradient& d_qkv_bias,
-                                      const Context& context, const kernels::Fp8Guess& rounded = {});
+// What a backward is to find besides d_qkv.
+struct AttentionWanted {
+  bool score_bias = false;
+  Gradient qkv_bias;  // the column sums of d_qkv
+  Gradient qk_scales, position_table;
+
+  bool any() const { return score_bias || qkv_bias || qk_scales || position_table; }
+};
+
+// d_qkv is the gradient of the QKV before its norm and its rotation.
+AttentionGradients attention_gradient(const Tensor& d_output, const Qkv& qkv, const Attended& attended,
+                                      const Attention& attention, const AttentionWanted& wanted, const Context& context,
+                                      const kernels::Fp8Guess& rounded = {});
 
 }  // namespace engine::ops

@@ -87,17 +87,15 @@ Tensor Fp8Linear::product(const Fp8& a, const Fp8Weight& weight, const Tensor& a
   return output;
 }
 
-Tensor Fp8Linear::project_qkv(const Fp8& x, const Fp8Weight& weight, const Attention& attention,
+Tensor Fp8Linear::project_qkv(const Fp8& x, const Fp8Weight& weight, const Attention& attention, const Tensor& unnormed,
                               const Context& context) {
-  const kernels::Rotary rotary = attention.rotary();
-  if (context.device.is_cpu() || !rotary.theta || !hopper::can_rotate(rotary, attention.shape)) {
+  if (context.device.is_cpu() || !hopper::can_rotate(attention)) {
     const Tensor qkv = product(x, weight, {}, context);
-    return rotate(qkv, attention), qkv;
+    return norm_and_rotate({qkv, unnormed}, attention), qkv;
   }
   const Tensor qkv = context.take({x.bytes.size(0), weight.outputs()}, weight.type);
   const Plan plan(x, weight, transposes_);
-  plan.run(kernels::GemmRotate{plan.gemm, pointer(weight.bias), matrix(qkv), attention.batch.sequences_of(qkv), rotary,
-                               int(attention.shape.qk_width())});
+  plan.run(hopper::rotating(plan.gemm, weight.bias, {qkv, unnormed}, attention));
   return qkv;
 }
 

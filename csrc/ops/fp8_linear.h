@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/fp8.h"
-#include "ops/rotary.h"
+#include "ops/qkv.h"
 
 namespace engine::ops {
 
@@ -31,7 +31,8 @@ class Fp8Linear {
   // a weight^T + bias + addend. It has the type of the addend, which may be undefined.
   Tensor product(const Fp8& a, const Fp8Weight& weight, const Tensor& addend, const Context& context);
 
-  Tensor project_qkv(const Fp8& x, const Fp8Weight& weight, const Attention& attention, const Context& context);
+  Tensor project_qkv(const Fp8& x, const Fp8Weight& weight, const Attention& attention, const Tensor& unnormed,
+                     const Context& context);
 
   // For an activation that is gated or `bounds_closely`. `kept`, if defined, takes the pre-activation of the former and
   // the slope of the latter.

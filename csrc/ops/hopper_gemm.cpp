@@ -79,13 +79,12 @@ bool weight_gradients(at::ArrayRef<WeightProduct> products) {
   return plan && plan->run(kernel);
 }
 
-bool linear_rotation(const Tensor& x, const Linear& weights, const Tensor& qkv, const kernels::Rotate& rotation) {
-  if (!can_rotate(rotation.rotary, rotation.shape)) return false;
-  auto plan = plan_for(x, weights.weight, qkv.size(1), {weights.bias, qkv});
+bool linear_rotation(const Tensor& x, const Linear& weights, const Qkv& qkv, const Attention& attention) {
+  if (!can_rotate(attention)) return false;
+  auto plan = plan_for(x, weights.weight, qkv.values.size(1), {weights.bias, qkv.values});
   if (!plan || plan->leaves_gpu_idle()) return false;
   plan->choose_tile();
-  return plan->run(kernels::GemmRotate{plan->gemm, pointer(weights.bias), matrix(qkv), rotation.sequences,
-                                       rotation.rotary, int(rotation.shape.qk_width())});
+  return plan->run(rotating(plan->gemm, weights.bias, qkv, attention));
 }
 
 bool linear_activation(const Tensor& x, const Linear& weights, Activation activation, const Activated& results,

@@ -2,7 +2,7 @@
 // cuBLASLt is faster.
 #pragma once
 
-#include "kernels/rotary.h"
+#include "ops/attention.h"
 #include "ops/linear.h"
 #include "support/gemm.h"
 
@@ -24,7 +24,7 @@ bool groups_gradients(const Tensor& x);
 // Up to four, on the same tokens, in one launch.
 bool weight_gradients(at::ArrayRef<WeightProduct> products);
 
-bool linear_rotation(const Tensor& x, const Linear& weights, const Tensor& qkv, const kernels::Rotate& rotation);
+bool linear_rotation(const Tensor& x, const Linear& weights, const Qkv& qkv, const Attention& attention);
 
 // `kept` may be undefined.
 bool linear_activation(const Tensor& x, const Linear& weights, Activation activation, const Activated& results,

@@ -4,7 +4,8 @@
 #include <cmath>
 
 #include "kernels/hopper_gemm.h"
-#include "support/context.h"
+#include "ops/activation.h"
+#include "ops/attention.h"
 
 namespace engine::ops::hopper {
 
@@ -47,8 +48,22 @@ struct Plan {
   Gpu gpu{};
 };
 
-inline bool can_rotate(const kernels::Rotary& rotary, const kernels::AttentionShape& shape) {
-  return rotary.suits_hopper() && shape.qk_width() % HopperGemm::kTileColumns == 0;
+inline bool can_rotate(const Attention& attention) {
+  const kernels::AttentionShape& shape = attention.shape;
+  return attention.rotary_theta && attention.rotary().suits_hopper() &&
+         shape.qk_width() % HopperGemm::kTileColumns == 0 && (!attention.qk_scales.defined() || shape.head_size >= 64);
+}
+
+inline kernels::GemmRotate rotating(const HopperGemm& gemm, const Tensor& bias, const Qkv& qkv,
+                                    const Attention& attention) {
+  return {gemm,
+          pointer(bias),
+          matrix(qkv.values),
+          attention.batch.sequences_of(qkv.values),
+          attention.rotary(),
+          attention.shape,
+          attention.qk_norm(),
+          matrix(qkv.unnormed)};
 }
 
 }  // namespace engine::ops::hopper

@@ -29,18 +29,43 @@ def rotated(heads, positions, frequencies):
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
-def _attend(config, qkv, bias, causal, factors, positions, frequencies):
+def bucket_rows(config, distances):
+    """The row of the relative table for each distance from a key to a query."""
+    span = config.position_buckets or config.max_relative_positions
+    if config.position_buckets:
+        exact, size = span // 2, distances.abs()
+        share = (size.clamp(min=exact) / exact).log() / torch.tensor((config.max_relative_positions - 1) / exact).log()
+        distances = torch.where(size <= exact, size, (share * (exact - 1)).ceil().long() + exact) * distances.sign()
+    return (distances + span).clamp(0, 2 * span - 1)
+
+
+def _heads(config, qkv):
+    """Q, K and V, each as [heads, length, head_size]."""
+    parts = (part.unflatten(1, (-1, config.attention.head_size)) for part in qkv.split(config.attention.widths, 1))
+    return [part.transpose(0, 1).repeat_interleave(config.heads // part.shape[1], 0) for part in parts]
+
+
+def _attend(config, qkv, bias, causal, factors, positions, frequencies, qk_scales, table):
     """One sequence. A row whose keys are all masked gives zeros."""
-    length, size = len(qkv), config.hidden_size // config.heads
-    q, k, v = qkv.view(length, 3, config.heads, size).permute(1, 2, 0, 3)
+    length, size = len(qkv), config.attention.head_size
+    q, k, v = _heads(config, qkv)
+    if qk_scales is not None:
+        scales, eps = qk_scales.to(qkv).chunk(2), config.layer_norm_eps
+        q, k = (F.rms_norm(heads, (size,), scale, eps) for heads, scale in zip((q, k), scales, strict=True))
     places = torch.arange(length, device=qkv.device)
     if config.rotary_theta:
         if frequencies is None:
             frequencies = 1 / (config.rotary_theta ** (torch.arange(0, size, 2).float() / size).double()).float()
         q, k = (rotated(heads, places if positions is None else positions, frequencies) for heads in (q, k))
     scores, ahead = q @ k.mT * size**-0.5, places - places[:, None]
+    if table is not None:
+        rows = bucket_rows(config, -ahead.cpu()).to(qkv.device).expand(config.heads, -1, -1)
+        of_q, of_k, _ = _heads(config, table)
+        scores = (q @ k.mT + (q @ of_k.mT).gather(2, rows) + (of_q @ k.mT).gather(1, rows)) * (3 * size) ** -0.5
     if bias is not None:
         scores = scores + bias
+        if table is not None and bias.shape[1] == 1:  # A masked token's own query weighs all keys alike.
+            scores = scores.masked_fill(bias.mT < -1e30, 0)
     if causal:
         scores = scores.masked_fill(ahead > 0, -torch.inf)
     if config.window is not None:
@@ -49,7 +74,7 @@ def _attend(config, qkv, bias, causal, factors, positions, frequencies):
     probabilities = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
     if factors is not None:
         probabilities = probabilities * factors.to(qkv)
-    return (probabilities @ v).transpose(0, 1).reshape(length, config.hidden_size)
+    return (probabilities @ v).transpose(0, 1).reshape(length, config.heads * size)
 
 
 def reference(
@@ -63,12 +88,14 @@ def reference(
     positions=None,
     frequencies=None,
     adapters=(),
+    relative_embeddings=None,
     key=None,
     attention_output_dropout=None,
     activation_dropout=0.0,
 ):
     """It computes in the type of the weights, with a residual in that of `x`. A `key` of None is no dropout."""
-    qkv_w, qkv_b, out_w, out_b, attn_nw, attn_nb, inter_w, inter_b, output_w, output_b, norm_w, norm_b = weights
+    qkv_w, qkv_b, out_w, out_b, attn_nw, attn_nb, inter_w, inter_b, output_w, output_b, norm_w, norm_b = weights[:12]
+    qk_scales = weights[12] if config.qk_norm else None
     rows, dtype = x.reshape(-1, config.hidden_size), qkv_w.dtype
     starts = [i * x.shape[1] for i in range(len(x) + 1)] if cu_seqlens is None else cu_seqlens.tolist()
     positions = None if positions is None else positions.expand(x.shape[:-1]).flatten()
@@ -80,26 +107,32 @@ def reference(
     def drop(h, site, rate):
         return h if key is None or not rate else h * dropout_masks.hidden_factors(key, site, rate, *h.shape).to(h)
 
-    def linear(h, weight, bias, *targets):
+    def linear(h, weight, bias, *targets, in_fp8=config.fp8):
         """`targets` name all of the weight's rows, and then each of their blocks."""
-        output = (fp8_products.linear if config.fp8 else F.linear)(h.to(dtype), weight, bias)
+        output = (fp8_products.linear if in_fp8 else F.linear)(h.to(dtype), weight, bias)
         for index, (target, a, b, scale, rate) in enumerate(adapters):
             if target in targets:
                 low = F.linear(drop(h.to(dtype), dropout_masks.FIRST_ADAPTER + index, rate), a.to(dtype))
-                first = max(targets.index(target) - 1, 0) * len(b)
+                blocks = config.attention.widths if weight is qkv_w else [len(b)]
+                first = sum(blocks[: max(targets.index(target) - 1, 0)])
                 output = output + F.pad(F.linear(low, b.to(dtype)) * scale, (first, len(weight) - first - len(b)))
         return output
 
     def attend(h):
         qkv = linear(h, qkv_w, qkv_b, "qkv", "query", "key", "value")
-        pieces, rate = [], config.attn_dropout_ratio
+        pieces, rate, table = [], config.attn_dropout_ratio, relative_embeddings
+        if table is not None:
+            table = drop(table, dropout_masks.EMBEDDING, config.hidden_dropout_ratio)
+            table = linear(table, qkv_w, qkv_b, "qkv", "query", "key", in_fp8=False)
         for i, (start, end) in enumerate(itertools.pairwise(starts)):
             factors = None
             if key is not None and rate:
                 factors = dropout_masks.attention_factors(key, rate, start, end - start, config.heads)
             own_bias, places = None if bias is None else bias[i], None if positions is None else positions[start:end]
-            pieces.append(_attend(config, qkv[start:end], own_bias, causal, factors, places, frequencies))
-        attended = torch.cat(pieces) if pieces else qkv[:, : config.hidden_size]
+            pieces.append(
+                _attend(config, qkv[start:end], own_bias, causal, factors, places, frequencies, qk_scales, table)
+            )
+        attended = torch.cat(pieces) if pieces else qkv[:, : config.attention.widths[0]]
         projected = linear(attended, out_w, out_b, "attention_output")
         rate = config.hidden_dropout_ratio if attention_output_dropout is None else attention_output_dropout
         return drop(projected, dropout_masks.ATTENTION_OUTPUT, rate)

@@ -32,7 +32,7 @@ def make_layer(device="cpu", hidden_size=128, heads=2, dropout=0.0, rates=None, 
             if parameter.dim() == 2:
                 parameter.normal_(std=parameter.shape[1] ** -0.5)
             else:
-                parameter.uniform_(-0.4, 0.4).add_(name in ("attn_nw", "norm_w"))
+                parameter.uniform_(-0.4, 0.4).add_(name in ("attn_nw", "norm_w", "qk_nw"))
     return layer
 
 
@@ -46,8 +46,10 @@ def random_adapter(layer, target, rank=4, dropout=0.0):
     """In fp32, and far from zero."""
     config = layer.config
     hidden, inner = config.hidden_size, config.intermediate_size
-    rows = {"qkv": 3 * hidden, "intermediate": len(layer.inter_w), "gate": inner, "up": inner}.get(target, hidden)
-    shapes = [(rank, inner if target == "output" else hidden), (rows, rank)]
+    rows = {"qkv": len(layer.attn_qkvw), "intermediate": len(layer.inter_w), "gate": inner, "up": inner}
+    rows |= zip(("query", "key", "value"), config.attention.widths, strict=True)
+    columns = {"output": inner, "attention_output": rows["query"]}.get(target, hidden)
+    shapes = [(rank, columns), (rows.get(target, hidden), rank)]
     a, b = (torch.randn(shape, device=layer.inter_w.device).mul_(shape[1] ** -0.5).requires_grad_() for shape in shapes)
     return Adapter(target, a, b, 0.75, dropout)
 
@@ -94,6 +96,7 @@ def beside_reference(layer, x, attention_mask=None, run=None, **arguments):
     """For the output and every gradient: its name, that of `run` (the layer unless given), PyTorch's, and float64's."""
     handle = layer._handle
     named = {"x": x, **dict(zip(handle.names, layer._weights(), strict=True)), "attention_mask": attention_mask}
+    named["relative_embeddings"] = arguments.get("relative_embeddings")
     adapters = arguments.get("adapters", ())
     named |= {f"{side}{i}": getattr(adapter, side) for i, adapter in enumerate(adapters) for side in "ab"}
     wanted = [name for name, tensor in named.items() if tensor is not None and tensor.requires_grad]
@@ -112,6 +115,7 @@ def beside_reference(layer, x, attention_mask=None, run=None, **arguments):
             copies[name].requires_grad_()
         weights, mask = [copies[name] for name in handle.names], copies["attention_mask"]
         own = {"adapters": [a._replace(a=copies[f"a{i}"], b=copies[f"b{i}"]) for i, a in enumerate(adapters)]}
+        own["relative_embeddings"] = copies["relative_embeddings"]
         return results(
             reference(handle.config, weights, copies["x"], mask, key=key, **rates, **arguments | own), copies
         )

@@ -34,7 +34,7 @@ class FoundModel:
         head = next((model for model in HEADS.values() if architecture.endswith(model.class_ending)), None)
         if model_type(self.folder) or (head and head.kind == "none"):  # embed refuses the modules that it lacks.
             return "embed"
-        if head:
+        if head and head.kind != "logit_score":  # A decoder may be meant to embed or to rerank.
             return head.kind
         raise UserError(
             f"{self.name} is a {architecture}, and not a model of classes, tags, embeddings or masked words"

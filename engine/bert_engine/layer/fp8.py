@@ -17,7 +17,7 @@ LEAST_WORK = 3 * 2**33
 
 def suits(config: TransformerConfig, x: Tensor, dtype: torch.dtype) -> bool:
     hidden, intermediate = config.hidden_size, config.intermediate_size
-    if not _is_possible(str(x.device), dtype, hidden, intermediate) or x.numel() == 0:
+    if not _is_possible(str(x.device), dtype, hidden, intermediate, config.attention.widths) or x.numel() == 0:
         return False
     if x.device.type == "cpu" or x.numel() >= hidden * least_tokens(hidden, intermediate):
         return True
@@ -38,7 +38,7 @@ def check_device(device: torch.device) -> None:
 
 
 @assume_constant_result
-def _is_possible(device: str, dtype: torch.dtype, hidden: int, intermediate: int) -> bool:
+def _is_possible(device: str, dtype: torch.dtype, hidden: int, intermediate: int, qkv: tuple[int, ...]) -> bool:
     check_device(torch.device(device))
     multiple = extension().FP8_MULTIPLE
     if dtype == torch.float32:
@@ -47,6 +47,10 @@ def _is_possible(device: str, dtype: torch.dtype, hidden: int, intermediate: int
         _notice(
             f"fp8 needs a hidden_size and an intermediate_size that are multiples of {multiple}; "
             f"a layer of {hidden} and {intermediate} runs in half precision"
+        )
+    elif any(width % multiple for width in qkv):
+        _notice(
+            f"fp8 needs Q, K and V of widths that are multiples of {multiple}; those of {qkv} run in half precision"
         )
     else:
         if device == "cpu":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from bert_engine.layer import compiled, eager, fp8, inputs
+from bert_engine.layer import compiled, eager, fp8, inputs, relative
 from bert_engine.layer.adapters import Adapter, described
 from bert_engine.layer.call import Call
 from bert_engine.layer.handle import LayerHandle
@@ -31,18 +31,30 @@ def call_of(
     positions: Tensor | None = None,
     frequencies: Tensor | None = None,
     adapters: Sequence[Adapter] = (),
+    relative_embeddings: Tensor | None = None,
+    relative_dropout: float | None = None,
     key: Tensor | None = None,
 ) -> Call:
     config = handle.config
     inputs.check_batch(config.hidden_size, x, attention_mask, causal, cu_seqlens, max_seqlen)
+    relative.check_table(config, relative_embeddings)
     tensors, parts = flattened(parameters)
     matrices, numbers = described(adapters)
     x, dtype = inputs.typed_input(config, x, tensors[0])
     bias = None if attention_mask is None else score_bias(attention_mask, x, config.heads)
     positions = None if positions is None else inputs.token_positions(config, positions, x)
     frequencies = None if frequencies is None else inputs.rotary_frequencies(config, frequencies)
-    if key is None and training and (handle.has_dropout or any(adapter.dropout > 0 for adapter in adapters)):
+    if (
+        key is None
+        and training
+        and (handle.has_dropout or relative_dropout or any(adapter.dropout > 0 for adapter in adapters))
+    ):
         key = draw_key(x.device, handle.dropout_seed)
+    if relative_embeddings is not None:
+        rate = config.hidden_dropout_ratio if relative_dropout is None else relative_dropout
+        table = relative.dropped(relative_embeddings, rate, key)
+        tensors.append(relative.projected(table, parameters, adapters, key is not None))
+        parts.append(1)
     learned = bias is not None and bias.requires_grad and torch.is_grad_enabled()
     batch = (bias, cu_seqlens, positions, frequencies, key, max_seqlen, causal, learned)
     return Call(
@@ -59,7 +71,7 @@ def run_layer(
     training: bool,
     **arguments: Any,
 ) -> Tensor:
-    """`arguments` are those of `TransformerLayer.forward`, and a dropout `key` that was drawn ahead."""
+    """`arguments` are those of `TransformerLayer.forward`, a `relative_dropout`, and a `key` that was drawn ahead."""
     call = call_of(handle, parameters, x, attention_mask, training, **arguments)
     grad = torch.is_grad_enabled() and (
         call.x.requires_grad or call.bias_is_learned or any(p.requires_grad for p in call.parameters)

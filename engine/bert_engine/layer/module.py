@@ -69,6 +69,7 @@ class TransformerLayer(nn.Module):
         positions: Tensor | None = None,
         frequencies: Tensor | None = None,
         adapters: Sequence[Adapter] = (),
+        relative_embeddings: Tensor | None = None,
     ) -> Tensor:
         """`x` is [batch, seq, hidden], or [tokens, hidden] with `cu_seqlens`. The result has its shape."""
         return run_layer(
@@ -83,6 +84,7 @@ class TransformerLayer(nn.Module):
             positions=positions,
             frequencies=frequencies,
             adapters=adapters,
+            relative_embeddings=relative_embeddings,
         )
 
     def explain(

@@ -15,14 +15,15 @@ Weights = Sequence[Tensor | tuple[Tensor, ...] | None]
 class Parameter(NamedTuple):
     name: str
     shape: list[int]
-    role: Literal["weight", "bias", "scale", "shift"]
+    role: Literal["weight", "bias", "scale", "shift", "input"]
     present: bool
     blocks: list[int]  # the rows of each thing that is stacked in it: Q, K and V; or the gate and what it multiplies
 
 
 def parameter_layout(config: TransformerConfig) -> tuple[Parameter, ...]:
-    """Every parameter that a layer may have, in the order of a call's."""
-    return tuple(Parameter(*row) for row in extension().parameter_layout(native_fields(config)))
+    """Every parameter that a layer may have, in the order of a call's. The table's inputs follow them."""
+    rows = (Parameter(*row) for row in extension().parameter_layout(native_fields(config)))
+    return tuple(row for row in rows if row.role != "input")
 
 
 def flattened(weights: Weights) -> tuple[list[Tensor], list[int]]:

@@ -56,6 +56,7 @@ def require(name: str, value: object, holds: bool, needed: str) -> None:
 
 FLAG = Number(bool, "True or False")
 SIZE = Number(int, "a positive integer", lambda value: 0 < value < 2**31)
+REACH = Number(int, "a positive integer below 2^24", lambda value: 0 < value < 2**24)
 DISTANCE = Number(int, "an integer, at least 0", lambda value: 0 <= value < 2**63)
 POSITIVE = Number(float, "a finite number above 0", lambda value: 0 < value < math.inf)
 RATIO = Number(float, "at least 0 and below 1", lambda value: 0 <= value < 1)
