@@ -38,6 +38,15 @@ FAMILIES = {
         {**SIZES, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1, "mask_token_id": 2},
         ["attention_dropout"],
     ),
+    "DebertaV2": (
+        {**SIZES, "relative_attention": True, "position_buckets": 6, "max_relative_positions": 8, "share_att_key": True}
+        | {"pos_att_type": "p2c|c2p", "norm_rel_ebd": "layer_norm", "position_biased_input": False},
+        [*BERT_RATES, "pooler_dropout"],
+    ),
+    "Qwen3": (
+        {**SIZES, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 1},
+        ["attention_dropout", "classifier_dropout"],
+    ),
     "ViT": ({**SIZES, "image_size": 12, "patch_size": 4}, BERT_RATES),
 }
 TEXT_FAMILIES = [family for family in FAMILIES if family != "ViT"]

@@ -28,6 +28,12 @@ VARIANTS = [
     ("ModernBert", "masked_lm", {"layer_types": ["sliding_attention", "full_attention"], "local_rope_theta": 30.0}),
     ("ModernBert", "classify", {"classifier_pooling": "mean", "classifier_activation": "silu"}),
     ("EuroBert", "masked_lm", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    ("EuroBert", "masked_lm", {"num_key_value_heads": 1, "head_dim": 24, "attention_bias": True}),
+    ("DebertaV2", "masked_lm", {"legacy": False, "position_biased_input": True, "type_vocab_size": 2}),
+    ("DebertaV2", "classify", {"position_buckets": -1, "norm_rel_ebd": "none", "pooler_hidden_act": "tanh"}),
+    ("DebertaV2", "none", {"max_relative_positions": -1, "max_position_embeddings": 11}),
+    ("Qwen3", "none", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}),
+    ("Qwen3", "tag", {"attention_bias": True, "token_classification_bias": False, "num_key_value_heads": 1}),
     ("EuroBert", "classify", {"classifier_pooling": "bos"}),
     ("EuroBert", "classify", {"classifier_pooling": "mean"}),
 ]
@@ -51,7 +57,7 @@ def export(model, source, carried, folder, complete=True):
     (folder / "config.json").write_text(json.dumps(hf_config.to_json(model.config, source.settings if source else {})))
     weights = as_hugging_face(model.state_dict(), model.config) | carried
     save_file({name: t.cpu().clone() for name, t in weights.items()}, folder / "model.safetensors", {"format": "pt"})
-    head = HEADS[model.config.head].replace("Model", "")
+    head = HEADS.get(model.config.head, "ForCausalLM").replace("Model", "")
     loaded, report = getattr(transformers, f"AutoModel{head}").from_pretrained(folder, output_loading_info=True)
     assert not (complete and any(report.values())), report
     return loaded
@@ -86,13 +92,32 @@ def test_results_and_gradients_are_transformers_and_survive_the_export(tmp_path,
 @pytest.mark.parametrize("head", ["classify", "tag"])
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_a_pretrained_model_gets_a_classifier_that_transformers_loads(tmp_path, family, head):
-    saved(tmp_path, family, "ForMaskedLM")
+    saved(tmp_path, family, "ForCausalLM" if family == "Qwen3" else "ForMaskedLM")
     source = Pretrained.find(tmp_path)
     model, imported = source.build(source.config.with_head(head, ["b", "a", "c"]))
     assert imported.new_heads[-1] == "classifier"
     theirs, (padded, packed) = export(model, source, imported.carried, tmp_path / "out"), both_batches()
     assert theirs.config.id2label == {0: "b", 1: "a", 2: "c"}
     assert relative_error(model.eval()(**packed)[:-2], their_results(theirs, padded)) < 1e-5
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_decoder_scores_by_the_logits_of_two_tokens(tmp_path, tied):
+    theirs = saved(tmp_path, "Qwen3", "ForCausalLM", tie_word_embeddings=tied)
+    source, (padded, packed) = Pretrained.find(tmp_path), both_batches()
+    model, imported = source.build(source.config)
+    model.score_by(5, 9)
+    for other in (theirs, export(model, source, imported.carried, tmp_path / "out")):
+        logits = other(**padded).logits[torch.arange(3), padded["attention_mask"].sum(1) - 1]
+        assert relative_error(model(**packed)[:-2, 0], logits[:, 5] - logits[:, 9]) < 1e-5
+    with pytest.raises(UserError, match="no head for masked words"):
+        source.build(source.config.with_head("masked_lm"))
+
+
+def test_a_decoders_classifier_passes_over_padding_tokens_at_the_end_of_a_text(tmp_path):
+    theirs, (padded, packed) = saved(tmp_path, "Qwen3"), both_batches(pad=0)
+    padded["input_ids"][0, 9:] = padded["input_ids"][1] = packed["input_ids"][9:15] = 0
+    assert relative_error(Pretrained.find(tmp_path).load("classify")(**packed)[:-2], theirs(**padded).logits) < 1e-5
 
 
 def test_a_classifier_is_kept_only_for_the_same_kind_of_head_and_when_asked(tmp_path):
@@ -176,8 +201,14 @@ def test_a_classifier_replays_in_a_cuda_graph_on_other_lengths(tmp_path, family,
         ("NomicBert", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope scaling .*dynamic"),
         ("Gte", {"rope_scaling": {"type": "ntk", "factor": 8}}, "rope scaling .*ntk"),
         ("EuroBert", {"partial_rotary_factor": 0.5}, "partial rotation"),
-        ("EuroBert", {"num_key_value_heads": 1}, "num_key_value_heads"),
-        ("NomicBert", {"head_dim": 8}, "head_dim"),
+        ("EuroBert", {"num_key_value_heads": 3}, "num_key_value_heads must divide"),
+        ("Qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "rope scaling .*yarn"),
+        ("Qwen3", {"is_causal": False}, "is_causal"),
+        ("DebertaV2", {"conv_kernel_size": 3}, "conv_kernel_size"),
+        ("DebertaV2", {"share_att_key": False}, "share_att_key"),
+        ("DebertaV2", {"pos_att_type": "c2p"}, "pos_att_type"),
+        ("DebertaV2", {"relative_attention": False}, "relative_attention"),
+        ("DebertaV2", {"embedding_size": 16}, "embedding_size"),
         ("ModernBert", {"rope_scaling": {"rope_type": "yarn"}}, "rope scaling .*yarn"),
         ("ModernBert", {"hidden_activation": "relu"}, "hidden_activation must be one of .* got relu"),
         ("ModernBert", {"layer_types": ["full_attention"]}, "layer_types must be a list of .* 2 names"),

@@ -135,7 +135,7 @@ def test_layer_decay_on_hugging_face_models(family, swap, layers):
 def test_the_hidden_matrices_of_modernbert_and_their_blocks():
     config = transformers.ModernBertConfig(num_hidden_layers=1, tie_word_embeddings=False, **SIZES)
     roles = find_roles(transformers.ModernBertForMaskedLM(config)).values()
-    assert {role.names[0].removeprefix("model.layers.0."): role.blocks for role in roles if role.hidden} == {
+    assert {role.names[0].removeprefix("model.layers.0."): len(role.blocks) for role in roles if role.hidden} == {
         "attn.Wqkv.weight": 3,
         "attn.Wo.weight": 1,
         "mlp.Wi.weight": 2,

@@ -75,6 +75,19 @@ def test_stacked_matrices_count_apart_and_all_else_takes_adamw(device, activatio
             torch.testing.assert_close(parameter, twin.get_parameter(name))
 
 
+def test_a_larger_q_is_one_matrix_beside_grouped_k_and_v(device):
+    layer = create_layer({"hidden_size": 16, "heads": 4, "kv_heads": 1, "head_size": 8}).to(device)
+    gradient, rows = torch.randn_like(layer.attn_qkvw), [32, 8, 8]
+    start = [part.detach().clone() for part in layer.attn_qkvw.split(rows)]
+    settings = {"device": device, "gradient_clipping": None, "optimizer": {"name": "muon", **SETTINGS}}
+    initialize(layer, settings).train_step(lambda: (layer.attn_qkvw * gradient).sum())
+    theirs = [nn.Parameter(part.clone()) for part in start]
+    for part, piece in zip(theirs, gradient.split(rows), strict=True):
+        part.grad = piece
+    torch_muon(theirs).step()
+    assert_moved_alike(layer.attn_qkvw.split(rows), theirs, start)
+
+
 def test_a_gradient_of_zeros_only_decays(device):
     bag = Bag([torch.ones(4, 4)])
     trainer = initialize(bag, {"device": device, "optimizer": {"name": "muon", "lr": 0.5, "weight_decay": 1}})

@@ -84,6 +84,11 @@ class TransformerConfig:
         """The attention's sizes, with the defaults of `kv_heads` and `head_size` filled in."""
         return AttentionShape(self.heads, self.kv_heads or self.heads, self.head_size or self.hidden_size // self.heads)
 
+    @property
+    def relative_rows(self) -> int:
+        """The rows of the `relative_embeddings` that a call must bring; 0 for none."""
+        return 2 * (self.position_buckets or self.max_relative_positions or 0)
+
     def _check_heads(self) -> None:
         heads, kv_heads, size = self.attention
         divides = self.head_size is not None or self.hidden_size % heads == 0

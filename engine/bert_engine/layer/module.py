@@ -101,9 +101,9 @@ class TransformerLayer(nn.Module):
         batch = {"causal": causal, "cu_seqlens": cu_seqlens, "max_seqlen": max_seqlen}
         return explain_layer(self._handle, self._weights(), x, attention_mask, **batch, **others)
 
-    def parameter_blocks(self) -> list[tuple[Tensor | None, int]]:
-        """For the Engine: each parameter, with the number of matrices that are stacked in its rows."""
-        return [(weight, len(row.blocks)) for row, weight in zip(self._handle.layout, self._weights(), strict=True)]
+    def parameter_blocks(self) -> list[tuple[Tensor | None, tuple[int, ...]]]:
+        """For the Engine: each parameter, with the rows of each matrix that is stacked in it."""
+        return [(weight, tuple(row.blocks)) for row, weight in zip(self._handle.layout, self._weights(), strict=True)]
 
     def set_options(self, **options: bool) -> None:
         """For the Engine. A backward that is pending keeps the options of its forward."""

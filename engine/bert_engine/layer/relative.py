@@ -20,7 +20,7 @@ def check_table(config: TransformerConfig, table: Tensor | None) -> None:
         if table is not None:
             raise ValueError("relative_embeddings need a layer with max_relative_positions")
         return
-    shape = [2 * (config.position_buckets or config.max_relative_positions), config.hidden_size]
+    shape = [config.relative_rows, config.hidden_size]
     if not isinstance(table, Tensor):
         raise TypeError(f"this layer needs relative_embeddings, a tensor of {shape}; got {type(table).__name__}")
     if list(table.shape) != shape:

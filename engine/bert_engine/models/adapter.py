@@ -12,38 +12,44 @@ from bert_engine.models.config import EncoderConfig, Lora
 from bert_engine.models.encoder import Encoder
 from bert_engine.models.families import family_of
 from bert_engine.models.heads import HEADS
-from bert_engine.models.huggingface.hf_names import layer_path, names_of
+from bert_engine.models.huggingface.hf_names import blocks_of, layer_path, names_of
 
-# For each target: the layer's weight, which piece of its rows, and of how many.
+# For each target: the layer's weight, and the block of its rows; None for all of them.
 _PLACES = {
-    "qkv": ("attn_qkvw", 0, 1),
-    "query": ("attn_qkvw", 0, 3),
-    "key": ("attn_qkvw", 1, 3),
-    "value": ("attn_qkvw", 2, 3),
-    "attention_output": ("attn_ow", 0, 1),
-    "intermediate": ("inter_w", 0, 1),
-    "gate": ("inter_w", 0, 2),
-    "up": ("inter_w", 1, 2),
-    "output": ("output_w", 0, 1),
+    "qkv": ("attn_qkvw", None),
+    "query": ("attn_qkvw", 0),
+    "key": ("attn_qkvw", 1),
+    "value": ("attn_qkvw", 2),
+    "attention_output": ("attn_ow", None),
+    "intermediate": ("inter_w", None),
+    "gate": ("inter_w", 0),
+    "up": ("inter_w", 1),
+    "output": ("output_w", None),
 }
 _TRAINED = ("head", "head_norm", "classifier", "pooler", "next_sentence")  # The decoder is as large as the embeddings.
 _PEFT_PREFIX = "base_model.model."
 
 
+def _adapted_rows(weight: Tensor, target: str, config: EncoderConfig) -> Tensor:
+    name, block = _PLACES[target]
+    return weight if block is None else blocks_of(name, weight, 2, config)[block]
+
+
 class _Pair(nn.Module):
     """It starts as PEFT's does, and adds nothing then."""
 
-    def __init__(self, layer: nn.Module, target: str, rank: int) -> None:
+    def __init__(self, weight: Tensor, rank: int) -> None:
         super().__init__()
-        name, _, pieces = _PLACES[target]
-        rows, columns = layer.get_parameter(name).shape
+        rows, columns = weight.shape
         self.a = nn.Parameter(nn.init.kaiming_uniform_(torch.empty(rank, columns), a=math.sqrt(5)))
-        self.b = nn.Parameter(torch.zeros(rows // pieces, rank))
+        self.b = nn.Parameter(torch.zeros(rows, rank))
 
 
 class _LayerAdapters(nn.ModuleDict):
     def __init__(self, layer: nn.Module, config: EncoderConfig, lora: Lora) -> None:
-        super().__init__({target: _Pair(layer, target, lora.rank) for target in family_of(config).layout.linears})
+        super().__init__()
+        for target in family_of(config).layout.linears:
+            self[target] = _Pair(_adapted_rows(layer.get_parameter(_PLACES[target][0]), target, config), lora.rank)
         self.settings = lora
 
     def forward(self) -> list[Adapter]:
@@ -74,11 +80,11 @@ def merged(state: Mapping[str, Tensor], config: EncoderConfig) -> dict[str, Tens
             raise ValueError("these weights have adapters, so the config needs its lora to merge them")
         return plain
     for index, target, a, b in _pairs(state, config):
-        weight, piece, pieces = _PLACES[target]
+        weight, block = _PLACES[target]
         name = f"layers.{index}.{weight}"
-        if piece == 0:
+        if not block:
             plain[name] = state[name].detach().to("cpu", torch.float32, copy=True)
-        plain[name].chunk(pieces)[piece].addmm_(b.detach().cpu(), a.detach().cpu(), alpha=config.lora.scale)
+        _adapted_rows(plain[name], target, config).addmm_(b.detach().cpu(), a.detach().cpu(), alpha=config.lora.scale)
     return plain
 
 

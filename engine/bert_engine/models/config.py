@@ -36,12 +36,14 @@ class EncoderConfig:
     num_hidden_layers: int = 12
     local: LocalAttention | None = None
     relative_buckets: int = 0  # of a learned bias on the attention scores, which all layers share
+    relative_norm: bool = False  # on the table of disentangled attention, which all layers share too
     stored_frequencies: bool = False  # the rotation's come with the weights, and not from theta
 
     vocab_size: int = 30522
-    pad_token_id: int = 0
+    pad_token_id: int | None = 0
     type_vocab_size: int = 2
     max_position_embeddings: int = 512
+    absolute_positions: bool = True  # False where relative ones serve alone
     first_position: int = 0  # the row of the position table that a sequence starts with
     position_init: Literal["sinusoidal", "normal"] = "sinusoidal"
     embedding_size: int | None = None  # where it is not the hidden size
@@ -66,7 +68,7 @@ class EncoderConfig:
 
     @property
     def has_position_table(self) -> bool:
-        return self.layer.rotary_theta is None
+        return self.absolute_positions and self.layer.rotary_theta is None
 
     @property
     def embedding_width(self) -> int:

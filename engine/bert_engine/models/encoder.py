@@ -69,6 +69,8 @@ class Encoder(nn.Module):
         self.positions = _table(config.max_position_embeddings if config.has_position_table else 0, width)
         self.token_types = _table(config.type_vocab_size, width)
         self.relative_bias = _table(config.relative_buckets, layer.heads)
+        self.relative_embeddings = _table(layer.relative_rows, layer.hidden_size)
+        self.relative_norm = Norm(layer, layer.hidden_size) if config.relative_norm else None
         self.embedding_norm = Norm(layer, width) if config.embedding_norm else None
         self.norm = Norm(layer, layer.hidden_size if layer.pre_layer_norm else width)
         self.projection = Dense(width, layer.hidden_size) if config.embedding_size else None
@@ -94,9 +96,8 @@ class Encoder(nn.Module):
     def _draw(self) -> None:
         """In a fixed order, so that a seed always gives the same model."""
         config, draw = self.config, self.family.draw
-        for table in (self.words, self.positions, self.token_types, self.relative_bias):
-            if table is not None:
-                draw(table, "input", config)
+        for table in self._tables:
+            draw(table, "input", config)
         if self.projection:
             draw(self.projection.weight, "input", config)
         layer: Any
@@ -109,9 +110,13 @@ class Encoder(nn.Module):
 
     def embedding_parameters(self) -> list[nn.Parameter]:
         """For the Engine: those before the first layer."""
-        tables = (self.words, self.positions, self.token_types, self.relative_bias)
-        modules = (self._first_norm, self.projection)
-        return [t for t in tables if t is not None] + [p for module in modules if module for p in module.parameters()]
+        modules = (self._first_norm, self.projection, self.relative_norm)
+        return self._tables + [p for module in modules if module for p in module.parameters()]
+
+    @property
+    def _tables(self) -> list[nn.Parameter]:
+        tables = (self.words, self.positions, self.token_types, self.relative_bias, self.relative_embeddings)
+        return [table for table in tables if table is not None]
 
     @property
     def _first_norm(self) -> Norm | None:
@@ -173,6 +178,10 @@ class Encoder(nn.Module):
     def _stack(self, x: Tensor, **batch: Any) -> Tensor:
         if self.frequencies is not None:
             batch["frequencies"] = self.frequencies.float()
+        if (table := self.relative_embeddings) is not None:
+            batch["relative_embeddings"] = self.relative_norm(table) if self.relative_norm else table
+        if self.family.causal:
+            batch["causal"] = True
         with nullcontext() if torch.compiler.is_compiling() else back_to_back():
             for layer in self.layers:
                 lora = own_modules(layer).get("lora")
@@ -197,7 +206,7 @@ def _table(rows: int, columns: int) -> nn.Parameter | None:
 
 
 def _frequencies(config: EncoderConfig) -> Tensor:
-    size, theta = config.layer.hidden_size // config.layer.heads, config.layer.rotary_theta
+    size, theta = config.layer.attention.head_size, config.layer.rotary_theta
     assert theta is not None
     return theta ** -(torch.arange(0, size, 2) / size)
 

@@ -22,6 +22,15 @@ def first_places(cu_seqlens: Tensor, tokens: int) -> Tensor:
     return cu_seqlens[:-1].clamp(max=tokens - 1).long()
 
 
+def last_places(cu_seqlens: Tensor, ids: Tensor, pad_token_id: int | None) -> Tensor:
+    """Returns where transformers pools a decoder: at a sequence's last token but for padding, or else its first."""
+    first, last = first_places(cu_seqlens, len(ids)), (cu_seqlens[1:].long() - 1).clamp(min=0)
+    if pad_token_id is None:
+        return last
+    real_so_far = (ids != pad_token_id).cumsum(0)
+    return torch.maximum(first, torch.searchsorted(real_so_far, real_so_far[last]))
+
+
 def first_tokens(states: Tensor, cu_seqlens: Tensor) -> Tensor:
     return rows_of(states, first_places(cu_seqlens, len(states)))
 

@@ -22,9 +22,10 @@ class Fp8Copy(NamedTuple):
     bytes: Tensor
     range: Tensor
     of: tuple[int, ...]  # the ids of the parameters that are stacked in its rows
+    rows: list[int]  # of each
 
     def bytes_of(self, parameter: Tensor) -> Tensor:
-        return self.bytes.chunk(len(self.of))[self.of.index(id(parameter))]
+        return self.bytes.split(self.rows)[self.of.index(id(parameter))]
 
 
 class ParameterBuffers(NamedTuple):

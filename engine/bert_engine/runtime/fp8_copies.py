@@ -18,11 +18,11 @@ def allocate(module: nn.Module, slots: Sequence[Slot]) -> None:
     for layer in fused_layers(module):
         for pieces in layer._matrices():
             ids = tuple(map(id, pieces))
-            if len(free.keys() & ids) < len(ids) or len({piece.shape for piece in pieces}) > 1:
+            if len(free.keys() & ids) < len(ids) or len({piece.shape[1:] for piece in pieces}) > 1:
                 continue
-            rows, columns = pieces[0].shape
-            stacked = pieces[0].new_empty(len(ids) * rows, columns, dtype=torch.uint8)
-            copy = Fp8Copy(stacked, stacked.new_zeros(4, dtype=torch.float32), ids)
+            rows, columns = [len(piece) for piece in pieces], pieces[0].shape[1]
+            stacked = pieces[0].new_empty(sum(rows), columns, dtype=torch.uint8)
+            copy = Fp8Copy(stacked, stacked.new_zeros(4, dtype=torch.float32), ids, rows)
             for key in ids:
                 slot = free.pop(key)
                 slot.fp8 = copy

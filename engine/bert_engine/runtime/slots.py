@@ -1,5 +1,6 @@
 """What the Engine keeps for one parameter."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -20,6 +21,11 @@ def aligned(elements: int) -> int:
 
 def bits_of(weight: Tensor) -> Tensor:
     return weight.view(torch.int32 if weight.element_size() == 4 else torch.int16)
+
+
+def split_blocks(matrix: Tensor, blocks: Sequence[int]) -> Sequence[Tensor]:
+    """Splits the rows in the proportions of `blocks`. Another process's matrix is empty, and so are its blocks."""
+    return matrix.split([len(matrix) * rows // sum(blocks) for rows in blocks]) if len(blocks) > 1 else [matrix]
 
 
 class Share(NamedTuple):
@@ -95,22 +101,20 @@ class Slot:
             self.variance = torch.zeros_like(self.mean) if with_variance else None
             self.updates.zero_()
 
-    def updated_weights(self, block: int = 0, blocks: int = 1) -> dict[str, Tensor | None]:
+    def updated_weights(self, block: int = 0, blocks: Sequence[int] = (1,)) -> dict[str, Tensor | None]:
         """Returns what an update writes. Any further copies of a share are rounded once the weight is whole again."""
         if self.share is None:
             return self.weights(block, blocks)
         own = self.own(self.weight)
         written = {"weight": own} if self.master is None else {"weight": self.master, "copy": own}
-        return dict.fromkeys(self.weights()) | {
-            k: x if blocks == 1 else x.chunk(blocks)[block] for k, x in written.items()
-        }
+        return dict.fromkeys(self.weights()) | {k: split_blocks(x, blocks)[block] for k, x in written.items()}
 
-    def weights(self, block: int = 0, blocks: int = 1) -> dict[str, Tensor | None]:
+    def weights(self, block: int = 0, blocks: Sequence[int] = (1,)) -> dict[str, Tensor | None]:
         """Returns each form of the weight, or of one of the matrices that are stacked in it, for a kernel's table."""
         weight, copy = (self.weight, self.copy) if self.weight.dtype == torch.float32 else (None, self.weight)
         fp8_bytes, fp8_range = (self.fp8.bytes_of(self.parameter), self.fp8.range) if self.fp8 else (None, None)
         whole = {"weight": weight, "copy": copy, "fp8_bytes": fp8_bytes}
-        own = {kind: x if x is None or blocks == 1 else x.chunk(blocks)[block] for kind, x in whole.items()}
+        own = {kind: None if x is None else split_blocks(x, blocks)[block] for kind, x in whole.items()}
         return own | {"fp8_range": fp8_range}
 
     def buffers(self) -> ParameterBuffers:

@@ -87,7 +87,9 @@ def continued(config: RunConfig, source: EncoderConfig, tokenizer: Tokenizer | N
     # A family may have more rates than these two, which stay as they are unless the run asks for others.
     described = source.with_dropout(*(None if ours == theirs else ours for ours, theirs in rates))
     size = max(source.vocab_size, tokenizer.vocab_size if tokenizer else 0)
-    return replace(described.with_length(config.data.seq_length), vocab_size=size)
+    # Without a padding token in its config, transformers' classifier of a decoder takes no batch.
+    pad = tokenizer.special.pad if tokenizer and source.pad_token_id is None else source.pad_token_id
+    return replace(described.with_length(config.data.seq_length), vocab_size=size, pad_token_id=pad)
 
 
 def take_weights(

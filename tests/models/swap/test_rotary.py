@@ -9,11 +9,11 @@ import torch
 import bert_engine
 from tests.models.swap.models import assert_same, batch, outline, relative_error, skips_padding, tiny, with_swapped
 
-ROTARY = ["ModernBert", "Esm", "NomicBert", "Gte", "EuroBert"]
+ROTARY = ["ModernBert", "Esm", "NomicBert", "Gte", "EuroBert", "Qwen3"]
 
 
 @pytest.mark.parametrize("case", ["no mask", "full", "hole", "left", "own positions", "shared positions", "restarts"])
-@pytest.mark.parametrize("family", [*ROTARY, "MPNet"])
+@pytest.mark.parametrize("family", [*ROTARY, "MPNet", "DebertaV2"])
 def test_masks_and_positions_mean_what_they_do_in_transformers(device, family, case):
     inputs = batch("Model", left=case == "left")
     keep = inputs["attention_mask"]

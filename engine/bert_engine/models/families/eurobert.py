@@ -4,26 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from bert_engine.models.config import EncoderConfig
-from bert_engine.models.families.family import Dropouts, Head, keys_with
-from bert_engine.models.families.gated import GatedRotary
-from bert_engine.models.families.names import Names
+from bert_engine.models.families.family import Head, keys_with
+from bert_engine.models.families.gated import Llama
 from bert_engine.models.families.values import Values, one_of
-from bert_engine.support.errors import UserError
 
 _POOLINGS = {"bos": "first", "mean": "mean", "late": "late"}
 
 
-class EuroBert(GatedRotary):
+class EuroBert(Llama):
     model_type, title = "eurobert", "EuroBERT"
-    swap, default_theta = replace(GatedRotary.swap, layer_class="DecoderLayer"), 10_000.0
-    layout = replace(
-        GatedRotary.layout,
-        outer_norm="input_layernorm",
-        pre_layer_norm=True,
-        attention_output_dropout=None,
-        output_dropout=None,
-    )
-    names = Names("EuroBert", "model", "layers", {"words": "embed_tokens.weight", "norm": "norm"}, beside=())
+    names = replace(Llama.names, classes="EuroBert")
     keys = keys_with(
         without=("type_vocab_size", "hidden_dropout_ratio"),
         vocab_size=128256,
@@ -40,15 +30,7 @@ class EuroBert(GatedRotary):
 
     def read(self, values: Values, fields: Values) -> dict[str, Any]:
         one_of("classifier_pooling", values.get("classifier_pooling", "late"), _POOLINGS)
-        own = {"norm": "rms", "fp32_residual": True, "type_vocab_size": 0, "hidden_dropout_ratio": 0.0}
-        return {**super().read(values, fields), **own}
-
-    def dropouts(self, config: EncoderConfig) -> Dropouts:
-        if rate := config.layer.hidden_dropout_ratio:
-            raise UserError(
-                f"hidden_dropout_ratio must be 0, since EuroBERT has dropout in attention alone; got {rate}"
-            )
-        return super().dropouts(config)
+        return super().read(values, fields)
 
     def masked_lm(self, config: EncoderConfig) -> Head:
         return Head("lm_head", word_bias="lm_head.bias" if config.layer.mlp_bias else None)

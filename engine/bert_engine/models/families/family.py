@@ -11,6 +11,7 @@ from bert_engine.models.families.layout import Layout
 from bert_engine.models.families.names import Names, Weights
 from bert_engine.models.families.values import Values
 from bert_engine.native import extension
+from bert_engine.support.errors import UserError
 
 Role = Literal["input", "residual", "classifier"]  # `residual` matrices write to the residual stream
 
@@ -32,7 +33,8 @@ class Head(NamedTuple):
     dense_bias: bool = True
     dropout_before: float = 0.0
     dropout: float = 0.0
-    pooling: str = "first"  # or mean; or late, the mean of the tokens' logits
+    pooling: str = "first"  # or last; or mean; or late, the mean of the tokens' logits
+    output_bias: bool = True  # of a classifier
     word_bias: str | None = None  # the decoder's bias, which is a parameter's name
 
 
@@ -44,6 +46,7 @@ class Family:
     swap = SwapHooks()
 
     has_text = True
+    causal = False  # Each token sees only those before it.
     absent: tuple[str, ...] = ()  # biases that the layer's config asks for, and this family lacks
 
     # For fields of TransformerConfig and EncoderConfig: their key, and what they assume where it is missing.
@@ -122,6 +125,13 @@ class Family:
 
     def tag(self, config: EncoderConfig) -> Head:
         return Head("classifier", dropout=self.classifier_dropout(config))
+
+    def logit_score(self, config: EncoderConfig) -> Head:
+        raise UserError(f"{self.title} is no decoder, so it cannot score by the logit of a next token")
+
+    def word_head(self, config: EncoderConfig) -> Head:
+        """Returns the head that gives a logit for each word."""
+        return self.logit_score(config) if self.causal else self.masked_lm(config)
 
     def classifier_dropout(self, config: EncoderConfig) -> float:
         own = config.extras.get("classifier_dropout")

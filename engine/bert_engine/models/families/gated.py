@@ -1,13 +1,15 @@
 """What the families share whose layers transformers derives from Llama's: one theta, and a gate with its own matrix."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from bert_engine.models.config import EncoderConfig
-from bert_engine.models.families.family import Family
+from bert_engine.models.families.family import Dropouts, Family
 from bert_engine.models.families.hooks import SwapHooks
 from bert_engine.models.families.layout import Layout
-from bert_engine.models.families.values import Values, plain_theta, rope_parameters, theta_of
+from bert_engine.models.families.names import Names
+from bert_engine.models.families.values import Values, plain_theta, rope_parameters, theta_of, whole_number
 from bert_engine.support.errors import UserError
 
 
@@ -39,12 +41,45 @@ class GatedRotary(Family):
     fixed: Mapping[str, Any] = {}
 
     def read(self, values: Values, fields: Values) -> dict[str, Any]:
-        hidden, heads = fields["hidden_size"], fields["heads"]
-        if (size := values.get("head_dim")) is not None and size * heads != hidden:
-            raise UserError(f"head_dim must be hidden_size / num_attention_heads; got {size}")
-        if (shared := values.get("num_key_value_heads")) not in (None, heads):
-            raise UserError(f"num_key_value_heads must be {heads}, as grouped queries are not supported; got {shared}")
-        return {"rotary_theta": theta_of(values, self.default_theta)}
+        size, shared = values.get("head_dim"), values.get("num_key_value_heads")
+        is_usual = size is None or whole_number("head_dim", size) * fields["heads"] == fields["hidden_size"]
+        if shared is not None and fields["heads"] % whole_number("num_key_value_heads", shared):
+            raise UserError(f"num_key_value_heads must divide num_attention_heads = {fields['heads']}; got {shared}")
+        return {
+            "rotary_theta": theta_of(values, self.default_theta),
+            "head_size": None if is_usual else size,
+            "kv_heads": None if shared == fields["heads"] else shared,
+        }
 
     def write(self, config: EncoderConfig) -> dict[str, Any]:
         return {"rope_parameters": rope_parameters(config.layer.rotary_theta)}
+
+
+class Llama(GatedRotary):
+    """Pre-RMSNorm, with dropout in the attention alone. It is no family by itself."""
+
+    default_theta = 10_000.0
+    names = Names("Llama", "model", "layers", {"words": "embed_tokens.weight", "norm": "norm"}, beside=())
+    swap = replace(GatedRotary.swap, layer_class="DecoderLayer")
+    layout = replace(
+        GatedRotary.layout,
+        outer_norm="input_layernorm",
+        pre_layer_norm=True,
+        attention_output_dropout=None,
+        output_dropout=None,
+    )
+
+    def read(self, values: Values, fields: Values) -> dict[str, Any]:
+        own = {"norm": "rms", "fp32_residual": True, "type_vocab_size": 0, "hidden_dropout_ratio": 0.0}
+        return {**super().read(values, fields), **own}
+
+    def write(self, config: EncoderConfig) -> dict[str, Any]:
+        shape = config.layer.attention
+        return {**super().write(config), "num_key_value_heads": shape.kv_heads, "head_dim": shape.head_size}
+
+    def dropouts(self, config: EncoderConfig) -> Dropouts:
+        if rate := config.layer.hidden_dropout_ratio:
+            raise UserError(
+                f"hidden_dropout_ratio must be 0, since {self.title} has dropout in attention alone; got {rate}"
+            )
+        return super().dropouts(config)

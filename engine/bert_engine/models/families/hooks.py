@@ -13,6 +13,7 @@ class SwapHooks:
     stack_class: str | None = "Encoder"
     score_bias: str | None = None  # the third argument of a layer, where that is added to the attention scores
     rotary: bool = False
+    disentangled: bool = False
     # Its layers return tuples, its stack collects the hidden states by itself, and keywords do not reach either.
     old_interface: bool = False
 
@@ -23,6 +24,10 @@ class SwapHooks:
 
     def rotation(self, attention: Any) -> tuple[float | None, int | None]:
         """Returns the theta and the window of one of transformers' attention modules."""
+        return None, None
+
+    def relative_positions(self, attention: Any) -> tuple[int | None, int | None]:
+        """Returns the `max_relative_positions` and the `position_buckets` of such a module."""
         return None, None
 
     def frequencies(self, model: Any) -> Tensor | None:

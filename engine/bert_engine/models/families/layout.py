@@ -15,6 +15,7 @@ class Layout:
     output: str
     outer_norm: str
     activation: str | None  # None where it is a function: the exact GELU
+    qk_norm: tuple[str, ...] = ()  # the norms of Q's heads and of K's
     gated: bool = False
     pre_layer_norm: bool = False
 
@@ -22,6 +23,7 @@ class Layout:
     attention_output_dropout: str | None = None
     activation_dropout: str | None = None
     output_dropout: str | None = None
+    position_dropout: str | None = None  # of the relative table
 
     # Attributes of the attention module.
     head_size: str = "attention_head_size"
@@ -51,3 +53,5 @@ class Layout:
         for stem, paths in modules.items():
             for name in ("weight", "bias"):
                 self.parameters[stem + name[0]] = tuple((path, name) for path in paths)
+        if self.qk_norm:
+            self.parameters["qk_nw"] = tuple((path, "weight") for path in self.qk_norm)

@@ -12,16 +12,18 @@ from bert_engine.models.families.layout import Layout
 from bert_engine.models.families.names import Names
 from bert_engine.models.families.values import (
     ACTIVATIONS,
+    GLOBAL,
+    LOCAL,
     Values,
+    layer_types,
     one_of,
     plain_theta,
     rate,
     rope_parameters,
+    sliding_layers,
     whole_number,
 )
 from bert_engine.support.errors import UserError
-
-_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 
 
 def local_layers(count: int, global_every: int) -> tuple[int, ...]:
@@ -37,11 +39,11 @@ def global_every(config: EncoderConfig) -> int | None:
 class _Hooks(SwapHooks):
     def rotation(self, attention: Any) -> tuple[float | None, int | None]:
         settings, is_local = vars(attention.config), attention.sliding_window is not None
-        theta = plain_theta(settings["rope_parameters"][_LOCAL if is_local else _GLOBAL], None)
+        theta = plain_theta(settings["rope_parameters"][LOCAL if is_local else GLOBAL], None)
         return theta, settings["local_attention"] // 2 if is_local else None
 
     def idle_mask(self, placeholder: Tensor) -> Any:
-        return {_GLOBAL: None, _LOCAL: None}
+        return {GLOBAL: None, LOCAL: None}
 
 
 class ModernBert(Family):
@@ -103,12 +105,12 @@ class ModernBert(Family):
     def read(self, values: Values, fields: Values) -> dict[str, Any]:
         one_of("classifier_pooling", values.get("classifier_pooling", "cls"), ("cls", "mean"))
         one_of("classifier_activation", values.get("classifier_activation", "gelu"), ACTIVATIONS)
-        theta = _theta(values, _GLOBAL, values.get("global_rope_theta", 160_000))
+        theta = _theta(values, GLOBAL, values.get("global_rope_theta", 160_000))
         local = None
         if layers := _local_layers(values, fields["num_hidden_layers"]):
             span = whole_number("local_attention", values.get("local_attention", 128), 2)
             window = whole_number("sliding_window", values.get("sliding_window") or span // 2)
-            local_theta = _theta(values, _LOCAL, values.get("local_rope_theta", 10_000) or theta)
+            local_theta = _theta(values, LOCAL, values.get("local_rope_theta", 10_000) or theta)
             local = LocalAttention(layers, window, local_theta)
         return {
             "rotary_theta": theta,
@@ -124,8 +126,8 @@ class ModernBert(Family):
         theta, local = config.layer.rotary_theta, config.local
         layers, local_theta = (local.layers, local.rotary_theta) if local else ((), theta)
         values = {
-            "layer_types": [_LOCAL if index in layers else _GLOBAL for index in range(config.num_hidden_layers)],
-            "rope_parameters": {_GLOBAL: rope_parameters(theta), _LOCAL: rope_parameters(local_theta)},
+            "layer_types": layer_types(layers, config.num_hidden_layers),
+            "rope_parameters": {GLOBAL: rope_parameters(theta), LOCAL: rope_parameters(local_theta)},
             "global_attn_every_n_layers": global_every(config),
             "global_rope_theta": theta,
             "local_rope_theta": local_theta,
@@ -177,6 +179,4 @@ def _local_layers(values: Values, count: int) -> tuple[int, ...]:
     if (kinds := values.get("layer_types")) is None:
         key = "global_attn_every_n_layers"
         return local_layers(count, whole_number(key, values.get(key, 3)))
-    if not isinstance(kinds, list) or len(kinds) != count:
-        raise UserError(f"layer_types must be a list of num_hidden_layers = {count} names; got {kinds!r:.80}")
-    return tuple(index for index, kind in enumerate(kinds) if one_of("layer_types", kind, (_GLOBAL, _LOCAL)) == _LOCAL)
+    return sliding_layers(kinds, count)

@@ -7,6 +7,8 @@ from bert_engine.support.errors import UserError
 
 Values = Mapping[str, Any]
 
+GLOBAL, LOCAL = "full_attention", "sliding_attention"  # the layer_types
+
 # Ours, by transformers' name. Where several give the same, the first is the one to write.
 ACTIVATIONS = {
     "gelu": "gelu",
@@ -55,6 +57,17 @@ def theta_of(values: Values, default: float) -> Any:
     parameters = values.get("rope_scaling") or values.get("rope_parameters") or {}
     outside = {key: values[key] for key in ("rope_theta", "partial_rotary_factor") if key in values}
     return plain_theta({**outside, **parameters}, default)
+
+
+def sliding_layers(kinds: Any, count: int) -> tuple[int, ...]:
+    """Returns the numbers of the layers that have a window, from `layer_types`."""
+    if not isinstance(kinds, list) or len(kinds) != count:
+        raise UserError(f"layer_types must be a list of num_hidden_layers = {count} names; got {kinds!r:.80}")
+    return tuple(index for index, kind in enumerate(kinds) if one_of("layer_types", kind, (GLOBAL, LOCAL)) == LOCAL)
+
+
+def layer_types(sliding: Collection[int], count: int) -> list[str]:
+    return [LOCAL if index in sliding else GLOBAL for index in range(count)]
 
 
 def rope_parameters(theta: float | None) -> dict[str, Any]:

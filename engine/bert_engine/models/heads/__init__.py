@@ -2,6 +2,9 @@
 
 from bert_engine.models.heads.base import Bare
 from bert_engine.models.heads.classifiers import SequenceClassifier, TokenClassifier
+from bert_engine.models.heads.logit_score import LogitScorer
 from bert_engine.models.heads.masked_lm import Bert
 
-HEADS: dict[str, type[Bare]] = {model.kind: model for model in (Bert, SequenceClassifier, TokenClassifier, Bare)}
+HEADS: dict[str, type[Bare]] = {
+    model.kind: model for model in (Bert, SequenceClassifier, TokenClassifier, LogitScorer, Bare)
+}

@@ -6,7 +6,7 @@ from bert_engine.models.config import EncoderConfig
 from bert_engine.models.encoder import Tokens
 from bert_engine.models.heads.base import Headed
 from bert_engine.models.modules import Dense
-from bert_engine.models.pooling import first_places, mean_tokens
+from bert_engine.models.pooling import first_places, last_places, mean_tokens
 
 
 class TokenClassifier(Headed):
@@ -23,7 +23,7 @@ class TokenClassifier(Headed):
         if not config.labels:
             raise ValueError("a classifier needs a config with labels")
         super().__init__(config, draw)
-        self.classifier = Dense.drawn(config, len(config.labels), "classifier")
+        self.classifier = Dense.drawn(config, len(config.labels), "classifier", self.spec.output_bias)
 
     def run(self, tokens: Tokens, rows: Tensor | None = None) -> Tensor:
         return self._logits(self.states(tokens, rows))
@@ -46,6 +46,8 @@ class SequenceClassifier(TokenClassifier):
             raise ValueError("rows picks tokens, but a sequence classifier gives one result for each sequence")
         if self.spec.pooling == "first":
             return super().run(tokens, first_places(tokens.cu_seqlens, len(tokens.ids)))
+        if self.spec.pooling == "last":
+            return super().run(tokens, last_places(tokens.cu_seqlens, tokens.ids, self.config.pad_token_id))
         if self.spec.pooling == "late":
             return mean_tokens(super().run(tokens), tokens.cu_seqlens)
         states = self.states(tokens)

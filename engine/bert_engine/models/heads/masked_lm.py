@@ -7,10 +7,12 @@ from torch import Tensor, nn
 
 from bert_engine.models.config import EncoderConfig
 from bert_engine.models.encoder import Tokens
+from bert_engine.models.families import family_of
 from bert_engine.models.heads.base import Headed
 from bert_engine.models.modules import Dense
 from bert_engine.ops.cross_entropy import Score, linear_cross_entropy
 from bert_engine.ops.dense import linear
+from bert_engine.support.errors import UserError
 
 
 class BertOutput(NamedTuple):
@@ -29,6 +31,10 @@ class Bert(Headed):
     peft_task = None
 
     def __init__(self, config: EncoderConfig, draw: bool = True) -> None:
+        if (family := family_of(config)).causal:
+            raise UserError(
+                f"{family.title} is a decoder, and has no head for masked words; fine-tune it on another task"
+            )
         super().__init__(config, draw)
         self.word_bias = nn.Parameter(torch.zeros(len(self.words))) if self.spec.word_bias else None
         self.decoder = None if config.tied else nn.Parameter(torch.zeros_like(self.words))

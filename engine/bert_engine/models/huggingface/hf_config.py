@@ -65,7 +65,8 @@ def _read(values: Values) -> EncoderConfig:
             raise UserError(f"{key} must be {needed}; got {values[key]}")
     fields = {ours: usual if values.get(key) is None else values[key] for ours, (key, usual) in family.keys.items()}
     for ours in _LEAST.keys() & fields.keys():
-        whole_number(family.keys[ours][0], fields[ours], _LEAST[ours])
+        if fields[ours] is not None:  # A decoder may have no padding token.
+            whole_number(family.keys[ours][0], fields[ours], _LEAST[ours])
     if "activation" in fields and values["model_type"] != OWN_TYPE:
         known = _activations(family)
         fields["activation"] = known[one_of(family.keys["activation"][0], fields["activation"], known)]
@@ -81,14 +82,17 @@ def _read(values: Values) -> EncoderConfig:
     for key in ("classifier_dropout", "seq_classif_dropout"):
         rate(key, extras.get(key) or 0)
     config = EncoderConfig(layer=layer, family=family.model_type, extras=extras, **fields)
-    if HEADS[head := _head(values)].has_labels:
+    if HEADS[head := _head(values, family)].has_labels:
         return config.with_head(head, _labels(values), values.get("problem_type"))
     return config.with_head(head)
 
 
-def _head(values: Values) -> HeadKind:
-    name = str((values.get("architectures") or ["ForMaskedLM"])[0]).replace("ForPreTraining", "ForMaskedLM")
+def _head(values: Values, family: Family) -> HeadKind:
+    usual = "Model" if family.causal else "ForMaskedLM"
+    name = str((values.get("architectures") or [usual])[0]).replace("ForPreTraining", "ForMaskedLM")
     if name == "ElectraForMaskedLM" and name not in values["architectures"]:  # a discriminator
+        return "none"
+    if name.endswith("ForCausalLM") and not family.causal:
         return "none"
     return next((head for head, model in HEADS.items() if name.endswith(model.class_ending)), "none")
 
@@ -106,7 +110,7 @@ def to_json(config: EncoderConfig, inherited: Values) -> dict[str, Any]:
     """`inherited` is the config.json of the model that this one started from, or empty."""
     family, labelled = family_of(config), HEADS[config.head].has_labels
     outdated = [*_OUTDATED, *_OF_THE_LABELS] if labelled else [*_OUTDATED]
-    if labelled and (_head(inherited) != config.head or tuple(_labels(inherited)) != config.labels):
+    if labelled and (_head(inherited, family) != config.head or tuple(_labels(inherited)) != config.labels):
         outdated += _OF_THE_SCORES
     values = {key: value for key, value in inherited.items() if key not in outdated}
     for ours, (key, _) in family.keys.items():

@@ -1,11 +1,22 @@
 """What transformers calls each parameter of one of our models."""
 
+from collections.abc import Sequence
+
+from torch import Tensor
+
 from bert_engine.models.config import EncoderConfig
 from bert_engine.models.families import family_of
 
 Names = dict[str, tuple[str, ...]]  # by our name; several where they keep apart what we keep as one
 MASKED_LM_HEAD, CLASSIFIER = "masked-LM head", "classifier"
+WORD_HEADS = ("masked_lm", "logit_score")
 BY_WORD = ("words", "word_bias", "decoder")  # the parameters that have a row for each word
+
+
+def blocks_of(name: str, tensor: Tensor, count: int, config: EncoderConfig) -> Sequence[Tensor]:
+    """Splits our parameter `name` into the `count` tensors that transformers keeps apart. A QKV gives three."""
+    is_qkv = count > 1 and name.endswith(("attn_qkvw", "attn_qkvb"))
+    return tensor.split(list(config.layer.attention.widths)) if is_qkv else tensor.chunk(count)
 
 
 def prefix_of(config: EncoderConfig) -> str:
@@ -24,8 +35,8 @@ def head_names(config: EncoderConfig) -> dict[str, Names]:
     family = family_of(config)
     head, pooler = family.head(config), f"{family.names.prefix}.pooler.dense"
     inner = _module("head", head.dense) | _module("head_norm", head.norm)
-    if config.head != "masked_lm":
-        title = "pooler" if head.dense == pooler else "dense layer for its classifier"
+    if config.head not in WORD_HEADS:
+        title = "pooler" if head.dense in (pooler, "pooler.dense") else "dense layer for its classifier"
         return {title: inner, CLASSIFIER: _module("classifier", head.output)}
     decoder = {"decoder": (f"{head.output}.weight",)} | ({"word_bias": (head.word_bias,)} if head.word_bias else {})
     return {

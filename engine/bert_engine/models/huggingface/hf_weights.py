@@ -12,7 +12,15 @@ from bert_engine.models.config import EncoderConfig
 from bert_engine.models.encoder import Encoder
 from bert_engine.models.families import family_of
 from bert_engine.models.growth import grow_tables
-from bert_engine.models.huggingface.hf_names import BY_WORD, CLASSIFIER, head_names, names_of, prefix_of
+from bert_engine.models.huggingface.hf_names import (
+    BY_WORD,
+    CLASSIFIER,
+    WORD_HEADS,
+    blocks_of,
+    head_names,
+    names_of,
+    prefix_of,
+)
 from bert_engine.support.errors import UserError
 
 _NAMED_IN_A_NOTICE = 8
@@ -39,7 +47,7 @@ def _views(state: Mapping[str, Tensor], config: EncoderConfig) -> dict[str, Tens
     views: dict[str, Tensor] = {}
     for ours, tensor in state.items():
         tensor = tensor[: config.vocab_size] if ours in BY_WORD else tensor
-        views |= dict(zip(names[ours], tensor.chunk(len(names[ours])), strict=True))
+        views |= dict(zip(names[ours], blocks_of(ours, tensor, len(names[ours]), config), strict=True))
     return views
 
 
@@ -58,11 +66,11 @@ def _under_current_names(weights: Mapping[str, Tensor], config: EncoderConfig) -
 
 def _fold_decoder(weights: dict[str, Tensor], config: EncoderConfig, source: str) -> None:
     """Some files repeat the tied tensors under the decoder's names, and some have them only there."""
-    head, (words,) = family_of(config).masked_lm(config), names_of(config)["words"]
+    head, (words,) = family_of(config).word_head(config), names_of(config)["words"]
     if head.word_bias and (bias := weights.pop(f"{head.output}.bias", None)) is not None:
         weights[head.word_bias] = bias
     weight = weights.pop(f"{head.output}.weight", None) if config.tied else None
-    if weight is None or torch.equal(weights.setdefault(words, weight), weight) or config.head != "masked_lm":
+    if weight is None or torch.equal(weights.setdefault(words, weight), weight) or config.head not in WORD_HEADS:
         return
     raise UserError(
         f"{source}: by config.json the decoder must be tied to the word embeddings; {head.output}.weight differs"
@@ -92,6 +100,8 @@ def load_hugging_face(
     for name in () if keep_head else parts.get(CLASSIFIER, ()):
         left.pop(name, None)
     new_heads = [title for title, names in parts.items() if names and left.keys().isdisjoint(names)]
+    if config.head == "logit_score" and new_heads:
+        raise UserError(f"{source} lacks {names_of(config)['decoder'][0]}, which gives its scores")
     new = {name for title in new_heads for name in parts[title]}
     for name, target in _views(state, config).items():
         if name in new:

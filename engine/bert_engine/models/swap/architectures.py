@@ -46,9 +46,9 @@ def role_of(kind: type) -> str | None:
 def steps_of(layout: Layout) -> tuple[Step, ...]:
     """Each module inside a layer, after its parent."""
     outputs = (layout.attention_output_dropout, layout.output_dropout)
-    dropouts = (layout.attention_dropout, layout.activation_dropout, *outputs)
+    dropouts = (layout.attention_dropout, layout.activation_dropout, layout.position_dropout, *outputs)
     kinds = dict.fromkeys(layout.linears.values(), "linear") | dict.fromkeys(filter(None, dropouts), "dropout")
-    kinds |= dict.fromkeys((layout.attention_norm, layout.outer_norm), "norm")
+    kinds |= dict.fromkeys((layout.attention_norm, layout.outer_norm, *layout.qk_norm), "norm")
     kinds |= {layout.activation: "activation"} if layout.activation else {}
     paths = {path.rsplit(".", up)[0] for path in kinds for up in range(3)}
     return tuple((path, *path.rpartition(".")[::2], kinds.get(path, "container")) for path in sorted(paths))

@@ -6,10 +6,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from bert_engine.models.swap.architectures import role_of
+from bert_engine.models.swap.architectures import family_of_class, role_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -48,6 +49,8 @@ def reads_no_padding(around: Sequence[nn.Module]) -> bool:
     if _of_sentence_transformers(head, ["Transformer"]):
         return len(around) > 1 and all(_of_sentence_transformers(m, _SENTENCE_MODULES) for m in around[1].children())
     role = role_of(type(head))
+    if pools_last_token(head):
+        return False
     if type(head).__name__ == "ElectraForPreTraining":  # its loss goes by the mask
         return role is not None
     return (
@@ -55,8 +58,14 @@ def reads_no_padding(around: Sequence[nn.Module]) -> bool:
     )
 
 
+def pools_last_token(head: nn.Module) -> bool:
+    """A decoder's classifier finds its row by the ids, so only a call tells whether that row is padding."""
+    family = family_of_class(type(head))
+    return family is not None and family.causal and role_of(type(head)) == "ForSequenceClassification"
+
+
 def labels_each_row(head: nn.Module) -> bool:
-    return role_of(type(head)) in _LABEL_EACH_ROW and not reads_no_padding([head])
+    return pools_last_token(head) or (role_of(type(head)) in _LABEL_EACH_ROW and not reads_no_padding([head]))
 
 
 def position_of(argument: str, kind: Any) -> int:
@@ -85,7 +94,19 @@ def _lift_mask(position: int, model: nn.Module, args: tuple[Any, ...], kwargs: d
 
 def hook_labels(head: nn.Module, caller: nn.Module) -> RemovableHandle:
     """`caller` is the head, or a wrapper that calls its forward directly. Without it the encoder computes every row."""
+    if pools_last_token(head):
+        return _hook(caller, _pass_pooled_rows, position_of("input_ids", type(head)))
     return _hook(caller, _pass_labels, position_of("labels", type(head)))
+
+
+def _pass_pooled_rows(position: int, head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    """Marks them as labels would: all other rows are -100."""
+    ids, pad = args[position] if position < len(args) else kwargs.get("input_ids"), head.config.pad_token_id
+    if ids is None or pad is None:
+        return args, kwargs
+    places = torch.arange(ids.shape[1], device=ids.device)
+    pooled = (places * (ids != pad)).argmax(1, keepdim=True)
+    return args, {**kwargs, "rows_read": (Reads.REAL_ROWS, torch.where(places == pooled, 0, -100))}
 
 
 def _pass_labels(position: int, head: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:

@@ -79,12 +79,14 @@ class SwappedLayer(Swapped):
         self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, plan: Plan | None = None, **kwargs: Any
     ) -> Any:
         family = self._fused.family
+        if family.swap.disentangled:
+            return self._run_disentangled(hidden_states, *args, **kwargs), None
         if isinstance(attention_mask, Plan):  # from a stack that passes no keywords on
             plan = attention_mask
         # The first two of `args` are for cross-attention, which transformers too ignores in an encoder.
         if (args[2] if len(args) > 2 else kwargs.get("cache", kwargs.get("past_key_values"))) is not None:
             refuse("a key-value cache (past_key_values)")
-        if kwargs.get("is_causal"):
+        if kwargs.get("is_causal") not in (None, family.causal):
             refuse("is_causal")
         mask = plan.mask if plan is not None and plan.replaces_mask else attention_mask
         if family.swap.score_bias is not None:
@@ -95,15 +97,36 @@ class SwappedLayer(Swapped):
         output = self._run(hidden_states, mask, plan, kwargs)
         return (output,) if family.swap.old_interface else output
 
-    def _run(self, x: Tensor, mask: Tensor | None, plan: Plan | None, kwargs: dict[str, Any]) -> Tensor:
+    def _run_disentangled(
+        self,
+        x: Tensor,
+        query_states: Any = None,
+        relative_pos: Any = None,
+        rel_embeddings: Any = None,
+        *_: Any,
+        **__: Any,
+    ) -> Tensor:
+        """Its stack passes the plan in place of the relative positions."""
+        if query_states is not None or not isinstance(relative_pos, Plan):
+            refuse("a call of DeBERTa's layer from outside its encoder, or with query_states or a relative_pos")
+        return self._run(x, relative_pos.mask, relative_pos, {}, rel_embeddings)
+
+    def _run(
+        self, x: Tensor, mask: Tensor | None, plan: Plan | None, kwargs: dict[str, Any], table: Tensor | None = None
+    ) -> Tensor:
         ahead = None if plan is None else plan.readings
-        handle, parameters, adapters, training, key = self.read(kwargs, plan) if ahead is None else ahead[self]
+        handle, parameters, adapters, training, position_dropout, key = (
+            self.read(kwargs, plan) if ahead is None else ahead[self]
+        )
         arguments: dict[str, Any] = {"training": training, "key": key, "adapters": adapters}
         config, dtype, packing = handle.config, x.dtype, None if plan is None else plan.packing
+        if table is not None:
+            arguments |= {"relative_embeddings": table, "relative_dropout": position_dropout}
         if config.rotary_theta is not None:
             if plan is None or plan.rotation is None:
                 refuse("a call of a rotary layer from outside its model, which alone knows the positions")
             arguments |= {"positions": plan.rotation.positions, "frequencies": plan.rotation.frequencies}
+            arguments["causal"] = self._fused.family.causal and (plan.windowed or mask is None)
         if packing is not None:
             mask, arguments["cu_seqlens"], arguments["max_seqlen"] = None, packing.cu_seqlens, packing.max_seqlen
             if x.dim() == 3:
@@ -134,7 +157,7 @@ class SwappedLayer(Swapped):
         training = rates != _NO_DROPOUT or any(adapter.dropout for adapter in adapters)
         if settings != fused.settings or (training and rates != fused.rates):
             self._follow(settings, rates)
-        return Reading(self._fused.handle, reading.parameters_of(parts, layout), adapters, training)
+        return Reading(self._fused.handle, reading.parameters_of(parts, layout), adapters, training, rates.positions)
 
     @torch.compiler.disable
     def _follow(self, settings: Settings, rates: Rates) -> None:
@@ -144,6 +167,7 @@ class SwappedLayer(Swapped):
     def explain(self, x: Tensor, attention_mask: Tensor | None = None, **arguments: Any) -> str:
         """As `TransformerLayer.explain`."""
         found = self.read(None)
+        arguments.setdefault("causal", self._fused.family.causal)
         return explain_layer(found.handle, found.parameters, x, attention_mask, adapters=found.adapters, **arguments)
 
     def set_options(self, **options: bool) -> None:

@@ -37,6 +37,11 @@ class Settings(NamedTuple):
     input_norm: bool = True
     rotary_theta: float | None = None
     window: int | None = None
+    max_relative_positions: int | None = None
+    position_buckets: int | None = None
+    kv_heads: int | None = None
+    head_size: int | None = None
+    qk_norm: bool = False
 
 
 class Rates(NamedTuple):
@@ -44,6 +49,7 @@ class Rates(NamedTuple):
     attention_output: float
     output: float
     activation: float = 0.0
+    positions: float = 0.0
 
 
 def parts_of(layer: nn.Module, layout: Layout, steps: tuple[Step, ...], home: str) -> tuple[Parts, list[Adapter]]:
@@ -92,41 +98,51 @@ def parameters_of(parts: Parts, layout: Layout) -> list[Any]:
             found.append(parameter_of(parts[pieces[0][0]], pieces[0][1]))
             continue
         tensors = tuple([parameter_of(parts[path], name) for path, name in pieces])
-        found.append(_with_zeros(tensors) if NoneType in map(type, tensors) else tensors)
+        found.append(
+            _with_zeros(tensors, [parts[path] for path, _ in pieces]) if NoneType in map(type, tensors) else tensors
+        )
     return found
 
 
-def _with_zeros(biases: tuple[Tensor | None, ...]) -> tuple[Tensor, ...] | None:
+def _with_zeros(biases: tuple[Tensor | None, ...], linears: list[Any]) -> tuple[Tensor, ...] | None:
     some = next((bias for bias in biases if bias is not None), None)
-    return None if some is None else tuple(some.new_zeros(some.shape) if bias is None else bias for bias in biases)
+    if some is None:
+        return None
+    pairs = zip(biases, linears, strict=True)
+    return tuple(some.new_zeros(linear.out_features) if bias is None else bias for bias, linear in pairs)
 
 
 def settings_of(parts: Parts, family: Family) -> Settings:
     layout = family.layout
     attention, output = parts[layout.attention], parts[layout.output]
     hidden, head_size = output.out_features, getattr(attention, layout.head_size)
-    _check_attention(vars(attention), head_size, layout)
-    if parts[layout.qkv[0]].out_features * len(layout.qkv) != 3 * hidden:
-        refuse("attention that is narrower or wider than hidden_size (pruned heads, or a head_dim of its own)")
+    _check_attention(vars(attention), head_size, family)
+    heads = parts[layout.attention_output].in_features // head_size
+    kv_heads = parts[layout.qkv[1]].out_features // head_size if layout.qkv[1:] else heads
     norm, outer = _norm_of(parts[layout.attention_norm]), parts[layout.outer_norm]
     input_norm = type(outer) is not nn.Identity
     if input_norm and _norm_of(outer) != norm:
         refuse("two norms in one layer that differ in eps, in kind or in having a bias")
+    if any(_norm_of(parts[path]) != (norm[0], "rms", False) for path in layout.qk_norm):
+        refuse("a norm of Q or K that is no RMSNorm with the eps of the layer's other norms")
     name = type(parts[layout.activation]).__name__ if layout.activation else "GELUActivation"
     activation = (GATES if layout.gated else ACTIVATIONS)[name]
     try:
-        rotation = family.swap.rotation(attention)
+        positions = (*family.swap.rotation(attention), *family.swap.relative_positions(attention))
     except UserError as error:
         refuse(str(error).removesuffix(" is not supported"))
-    return Settings(hidden, hidden // head_size, output.in_features, activation, *norm, input_norm, *rotation)
+    shape = (None if kv_heads == heads else kv_heads, None if heads * head_size == hidden else head_size)
+    return Settings(
+        hidden, heads, output.in_features, activation, *norm, input_norm, *positions, *shape, bool(layout.qk_norm)
+    )
 
 
-def _check_attention(attributes: Mapping[str, Any], head_size: int, layout: Layout) -> None:
-    if attributes.get("is_causal") or attributes.get("is_decoder"):
+def _check_attention(attributes: Mapping[str, Any], head_size: int, family: Family) -> None:
+    if family.causal and not (attributes["is_causal"] and vars(attributes["config"]).get("is_causal", True)):
+        refuse(f"a {family.title} without its causal mask (is_causal)")
+    if not family.causal and (attributes.get("is_causal") or attributes.get("is_decoder")):
         refuse("a decoder (is_decoder, cross-attention)")
-    if attributes.get("num_key_value_groups", 1) != 1:
-        refuse("fewer K and V heads than Q heads (num_key_value_heads)")
-    usual = 1.0 if layout.scales_queries else head_size**-0.5
+    usual = 1.0 if family.layout.scales_queries else head_size**-0.5
     if attributes.get("scaling", usual) != usual:
         refuse(f"an attention scaling of {attributes['scaling']}, which is not 1 / sqrt(head size)")
 
@@ -156,6 +172,7 @@ def rates_of(parts: Parts, family: Family, even_in_eval: bool = False) -> Rates:
         _rate(parts.get(layout.attention_output_dropout), even_in_eval),
         _rate(parts.get(layout.output_dropout), even_in_eval),
         _rate(parts.get(layout.activation_dropout), even_in_eval),
+        _rate(parts.get(layout.position_dropout), even_in_eval),
     )
 
 

@@ -20,6 +20,7 @@ class Reading(NamedTuple):
     parameters: list[Any]
     adapters: Sequence[Adapter]
     training: bool
+    position_dropout: float
     key: Tensor | None = None  # for its dropout, if that was drawn ahead
 
 
@@ -36,7 +37,7 @@ class Plan:
         self.packing: Packing | None = None
         self.replaces_mask = False  # Then a layer takes `mask`, whatever it is given.
         self.mask: Tensor | None = None
-        self.windowed = True  # A mask that the caller has spelt out is taken as it is, with no window.
+        self.windowed = True  # A mask that the caller has spelt out is taken as it is: not causal, and with no window.
         self.rotation: Rotation | None = None  # with its positions in the shape of the states
         # Where nobody watches, the states go from layer to layer packed, and in the type to compute in.
         self.last: nn.Module | None = None

@@ -7,6 +7,7 @@ from torch import nn
 
 from bert_engine.models.swap import heads
 from bert_engine.models.swap.architectures import SUPPORTED, family_of_class, role_of
+from bert_engine.models.swap.disentangled import SwappedDisentangledModel, SwappedDisentangledStack, check_encoder
 from bert_engine.models.swap.heads import Reads
 from bert_engine.models.swap.layer import SwappedLayer, fuse
 from bert_engine.models.swap.refusals import is_sharded, refuse
@@ -41,6 +42,9 @@ def replace_layers(model: Model, skip_padding: bool | Literal["auto"] = "auto", 
     for module in rotary:
         if _role(module) == "Model":
             SwappedRotaryModel.adopt(module)
+    for module in model.modules():
+        if _is_disentangled_model(module):
+            SwappedDisentangledModel.adopt(module)
     for stack, around in _stacks(model, []):
         places.setdefault(stack, []).append(around)
     for stack, arounds in places.items():
@@ -75,6 +79,15 @@ def _is_rotary_model(module: nn.Module) -> bool:
     )
 
 
+def _is_disentangled(module: nn.Module) -> bool:
+    family = family_of_class(class_before_swap(module))
+    return family is not None and family.swap.disentangled
+
+
+def _is_disentangled_model(module: nn.Module) -> bool:
+    return _role(module) == "Model" and _is_disentangled(module)
+
+
 def _check_architectures(model: nn.Module) -> None:
     for module in model.modules():
         ancestors = class_before_swap(module).__mro__
@@ -82,8 +95,12 @@ def _check_architectures(model: nn.Module) -> None:
             raise UserError(f"replace_layers must come before fully_shard; {type(module).__name__} is sharded already")
         if any(role_of(kind) == "layer" for kind in ancestors[1:]):
             refuse(f"{type(module).__name__}, a subclass of transformers' layer")
-        if (_role(module) == "layer" or _is_rotary_model(module)) and "forward" in vars(module):
+        if (
+            _role(module) == "layer" or _is_rotary_model(module) or _is_disentangled_model(module)
+        ) and "forward" in vars(module):
             refuse(f"{type(module).__name__} with a patched forward, as from a device_map of several devices")
+        if _role(module) == "stack" and _is_disentangled(module):
+            check_encoder(module)
         is_whole = module is model or any(kind.__name__ == "PreTrainedModel" for kind in ancestors)
         if is_whole and not any(_role(inner) == "layer" or is_sharded(inner) for inner in module.modules()):
             raise UserError(
@@ -110,16 +127,19 @@ def _swap_stack(stack: nn.Module, arounds: list[Around], skip_padding: bool | st
         # In another class than transformers' base model, nothing is known of how the stack is used.
         in_base = [around for around in arounds if around and _role(around[0]) == "Model"]
         outside = [around[1:] for around in in_base]
-        hooks = [heads.hook_mask(base) for base in {around[0] for around in in_base} if not family.swap.rotary]
+        sees_mask = family.swap.rotary or family.swap.disentangled
+        hooks = [heads.hook_mask(base) for base in {around[0] for around in in_base} if not sees_mask]
     if skip_padding == "auto":
         readers = ([module for module in around if not heads.of_peft(module)] for around in outside)
         known = len(outside) == len(arounds) and all(map(heads.reads_no_padding, readers))
-        reads = Reads.FIRST_ROW if known else Reads.EVERY_ROW
+        usual = Reads.REAL_ROWS if family.causal else Reads.FIRST_ROW  # Nobody pools a decoder's first token.
+        reads = usual if known else Reads.EVERY_ROW
         if not family.swap.old_interface:
             hooks += [heads.hook_labels(head, caller) for head, caller in _labelled_heads(outside)]
     else:
         reads = Reads.REAL_ROWS if skip_padding else Reads.EVERY_ROW
-    (SwappedLoopingModel if family.swap.model_loops else SwappedStack).adopt(stack, _reads=reads, _owners_hooks=hooks)
+    inner = SwappedDisentangledStack if family.swap.disentangled else SwappedStack
+    (SwappedLoopingModel if family.swap.model_loops else inner).adopt(stack, _reads=reads, _owners_hooks=hooks)
 
 
 def _labelled_heads(outside: list[Around]) -> set[tuple[nn.Module, nn.Module]]:

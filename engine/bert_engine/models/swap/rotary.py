@@ -17,7 +17,7 @@ from bert_engine.models.swap.stack import Looping, RowsRead, all_swapped, chain,
 from bert_engine.models.swap.subclass import Swapped
 
 
-class _Model(Swapped):
+class SwappedModel(Swapped):
     """Users and libraries look at a model's class, so this one keeps more of the original's than a layer does."""
 
     argument_names: ClassVar[tuple[str, ...]]
@@ -38,7 +38,7 @@ class _Model(Swapped):
         return {**members, "__module__": original.__module__}
 
 
-class SwappedRotaryModel(_Model):
+class SwappedRotaryModel(SwappedModel):
     """One with a stack of its own, which it tells of the rotation."""
 
     added = ()
@@ -48,7 +48,7 @@ class SwappedRotaryModel(_Model):
         return self.original.forward(self, rotation=rotation, **kwargs)
 
 
-class SwappedLoopingModel(_Model, Looping):
+class SwappedLoopingModel(SwappedModel, Looping):
     """One that is its own stack. It sees the caller's mask, so transformers need not build one."""
 
     added = Looping.added
@@ -62,13 +62,16 @@ class SwappedLoopingModel(_Model, Looping):
         layers: list[nn.Module] = self.family.swap.running_layers(model)
         weight, shape = model.get_input_embeddings().weight, given.shape[:2]
         plan, keep, mask = Plan(weight.dtype), None, kwargs.get("attention_mask")
+        splits = self.family.causal and _without_cache(model, kwargs)
         if mask is None or (isinstance(mask, Tensor) and mask.dim() == 2):
             plan.replaces_mask = True
             if mask is not None:
-                keep = _keep(mask, shape, weight.device)
-                _plan_padding(plan, keep, *(rows_read or (self._reads, None)))
+                keep = kept_tokens(mask, shape, weight.device)
+                plan_padding(plan, keep, *(rows_read or (self._reads, None)))
             elif "flash" in str(model.config._attn_implementation):
                 plan.packing = _flattened(kwargs, shape, weight.device)
+            elif splits and kwargs.get("position_ids") is not None:
+                _split_at_jumps(plan, kwargs["position_ids"].to(weight.device).expand(*shape))
             if all_swapped(layers):
                 kwargs["attention_mask"] = self.family.swap.idle_mask(torch.empty(0, 0, 0, 0))
         else:
@@ -83,16 +86,37 @@ class SwappedLoopingModel(_Model, Looping):
         return with_zero_padding(self.original.forward(self, plan=plan, **kwargs), plan, keep, layers)
 
 
-def _keep(mask: Tensor, shape: torch.Size, device: torch.device) -> Tensor:
+def kept_tokens(mask: Tensor, shape: torch.Size, device: torch.device) -> Tensor:
     if mask.shape != shape:
         raise ValueError(f"attention_mask must be [batch, seq] = {list(shape)}; got {list(mask.shape)}")
     return mask.to(device, torch.bool)
 
 
-def _plan_padding(plan: Plan, keep: Tensor, reads: Reads, labels: Tensor | None) -> None:
+def plan_padding(plan: Plan, keep: Tensor, reads: Reads, labels: Tensor | None) -> None:
     may_pack = can_wait(keep.device) and reads is not Reads.EVERY_ROW and keep.numel() > 0
     if (not may_pack or plan.pack(keep, reads, labels, has_distances=True)) and plan.packing is None:
         plan.mask = keep.log()[:, None, None]
+
+
+def _without_cache(model: Any, arguments: dict[str, Any]) -> bool:
+    """Turns off the cache that a decoder's config asks for. Returns whether transformers would have had none either."""
+    asked = arguments.get("use_cache")
+    if asked or any(arguments.get(name) is not None for name in ("cache", "past_key_values")):
+        refuse("a key-value cache for generating (use_cache, past_key_values)")
+    arguments["use_cache"] = False
+    return asked is not None or not model.config.use_cache or (model.training and model.gradient_checkpointing)
+
+
+def _split_at_jumps(plan: Plan, positions: Tensor) -> None:
+    """Without a mask or a cache, a decoder of transformers' begins a new sequence wherever the positions jump."""
+    starts = positions.diff(prepend=positions[:, :1] - 2) != 1
+    if not can_wait(starts.device):
+        sequences = starts.cumsum(1)
+        plan.mask = (sequences[:, None, :, None] == sequences[:, None, None]).log()
+    elif starts[:, 1:].any():
+        places, (batch, seq) = torch.arange(starts.numel(), device=starts.device), starts.shape
+        offsets = torch.nn.functional.pad(places[starts.flatten()], (0, 1), value=len(places))
+        plan.packing = Packing(offsets.int(), seq, places, (batch, seq))
 
 
 def _flattened(arguments: dict[str, Any], shape: torch.Size, device: torch.device) -> Packing | None:

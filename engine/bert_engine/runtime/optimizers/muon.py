@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bert_engine.native import extension
 from bert_engine.runtime.optimizers.rule import Rule, Treatment, table_row
-from bert_engine.runtime.slots import Slot
+from bert_engine.runtime.slots import Slot, split_blocks
 
 _ITERATIONS = 5
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
@@ -25,7 +25,9 @@ class Muon(Rule):
     def __init__(self, members: Sequence[tuple[Slot, Treatment]]) -> None:
         super().__init__(members)
         # The matrices of other processes are empty here.
-        counts = Counter(block.shape for slot, how in members for block in slot.own(slot.weight).chunk(how.blocks))
+        counts = Counter(
+            block.shape for slot, how in members for block in split_blocks(slot.own(slot.weight), how.blocks)
+        )
         device = members[0][0].weight.device
         self._directions = {
             shape: torch.zeros(count, *shape, dtype=torch.bfloat16, device=device) for shape, count in counts.items()
@@ -44,7 +46,9 @@ class Muon(Rule):
         places = {stack.shape[1:]: iter(stack) for stack in self._directions.values()}
         for slot, treatment in self._members:
             assert slot.gradient is not None and slot.mean is not None
-            blocks = zip(*(x.chunk(treatment.blocks) for x in (slot.own(slot.gradient), slot.mean)), strict=True)
+            blocks = zip(
+                *(split_blocks(x, treatment.blocks) for x in (slot.own(slot.gradient), slot.mean)), strict=True
+            )
             for block, (gradient, mean) in enumerate(blocks):
                 yield table_row(
                     treatment,

@@ -22,7 +22,7 @@ class Role(NamedTuple):
     names: list[str]  # several where it is tied
     decays: bool  # it is neither a bias nor a norm's
     hidden: bool  # a matrix that is neither an embedding nor an output layer, nor tied to one
-    blocks: int  # the matrices that are stacked in its rows
+    blocks: tuple[int, ...]  # the proportions of the matrices that are stacked in its rows
     depth: int | None  # 0 above the layers, 1 in the last, and the most in the embeddings; None without layers
 
 
@@ -47,7 +47,7 @@ def find_roles(module: nn.Module) -> dict[int, Role]:
         hidden = is_matrix and key not in embeddings and not any(outputs)
         outside = 1 + max(map(len, stacks), default=0) if key in below and not all(outputs) else 0
         depth = depths.get(key, outside) if stacks else None
-        blocks = (declared.get(key) or _blocks(stems[0], by_stem)) if is_matrix else 1
+        blocks = (declared.get(key) or (1,) * _blocks(stems[0], by_stem)) if is_matrix else (1,)
         roles[key] = Role(names[key], key in decaying, hidden, blocks, depth)
     return roles
 
@@ -99,7 +99,7 @@ def _before(module: nn.Module, stacks: list[list[nn.Module]]) -> Iterator[nn.Par
             yield from (p for child in list(container)[: min(starts, default=0)] for p in child.parameters())
 
 
-def _declared_blocks(module: nn.Module) -> dict[int, int]:
+def _declared_blocks(module: nn.Module) -> dict[int, tuple[int, ...]]:
     layers: list[Any] = [layer for layer in module.modules() if hasattr(layer, "parameter_blocks")]
     return {id(parameter): blocks for layer in layers for parameter, blocks in layer.parameter_blocks()}
 

@@ -15,7 +15,7 @@ class Treatment(NamedTuple):
     peak_rate: float
     weight_decay: float
     is_hidden: bool  # a matrix that is neither an embedding nor an output layer
-    blocks: int = 1  # the matrices that are stacked in its rows
+    blocks: tuple[int, ...] = (1,)  # the proportions of the matrices that are stacked in its rows
 
 
 class Rule(ABC):
