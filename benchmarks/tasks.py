@@ -31,9 +31,12 @@ import transformers
 
 import bert_engine
 from benchmarks import tasks_peers as peers
+from benchmarks.families import DEBERTA_BASE, QWEN
 from benchmarks.timing import default_device, hardware, print_header, print_row
 from bert_engine.inference.corpus.job import predict_files
 from bert_engine.inference.model import Model
+
+_WITH_BERTS_TOKENIZER = {"deberta": DEBERTA_BASE, "qwen": QWEN}
 
 
 class Ours(NamedTuple):
@@ -60,9 +63,12 @@ class Bench:
         self.model = functools.cache(self._save_model)
 
     def _save_model(self, family: str) -> Path:
-        source, folder = getattr(self.options, family), self.scratch / family
+        source, folder = getattr(self.options, family, self.options.bert), self.scratch / family
+        configs, own = transformers.AutoConfig, _WITH_BERTS_TOKENIZER.get(family)
         with default_device():
-            model = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(source))
+            model = transformers.AutoModel.from_config(
+                configs.for_model(**own) if own else configs.from_pretrained(source)
+            )
         model.save_pretrained(folder)
         transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
         return folder
@@ -110,6 +116,20 @@ def _compare(name: str, peer: float, ours: Ours) -> None:
 
 def modernbert(bench: Bench) -> None:
     bench.classes("Banking77, ModernBERT-base", "modernbert", bench.rows, 150)
+
+
+def deberta(bench: Bench) -> None:
+    bench.classes("Banking77, DeBERTa-v3-base", "deberta", bench.rows, 150)
+
+
+def qwen(bench: Bench) -> None:
+    """Each question with the next. Both sides pool by the mean, as sentence-transformers does with a bare model."""
+    rows = [(first, second) for (first, _), (second, _) in itertools.pairwise(bench.rows)]
+    settings = {"train.batch_size": 64, "train.steps": 70, "model.lora.rank": 16, "task.pooling": "mean"}
+    ours = bench.ours("embed", "qwen", bench.table(["anchor", "positive"], rows), settings)
+    with _alone():
+        peer = peers.embed(bench.model("qwen"), rows, peers.Recipe(batch_size=64, steps=9), rank=16)
+    _compare("Pairs of questions, batch 64, Qwen3-0.6B, LoRA of rank 16", 64 / peer, ours)
 
 
 def lora(bench: Bench) -> None:
@@ -232,7 +252,7 @@ def scaling(bench: Bench) -> None:
         print_row([f"`{name}` on {len(bench.rows):,} rows and on ten times as many, CPU-s", *cells, note])
 
 
-GPU_ROWS = (modernbert, long, pairs, lora, predict, command)
+GPU_ROWS = (modernbert, long, pairs, lora, deberta, qwen, predict, command)
 ROWS = {row.__name__: row for row in (*GPU_ROWS, cpu, scaling)}
 
 

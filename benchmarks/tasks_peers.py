@@ -132,15 +132,19 @@ def tag(model: Path | str, sentences: Sentences, recipe: Recipe, output: Path) -
     return _train(network, encode_words(tokenizer, sentences, tags), collator, recipe, output, time.perf_counter)
 
 
-def embed(model: Path, pairs: Rows, recipe: Recipe) -> float:
+def embed(model: Path, pairs: Rows, recipe: Recipe, rank: int = 0) -> float:
     """The seconds of a step. Its batches are on the device beforehand, which makes it faster than the trainer."""
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
     from sentence_transformers.util import batch_to_device
 
     network = SentenceTransformer(str(model)).train()
+    if rank:
+        import peft
+
+        network.add_adapter(peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
     loss, device = MultipleNegativesRankingLoss(network), network.device
-    optimizer, ends = torch.optim.AdamW(network.parameters(), recipe.lr, fused=True), []
+    optimizer, ends = torch.optim.AdamW([p for p in network.parameters() if p.requires_grad], recipe.lr, fused=True), []
     samples = [random.Random(step).sample(pairs, recipe.batch_size) for step in range(recipe.steps // 3)]
     batches = [
         [batch_to_device(network.preprocess(list(texts)), device) for texts in zip(*sample, strict=True)]

@@ -81,11 +81,43 @@ print("finished")
 """
 
 
+# DeBERTa's layer and Qwen3's.
+FAMILIES = """
+import os
+import torch
+from tests.layer.reference import make_layer, offsets, random_input
+from tests.layer.test_heads import QWEN
+
+lengths = [3, 0, 200, 70]
+starts = offsets(lengths, "cuda")
+for hopper, dtype, head_size in [("1", "bf16", 64), ("0", "fp16", 40), ("1", "fp32", 20)]:
+    os.environ["BERT_ENGINE_HOPPER"] = hopper
+    relative = {"position_buckets": 8, "max_relative_positions": 20, "intermediate_size": 64}
+    layer = make_layer("cuda", 64, 1, 0.1, dtype=dtype, head_size=head_size, **relative)
+    table = torch.randn(16, 64).to(layer.attn_qkvw).requires_grad_()
+    layer(random_input(layer, sum(lengths)), cu_seqlens=starts, relative_embeddings=table).sum().backward()
+    keep = torch.rand(2, 67, device="cuda") > 0.3
+    layer(random_input(layer, 2, 67), keep, relative_embeddings=table).sum().backward()
+    layer = make_layer("cuda", **QWEN | {"head_size": 2 * head_size, "heads": 2, "kv_heads": 1}, dtype=dtype)
+    layer(random_input(layer, sum(lengths)), causal=True, cu_seqlens=starts).sum().backward()
+torch.cuda.synchronize()
+print("finished")
+"""
+ONLY_OURS = ("--kernel-name", "kns=engine")
+
+
 @pytest.mark.parametrize(
-    ("tool", "program"), [("memcheck", LAYERS), ("racecheck", KERNELS)], ids=["memcheck", "racecheck"]
+    ("options", "program"),
+    [
+        (["memcheck"], LAYERS),
+        (["racecheck"], KERNELS),
+        (["memcheck"], FAMILIES),
+        (["racecheck", *ONLY_OURS], FAMILIES),
+    ],
+    ids=["memcheck", "racecheck", "memcheck-families", "racecheck-families"],
 )
-def test_a_small_run_is_clean(tool, program):
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", sys.executable, "-c", program]
+def test_a_small_run_is_clean(options, program):
+    command = ["compute-sanitizer", "--tool", *options, "--error-exitcode", "9", sys.executable, "-c", program]
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and "finished" in done.stdout, done.stdout[:10000] + done.stderr[:2000]

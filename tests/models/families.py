@@ -44,7 +44,7 @@ FAMILIES = {
         [*BERT_RATES, "pooler_dropout"],
     ),
     "Qwen3": (
-        {**SIZES, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 1},
+        {**SIZES, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0},
         ["attention_dropout", "classifier_dropout"],
     ),
     "ViT": ({**SIZES, "image_size": 12, "patch_size": 4}, BERT_RATES),
@@ -77,7 +77,7 @@ def edit_config(folder, without=(), **changes):
     path.write_text(json.dumps(kept | changes))
 
 
-def both_batches(lengths=(11, 4, 7), device="cpu"):
+def both_batches(lengths=(11, 4, 7), device="cpu", pad=1):
     """For transformers, padded; and for us, packed, with a sequence of filler and an empty one at its end."""
     keep = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     ids, filler = torch.randint(3, VOCABULARY, keep.shape), torch.zeros(2, dtype=torch.long)
@@ -87,5 +87,5 @@ def both_batches(lengths=(11, 4, 7), device="cpu"):
         "position_ids": torch.cat([torch.arange(max(lengths)).expand_as(keep)[keep], filler]),
         "cu_seqlens": torch.tensor([0, *lengths, 2, 0]).cumsum(0).int(),
     }
-    padded = {"input_ids": ids.masked_fill(~keep, 1).to(device), "attention_mask": keep.long().to(device)}
+    padded = {"input_ids": ids.masked_fill(~keep, pad).to(device), "attention_mask": keep.long().to(device)}
     return padded, {name: tensor.to(device) for name, tensor in packed.items()} | {"max_seqlen": max(lengths)}

@@ -71,7 +71,7 @@ def test_results_and_gradients_are_transformers_and_survive_the_export(tmp_path,
     ours, imported = source.build(source.config)
     assert (imported.new_heads, imported.dropped) == ([], [])
 
-    padded, packed = both_batches(device=device)
+    padded, packed = both_batches(device=device, pad=theirs.config.pad_token_id)
     expected, found = their_results(theirs, padded), our_results(ours.to(device).eval(), packed)
     assert relative_error(found, expected) < 1e-5
     for results in (expected, found):
@@ -96,7 +96,10 @@ def test_a_pretrained_model_gets_a_classifier_that_transformers_loads(tmp_path, 
     source = Pretrained.find(tmp_path)
     model, imported = source.build(source.config.with_head(head, ["b", "a", "c"]))
     assert imported.new_heads[-1] == "classifier"
-    theirs, (padded, packed) = export(model, source, imported.carried, tmp_path / "out"), both_batches()
+    theirs, (padded, packed) = (
+        export(model, source, imported.carried, tmp_path / "out"),
+        both_batches(pad=source.config.pad_token_id),
+    )
     assert theirs.config.id2label == {0: "b", 1: "a", 2: "c"}
     assert relative_error(model.eval()(**packed)[:-2], their_results(theirs, padded)) < 1e-5
 

@@ -37,9 +37,13 @@ def test_configs(fields, reason):
         ("ModernBert", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "rope scaling .*linear"),
         ("ModernBert", {"hidden_activation": "gelu_new"}, "NewGELUActivation as a gate"),
         ("NomicBert", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope scaling .*dynamic"),
-        ("NomicBert", {"head_dim": 8}, "head_dim"),
         ("Gte", {"partial_rotary_factor": 0.5}, "partial rotation"),
-        ("EuroBert", {"num_key_value_heads": 1}, "num_key_value_heads"),
+        ("Qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "rope scaling .*yarn"),
+        ("Qwen3", {"is_causal": False}, "without its causal mask"),
+        ("DebertaV2", {"conv_kernel_size": 3}, "conv_kernel_size"),
+        ("DebertaV2", {"share_att_key": False}, "share_att_key"),
+        ("DebertaV2", {"pos_att_type": "p2c"}, "pos_att_type"),
+        ("DebertaV2", {"relative_attention": False}, "relative_attention"),
         ("MegatronBert", {"is_decoder": True}, "is_decoder"),
     ],
 )
@@ -59,7 +63,6 @@ def test_unknown_architectures():
     assert_refused(gpt, "GPT2Model")
     assert_refused(torch.nn.ModuleList([tiny(), gpt]), "GPT2Model.*Pass the part")
     assert_refused(torch.nn.Linear(2, 2), "Linear")
-    assert_refused(tiny("ViT", "Model", head_dim=8), "head_dim")
     assert_refused(tiny().double(), "float64")
 
 

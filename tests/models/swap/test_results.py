@@ -26,7 +26,11 @@ def test_every_text_model_and_head(device, family, head):
     original, swapped = with_swapped(tiny(family, head).to(device))
     inputs = batch(head, device=device)
     assert_same(original, swapped, inputs)
-    needs_labels = family == "MegatronBert" and head in ("ForTokenClassification", "ForMaskedLM", "ForPreTraining")
+    needs_labels = family in ("MegatronBert", "DebertaV2") and head in (
+        "ForTokenClassification",
+        "ForMaskedLM",
+        "ForPreTraining",
+    )
     assert skips_padding(swapped, inputs) == (head != "ForQuestionAnswering" and family != "MPNet" and not needs_labels)
 
 
