@@ -143,7 +143,7 @@ def main() -> None:
     print(f"{hardware(device)}\n")
     masked_lm.print_steps_header()
     for case in (CASES[number] for number in arguments.cases):
-        times, peaks = {}, {}
+        times, peaks = dict[str, float](), dict[str, float]()
         programs = [name for name in arguments.programs if name != "flash" or case.settings is not QWEN]
         for name, make in (PROGRAMS[program] for program in programs):
             step, peaks[name] = masked_lm.with_peak(functools.partial(make, case))

@@ -128,12 +128,21 @@ def settings_of(parts: Parts, family: Family) -> Settings:
     name = type(parts[layout.activation]).__name__ if layout.activation else "GELUActivation"
     activation = (GATES if layout.gated else ACTIVATIONS)[name]
     try:
-        positions = (*family.swap.rotation(attention), *family.swap.relative_positions(attention))
+        rotation, relative = family.swap.rotation(attention), family.swap.relative_positions(attention)
     except UserError as error:
         refuse(str(error).removesuffix(" is not supported"))
     shape = (None if kv_heads == heads else kv_heads, None if heads * head_size == hidden else head_size)
     return Settings(
-        hidden, heads, output.in_features, activation, *norm, input_norm, *positions, *shape, bool(layout.qk_norm)
+        hidden,
+        heads,
+        output.in_features,
+        activation,
+        *norm,
+        input_norm,
+        *rotation,
+        *relative,
+        *shape,
+        bool(layout.qk_norm),
     )
 
 
