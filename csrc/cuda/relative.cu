@@ -1,5 +1,4 @@
 #include "cuda/common.cuh"
-#include "cuda/unrolled.cuh"
 #include "kernels/relative.h"
 
 namespace engine::kernels {
@@ -7,7 +6,7 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kSpreadThreads = 192, kFoldThreads = 96, kFoldColumns = kFoldThreads * kPack;
+constexpr int kSpreadThreads = 192, kFoldThreads = 256;
 
 // A block for each distance.
 template <class T>
@@ -23,23 +22,7 @@ __global__ void __launch_bounds__(kSpreadThreads) spread_buckets(const __grid_co
   }
 }
 
-// The parts of one row are added up first, into part 0, so that a bucket of many distances is no long tail.
-__global__ void __launch_bounds__(kFoldThreads) add_parts(const __grid_constant__ FoldBuckets args) {
-  const int side = blockIdx.z, column = blockIdx.y * kFoldColumns + threadIdx.x * kPack;
-  if (!args.distances.covered(side == 0).holds(blockIdx.x)) return;
-  float* first = args.partials + (2 * int64_t(blockIdx.x) + side) * args.width;
-  const bool aligned = args.width % kPack == 0;
-  Pack<float> sums{};
-#pragma unroll 4
-  for (int part = 0; part < args.parts; ++part) {
-    const Pack<float> own =
-        load_pack(first + part * 2 * args.width * args.distances.rows(), column, args.width, aligned);
-    UNROLLED(i, kPack) sums.at[i] += own.at[i];
-  }
-  store_pack(first, column, args.width, aligned, sums);
-}
-
-__global__ void __launch_bounds__(256) fold_buckets(const __grid_constant__ FoldBuckets args) {
+__global__ void __launch_bounds__(kFoldThreads) fold_buckets(const __grid_constant__ FoldBuckets args) {
   __shared__ Range own;
   const int bucket = blockIdx.x, count = args.distances.rows();
   if (threadIdx.x == 0) own = {0, 0};
@@ -53,10 +36,13 @@ __global__ void __launch_bounds__(256) fold_buckets(const __grid_constant__ Fold
   const int side = blockIdx.y;
   const Range covered = side < 2 ? args.distances.covered(side == 0) : Range{0, 0};
   const int begin = max(own.begin, covered.begin), end = min(own.end, covered.end);
-  for (int column = threadIdx.x; column < args.width; column += blockDim.x) {
+  for (int column = threadIdx.x; column < args.width; column += kFoldThreads) {
     float sum = 0;
+    for (int64_t part = 0; part < args.parts; ++part) {
 #pragma unroll 8
-    for (int row = begin; row < end; ++row) sum += args.partials[(2 * int64_t(row) + side) * args.width + column];
+      for (int row = begin; row < end; ++row)
+        sum += args.partials[(2 * (part * count + row) + side) * args.width + column];
+    }
     write(args.d_table, (3 * int64_t(bucket) + side) * args.width + column, sum);
   }
 }
@@ -71,9 +57,7 @@ void SpreadBuckets::on_cuda(const Gpu& gpu) const {
 }
 
 void FoldBuckets::on_cuda(const Gpu& gpu) const {
-  if (parts != 1)
-    add_parts<<<dim3(distances.rows(), ceil_div(width, kFoldColumns), 2), kFoldThreads, 0, gpu.stream>>>(*this);
-  fold_buckets<<<dim3(table_rows, 3), 256, 0, gpu.stream>>>(*this);
+  fold_buckets<<<dim3(table_rows, 3), kFoldThreads, 0, gpu.stream>>>(*this);
   check_launch("fold_buckets");
 }
 

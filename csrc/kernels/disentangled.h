@@ -8,16 +8,19 @@ namespace engine::kernels {
 
 constexpr int kDisentangledMostHeadSize = 64;
 
-// How many blocks share the work of a head. In backward each writes one partial sum of the position table's gradient.
-inline int disentangled_parts(const AttentionProblem& problem, int on_each_multiprocessor, const Gpu& gpu) {
-  const int64_t tiles = problem.sequences.tokens / Distances::kBlock + problem.sequences.count;
-  return std::clamp<int64_t>(on_each_multiprocessor * gpu.multiprocessors / problem.heads, 1, tiles);
-}
+struct DisentangledForward {
+  AttentionForward args;
 
-template <class Arguments>
-struct Disentangled {
-  Arguments args;
+  void on_cuda(const Gpu& gpu) const;
+  void on_hopper(const Gpu& gpu) const;
+};
 
+// It writes `args.d_relative` in one part.
+struct DisentangledBackward {
+  AttentionBackward args;
+  void* scratch;  // for each block's own sums of that gradient
+
+  int64_t scratch_bytes(const Gpu& gpu) const;
   void on_cuda(const Gpu& gpu) const;
   void on_hopper(const Gpu& gpu) const;
 };

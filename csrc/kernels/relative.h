@@ -87,7 +87,7 @@ struct SpreadBuckets {
 
 // In a fixed order.
 struct FoldBuckets {
-  float* partials;  // [parts, distances.rows(), 2, width]; overwritten
+  const float* partials;  // [parts, distances.rows(), 2, width]
   int parts;
   int64_t width;
   Distances distances;

@@ -34,26 +34,33 @@ bool turns_gradient_back(const Attention& attention) {
   return attention.path == AttentionPath::hopper && attention.rotary().suits_hopper();
 }
 
-// The general kernel, or the disentangled one.
-template <class Arguments>
-void launch_own(const Arguments& args, [[maybe_unused]] AttentionPath path, at::Device device) {
-#ifdef WITH_SM90
-  if (path == AttentionPath::disentangled && uses_hopper(device)) {
-    return kernels::Disentangled<Arguments>{args}.on_hopper(gpu_of(device));
-  }
-#endif
 #ifdef WITH_CUDA
-  if (path == AttentionPath::disentangled) return kernels::Disentangled<Arguments>{args}.on_cuda(gpu_of(device));
+template <class Kernel>
+void launch_disentangled(const Kernel& kernel, at::Device device) {
+#ifdef WITH_SM90
+  if (uses_hopper(device)) return kernel.on_hopper(gpu_of(device));
 #endif
-  launch(args, device);
+  kernel.on_cuda(gpu_of(device));
+}
+#endif
+
+void launch_own(const kernels::AttentionForward& args, [[maybe_unused]] AttentionPath path, const Context& context) {
+#ifdef WITH_CUDA
+  if (path == AttentionPath::disentangled)
+    return launch_disentangled(kernels::DisentangledForward{args}, context.device);
+#endif
+  launch(args, context.device);
 }
 
-// How many partial sums the position table's gradient is made in.
-int parts_of(const kernels::AttentionProblem& problem, [[maybe_unused]] AttentionPath path, at::Device device) {
+void launch_own(const kernels::AttentionBackward& args, [[maybe_unused]] AttentionPath path, const Context& context) {
 #ifdef WITH_CUDA
-  if (path == AttentionPath::disentangled) return kernels::disentangled_parts(problem, 2, gpu_of(device));
+  if (path == AttentionPath::disentangled) {
+    kernels::DisentangledBackward kernel{args};
+    const Tensor scratch = context.temporary({kernel.scratch_bytes(gpu_of(context.device))}, at::kByte);
+    return kernel.scratch = pointer(scratch), launch_disentangled(kernel, context.device);
+  }
 #endif
-  return std::min(problem.sequences.count, device.is_cpu() ? 4 : 8);
+  launch(args, context.device);
 }
 
 #ifdef WITH_SM90
@@ -121,9 +128,9 @@ OwnGradients own_gradient(const Tensor& d_output, const Tensor& qkv, const Atten
 #endif
   const Tensor row_dots = context.temporary(attended.log_sum_exp.sizes(), at::kFloat);
   args.row_dots = pointer<float>(row_dots), args.d_scores = pointer<float>(result.d_bias);
-  args.relative_parts = parts_of(args.problem, attention.path, context.device);
+  args.relative_parts = attention.path == AttentionPath::general ? std::min(args.problem.sequences.count, 4) : 1;
   if (wanted.position_table) args.d_relative = table.partials(args.relative_parts);
-  launch_own(args, attention.path, context.device);
+  launch_own(args, attention.path, context);
   if (wanted.position_table) table.fold(wanted.position_table);
   return result;
 }
@@ -180,7 +187,7 @@ Attended attention(const Tensor& qkv, const Attention& attention, const Context&
   if (attention.path == AttentionPath::hopper)
     return launch_with_scratch(kernels::HopperAttentionForward{args}, context), result;
 #endif
-  launch_own(args, attention.path, context.device);
+  launch_own(args, attention.path, context);
   return result;
 }
 

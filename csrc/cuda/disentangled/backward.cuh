@@ -8,6 +8,8 @@
 
 namespace engine::disentangled {
 
+constexpr int kBackwardBlocks = 2;  // on each multiprocessor
+
 // An owner of queries has Q and dO, and meets K and V. An owner of keys has it the other way round.
 template <class Products>
 struct BackwardShared {
@@ -49,10 +51,8 @@ class Owner {
     if (!of_keys) find_statistics();
 
 #pragma unroll 1
-    for (int step = 0; step < item_.tiles(); ++step) {
-      take_step(step, masking);
-      await_copies();
-    }
+    for (int step = 0; step < item_.tiles(); ++step) take_step(step, masking);
+    __syncthreads();
     shared_.d_scores.write({}, item_.tiles(), warp_);
     __syncthreads();
     through_positions(item_.tiles());
@@ -67,8 +67,8 @@ class Owner {
   __device__ Tile& own_positions(int step) { return shared_.own_positions[unsigned(step + 1) % 3]; }
 
   __device__ __forceinline__ void load_positions(int step) {
-    own_positions(step).load(item_.positions(of_keys, step, of_keys), 0);
-    shared_.other_positions[step & 1].load(item_.positions(!of_keys, step, of_keys), 0);
+    own_positions(step).template load<false>(item_.positions(of_keys, step, of_keys), 0);
+    shared_.other_positions[step & 1].template load<false>(item_.positions(!of_keys, step, of_keys), 0);
   }
   __device__ __forceinline__ void load_others(int step) {
     shared_.others[step % Products::kStages].load(item_.qkv(!of_keys), kRows * step);
@@ -95,13 +95,12 @@ class Owner {
     Tile &others = shared_.others[step % Products::kStages],
          &other_values = shared_.other_values[step % Products::kStages];
     const bool more = step + 1 < item_.tiles();
-    // Half of the threads fetch the columns' biases, and the others their statistics.
+    // Half of the threads fetch the one statistic of the columns, and the rest the other.
     const int column = kRows * step + threadIdx.x % kRows;
-    const float bias = threadIdx.x < kRows ? item_.bias_of(column) : 0;
-    Statistics fetched;
-    if (of_keys && threadIdx.x >= kRows && column < item_.span.length) {
-      fetched = {args_.log_sum_exp[item_.statistic(column)], args_.row_dots[item_.statistic(column)]};
-    }
+    const bool of_dots = threadIdx.x >= kRows;
+    float fetched = of_dots ? 0 : INFINITY;
+    if (of_keys && column < item_.span.length)
+      fetched = (of_dots ? args_.row_dots : args_.log_sum_exp)[item_.statistic(column)];
 
     Strip scores, gradient;
     KeepMask<of_keys> mask;
@@ -111,12 +110,9 @@ class Owner {
                             if (problem_.dropout.key) mask.draw(item_, __ldg(problem_.dropout.key), row_, kRows * step);
                           });
     Products::dots(gradient, own_values_, other_values);
-    if (threadIdx.x < kRows) {
-      shared_.biases.values[threadIdx.x] = bias;
-    } else if (of_keys) {
-      shared_.log_sum_exp.values[threadIdx.x - kRows] = fetched.log_sum_exp * kLog2e;
-      shared_.row_dots.values[threadIdx.x - kRows] = fetched.row_dot;
-    }
+    masking.fetch(shared_.biases, kRows * step);
+    if (of_keys)
+      (of_dots ? shared_.row_dots : shared_.log_sum_exp).values[threadIdx.x % kRows] = fetched * (of_dots ? 1 : kLog2e);
     __syncthreads();
     if (more) load_positions(step + 1);
     if (more && Products::kStages > 1) load_others(step + 1);
@@ -140,22 +136,23 @@ class Owner {
     Products::add_weighted(d_own_, d_scores, others);
     if (of_keys) Products::add_weighted(d_v_, weights, other_values);
     shared_.d_scores.write(d_scores, step, warp_);
-    __syncthreads();
     of_keys ? Products::wait(d_own_, d_v_, d_scores, weights) : Products::wait(d_own_, d_scores);
+    Products::publish_copies(), await_copies();
     if (more && Products::kStages == 1) load_others(step + 1);
     through_positions(step);
+    if (Products::kStages == 1) await_copies();
   }
 
   // The gradients by way of the block of offsets that `step` completed.
   __device__ __forceinline__ void through_positions(int step) {
     Left by_offset = shared_.d_scores.template read<true>(step, warp_);
+    Left by_row = shared_.d_scores.template read<false>(step, warp_);
     Strip d_positions;
     Products::weighted(d_positions, by_offset, shared_.own);
-    Left by_row = shared_.d_scores.template read<false>(step, warp_);
     Products::add_weighted(d_own_, by_row, own_positions(step - 1));
-    Products::wait(d_positions, d_own_, by_offset, by_row);
-    Products::publish_copies();  // here, since its fence would wait for the sums to reach memory
+    Products::template wait<1>(d_positions, by_offset);
     if (args_.d_relative) sums_.add(d_positions, item_, step);
+    Products::wait(d_own_, by_row);
   }
 
   __device__ __forceinline__ void write(Strip& sums, int part, float scale) {
@@ -175,12 +172,13 @@ class Owner {
 };
 
 template <class Products, bool of_keys>
-__global__ void __launch_bounds__(kThreads, 2)
-    disentangled_backward(const __grid_constant__ kernels::AttentionBackward args) {
+__global__ void __launch_bounds__(kThreads, kBackwardBlocks)
+    disentangled_backward(const __grid_constant__ kernels::DisentangledBackward call) {
+  const kernels::AttentionBackward& args = call.args;
   extern __shared__ Tile memory[];
   auto& shared = *reinterpret_cast<BackwardShared<Products>*>(memory);
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-  PositionSums<of_keys> sums(args, warp);
+  PositionSums<of_keys> sums(call);
   for_each_item(args.problem,
                 [&](const Item& item) { Owner<Products, of_keys>(args, shared, sums, item, warp).run(); });
   if (args.d_relative) sums.zero_the_rest();

@@ -4,7 +4,8 @@
 
 namespace engine::disentangled {
 
-// Three blocks fit on a multiprocessor of Hopper, and hide one another's waits.
+constexpr int kForwardBlocks = 3;  // So many fit on a multiprocessor of Hopper, and hide one another's waits.
+
 template <class T>
 struct ForwardShared {
   Tile k, v[2], position_keys[2], position_queries[2];
@@ -12,40 +13,49 @@ struct ForwardShared {
   ByColumn biases;
 };
 
-// The running softmax of a thread's two rows, in powers of two.
+// The running softmax of a thread's two rows, in powers of two. A row's reference moves only once a score is well above
+// it, which after the first keys is rare.
 struct Softmax {
   float top[2] = {-INFINITY, -INFINITY}, total[2] = {0, 0};
 
   // Scores become weights.
   __device__ __forceinline__ void add(Strip& scores, Strip& output, float scale) {
-    float most[2] = {scores[0], scores[2]}, less[2], decay[2];
-    UNROLLED(i, 32) most[Strip::half(i)] = fmaxf(most[Strip::half(i)], scores[i]);
-    UNROLLED(half, 2) {
-      const float before = top[half];
-      top[half] = fmaxf(before, warp_max<4>(most[half]) * scale);
-      less[half] = top[half] == -INFINITY ? 0.f : top[half];
-      decay[half] = exp2_fast(before - less[half]);
-      total[half] *= decay[half];
+    constexpr float kSlack = 8;  // which leaves the weights within the range of fp16
+    float most[4] = {scores[0], scores[1], scores[2], scores[3]};
+    UNROLLED(i, 32) most[i % 4] = fmaxf(most[i % 4], scores[i]);
+    UNROLLED(half, 2) most[half] = fmaxf(most[2 * half], most[2 * half + 1]) * scale;
+    if (__any_sync(kWholeWarp, most[0] > top[0] + kSlack || most[1] > top[1] + kSlack)) {
+      float decay[2];
+      UNROLLED(half, 2) {
+        const float before = top[half];
+        top[half] = fmaxf(before, warp_max<4>(most[half]));
+        decay[half] = exp2_fast(before - reference(half));
+        total[half] *= decay[half];
+      }
+      UNROLLED(i, 32) output[i] *= decay[Strip::half(i)];
     }
+    const float less[2] = {reference(0), reference(1)};
     UNROLLED(i, 32) {
-      const int half = Strip::half(i);
-      scores[i] = exp2_fast(fmaf(scores[i], scale, -less[half]));
-      total[half] += scores[i], output[i] *= decay[half];
+      scores[i] = exp2_fast(fmaf(scores[i], scale, -less[Strip::half(i)]));
+      total[Strip::half(i)] += scores[i];
     }
   }
+
+  __device__ float reference(int half) const { return top[half] == -INFINITY ? 0.f : top[half]; }
 };
 
 template <class Products, class T = typename Products::T>
-__global__ void __launch_bounds__(kThreads, 3)
-    disentangled_forward(const __grid_constant__ kernels::AttentionForward args) {
+__global__ void __launch_bounds__(kThreads, kForwardBlocks)
+    disentangled_forward(const __grid_constant__ kernels::DisentangledForward call) {
   extern __shared__ Tile memory[];
   auto& shared = *reinterpret_cast<ForwardShared<T>*>(memory);
+  const kernels::AttentionForward& args = call.args;
   const AttentionProblem& problem = args.problem;
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   for_each_item(problem, [&](const Item& item) {
     const auto load_positions = [&](int step) {
-      shared.position_keys[step & 1].load(item.positions(false, step, false), 0);
-      shared.position_queries[step & 1].load(item.positions(true, step, false), 0);
+      shared.position_keys[step & 1].template load<false>(item.positions(false, step, false), 0);
+      shared.position_queries[step & 1].template load<false>(item.positions(true, step, false), 0);
     };
     const auto load = [&](int step) {
       shared.k.load(item.qkv(1), kRows * step), shared.v[step & 1].load(item.qkv(2), kRows * step),
@@ -63,14 +73,13 @@ __global__ void __launch_bounds__(kThreads, 3)
 #pragma unroll 1
     for (int step = 0;;) {
       const int now = step & 1;
-      const float bias = threadIdx.x < kRows ? item.bias_of(kRows * step + threadIdx.x) : 0;
       Strip scores;
       KeepMask<false> mask;
       find_scores<Products>(scores, q, shared.k, {shared.position_keys[now ^ 1], shared.position_keys[now]},
                             {shared.position_queries[now ^ 1], shared.position_queries[now]}, shared.window, warp, [&] {
                               if (problem.dropout.key) mask.draw(item, __ldg(problem.dropout.key), row, kRows * step);
                             });
-      if (threadIdx.x < kRows) shared.biases.values[threadIdx.x] = bias;
+      masking.fetch(shared.biases, kRows * step);
       __syncthreads();
       if (step + 1 < item.tiles()) load(step + 1);
       shared.window.add_columns(scores, warp);

@@ -46,10 +46,14 @@ class Masking {
   __device__ Masking(const Item& item, int row)
       : item_(item), row_(row + lane() / 4), own_{item.bias_of(row_), item.bias_of(row_ + 8)} {}
 
-  // `others` are the biases of the columns from `column` on.
+  // By the whole block, before a barrier: the biases of the columns from `column` on, where `apply` will read them.
+  __device__ __forceinline__ void fetch(ByColumn& others, int column) const {
+    if (acts_at(column) && threadIdx.x < kRows) others.values[threadIdx.x] = item_.bias_of(column + threadIdx.x);
+  }
+
   __device__ __forceinline__ void apply(Strip& scores, const ByColumn& others, int column) const {
     const int length = item_.span.length;
-    if (!has_mask() && (of_keys ? kRows * item_.tile : column) + kRows <= length) return;
+    if (!acts_at(column)) return;
     UNROLLED(i, 32) scores[i] += of_keys ? own_[Strip::half(i)] : others.of_element(i);
     if (!has_mask()) return;
     UNROLLED(i, 32) {
@@ -66,6 +70,9 @@ class Masking {
 
  private:
   __device__ bool has_mask() const { return item_.problem.bias.values.data; }
+  __device__ bool acts_at(int column) const {
+    return has_mask() || (of_keys ? kRows * item_.tile : column) + kRows > item_.span.length;
+  }
   __device__ bool is_query_masked(const ByColumn& others, int i) const {
     return (of_keys ? others.of_element(i) : own_[Strip::half(i)]) == -INFINITY;
   }

@@ -11,14 +11,16 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return
 
 // `row_stride` and `half_stride` are the bytes to the next row, and to a row's second eight columns.
 template <int row_stride, int half_stride>
-__device__ __forceinline__ void write_fragment(const Operand& values, char* first) {
+__device__ __forceinline__ void write_fragment(const Operand& values, char* first, bool wanted) {
 #if __CUDA_ARCH__ >= 900
   const uint32_t* a = values.at;
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                   shared_address(first) + lane() % 16 * row_stride + lane() / 16 * half_stride),
-               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4}; }" ::
+          "r"(shared_address(first) + lane() % 16 * row_stride + lane() / 16 * half_stride),
+      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(int(wanted))
+      : "memory");
 #else
+  if (!wanted) return;
   char* own = first + lane() / 4 * row_stride + lane() % 4 * 4;
   UNROLLED(i, 4) *reinterpret_cast<uint32_t*>(own + i % 2 * 8 * row_stride + i / 2 * half_stride) = values.at[i];
 #endif
@@ -38,9 +40,8 @@ class alignas(128) Window {
     constexpr int kRowStride = of_rows ? 16 : kPitch, kHalfStride = of_rows ? 256 : 16;
     char* into = bytes_[kSide * warp] + (4 * later - first) * 2 * kHalfStride;
     UNROLLED(c, 4) {
-      if (later ? c > first : c < first) continue;
-      write_fragment<kRowStride, kHalfStride>(Operand::rounded<T>(products.fragments[0][c]),
-                                              into + c * 2 * kHalfStride);
+      write_fragment<kRowStride, kHalfStride>(Operand::rounded<T>(products.fragments[0][c]), into + c * 2 * kHalfStride,
+                                              later ? c == 0 || c <= first : c == 3 || c >= first);
     }
   }
 

@@ -25,7 +25,16 @@ struct alignas(1024) Tile {
   __device__ SharedRows<T, kRows> rows() {
     return {chunks};
   }
-  __device__ void load(const HeadRows& source, int first_row) { rows<fp16>().load<kRows>(source, first_row); }
+
+  // By the whole block. What lies past the end of the head, or with `ends` of the sequence, becomes zeros.
+  template <bool ends = true>
+  __device__ __forceinline__ void load(const HeadRows& source, int first_row) {
+    const int row = threadIdx.x / 8, chunk = threadIdx.x % 8, step = kSide * source.stride;
+    const int left = chunk * kPack >= source.head_size ? 0 : ends ? source.length - first_row - row : kRows;
+    const uint16_t* own = source.first + int64_t(first_row) * source.stride + (row * source.stride + chunk * kPack);
+    UNROLLED(i, 4)
+      copy_in<16>(&rows<fp16>().at(row, chunk) + i * kThreads, own + i * step, ends ? kSide * i < left : left > 0);
+  }
 };
 
 // A warp's 16 rows of a tile, in fp32. Element i lies in row lane / 4 + 8 half(i), and column 2 (lane % 4) + column(i).

@@ -54,11 +54,14 @@ static_assert(sizeof(BackwardShared<WarpProducts<bf16>>) <= 99 * 1024);
 
 namespace engine::kernels {
 
-template <class Arguments>
-void Disentangled<Arguments>::on_cuda(const Gpu& gpu) const {
-  disentangled::run<disentangled::WarpProducts>(args, gpu);
+int64_t DisentangledBackward::scratch_bytes(const Gpu& gpu) const {
+  using namespace disentangled;
+  const AttentionProblem& problem = args.problem;
+  const int64_t shares = args.d_relative ? 2 * parts_of(problem, kBackwardBlocks, gpu) * problem.heads : 0;
+  return shares * 2 * problem.relative.distances.blocks * sizeof(StoredSums);
 }
-template void Disentangled<AttentionForward>::on_cuda(const Gpu&) const;
-template void Disentangled<AttentionBackward>::on_cuda(const Gpu&) const;
+
+void DisentangledForward::on_cuda(const Gpu& gpu) const { disentangled::run<disentangled::WarpProducts>(*this, gpu); }
+void DisentangledBackward::on_cuda(const Gpu& gpu) const { disentangled::run<disentangled::WarpProducts>(*this, gpu); }
 
 }  // namespace engine::kernels

@@ -63,19 +63,19 @@ struct GroupProducts {
   }
 };
 
-static_assert(3 * (sizeof(ForwardShared<bf16>) + 1024) <= 228 * 1024);
-static_assert(2 * (sizeof(BackwardShared<GroupProducts<bf16>>) + 1024) <= 228 * 1024);
+static_assert(kForwardBlocks * (sizeof(ForwardShared<bf16>) + 1024) <= 228 * 1024);
+static_assert(kBackwardBlocks * (sizeof(BackwardShared<GroupProducts<bf16>>) + 1024) <= 228 * 1024);
 
 }  // namespace
 }  // namespace engine::disentangled
 
 namespace engine::kernels {
 
-template <class Arguments>
-void Disentangled<Arguments>::on_hopper(const Gpu& gpu) const {
-  disentangled::run<disentangled::GroupProducts>(args, gpu);
+void DisentangledForward::on_hopper(const Gpu& gpu) const {
+  disentangled::run<disentangled::GroupProducts>(*this, gpu);
 }
-template void Disentangled<AttentionForward>::on_hopper(const Gpu&) const;
-template void Disentangled<AttentionBackward>::on_hopper(const Gpu&) const;
+void DisentangledBackward::on_hopper(const Gpu& gpu) const {
+  disentangled::run<disentangled::GroupProducts>(*this, gpu);
+}
 
 }  // namespace engine::kernels
