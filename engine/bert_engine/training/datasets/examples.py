@@ -20,7 +20,7 @@ from bert_engine.support.errors import UserError
 from bert_engine.tasks import task_named
 from bert_engine.tasks.base import SourceModel, Task
 from bert_engine.training.datasets.base import Opening, TrainingData
-from bert_engine.training.datasets.sizing import within_memory
+from bert_engine.training.datasets.sizing import with_decoders_micro_batch, within_memory
 from bert_engine.training.datasets.splits import SplitCache, Splits, read_splits
 
 
@@ -53,6 +53,8 @@ class ExampleData(TrainingData):
         self._is_cached, train = bool(cached), self._splits.train
         self._order, self._weights = _order(train, config), self.task.weight(train)
         self._usual_metric = self.task.metric_for(splits.valid)
+        if opening.source:
+            config = with_decoders_micro_batch(config, opening.source.config, train)
         if not self._began_earlier:  # Other micro-batches would draw other dropout.
             self.config = config = within_memory(config, train)
         most = min(batch_size, config.train.micro_batch_size, train.count)

@@ -7,6 +7,8 @@ import torch
 
 from bert_engine.config.run import RunConfig
 from bert_engine.data.examples.examples import Examples
+from bert_engine.models.config import EncoderConfig
+from bert_engine.models.families import family_of
 
 _TOKENS_ON_A_CPU, _MOST_TOKENS = 2048, 32768  # More are no faster.
 _BYTES_A_VALUE = 40  # what a layer keeps for backward in half precision, for each value of its input
@@ -37,9 +39,20 @@ def within_memory(config: RunConfig, train: Examples) -> RunConfig:
     return config.updated({"train.micro_batch_size": fitting})
 
 
-def _room_in_tokens(config: RunConfig) -> float:
+def with_decoders_micro_batch(config: RunConfig, model: EncoderConfig, train: Examples) -> RunConfig:
+    """A 0.6B decoder keeps over 1 MB for each token, so it takes as many examples as fit if they are the longest."""
+    if not family_of(model).causal or "micro_batch_size" in config.train.model_fields_set:
+        return config
+    layer, (q, k, v) = model.layer, model.layer.attention.widths
+    kept_values = 6 * layer.hidden_size + 3 * q + 2 * k + v + 2 * layer.intermediate_size
+    room = _room_in_tokens(config, 2 * kept_values * model.num_hidden_layers)
+    longest_first = np.sort(train["ids"].lengths)[::-1][: config.train.batch_size]
+    return config.updated({"train.micro_batch_size": max(1, int((longest_first.cumsum() <= room).sum()))})
+
+
+def _room_in_tokens(config: RunConfig, bytes_a_token: int | None = None) -> float:
     model, device = config.model, config.engine.device
-    a_token = _BYTES_A_VALUE * model.hidden_size * model.num_hidden_layers
+    a_token = bytes_a_token or _BYTES_A_VALUE * model.hidden_size * model.num_hidden_layers
     if not device.startswith("cuda"):
         return _BYTES_ON_A_CPU / (2 * a_token)
     return _SHARE_OF_MEMORY * torch.cuda.get_device_properties(device).total_memory / a_token
