@@ -60,10 +60,13 @@ class ModelConfig(Settings):
     rotary_theta: float | None = Field(default=None, gt=0)
     local_rotary_theta: float | None = Field(default=None, gt=0)
     init_from: str | None = Field(default=None, min_length=1)
+    keep_layers: int | tuple[int, ...] | None = None
     lora: LoraConfig | None = None
 
     @model_validator(mode="after")
     def _describes_a_new_model(self) -> "ModelConfig":
+        if self.keep_layers is not None and (self.init_from is None or self.lora):
+            raise ValueError("model.keep_layers needs model.init_from, and no model.lora, whose adapter would not fit")
         if self.init_from is not None:
             return self
         if self.hidden_size % self.heads:

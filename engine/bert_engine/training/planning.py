@@ -55,6 +55,9 @@ def _plan_from_the_start(config: RunConfig, folder: RunFolder, report: Report) -
         folder.refuse_as_input(f"data.{key}", getattr(config.data, key))
     folder.refuse_as_input("model.init_from", config.model.init_from)
     source = origin.find_source(config.model.init_from) if config.model.init_from else None
+    if source and config.model.keep_layers is not None:
+        source = source.with_layers(config.model.keep_layers)
+        report(f"Keeping the layers {', '.join(map(str, source.kept_layers or ()))} of {source.name}")
     config = _with_architecture(config, source)
     with origin.seeded(config.engine.seed), ThreadPoolExecutor(1) as pool:
         digest = pool.submit(digest_files, origin.weight_files(source)) if source else None

@@ -1,7 +1,8 @@
 """Finds and reads a model in Hugging Face's layout, without transformers."""
 
 import pickle
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from bert_engine.models.huggingface.folders import (
     read_json,
 )
 from bert_engine.models.huggingface.hf_weights import Imported, load_hugging_face
+from bert_engine.models.huggingface.layer_choice import choose_layers, config_with_layers, weights_with_layers
 from bert_engine.models.huggingface.peft_folders import is_merged, merged_folder
 from bert_engine.support.errors import UserError
 
@@ -40,6 +42,7 @@ class Pretrained:
     config: EncoderConfig
     hub_name: str | None = None
     given: str = ""  # the name that it was asked for by
+    kept_layers: tuple[int, ...] | None = None  # of those in its files, where `config` has only some
 
     @classmethod
     def find(cls, name: str | Path, folder: Path | None = None) -> "Pretrained":
@@ -54,6 +57,12 @@ class Pretrained:
     def name(self) -> str:
         return self.hub_name or (self.given if is_merged(self.folder) else str(self.folder))
 
+    def with_layers(self, wanted: int | Sequence[int]) -> "Pretrained":
+        kept, settings = choose_layers(wanted, self.config.num_hidden_layers), dict(self.settings)
+        if isinstance(kinds := settings.get("layer_types"), list):
+            settings["layer_types"] = [kinds[layer] for layer in kept]
+        return replace(self, settings=settings, config=config_with_layers(self.config, kept), kept_layers=kept)
+
     def weight_files(self) -> list[Path]:
         return find_weights(self.folder, self.hub_name)
 
@@ -65,7 +74,7 @@ class Pretrained:
                 weights |= load_file(file) if safe else torch.load(file, map_location="cpu", weights_only=True)
             except (OSError, EOFError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
                 raise UserError(f"cannot read the weights in {file}: {first_line(error)}") from None
-        return weights
+        return weights_with_layers(weights, self.kept_layers) if self.kept_layers else weights
 
     def build(self, config: EncoderConfig, keep_head: bool = True) -> tuple[Encoder, Imported]:
         """A model with these weights, for a `config` that comes from this one's. What they lack is drawn.

@@ -18,6 +18,7 @@ class ClassifyConfig(TaskConfig):
     separator: str | None = Field(default=None, min_length=1)
     threshold: Probability | Literal["auto"] | tuple[Probability, ...] = 0.5
     class_weights: ClassWeights = None
+    teacher: str | None = Field(default=None, min_length=1)
     long_texts: Literal["cut", "windows"] = "cut"
 
 

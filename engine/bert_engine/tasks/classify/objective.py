@@ -13,6 +13,11 @@ from bert_engine.tasks.classify.config import Kind
 from bert_engine.tasks.classify.scale import Scale
 
 
+def soft_targets(examples: Examples) -> np.ndarray | None:
+    """Returns those that are trained on, if any are: a teacher's, or else the file's."""
+    return next((examples[name].values for name in ("taught", "soft") if name in examples), None)
+
+
 @dataclass(frozen=True)
 class Objective:
     """Class weights are torch's: `weight` of `cross_entropy`, and for several labels `pos_weight`.
@@ -36,14 +41,14 @@ class Objective:
 
     def weight(self, examples: Examples) -> np.ndarray:
         weights = examples["weights"].values.astype(np.float64) if "weights" in examples else np.ones(examples.count)
-        by_class = self.class_weights is not None and self.kind == "single" and "soft" not in examples
+        by_class = self.class_weights is not None and self.kind == "single" and soft_targets(examples) is None
         return weights * self.class_weights[examples["targets"].values] if by_class else weights  # type: ignore[index]
 
     def tensors(self, examples: Examples, shape: BatchShape) -> dict[str, Padded]:
         targets, weights, own = self._targets(examples), self.weight(examples), {}
         if self.class_weights is not None and self.kind == "multi":
             own["positive_weights"] = Padded(self.class_weights, self.width)
-        elif self.class_weights is not None and "soft" in examples:
+        elif self.class_weights is not None and soft_targets(examples) is not None:
             targets = targets * self.class_weights
         shares = (weights / (weights.sum() or 1)).astype(np.float32)
         return own | {"targets": Padded(targets, shape.sequences, 0), "shares": Padded(shares, shape.sequences, 0)}
@@ -53,17 +58,18 @@ class Objective:
         return (self._losses(logits, batch["targets"], positive) * batch["shares"]).sum()
 
     def validation_loss(self, examples: Examples, logits: Tensor) -> float:
-        return self._losses(logits, torch.from_numpy(self._targets(examples))).double().mean().item()
+        return self._losses(logits, torch.from_numpy(self._targets(examples.without("taught")))).double().mean().item()
 
     def in_user_units(self, logits: Tensor) -> Tensor:
         return logits[:, 0].double() * self.scale.std + self.scale.mean
 
     def _targets(self, examples: Examples) -> np.ndarray:
+        soft = soft_targets(examples)
         if self.kind == "number":
-            standard = (examples["targets"].values.astype(np.float64) - self.scale.mean) / self.scale.std
-            return standard.astype(np.float32)[:, None]
-        if "soft" in examples:
-            return examples["soft"].values
+            numbers = examples["targets"].values[:, None] if soft is None else soft
+            return ((numbers.astype(np.float64) - self.scale.mean) / self.scale.std).astype(np.float32)
+        if soft is not None:
+            return soft
         return self.hard_targets(examples).astype(np.int64 if self.kind == "single" else np.float32)
 
     def _losses(self, logits: Tensor, targets: Tensor, positive_weights: Tensor | None = None) -> Tensor:

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bert_engine.data.examples.cells import Column, as_text
+from bert_engine.data.examples.cells import Column, as_text, open_columns
 from bert_engine.data.examples.examples import Examples, Ragged
 from bert_engine.data.examples.labels import MAX_CLASSES, Labeller, Tally, as_number, check_label, named
 from bert_engine.data.examples.reading import Reader, group_key, text_key
-from bert_engine.data.files import Part, Table, name_some
+from bert_engine.data.files import File, Part, Table, name_some
 from bert_engine.data.files.class_folders import class_folders
 from bert_engine.data.files.records import fold
 from bert_engine.support.errors import UserError
+from bert_engine.tasks.classify.config import ClassifyConfig
 from bert_engine.tasks.classify.totals import TotalCheck
 
+UNLABELLED = -1  # the code of a row that only a teacher labels
 MAX_CELL = 1_000_000  # characters of a cell with several labels
 
 _EXCERPT = 500  # characters of a text that a table of mistakes shows
@@ -44,8 +46,9 @@ class LabelledRow(NamedTuple):
 class LabelledRows:
     """`cells` counts the distinct cells of labels. A list or a mapping is spelled as JSON, whatever its format."""
 
-    def __init__(self, reader: Reader, labeller: Labeller, texts: Sequence[Column], separator: str | None) -> None:
-        self._reader, self._labeller, self._texts, self._separator = reader, labeller, texts, separator
+    def __init__(self, reader: Reader, labeller: Labeller, texts: Sequence[Column], config: ClassifyConfig) -> None:
+        self._reader, self._labeller, self._texts, self._separator = reader, labeller, texts, config.separator
+        self._is_taught = bool(config.teacher)
         named_columns = reader.data.label_column
         self._several = named_columns if isinstance(named_columns, tuple) and named_columns[1:] else ()
         self._names = 0  # distinct cells that can only be classes
@@ -54,31 +57,41 @@ class LabelledRows:
 
     def read(self, parts: Sequence[Part]) -> Iterator[LabelledRow]:
         empty, filled = None, False
-        for table, wanted in self._tables(parts):
-            for row in self._rows(table, wanted):
-                if row.first.strip() or (row.second or "").strip():
-                    filled = True
-                else:
-                    empty = empty or row.place
-                    self._reader.note(row.place, "the text is empty")
-                yield row
+        for row in self._all_rows(parts):
+            if row.first.strip() or (row.second or "").strip():
+                filled = True
+            else:
+                empty = empty or row.place
+                self._reader.note(row.place, "the text is empty")
+            yield row
         if empty and not filled:
             raise UserError(f"{empty}: the text is empty, as in every row; check data.text_column")
 
-    def _tables(self, parts: Sequence[Part]) -> Iterator[tuple[Table, dict[str, str]]]:
-        label = Column(self._reader.data, "label_column", "label", "labels")
+    def _all_rows(self, parts: Sequence[Part]) -> Iterator[LabelledRow]:
+        reader, label = self._reader, Column(self._reader.data, "label_column", "label", "labels")
         usual = {column.key: column.names[0] for column in (*self._texts, label)}
         if folders := class_folders(parts, usual):
             if folders.passed_over:
-                self._reader.report(f"Passed over, as in no class's folder: {name_some(folders.passed_over)}")
-            yield folders, usual
+                reader.report(f"Passed over, as in no class's folder: {name_some(folders.passed_over)}")
+            yield from self._rows(folders, usual)
             return
         for part in parts:
-            table, wanted = self._reader.open(part, *self._texts, label)
-            if self._several:
+            may_be_lines = self._is_taught and isinstance(part, File) and len(self._texts) == 1
+            if may_be_lines and isinstance(part, File) and not open_columns(part, reader.data, *self._texts, label)[0]:
+                yield from self._lines(part)
+                continue
+            table, wanted = reader.open(part, *self._texts, label)
+            lacks_labels = not table.sources_of(wanted[_LABEL]) and not (label.is_given and reader.trains)
+            if self._several or (self._is_taught and lacks_labels):
                 del wanted[_LABEL]
+            if self._several:
                 wanted |= {f"{_LABEL}[{index}]": name for index, name in enumerate(self._several)}
-            yield table, wanted
+            yield from self._rows(table, wanted)
+
+    def _lines(self, file: File) -> Iterator[LabelledRow]:
+        for number, line in file.lines():
+            if line.strip():
+                yield LabelledRow(line, None, UNLABELLED, f"{file.name}, line {number}", [], 1.0)
 
     def _rows(self, table: Table, wanted: Mapping[str, str]) -> Iterator[LabelledRow]:
         reader, count, totals = self._reader, len(self._texts), TotalCheck()
@@ -86,18 +99,21 @@ class LabelledRows:
         class_names = self._labeller.class_names(table, wanted[_LABEL]) if has_classes else None
         self.class_names = self.class_names or class_names
         refused = _second_texts(wanted["data.text_column"]) if count == 1 else {}
-        for record in reader.records(table, wanted, refused=refused):
+        for record in reader.records(table, wanted, [_LABEL] * self._is_taught, refused):
             texts = [as_text(value, record, key.key) for value, key in zip(record.values, self._texts, strict=False)]
             values, place = record.values[count : len(wanted)], record.place
-            if has_classes and values[0] == -1:
+            hidden = has_classes and values[0] == -1
+            if hidden and not self._is_taught:
                 reader.leave_out(place, "the data set's -1 means no label")
                 continue
-            value = dict(zip(self._several, values, strict=True)) if self._several else values[0]
-            cell = self._spell(value, class_names, place)
-            if is_new := cell not in self.cells:
-                self._check_new(cell, place)
-            totals.add(texts[0], cell, is_new, place)
-            code, second = self.cells.code(cell, place), texts[1] if count > 1 else None
+            value = dict(zip(self._several, values, strict=True)) if self._several else values[0] if values else None
+            cell, code = "" if hidden else self._spell(value, class_names, place), UNLABELLED
+            if cell or not self._is_taught:
+                if is_new := cell not in self.cells:
+                    self._check_new(cell, place)
+                totals.add(texts[0], cell, is_new, place)
+                code = self.cells.code(cell, place)
+            second = texts[1] if count > 1 else None
             yield LabelledRow(texts[0], second, code, place, reader.groups(record), reader.weight(record))
         totals.finish()
 

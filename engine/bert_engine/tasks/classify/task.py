@@ -14,7 +14,7 @@ from bert_engine.data.batches import BatchShape, PackedBatch, Padded
 from bert_engine.data.examples.balance import class_weights, describe_counts
 from bert_engine.data.examples.cells import Column, in_chunks
 from bert_engine.data.examples.examples import Examples, Ragged
-from bert_engine.data.examples.labels import Labeller, Labels
+from bert_engine.data.examples.labels import Labeller, Labels, Tally
 from bert_engine.data.examples.reading import Reader
 from bert_engine.data.examples.unlabelled import cells_to_predict
 from bert_engine.data.files import Part, name_some
@@ -27,10 +27,11 @@ from bert_engine.tasks.base import TABLE_KEYS, Row, Task, name_parts
 from bert_engine.tasks.classify import windows
 from bert_engine.tasks.classify.config import ClassifyConfig, Kind
 from bert_engine.tasks.classify.decisions import Decisions
-from bert_engine.tasks.classify.objective import Objective
-from bert_engine.tasks.classify.rows import LabelledRow, LabelledRows, describe_rows
+from bert_engine.tasks.classify.objective import Objective, soft_targets
+from bert_engine.tasks.classify.rows import UNLABELLED, LabelledRow, LabelledRows, describe_rows
 from bert_engine.tasks.classify.scale import Scale
 from bert_engine.tasks.classify.targets import LabelColumn
+from bert_engine.tasks.classify.teaching import Teacher, labelled_by_teacher
 
 _PROBLEM_TYPES: dict[Kind, str] = {
     "single": "single_label_classification",
@@ -41,7 +42,10 @@ _METRICS: dict[Kind, str] = {"single": "macro_f1", "multi": "micro_f1", "number"
 
 
 class Classify(Task[ClassifyConfig]):
-    """An example's `targets` are the ids of its labels, or its number. It may have `soft` targets and `weights` too."""
+    """An example's `targets` are the ids of its labels, or its number.
+
+    It may have `weights` and `soft` targets too, and those of a teacher under `taught`, which only training uses.
+    """
 
     head = "classify"
     data_keys = (*TABLE_KEYS, "pair_column", "weight_column", "skip_labels")
@@ -53,6 +57,7 @@ class Classify(Task[ClassifyConfig]):
         config, source = self.config, self.source
         self._labeller = Labeller(config.labels, Labels(source.labels, source.name), self.trains, self.report)
         self._texts = [Column(self.data, key) for key in ("text_column", "pair_column") if getattr(self.data, key)]
+        self._teacher: Teacher | None = None  # while the data is read
         own: Kind = "multi" if source.problem_type == _PROBLEM_TYPES["multi"] else "single"
         own = "number" if own == "single" and len(source.labels) == 1 else own
         self._settle(own if config.kind == "auto" else config.kind, Scale.read(source.folder))
@@ -79,9 +84,14 @@ class Classify(Task[ClassifyConfig]):
         return {"task.threshold": 0.5} if self.config.threshold == "auto" else {}  # until a validation has tuned it
 
     def learn(self, parts: Sequence[Part]) -> tuple["Classify", Examples]:
-        examples, column, class_names = self._scan(parts, trains=True)
-        task = copy.copy(self)
-        if column.kind != "number":
+        task, config = copy.copy(self), self.config
+        if config.teacher:
+            task._teacher = Teacher(self, config.teacher, len(self._texts))
+            head = Labels(self.source.labels, self.source.name)
+            task._labeller = Labeller(task._teacher.labels, head, True, self.report).learned(Tally(), None)
+            task._settle(task._teacher.kind, Scale())
+        examples, column, class_names = task._scan(parts, trains=True)
+        if column.kind != "number" and not config.teacher:
             task._labeller = self._labeller.learned(column.labels, class_names or column.names)
         task._settle(column.kind, Scale())
         task.keeps_head = len(self.source.labels) == 1 if column.kind == "number" else task._labeller.keeps_head
@@ -91,35 +101,50 @@ class Classify(Task[ClassifyConfig]):
                 "needs two; check data.label_column, or name the classes as task.labels"
             )
         task.decisions.check()
-        examples = column.give_targets(examples, task._labeller)
+        examples = task._with_targets(examples, column, parts)
         self.report(task._describe_targets(examples))
         return task, examples
 
     def read(self, parts: Sequence[Part]) -> Examples:
         examples, column, _ = self._scan(parts, trains=False)
-        return column.give_targets(examples, self._labeller)
+        return self._with_targets(examples, column, parts).without("taught")
 
     def _scan(self, parts: Sequence[Part], trains: bool) -> tuple[Examples, LabelColumn, Sequence[str] | None]:
         """Returns examples whose targets are codes of distinct cells, those cells, and any names of the data set's."""
         config, reader = self.config, Reader(self.data, self.report, trains)
-        rows = LabelledRows(reader, self._labeller, self._texts, config.separator)
+        rows = LabelledRows(reader, self._labeller, self._texts, config)
         chunks = list(map(self._examples, in_chunks(rows.read(parts))))
-        known = Labels(config.labels or rows.class_names or (), "") if trains else self._labeller.labels
-        kind = self.kind if not trains or config.kind != "auto" else None
-        column = LabelColumn(rows.cells, config, known, kind, reader) if chunks else None
+        is_open = trains and not self._teacher
+        known = Labels(config.labels or rows.class_names or (), "") if is_open else self._labeller.labels
+        column = LabelColumn(
+            rows.cells, config, known, None if is_open and config.kind == "auto" else self.kind, reader
+        )
         reader.finish()
-        examples = self.join(chunks if column and not column.is_empty else (), parts)
-        assert column
-        return examples, column, rows.class_names
+        return self.join(() if column.is_empty and not self._teacher else chunks, parts), column, rows.class_names
 
     def _examples(self, rows: Sequence[LabelledRow]) -> Examples:
-        return Examples(self.prepare(rows), **describe_rows(rows, weighted=bool(self.data.weight_column)))
+        examples = Examples(self.prepare(rows), **describe_rows(rows, weighted=bool(self.data.weight_column)))
+        if self._teacher:
+            examples["taught"] = Ragged.cut(self._teacher.targets(rows, self.labels))
+        return examples
+
+    def _with_targets(self, examples: Examples, column: LabelColumn, parts: Sequence[Part]) -> Examples:
+        if not self._teacher:
+            return column.give_targets(examples, self._labeller)
+        lacks = examples["targets"].values == UNLABELLED
+        own = column.give_targets(examples.take(np.flatnonzero(~lacks)), self._labeller).without("soft")
+        self.report(
+            f"{name_parts(parts)}: validation goes by the labels of {own.count:,} rows, and by the teacher's answer "
+            f"for the {np.count_nonzero(lacks):,} that have none"
+        )
+        return Examples.join([own, labelled_by_teacher(examples.take(np.flatnonzero(lacks)), self.kind)])
 
     def _describe_targets(self, examples: Examples) -> str:
         targets = examples["targets"].values
         if self.kind == "number":
             return f"Labels: numbers from {targets.min():g} to {targets.max():g}, with a mean of {targets.mean():g}"
-        what = "soft targets" if "soft" in examples else "one class a row" if self.kind == "single" else "any number"
+        what = "one class a row" if self.kind == "single" else "any number a row"
+        what = "the teacher's probabilities" if self._teacher else "soft targets" if "soft" in examples else what
         counts = describe_counts(self.labels, np.bincount(targets, minlength=len(self.labels)))
         return f"Labels: {what} (task.kind={self.kind}). Rows of each: {counts}"
 
@@ -127,12 +152,13 @@ class Classify(Task[ClassifyConfig]):
         return super().classes(examples) if self.kind == "number" else examples["targets"]
 
     def fitted(self, train: Examples) -> "Classify":
-        task, given = copy.copy(self), self.config.class_weights
+        task, given, soft = copy.copy(self), self.config.class_weights, soft_targets(train)
+        task._teacher = None
         if self.kind == "number" and self.trains:
-            task.objective = replace(self.objective, scale=Scale.of(train["targets"].values))
+            task.objective = replace(self.objective, scale=Scale.of(train["targets"].values if soft is None else soft))
         elif given is not None:
             hard = np.bincount(train["targets"].values, minlength=len(self.labels))
-            counts, order = train["soft"].values.sum(0) if "soft" in train else hard, self._labeller.in_declared_order()
+            counts, order = hard if soft is None else soft.sum(0), self._labeller.in_declared_order()
             weights = class_weights(given, counts, order, self.labels, train.count if self.kind == "multi" else None)
             task.objective = replace(self.objective, class_weights=weights)
             self.report(f"Class weights: {describe_counts(self.labels, weights, '.3g')}")

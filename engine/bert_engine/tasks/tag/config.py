@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from bert_engine.config.finetuning import ClassWeights, FineTuningConfig, Names
 from bert_engine.config.run import TaskConfig
 
@@ -13,6 +15,7 @@ class TagConfig(TaskConfig):
     labels: Names | None = None
     entities: bool = True
     class_weights: ClassWeights = None
+    teacher: str | None = Field(default=None, min_length=1)
     splitting: Splitting | None = None
     joiners: Names | None = None
     whole_words: Names | None = None

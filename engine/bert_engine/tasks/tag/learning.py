@@ -34,7 +34,9 @@ class TaggedFiles:
 
         def at_once() -> Iterator[Sentence]:
             for sentence in sentences:
-                if self._reader.trains and isinstance(sentence.given, str):
+                if not sentence.given:
+                    self._reader.leave_out(sentence.place, "it has no words")
+                elif self._reader.trains and isinstance(sentence.given, str):
                     texts.append(sentence)
                 else:
                     words.update(sentence.given if self._reader.trains else ())

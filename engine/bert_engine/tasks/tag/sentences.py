@@ -42,18 +42,18 @@ class Sentences:
 
     def read(self, parts: Sequence[Part]) -> Iterator[Sentence]:
         for part in parts:
-            for sentence in (
-                self._of_conll(part) if isinstance(part, File) and _is_conll(part, self._data) else self._of_table(part)
-            ):
-                if sentence.given:
-                    yield sentence
-                else:
-                    self._reader.leave_out(sentence.place, "it has no words")
+            is_conll = isinstance(part, File) and _is_conll(part, self._data)
+            yield from self._of_conll(part) if isinstance(part, File) and is_conll else self._of_table(part)
 
     def code(self, tag: str, place: str, count: int = 1) -> int:
         if tag not in self.tags:
             check_label(tag, place, len(self.tags))
         return self.tags.code(tag, place, count)
+
+    def span_codes(self, spans: Sequence[Sequence[Any]], place: str) -> list[tuple[int, int, int, int]]:
+        """Takes each span's start, end and kind."""
+        self.code("O", place, 0)
+        return [(s[0], s[1], self.code(f"B-{s[2]}", place), self.code(f"I-{s[2]}", place, 0)) for s in spans]
 
     def _of_conll(self, file: File) -> Iterator[Sentence]:
         for key in ("sentence_column", "group_column", "weight_column") if self._reader.trains else ():
@@ -110,10 +110,7 @@ class Sentences:
             raise UserError(f"{table.name} has spans, which are entities; leave task.entities out")
         for record, text, spans in read_spans(table, column, self._reader):
             place = record.place
-            self.code("O", place, 0)
-            codes = [
-                (*span[:2], self.code(f"B-{span.kind}", place), self.code(f"I-{span.kind}", place, 0)) for span in spans
-            ]
+            codes = self.span_codes(spans, place)
             yield Sentence(
                 text if text.strip() else "", codes, place, self._reader.groups(record), self._reader.weight(record)
             )

@@ -28,6 +28,7 @@ from bert_engine.tasks.tag.entities import Scheme, score_entities
 from bert_engine.tasks.tag.learning import TaggedFiles
 from bert_engine.tasks.tag.sentences import to_predict
 from bert_engine.tasks.tag.splitting import WordRules
+from bert_engine.tasks.tag.teaching import taught_sentences
 from bert_engine.tasks.tag.windows import NO_TOKEN, in_windows
 from bert_engine.tasks.tag.words import find_words
 
@@ -56,7 +57,9 @@ class Tagging(Task[TagConfig]):
 
     def idle_keys(self) -> dict[str, str]:
         keys = ("task.joiners", "task.whole_words") if self.config.splitting in ("tokens", "characters") else ()
-        return super().idle_keys() | dict.fromkeys(keys, f"with task.splitting={self.config.splitting}")
+        idle = super().idle_keys() | dict.fromkeys(keys, f"with task.splitting={self.config.splitting}")
+        of_rows = ("data.group_column", "data.weight_column") if self.config.teacher else ()
+        return idle | dict.fromkeys(of_rows, "with the task.teacher of a tagger")
 
     def learned_keys(self) -> dict[str, Any]:
         return {f"task.{name}": value for name, value in asdict(self._rules).items()}
@@ -82,7 +85,9 @@ class Tagging(Task[TagConfig]):
         files = TaggedFiles(
             self.config, self.framer, self._rules, self._labeller, Reader(self.data, self.report, trains)
         )
-        examples = self.join(files.chunks(files.sentences.read(parts)), parts)
+        teacher = self.config.teacher if trains else None
+        found = taught_sentences(self, teacher, parts, files.sentences) if teacher else files.sentences.read(parts)
+        examples = self.join(files.chunks(found), parts)
         words, sentences = len(examples["places"].values), np.count_nonzero(examples["opens"].values)
         if words == sentences >= _LONE_WORDS and not examples["by_characters"].values.any():
             raise UserError(

@@ -1,0 +1,91 @@
+"""A teacher labels the rows, and a student starts from some of a source's layers."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import bert_engine
+from tests.tasks.toys import Run, evaluate, labelled, tagged, write
+
+LEARNS = {"train.epochs": 8, "train.batch_size": 16}
+
+
+@pytest.fixture(scope="module")
+def teacher(bert, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("teacher")
+    return Run("classify", bert, write(folder / "a.csv", labelled(150)), folder / "run", LEARNS).finish().model
+
+
+def test_a_student_with_another_tokenizer_and_order_of_classes_learns_from_plain_text(
+    teacher, model_of, tmp_path, capsys
+):
+    (tmp_path / "texts.txt").write_text("".join(row["text"] + "\n" for row in labelled(240, 1)))
+    source = model_of("Roberta", "ForSequenceClassification", ("sport", "art", "news"))
+    run = Run("classify", source, tmp_path / "texts.txt", tmp_path / "run", LEARNS | {"task.teacher": teacher}).finish()
+    assert "by the teacher's answer for the 240 that have none" in capsys.readouterr().out
+    assert evaluate(capsys, run.model, write(tmp_path / "test.csv", labelled(60, 2)))["accuracy"] > 0.85
+
+
+@pytest.mark.parametrize("labels", [("b", "a"), ("score",)])
+def test_training_takes_the_teachers_outputs_and_validation_the_files_labels(
+    new_run, model_of, tmp_path, capsys, labels
+):
+    name = model_of("Bert", "ForSequenceClassification", labels)
+    rows = [
+        {"text": row["text"], "label": ("ab" if labels[1:] else (0.5, 2))[n % 2]} for n, row in enumerate(labelled(30))
+    ]
+    valid = write(tmp_path / "valid.csv", [row | {"text": row["text"] + " ba"} for row in rows])
+    settings = {"task.teacher": name, "data.valid": valid, "engine.optimizer.lr": 0}
+    run = new_run(
+        "classify", [*rows[:20], *({"text": row["text"]} for row in rows[20:])], model=name, **settings
+    ).finish()
+    assert run.values("gradient_norm")[0] < 1e-4  # The student is its teacher already.
+    assert evaluate(capsys, run.model, valid)["loss"] == pytest.approx(run.values("valid_loss")[-1], rel=1e-4)
+
+
+def test_a_teacher_that_does_not_fit_is_refused(new_run, teacher, bert, capsys):
+    assert "task.teacher: " in new_run("classify", **{"task.teacher": bert}).refusal(capsys)
+    assert "leave task.kind out" in new_run("classify", **{"task.teacher": teacher, "task.kind": "multi"}).refusal(
+        capsys
+    )
+
+
+@pytest.mark.parametrize("as_words", [False, True])
+def test_a_tagger_is_taught_the_entities_of_its_teacher(model_of, tmp_path, as_words):
+    name = model_of("Bert", "ForTokenClassification", ("O", "B-X", "I-X"))
+    given = [row["tokens"] if as_words else " ".join(row["tokens"]) for row in tagged(10)]
+    expected = [
+        [one["start"] for one in answer["entities"]]
+        for answer in bert_engine.load(name, {"engine.device": "cpu"}).predict(given)
+    ]
+    run = Run(
+        "tag",
+        model_of("Roberta"),
+        write(tmp_path / "a.jsonl", [{"text": one} for one in given]),
+        tmp_path / "run",
+        {"task.teacher": name},
+    )
+    sides = [load_file(path) for path in run.finish().output.glob("cache/examples-*")]
+    starts = [int(start) for side in sides for start in side["spans.values"][side["targets.values"] > 0, 0]]
+    firsts = [start for some in expected for start in some]
+    assert firsts and all(starts.count(one) >= firsts.count(one) for one in firsts)
+
+
+@pytest.mark.parametrize(("family", "wanted", "kept"), [("Bert", 2, [0, 3]), ("ModernBert", "[0,2,3]", [0, 2, 3])])
+def test_some_layers_of_a_source_make_a_smaller_model(new_run, model_of, family, wanted, kept):
+    source = model_of(family, "ForSequenceClassification", ("art", "news", "sport"), num_hidden_layers=4)
+    run = new_run("classify", model=source, **{"model.keep_layers": wanted, "engine.optimizer.lr": 0}).finish()
+    small, whole = map(
+        transformers.AutoModelForSequenceClassification.from_pretrained,
+        (run.finish(**{"train.epochs": 2}).model, source),
+    )
+    owner, name = (whole.bert.encoder, "layer") if family == "Bert" else (whole.model, "layers")
+    setattr(owner, name, torch.nn.ModuleList(getattr(owner, name)[layer] for layer in kept))
+    ids = torch.arange(5, 35)[None]
+    torch.testing.assert_close(small(ids).logits, whole(ids).logits)
+
+
+@pytest.mark.parametrize("wanted", [0, 9, "[1,0]", "[0,9]"])
+def test_layers_that_the_source_lacks_are_refused(new_run, capsys, wanted):
+    assert "model.keep_layers must be" in new_run("classify", **{"model.keep_layers": wanted}).refusal(capsys)
