@@ -117,8 +117,8 @@ def _evaluate(options: argparse.Namespace) -> None:
     with preloading(options.model):
         from bert_engine.inference.model import Model
 
-    metrics, details, _ = Model(options.model, parse_overrides(options.overrides), ["evaluate"]).score(options.file)
-    print(*details, json.dumps(metrics), sep="\n")
+    scores = Model(options.model, parse_overrides(options.overrides), ["evaluate"]).score(options.file, options.output)
+    print(*scores.details, json.dumps(scores.metrics), sep="\n")
 
 
 def _predict(options: argparse.Namespace) -> None:
@@ -210,6 +210,7 @@ def _parser() -> argparse.ArgumentParser:
         with_file.add_argument("model", metavar="FOLDER", help="a run's output, a model, or a Hugging Face name")
         with_file.add_argument("file", metavar="FILE", help="in any form that data.train takes")
     evaluate.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in data.text_column=q")
+    evaluate.add_argument("--output", type=Path, metavar="FOLDER", help="for the scores by class, and the mistakes")
     predict.add_argument("overrides", metavar="FILE|KEY=VALUE", nargs="*", default=[], help="more files, and keys")
     predict.add_argument(
         "--output", required=True, metavar="OUT", help="a .jsonl, .csv, .parquet or .npy file, or FOLDER/ for one each"

@@ -1,8 +1,10 @@
 """A trained model, loaded once for any number of calls from any number of threads."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from bert_engine.data.files import name_some
 from bert_engine.data.inputs import find_to_score
-from bert_engine.inference import loading
+from bert_engine.inference import loading, report
 from bert_engine.inference.finding import FoundModel
 from bert_engine.inference.inputs import rows_of, table_of
 from bert_engine.inference.pipeline import Scored, check_finite, in_chunks, score_chunks
@@ -69,13 +71,20 @@ class Model:
         vectors = np.concatenate(pieces) if pieces else self.encode([""], prompt)[:0]
         return vectors[0] if isinstance(texts, str) else vectors
 
-    def evaluate(self, data: Any) -> dict[str, float]:
-        """Returns the metrics that `bert-engine evaluate` prints, for files, a data set, a table or a list of dicts."""
+    def evaluate(self, data: Any, output: str | os.PathLike[str] | None = None) -> dict[str, float]:
+        """Returns the metrics that `bert-engine evaluate` prints, for files, a data set, a table or a list of dicts.
+
+        For a classifier or a tagger, `output` names a folder for the scores of each class and the mistakes.
+        """
         if isinstance(data, Sequence) and data and isinstance(data[0], Mapping):
             data = table_of(data)
-        return self.score(data).metrics
+        return self.score(data, None if output is None else Path(output).expanduser()).metrics
 
-    def score(self, data: Any) -> Scores:
+    def score(self, data: Any, output: Path | None = None) -> Scores:
+        if output and type(self.task).analyse is Task.analyse:
+            raise UserError(f"the task {self.config.task.name} has no table of mistakes; leave the output out")
+        if output:
+            report.check_folder(output)
         source = find_to_score(data, self.task.data)
         if source.passed_over:
             say(f"Not read: {name_some(source.passed_over)}")
@@ -85,6 +94,9 @@ class Model:
         scores = self.task.evaluate(labelled, self.outputs)
         if hasattr(labelled, "token_offsets"):  # A corpus that is read in pieces has told its own size.
             say(f"Scored {len(labelled.token_offsets) - 1:,} examples from {name_parts(source.parts)}")
+        if output and (analysis := self.task.analyse(labelled, scores.outputs)):
+            report.write_report(output, analysis)
+            say(f"The mistakes are in {output}")
         return scores
 
     def outputs(self, data: Any) -> Tensor:

@@ -8,3 +8,4 @@ class Scores(NamedTuple):
     metrics: dict[str, float]
     details: Sequence[str] = ()  # lines for a report
     tuned: Mapping[str, Any] = {}  # keys that were chosen for these scores, and that the model keeps
+    outputs: Any = None  # the tensor on the host that they come from, where the task can `analyse` it

@@ -10,10 +10,19 @@ from bert_engine.metrics.counts import Counts
 _REMEDY = "Train for longer, and for a rare class try task.class_weights=balanced"
 
 
+def count_classes(actual: np.ndarray, guessed: np.ndarray, names: Sequence[str]) -> Counts:
+    return Counts(
+        names, *(np.bincount(ids, minlength=len(names)) for ids in (actual, guessed, actual[actual == guessed]))
+    )
+
+
+def count_sets(actual: np.ndarray, guessed: np.ndarray, names: Sequence[str]) -> Counts:
+    return Counts(names, actual.sum(0), guessed.sum(0), (actual & guessed).sum(0))
+
+
 def score_classes(actual: np.ndarray, guessed: np.ndarray, names: Sequence[str]) -> Scores:
     """The macro average is over the classes that occur in either, as scikit-learn's."""
-    right = actual == guessed
-    counts = Counts(names, *(np.bincount(ids, minlength=len(names)) for ids in (actual, guessed, actual[right])))
+    right, counts = actual == guessed, count_classes(actual, guessed, names)
     metrics = {"accuracy": float(right.mean()), "macro_f1": float(counts.f1[counts.seen].mean())}
     commonest, share = int(counts.actual.argmax()), counts.actual.max() / len(actual)
     details = [
@@ -28,7 +37,7 @@ def score_classes(actual: np.ndarray, guessed: np.ndarray, names: Sequence[str])
 
 def score_sets(actual: np.ndarray, guessed: np.ndarray, names: Sequence[str]) -> Scores:
     """For bools of [examples, labels]. An example is accurate if all its labels are."""
-    counts = Counts(names, actual.sum(0), guessed.sum(0), (actual & guessed).sum(0))
+    counts = count_sets(actual, guessed, names)
     metrics = {
         "accuracy": float((actual == guessed).all(1).mean()),
         "macro_f1": float(counts.f1.mean()),

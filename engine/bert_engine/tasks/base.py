@@ -19,6 +19,7 @@ from bert_engine.data.examples.packing import exact_shape, pack
 from bert_engine.data.files import Part
 from bert_engine.data.tokenizers import Tokenizer
 from bert_engine.metrics import Scores
+from bert_engine.metrics.mistakes import Analysis
 from bert_engine.models.config import EncoderConfig, HeadKind
 from bert_engine.models.huggingface.hf_weights import as_hugging_face
 from bert_engine.models.huggingface.pretrained import WEIGHTS_FILE, Pretrained
@@ -283,6 +284,10 @@ class Task(ABC, Generic[T]):
     def evaluate(self, data: Any, outputs_of: Callable[[Any], Tensor]) -> Scores:
         """Runs the model on what `read` gave, and scores it. A task may do that in pieces."""
         return self.score(data, outputs_of(data))
+
+    def analyse(self, data: Any, outputs: Tensor) -> Analysis | None:
+        """Returns the mistakes, from the `outputs` of its scores. It needs the examples' `SHOWN_COLUMNS`."""
+        return None
 
     # Predictions
 

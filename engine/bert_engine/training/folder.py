@@ -28,6 +28,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.template = path / "template"  # all of `model` but the trained weights
         self.model = path / "model"
+        self.report = path / "report"  # the kept model's mistakes on the validation set
         self.adapter = path / "adapter"
         self._mark = path / ".bert-engine-run"  # says that the files beside it are a run's
         self._lock = path / ".bert-engine-lock"

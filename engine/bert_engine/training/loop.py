@@ -150,6 +150,7 @@ class Loop:
         with ThreadPoolExecutor(1) as pool:
             if self._logs:
                 pool.submit(self._logs.plot)
+            self.validation.write_mistakes()
             finish()
 
     def _plot(self) -> None:

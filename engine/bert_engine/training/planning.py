@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from bert_engine.config.run import RunConfig
+from bert_engine.inference.report import check_folder
 from bert_engine.models.config import Lora
 from bert_engine.models.huggingface.pretrained import Pretrained
 from bert_engine.support.errors import Report, UserError
@@ -41,6 +42,7 @@ class Planned(NamedTuple):
 def make_plan(config: RunConfig, folder: RunFolder, report: Report) -> Planned:
     """Starts a run or finds where it goes on. A refusal changes no file of the run."""
     export.check_destination(folder.model)
+    check_folder(folder.report)
     if config.model.lora:
         export.check_destination(folder.adapter, lora.ADAPTER_FILE)
     if resumption := find_resumption(folder, report):

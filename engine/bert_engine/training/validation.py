@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from bert_engine.inference.predictor import Predictor
+from bert_engine.inference.report import write_report
 from bert_engine.metrics import Scores
 from bert_engine.runtime.engine import Engine
 from bert_engine.runtime.precision import without_fp8
@@ -30,6 +31,7 @@ class Validation:
         rows = data.validation_batches * min(train.micro_batch_size, train.batch_size)
         self._predictor = Predictor(data.task, trainer.module, world, trainer.evaluating, rows, stop)
         self._scores: Scores | None = None
+        self._folder, self._has_mistakes = folder, False
         self.last_step, self.tuned = progress.validated_step, progress.tuned
         self.best: Best | None = None
         if data.metric and train.keep_best:
@@ -55,6 +57,18 @@ class Validation:
         """Returns those that the validation of the kept model chose."""
         return self.best.found.tuned if self.best and self.best.found else self.tuned
 
+    def write_mistakes(self) -> None:
+        """Writes those of the kept model. The examples of a run that release 2 began do not know their lines."""
+        kept, valid = self.best if self.best and self.best.found else self._scores, self._data.valid
+        if (
+            kept
+            and kept.outputs is not None
+            and "origin" in valid
+            and (found := self._task.analyse(valid, kept.outputs))
+        ):
+            write_report(self._folder.report, found)
+            self._has_mistakes = True
+
     def report(self) -> Iterator[str]:
         """Yields the closing lines on the model that is kept."""
         found = self.best.found if self.best else None
@@ -65,6 +79,8 @@ class Validation:
             which = f"the best model, that of step {found.step}" if found else "the last step's model"
             yield f"Keeping {which}: {self._data.describe_scores(kept.metrics)}"
             yield from kept.details
+        if self._has_mistakes:
+            yield f"Its mistakes on the validation set are in {self._folder.report}"
         if found and not found.step:
             yield (
                 f"The source model won: no step of training had a better {self._data.metric}, so model/ has the "

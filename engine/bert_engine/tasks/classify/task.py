@@ -19,12 +19,13 @@ from bert_engine.data.examples.reading import Reader
 from bert_engine.data.examples.unlabelled import cells_to_predict
 from bert_engine.data.files import Part, name_some
 from bert_engine.metrics import Scores
+from bert_engine.metrics.mistakes import Analysis
 from bert_engine.metrics.numbers import score_numbers
 from bert_engine.models.config import EncoderConfig
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.answers import Answers
 from bert_engine.tasks.base import TABLE_KEYS, Row, Task, name_parts
-from bert_engine.tasks.classify import windows
+from bert_engine.tasks.classify import mistakes, windows
 from bert_engine.tasks.classify.config import ClassifyConfig, Kind
 from bert_engine.tasks.classify.decisions import Decisions
 from bert_engine.tasks.classify.objective import Objective, soft_targets
@@ -227,7 +228,15 @@ class Classify(Task[ClassifyConfig]):
             scores = score_numbers(actual, objective.in_user_units(logits).numpy())
         else:
             scores = self.decisions.score(logits, actual)
-        return scores._replace(metrics={"loss": objective.validation_loss(examples, logits), **scores.metrics})
+        return scores._replace(
+            metrics={"loss": objective.validation_loss(examples, logits), **scores.metrics}, outputs=logits
+        )
+
+    def analyse(self, examples: Examples, outputs: Tensor) -> Analysis:
+        actual = self.objective.hard_targets(examples)
+        if self.kind == "number":
+            return mistakes.of_numbers(examples, actual, self.objective.in_user_units(outputs).numpy())
+        return mistakes.of_classes(examples, actual, outputs, self.decisions)
 
     def rows_to_predict(self, part: Part, keep: Sequence[str] = ()) -> Iterator[Row]:
         return cells_to_predict(part, self.data, self._texts, keep)

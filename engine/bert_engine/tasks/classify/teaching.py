@@ -19,9 +19,10 @@ class Teacher:
         config = student.config
         renamed = {"task.labels": config.labels} if config.labels else {}
         self._model = student.load_other("task.teacher", name, {"task.name": "classify", **renamed})
-        self._task: Any = self._model.task.with_texts(texts)
-        self.kind: Kind = self._task.kind
-        self.labels: tuple[str, ...] = self._task.labels
+        task: Any = self._model.task.with_texts(texts)
+        self._task = task
+        self.kind: Kind = task.kind
+        self.labels: tuple[str, ...] = task.labels
         if config.kind not in ("auto", self.kind):
             raise UserError(f"task.kind is {config.kind}, but that of task.teacher is {self.kind}; leave task.kind out")
         if config.labels and self.kind != "number" and len(config.labels) != len(self.labels):

@@ -92,20 +92,26 @@ def find_entities(tags: Iterable[Tag]) -> list[Entity]:
     return entities
 
 
+def count_entities(sentences: Iterable[tuple[set[Entity], set[Entity]]]) -> Counts:
+    """Takes each sentence's actual entities, and the model's."""
+    tallies: tuple[Counter[str], ...] = (Counter(), Counter(), Counter())
+    for actual, guessed in sentences:
+        for tally, entities in zip(tallies, (actual, guessed, actual & guessed), strict=True):
+            tally.update(entity.kind for entity in entities)
+    kinds = sorted(tallies[0] | tallies[1])
+    return Counts(kinds, *(np.array([tally[kind] for kind in kinds], np.int64) for tally in tallies))
+
+
 def score_entities(
     sentences: Iterable[tuple[Sequence[Tag], Sequence[Entity], Sequence[Tag], Sequence[Entity]]],
 ) -> Scores:
     """Takes each sentence's actual tags and entities, and the model's. An entity is right if its kind and ends are."""
-    tallies: tuple[Counter[str], ...] = (Counter(), Counter(), Counter())
-    words = right_words = 0
-    for actual_tags, actual_entities, guessed_tags, guessed_entities in sentences:
-        actual, guessed = set(actual_entities), set(guessed_entities)
-        for tally, entities in zip(tallies, (actual, guessed, actual & guessed), strict=True):
-            tally.update(entity.kind for entity in entities)
+    sides, words, right_words = [], 0, 0
+    for actual_tags, actual, guessed_tags, guessed in sentences:
+        sides.append((set(actual), set(guessed)))
         words += len(actual_tags)
         right_words += sum(one == other for one, other in zip(actual_tags, guessed_tags, strict=True))
-    kinds = sorted(tallies[0] | tallies[1])
-    counts = Counts(kinds, *(np.array([tally[kind] for kind in kinds], np.int64) for tally in tallies))
+    counts = count_entities(sides)
     total = counts.pooled()
     metrics = {"precision": total.precision.item(), "recall": total.recall.item(), "f1": total.f1.item()}
     details = counts.weakest("Weakest entity types")

@@ -18,11 +18,12 @@ from bert_engine.data.examples.labels import Labeller, Labels
 from bert_engine.data.examples.reading import Reader
 from bert_engine.data.files import Part, name_some
 from bert_engine.metrics import Scores
+from bert_engine.metrics.mistakes import Analysis
 from bert_engine.models.config import EncoderConfig
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.answers import Answers
 from bert_engine.tasks.base import TABLE_KEYS, Row, Task, name_parts
-from bert_engine.tasks.tag import finding
+from bert_engine.tasks.tag import finding, mistakes
 from bert_engine.tasks.tag.config import TagConfig
 from bert_engine.tasks.tag.entities import Scheme, score_entities
 from bert_engine.tasks.tag.learning import TaggedFiles
@@ -168,7 +169,10 @@ class Tagging(Task[TagConfig]):
         )
         targets = torch.from_numpy(self._learnable(examples)[examples["places"].values != NO_TOKEN])
         loss = F.cross_entropy(logits.double(), targets, reduction="sum") / (targets != IGNORED).sum().clamp(min=1)
-        return scores._replace(metrics={"loss": loss.item(), **scores.metrics})
+        return scores._replace(metrics={"loss": loss.item(), **scores.metrics}, outputs=logits)
+
+    def analyse(self, examples: Examples, outputs: Tensor) -> Analysis:
+        return mistakes.of_entities(self.scheme, examples, outputs)
 
     def rows_to_predict(self, part: Part, keep: Sequence[str] = ()) -> Iterator[Row]:
         return to_predict(part, self.data, keep, prefers_text=self.config.splitting in ("text", "tokens"))

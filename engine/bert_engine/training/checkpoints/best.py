@@ -1,6 +1,7 @@
 """The best model so far, by the task's metric."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +50,13 @@ class Best:
         self._weights: dict[str, Tensor] = {}
         self._filed_step: int | None = None
         self.found: BestStep | None = None
+        self.outputs: Tensor | None = None  # of its validation, for the table of its mistakes
 
     def restore(self, found: BestStep | None, step: int) -> None:
         """As the checkpoint of `step` has it, which the module has just loaded."""
         self.found = found
+        with suppress(OSError, SafetensorError):  # A run can do without that table.
+            self.outputs = load_file(self._outputs_file(found.step))["outputs"] if found else None
         if found and found.step == step:
             self._copy_weights()
         elif found and self._trainer.world.is_main:
@@ -63,6 +67,7 @@ class Best:
         """Of equals, as on a small validation set that is soon all right, the one with the lower loss."""
         if self.found is None or self._merit(scores.metrics) > self._merit(self.found.metrics):
             self.found = BestStep(step, scores.metrics, list(scores.details), dict(scores.tuned))
+            self.outputs = scores.outputs
             self._copy_weights()
 
     def weights(self) -> dict[str, Tensor]:
@@ -70,6 +75,8 @@ class Best:
 
     def save(self, step: int) -> None:
         """Ahead of the checkpoint of `step`, which holds the weights itself if that is the best."""
+        if self.found and self.outputs is not None:
+            save_tensors({"outputs": self.outputs}, self._outputs_file(self.found.step))
         if self.found and self.found.step not in (step, self._filed_step):
             save_tensors(self._weights, self._file(self.found.step))
             self._filed_step = self.found.step
@@ -77,10 +84,11 @@ class Best:
     def prune(self) -> None:
         """Removes the files that no checkpoint points to."""
         notes = (read_notes(self._folder.checkpoint(step)) for step in self._folder.kept_steps())
-        needed = {self._file(one.progress.best.step) for one in notes if one and one.progress.best}
+        steps = {one.progress.best.step for one in notes if one and one.progress.best}
         with writing(self._folder.checkpoints):
-            for file in set(self._folder.checkpoints.glob("best-*.safetensors")) - needed:
-                file.unlink()
+            for name, file_of in (("best", self._file), ("outputs", self._outputs_file)):
+                for file in set(self._folder.checkpoints.glob(f"{name}-*.safetensors")) - set(map(file_of, steps)):
+                    file.unlink()
 
     def _merit(self, metrics: dict[str, float]) -> tuple[float, float]:
         value = -metrics[self._metric] if self._metric.endswith(("loss", "mse")) else metrics[self._metric]
@@ -93,3 +101,6 @@ class Best:
 
     def _file(self, step: int) -> Path:
         return best_file(self._folder, step)
+
+    def _outputs_file(self, step: int) -> Path:
+        return self._folder.checkpoints / f"outputs-{step:08d}.safetensors"
