@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +11,15 @@ if TYPE_CHECKING:  # Each function imports its own half, so that neither waits f
     from bert_engine.training.run import Result
 
 
-def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> "Result":
+def train(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    callback: Callable[[dict[str, float]], object] | None = None,
+) -> "Result":
     """Starts a run of any task, or goes on with it, as `bert-engine pretrain` and `finetune` do.
 
     `config` is a shipped config's name, a YAML file or nested mappings, and `overrides` maps dotted keys to values.
+    `callback` gets the step and the metrics of each validation, and ends the run by returning True.
     What the user can mend is a ValueError. After a signal the run saves, and raises KeyboardInterrupt for Ctrl-C and
     `Stopped` for any other.
     """
@@ -24,7 +29,7 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping
 
     settings = load_config(config if isinstance(config, str | Mapping) else Path(config), overrides or {})
     try:
-        return run(settings)
+        return run(settings, callback)
     except Stopped as stop:
         if stop.number == signal.SIGINT:
             raise KeyboardInterrupt from None

@@ -100,6 +100,23 @@ def _train(options: argparse.Namespace) -> int:
     return 0
 
 
+def _sweep(options: argparse.Namespace) -> int:
+    from bert_engine.data.tokenizers.preloading import preloading
+    from bert_engine.training.sweep.grid import plan_trials
+
+    trials = plan_trials(options.config, options.overrides, options.tries, options.folds)
+    first = trials[0].config
+    with preloading(first.data.tokenizer or first.model.init_from, first.task.name == "masked_lm", saves=True):
+        from bert_engine.training.signals import Stopped
+        from bert_engine.training.sweep.job import sweep
+
+    try:
+        sweep(trials)
+    except Stopped as stop:
+        return stop.exit_code
+    return 0
+
+
 def _prepare(options: argparse.Namespace) -> None:
     from bert_engine.tasks import load_config
 
@@ -196,7 +213,11 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     names = ", ".join(sorted(path.stem for path in shipped("configs").glob("*.yaml")))
+    sweep = command("sweep", _sweep, "make a run for each combination of some values, and rank them")
+    sweep.add_argument("--try", dest="tries", action="append", default=[], metavar="KEY=[A,B]", help="may be repeated")
+    sweep.add_argument("--folds", type=_positive, metavar="N", help="cross-validate each combination")
     for with_config in (
+        sweep,
         command("pretrain", _train, "train a model on text, or go on from the last checkpoint"),
         command("finetune", _train, "train a model for classes, tags, embeddings or reranking, or go on likewise"),
         command("prepare", _prepare, "only fetch what a run needs, and tokenize its pretraining text"),

@@ -93,6 +93,7 @@ class TrainConfig(Settings):
     keep_checkpoints: int = Field(default=3, gt=0)
     keep_best: bool = True
     best_metric: str | None = Field(default=None, min_length=1)
+    patience: int | None = Field(default=None, gt=0)
     report_to: tuple[Literal["wandb", "mlflow"], ...] = ()
 
     @field_validator("report_to", mode="before")
@@ -119,8 +120,8 @@ class TrainConfig(Settings):
         if (self.steps is None) == (self.epochs is None):
             given = "neither" if self.steps is None else "both"
             raise ValueError(f"train.steps or train.epochs must be given, and only one of them; got {given}")
-        if self.best_metric and not self.keep_best:
-            raise ValueError("train.best_metric has no effect with train.keep_best=false; leave one of them out")
+        if not self.keep_best and (key := "best_metric" if self.best_metric else self.patience and "patience"):
+            raise ValueError(f"train.{key} has no effect with train.keep_best=false; leave one of them out")
         return self
 
 
@@ -141,6 +142,8 @@ class RunConfig(Settings):
                 f"data.seq_length ({length}) must be at most "
                 f"model.max_position_embeddings ({model.max_position_embeddings})"
             )
+        if self.train.patience and self.task.name == "masked_lm" and not self.train.best_metric:
+            raise ValueError("train.patience needs a metric to go by; in pretraining, set train.best_metric=loss")
         given = _flatten(self.model_dump(exclude_unset=True, exclude_none=True))
         for key, origin in DERIVED_KEYS.items():
             if key in given:

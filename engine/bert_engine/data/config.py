@@ -115,6 +115,7 @@ class _SourcesConfig(Settings, arbitrary_types_allowed=True):
     train: Sources
     valid: SourcesOrShare = None
     weights: tuple[float, ...] | None = None
+    fold: str | None = None
 
 
 class DataConfig(ReadingConfig, _SourcesConfig):
@@ -129,6 +130,20 @@ class DataConfig(ReadingConfig, _SourcesConfig):
     @property
     def valid_sources(self) -> tuple[str | InMemorySplits, ...]:
         return self.valid if isinstance(self.valid, tuple) else ()
+
+    @property
+    def fold_of_folds(self) -> tuple[int, int] | None:
+        found = re.fullmatch(r"(\d{1,5})/(\d{1,5})", self.fold or "")
+        return (int(found[1]), int(found[2])) if found else None
+
+    @model_validator(mode="after")
+    def _check_fold(self) -> "DataConfig":
+        fold, folds = self.fold_of_folds or (0, 0)
+        if self.fold is not None and not (1 <= fold <= folds > 1):
+            raise ValueError(f"data.fold must be like 2/5, for the second of five folds; got {self.fold!r:.40}")
+        if self.fold and self.valid:
+            raise ValueError("data.fold takes the validation rows from data.train; leave data.valid out")
+        return self
 
     @model_validator(mode="after")
     def _check_weights(self) -> "DataConfig":

@@ -32,7 +32,7 @@ WeightFiles = dict[str, dict[str, Tensor]]  # by their path within the model's f
 
 # The keys of `data` that only some tasks take.
 PRETRAINING_KEYS = ("documents", "vocab_size", "vocab_type", "mask_ratio", "valid_mask_ratio", "whole_word_mask")
-TABLE_KEYS = ("label_column", "group_column", "ignore_columns")
+TABLE_KEYS = ("label_column", "group_column", "ignore_columns", "fold")
 _LARGEST_TIE = 0.25  # of all examples
 _OPTIONAL_KEYS = (*PRETRAINING_KEYS, *TABLE_KEYS, "pair_column", "sentence_column", "weight_column", "skip_labels")
 

@@ -23,7 +23,7 @@ from bert_engine.training.logging.logs import Logs
 from bert_engine.training.planning import Plan
 from bert_engine.training.signals import Stopped, StopRequests
 from bert_engine.training.steps import Stepper
-from bert_engine.training.validation import Validation
+from bert_engine.training.validation import Callback, Validation
 
 _SECONDS_BETWEEN_PLOTS = 60
 
@@ -32,7 +32,14 @@ class Loop:
     """Every process runs it, and makes the same calls in the same order."""
 
     def __init__(
-        self, plan: Plan, data: TrainingData, trainer: Engine, folder: RunFolder, stop: StopRequests, display: Display
+        self,
+        plan: Plan,
+        data: TrainingData,
+        trainer: Engine,
+        folder: RunFolder,
+        stop: StopRequests,
+        display: Display,
+        callback: Callback | None = None,
     ) -> None:
         self._plan, self._data, self._trainer, self._folder, self._display = plan, data, trainer, folder, display
         config, progress, world = plan.config, plan.notes.progress, trainer.world
@@ -50,6 +57,7 @@ class Loop:
         saves_between_steps = min(self._save_every, self._decay_start or config.total_steps) < config.total_steps
         self._saver = Saver(trainer, folder, display.say, saves_between_steps)
         self._plotted_at = time.monotonic()
+        self._callback, self._ended_early = callback, progress.ended_early
 
     def run(self, finish: Callable[[dict[str, Tensor]], None]) -> None:
         """Trains to the last step and saves it. The first process then calls `finish` with the weights to keep."""
@@ -79,6 +87,8 @@ class Loop:
     def _train(self) -> None:
         journal, health, has_failed = self._journal, self._health, Vote(self._world)
         self._make_up_for_validation()
+        if self._ended_early:
+            return
         with self._stepper.steps() as steps:
             journal.restart_clock()
             for step in steps:
@@ -92,8 +102,10 @@ class Loop:
                 saves = self._is_due(self._save_every) or self._trainer.steps == self._decay_start
                 if validates:
                     self._validate()
-                if saves:
+                if saves or self._ended_early:
                     self._save()
+                if self._ended_early:
+                    break
                 if validates or saves:
                     journal.restart_clock()
         health.check_end()
@@ -117,6 +129,10 @@ class Loop:
         if self.validation.best:
             self._saver.wait()  # It may be writing the best model, which this validation may replace.
         self.validation.run(self._journal, self._health, logs)
+        reason = self.validation.reason_to_end(self._valid_every, self._callback)
+        if reason and self._trainer.steps < self._config.total_steps:
+            self._display.say(f"Ending early, at step {self._trainer.steps}: {reason}")
+            self._ended_early = True
 
     def _save(self, stopping: bool = False) -> None:
         """Saves nothing while the loss is out of bounds, since such checkpoints would push out the good ones."""
@@ -126,7 +142,7 @@ class Loop:
             return
         if self._logs:
             self._logs.sync()
-        goes_on, prunes = not stopping and step < self._config.total_steps, not health.is_spiking
+        goes_on, prunes = not (stopping or self._ended_early) and step < self._config.total_steps, not health.is_spiking
 
         def save_best() -> None:
             if best:
@@ -142,7 +158,9 @@ class Loop:
                 self._plotted_at = time.monotonic()
 
         found, validation = best.found if best else None, self.validation
-        progress = Progress(self._journal.seconds, health.first_loss, validation.last_step, found, validation.tuned)
+        progress = Progress(
+            self._journal.seconds, health.first_loss, validation.last_step, found, validation.tuned, self._ended_early
+        )
         self._saver.save(replace(self._plan.notes, progress=progress), save_best, tidy_up, in_background=goes_on)
 
     def _finish_and_plot(self, finish: Callable[[], None]) -> None:

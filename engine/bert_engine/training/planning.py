@@ -1,7 +1,8 @@
 """What the first process settles before training: where the run starts, on which data, and for how long."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import nn
@@ -10,6 +11,7 @@ from bert_engine.config.run import RunConfig
 from bert_engine.inference.report import check_folder
 from bert_engine.models.config import Lora
 from bert_engine.models.huggingface.pretrained import Pretrained
+from bert_engine.support.disk import stamp
 from bert_engine.support.errors import Report, UserError
 from bert_engine.tasks import task_named
 from bert_engine.training import export, lora, origin, setup
@@ -21,6 +23,7 @@ from bert_engine.training.datasets.base import TrainingData
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.logging.metrics import last_logged_step
 from bert_engine.training.logging.trackers import outdate_records
+from bert_engine.training.reuse import once
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ def _plan_from_the_start(config: RunConfig, folder: RunFolder, report: Report) -
         report(f"Keeping the layers {', '.join(map(str, source.kept_layers or ()))} of {source.name}")
     config = _with_architecture(config, source)
     with origin.seeded(config.engine.seed), ThreadPoolExecutor(1) as pool:
-        digest = pool.submit(digest_files, origin.weight_files(source)) if source else None
+        digest = _digest_later(origin.weight_files(source), pool) if source else None
         data, model = setup.begin(config, source, folder, report)
         if source and config.model.lora:
             lora.begin(model, Lora(**config.model.lora.model_dump()), source, folder.template)
@@ -88,9 +91,23 @@ def _plan_the_rest(config: RunConfig, folder: RunFolder, resumption: Resumption,
         outdate_records(folder)  # The steps that are taken again will have other numbers.
     if resumption is not last:
         folder.remove_checkpoints_after(resumption.step)  # or the next start would take them for this run's
-    finished = export.exported_step(folder.model) == resumption.step == config.total_steps
-    notes = replace(resumption.notes, config=config.flat(), template=then.template or digest_template(folder.template))
+    progress = resumption.notes.progress
+    if is_other_length or config.train.patience != then.config.get("train.patience"):
+        progress = replace(progress, ended_early=False)
+    is_at_end = resumption.step == config.total_steps or progress.ended_early
+    finished = is_at_end and export.exported_step(folder.model) == resumption.step
+    template = then.template or digest_template(folder.template)
+    notes = replace(resumption.notes, config=config.flat(), template=template, progress=progress)
     return Planned(Plan(config, notes, resumption.step, finished), data)
+
+
+def _digest_later(files: list[Path], pool: ThreadPoolExecutor) -> Future[str]:
+    return once(tuple((file, *stamp(file)) for file in files), lambda: pool.submit(digest_files, files))
+
+
+def _digest(files: list[Path]) -> str:
+    with ThreadPoolExecutor(1) as pool:
+        return _digest_later(files, pool).result()
 
 
 def _with_architecture(config: RunConfig, source: Pretrained | None) -> RunConfig:
@@ -106,7 +123,7 @@ def _check_source(config: RunConfig, resumption: Resumption) -> None:
     if now != before:
         if not (now and before) or digest_files(origin.weight_files(origin.find_source(now))) != began_with:
             raise resumption.refusal(config, f"model.init_from was {before} and is now {now}, which is another model")
-    elif now and began_with and (files := origin.local_weight_files(now)) and digest_files(files) != began_with:
+    elif now and began_with and (files := origin.local_weight_files(now)) and _digest(files) != began_with:
         unfit = ", and the run's adapter would not fit them" if config.model.lora else ""
         raise resumption.refusal(config, f"model.init_from ({now}) holds other weights than when it began{unfit}")
 

@@ -29,6 +29,7 @@ from bert_engine.training.logging.display import Display
 from bert_engine.training.loop import Loop
 from bert_engine.training.planning import Plan, Planned, make_plan
 from bert_engine.training.signals import StopRequests
+from bert_engine.training.validation import Callback
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,14 @@ class Result:
     output: Path  # the run's folder
     model: Path  # the folder that Hugging Face loads
     metrics: dict[str, Any]  # those of `model`: its step's lines in metrics.jsonl, of training and of validation
+    metric: str = "valid_loss"  # the key in `metrics` by which runs compare
 
 
-def run(config: RunConfig) -> Result:
+class OutOfMemory(UserError):
+    """The run does not fit its device."""
+
+
+def run(config: RunConfig, callback: Callback | None = None) -> Result:
     """Starts the run, or goes on with it. Under torchrun every process calls it."""
     world = join_world(config.engine.device, timeout=config.engine.peer_timeout)
     config = on_this_device(config, world)
@@ -54,8 +60,9 @@ def run(config: RunConfig) -> Result:
         else:
             planned = world.on_all(lambda: _with_model(own or _follow(plan, folder), folder), patient=True)
             with _in_plain_words(plan.config):  # which has the micro-batch that the task chose
-                _carry_out(planned, folder, world, stop, display)
-        return world.on_main(lambda: Result(folder.path, folder.model, kept_metrics(folder)))
+                _carry_out(planned, folder, world, stop, display, callback)
+        metric = f"valid_{(own and own.data.metric) or 'loss'}"
+        return world.on_main(lambda: Result(folder.path, folder.model, kept_metrics(folder), metric))
 
 
 def _follow(plan: Plan, folder: RunFolder) -> Planned:
@@ -79,7 +86,9 @@ def _with_model(planned: Planned, folder: RunFolder) -> Planned:
     return Planned(plan, data, model.train())
 
 
-def _carry_out(planned: Planned, folder: RunFolder, world: World, stop: StopRequests, display: Display) -> None:
+def _carry_out(
+    planned: Planned, folder: RunFolder, world: World, stop: StopRequests, display: Display, callback: Callback | None
+) -> None:
     plan, data, model = planned
     config = plan.config
     assert model is not None
@@ -97,7 +106,7 @@ def _carry_out(planned: Planned, folder: RunFolder, world: World, stop: StopRequ
         display.say(line)
 
     with stop.listening():
-        loop = Loop(plan, data, trainer, folder, stop, display)
+        loop = Loop(plan, data, trainer, folder, stop, display, callback)
         keys = loop.validation.kept_keys
         loop.run(lambda state: export.finish(folder, plan.notes.with_tuned(keys()), state, trainer.steps))
     if world.is_main:
@@ -177,7 +186,7 @@ def _in_plain_words(config: RunConfig) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         text = str(error)
         if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory|ALLOC_FAILED", text):
-            raise UserError(
+            raise OutOfMemory(
                 f"out of memory. Lower train.micro_batch_size (now {config.train.micro_batch_size}), or set "
                 "engine.gradient_checkpointing=true; the run then goes on from its last checkpoint. Failing those, "
                 f"use a shorter data.seq_length or a smaller model. ({text.partition(' GPU ')[0][:200]})"

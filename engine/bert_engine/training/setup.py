@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from bert_engine.config.run import RunConfig
 from bert_engine.data.fingerprints import Fingerprints
+from bert_engine.data.tokenizers import Tokenizer
 from bert_engine.models.build import build_model
 from bert_engine.models.huggingface import hf_config
 from bert_engine.models.huggingface.pretrained import CONFIG_FILE, TORCH_FILE, WEIGHTS_FILE, Pretrained
@@ -20,6 +21,7 @@ from bert_engine.training.datasets.base import Opening, TrainingData
 from bert_engine.training.datasets.corpus import CorpusData
 from bert_engine.training.datasets.examples import ExampleData
 from bert_engine.training.folder import RunFolder
+from bert_engine.training.reuse import once
 
 
 def begin(
@@ -29,7 +31,7 @@ def begin(
 
     The template comes last, so that a refusal leaves no run behind.
     """
-    tokenizer = origin.check_tokenizer(config, source, _pretrains(config)) if source else None
+    tokenizer = _tokenizer(config, source) if source else None
     data = _open(Opening(config, folder.path, source, tokenizer, None, report))
     task, carried = data.task, dict[str, Tensor]()
     if source:
@@ -60,6 +62,11 @@ def empty_model(data: TrainingData, folder: RunFolder) -> nn.Module:
     """Returns the model that the template describes, for the weights of a checkpoint or of the first process."""
     described = data.task.with_head(origin.continued(data.config, Pretrained.find(folder.template).config))
     return data.task.complete(build_model(described, draw=False), described.layer.hidden_size)
+
+
+def _tokenizer(config: RunConfig, source: Pretrained) -> Tokenizer:
+    key = ("tokenizer", source.folder, config.data.tokenizer, _pretrains(config), config.model.lora is None)
+    return once(key, lambda: origin.check_tokenizer(config, source, _pretrains(config)))
 
 
 def _pretrains(config: RunConfig) -> bool:

@@ -1,6 +1,6 @@
 """A run's validations, and the choice of the model to keep."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +18,8 @@ from bert_engine.training.folder import RunFolder
 from bert_engine.training.health import Health
 from bert_engine.training.logging.journal import Journal
 from bert_engine.training.signals import StopRequests
+
+Callback = Callable[[dict[str, float]], object]  # A true result ends the run.
 
 
 class Validation:
@@ -49,6 +51,17 @@ class Validation:
         if self.best and not health.is_nonfinite and (step or self._source_competes(kept)):
             self.best.consider(step, kept)
         self.last_step, self._scores, self.tuned = step, kept, dict(kept.tuned)
+
+    def reason_to_end(self, interval: int, callback: Callback | None) -> str | None:
+        """Returns why the run ends after the validation that has just run, if it does."""
+        step, world, patience = self._trainer.steps, self._trainer.world, self._data.config.train.patience
+        if callback and self._scores:
+            metrics = {"step": step, **self._scores.metrics}
+            if world.on_main(lambda: bool(callback(metrics))):
+                return "the callback has asked for that"
+        if patience and self.best and self.best.found and step - self.best.found.step >= patience * interval:
+            return f"{self._data.metric} has not improved since step {self.best.found.step}"
+        return None
 
     def kept_weights(self) -> dict[str, Tensor]:
         return self.best.weights() if self.best else self._trainer.trained_weights()

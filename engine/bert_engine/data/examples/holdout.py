@@ -85,3 +85,21 @@ def hold_out(classes: Ragged, groups: np.ndarray | None = None, share: float | N
             if left[one] < sizes[one]:
                 break
     return held[groups]
+
+
+def assign_folds(classes: Ragged, groups: np.ndarray, folds: int) -> np.ndarray:
+    """Returns each example's fold, from 0. Groups stay whole, and are spread evenly by their rarest class."""
+    sizes = np.bincount(classes.values)
+    rank = np.argsort(np.argsort(sizes, kind="stable"))  # of each class, the rarest first
+    group_sizes = np.bincount(groups)
+    rarest = np.full(len(group_sizes), len(sizes))
+    np.minimum.at(rarest, groups[classes.owners], rank[classes.values])
+    order = np.lexsort((shuffled(len(group_sizes), _SEED, 0), -group_sizes, rarest))
+    chosen, totals, of_class, current = np.zeros(len(order), int), [0] * folds, [0] * folds, -1
+    for group, one, size in zip(order.tolist(), rarest[order].tolist(), group_sizes[order].tolist(), strict=True):
+        if one != current:
+            of_class, current = [0] * folds, one
+        chosen[group] = fold = min(zip(of_class, totals, range(folds), strict=True))[2]
+        of_class[fold] += size
+        totals[fold] += size
+    return chosen[groups]

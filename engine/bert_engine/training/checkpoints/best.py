@@ -1,6 +1,5 @@
 """The best model so far, by the task's metric."""
 
-import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from bert_engine.metrics import Scores
+from bert_engine.metrics import Scores, merit
 from bert_engine.runtime.engine import Engine
 from bert_engine.support.atomic import writing
 from bert_engine.support.errors import UserError
@@ -91,8 +90,7 @@ class Best:
                     file.unlink()
 
     def _merit(self, metrics: dict[str, float]) -> tuple[float, float]:
-        value = -metrics[self._metric] if self._metric.endswith(("loss", "mse")) else metrics[self._metric]
-        return -math.inf if math.isnan(value) else value, -metrics["valid_loss"]
+        return merit(self._metric, metrics[self._metric]), -metrics["valid_loss"]
 
     def _copy_weights(self) -> None:
         """Over those of the last best, so that the host holds them once."""

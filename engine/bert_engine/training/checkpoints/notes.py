@@ -28,6 +28,7 @@ class Progress:
     validated_step: int | None = None  # the last that `best` takes into account
     best: BestStep | None = None
     tuned: dict[str, Any] = field(default_factory=dict)  # the keys that the last validation chose
+    ended_early: bool = False  # by `train.patience` or a callback
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,14 @@ from bert_engine.training.folder import RunFolder
 _MAY_CHANGE = {
     *("train.steps", "train.epochs", "train.micro_batch_size", "train.cuda_graph", "engine.device"),
     *("train.log_every", "train.valid_every", "train.checkpoint_every", "train.keep_checkpoints"),
-    *("train.keep_best", "train.best_metric", "train.report_to", "engine.peer_timeout", "engine.shard"),
+    *(
+        "train.keep_best",
+        "train.patience",
+        "train.best_metric",
+        "train.report_to",
+        "engine.peer_timeout",
+        "engine.shard",
+    ),
     *("engine.gradient_checkpointing", "engine.gelu_checkpoint"),
     *("engine.normalize_invertible", "engine.attn_dropout_checkpoint"),
 }

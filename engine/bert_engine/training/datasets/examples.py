@@ -40,7 +40,7 @@ class ExampleData(TrainingData):
         learns = not cached and not self._began_earlier
         task = kind(config.task, config.data, tokenizer, source, opening.report, batch_size, learns, load)
         if learns:
-            task, splits = read_splits(task, inputs, config.data.valid_share)
+            task, splits = read_splits(task, inputs, config)
         else:
             splits = cached or _read_as_release_2(task, inputs, opening)
         self._fingerprints = found = splits.fingerprints(tokenizer)

@@ -1,13 +1,15 @@
 """A run's examples: read, tokenized and split once, and kept in its cache for a resumed run and the other processes."""
 
+import functools
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from bert_engine.config.run import RunConfig
 from bert_engine.data.examples.examples import SHOWN_COLUMNS, Examples
-from bert_engine.data.examples.holdout import connect, hold_out
+from bert_engine.data.examples.holdout import assign_folds, connect, hold_out
 from bert_engine.data.fingerprints import Fingerprints, digest
 from bert_engine.data.inputs import Inputs
 from bert_engine.data.summary import describe_inputs
@@ -16,6 +18,7 @@ from bert_engine.migrations import first_examples
 from bert_engine.support.atomic import replacing
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.base import Task, name_parts
+from bert_engine.training.reuse import once
 
 VERSION = 2  # of the rules by which files become examples
 _KEYS = ("groups", "ties")  # columns that only the split needs
@@ -30,22 +33,49 @@ class Splits(NamedTuple):
         return Fingerprints(digest(self.train.digest(), self.valid.digest()), tokenizer.fingerprint, VERSION)
 
 
-def read_splits(task: Task[Any], inputs: Inputs, share: float | None = None) -> tuple[Task[Any], Splits]:
+def read_splits(task: Task[Any], inputs: Inputs, config: RunConfig) -> tuple[Task[Any], Splits]:
     """Returns the task with what it has learned of the training data, and the examples."""
-    for line in describe_inputs(inputs):
-        task.report(line)
-    task, train = task.learn_sets([source.parts for source in inputs.train])
-    task.refuse_idle_keys()
-    valid = task.read(inputs.valid) if inputs.valid else train
+    fold, share = config.data.fold_of_folds, config.data.valid_share
+    if fold and inputs.valid:
+        raise UserError(
+            f"data.train has a validation split, {name_parts(inputs.valid)}; for folds, name its train files"
+        )
+    # A teacher runs on the run's device and in its precision.
+    keys = {
+        "task": True,
+        "data": True,
+        "model": {"init_from"},
+        "train": {"batch_size"},
+        "engine": {"device", "precision"},
+    }
+    reading = config.model_dump_json(include=keys, exclude={"data": {"fold"}})  # type: ignore[arg-type]
+    task, train, valid = once(reading, functools.partial(_read, task, inputs))
     if apart := _apart(task, train, valid, name_parts(inputs.valid)) if inputs.valid else None:
         trained, scored = apart
     else:
-        valid, scored = train, _held_out(task, train, share, name_parts(inputs.train_parts))
+        where = name_parts(inputs.train_parts)
+        valid, scored = train, _fold(task, train, *fold, where) if fold else _held_out(task, train, share, where)
         trained = ~scored
     splits = Splits(_rows(train.without(*_KEYS, *SHOWN_COLUMNS), trained), _rows(valid.without(*_KEYS), scored))
     origin = "" if apart else ", held out"
     task.report(f"Examples: {splits.train.count:,} to train on, and {splits.valid.count:,} to validate{origin}")
     return task, splits
+
+
+def _read(task: Task[Any], inputs: Inputs) -> tuple[Task[Any], Examples, Examples]:
+    for line in describe_inputs(inputs):
+        task.report(line)
+    with torch.random.fork_rng(devices=[]):  # The run's new weights must not depend on whether a teacher was loaded.
+        task, train = task.learn_sets([source.parts for source in inputs.train])
+        task.refuse_idle_keys()
+        return task, train, task.read(inputs.valid) if inputs.valid else train
+
+
+def _fold(task: Task[Any], examples: Examples, fold: int, folds: int, where: str) -> np.ndarray:
+    groups = connect(task.groups(examples))
+    if (count := int(groups.max()) + 1) < folds:
+        raise UserError(f"{where} has {count} examples or groups of them, which is too few for {folds} folds")
+    return assign_folds(task.classes(examples), groups, folds) == fold - 1
 
 
 def _rows(examples: Examples, chosen: np.ndarray) -> Examples:

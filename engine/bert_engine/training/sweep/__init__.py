@@ -1,0 +1,1 @@
+"""`bert-engine sweep`: a run for each combination of some keys, in one process."""

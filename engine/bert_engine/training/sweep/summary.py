@@ -1,0 +1,67 @@
+"""A sweep's results: a table with a row for each run, and the mean and spread of each setting."""
+
+import csv
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bert_engine.inference.corpus.writers import as_text
+from bert_engine.metrics import merit
+from bert_engine.support.atomic import replacing
+from bert_engine.support.errors import UserError
+from bert_engine.training.sweep.grid import FOLD_KEY, Trial
+
+_REPEATS = ("engine.seed", FOLD_KEY)  # Runs that differ only in these are samples of one setting.
+
+
+class Outcome(NamedTuple):
+    trial: Trial
+    status: str
+    metrics: dict[str, Any]  # of the model that was kept; empty without one
+
+
+def check_summary(path: Path) -> None:
+    """Refuses to replace a file of that name that no sweep wrote."""
+    if path.is_file():
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            if file.readline(20).startswith("run,status,"):
+                return
+    if path.exists():
+        raise UserError(f"the sweep would overwrite {path}, which it did not write; choose another output")
+
+
+def ranked(outcomes: Sequence[Outcome], metric: str) -> list[Outcome]:
+    """Returns the best first. Of equals that is the one with the lower loss, as within a run."""
+    return sorted(outcomes, key=lambda one: [-merit(name, one.metrics.get(name)) for name in (metric, "valid_loss")])
+
+
+def write_summary(path: Path, outcomes: Sequence[Outcome], metric: str) -> None:
+    names = [name for one in outcomes for name in one.metrics if name.startswith("valid_")]
+    columns = list(dict.fromkeys([metric, *names, "step"]))
+    with replacing(path) as draft, draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(as_text, ["run", "status", *outcomes[0].trial.values, *columns]))
+        for trial, status, metrics in ranked(outcomes, metric):
+            cells = [trial.config.output.name, status, *trial.values.values(), *map(metrics.get, columns)]
+            writer.writerow(map(as_text, cells))
+
+
+def describe_settings(outcomes: Sequence[Outcome], metric: str) -> Iterator[str]:
+    """Yields a line for each setting, the best mean first. One with a run that failed comes after all others."""
+    settings: dict[str, list[float | None]] = {}
+    for trial, _, metrics in outcomes:
+        name = "  ".join(f"{key}={value}" for key, value in trial.values.items() if key not in _REPEATS)
+        value = metrics.get(metric)
+        settings.setdefault(name, []).append(value if value is not None and math.isfinite(value) else None)
+    lines = []
+    for name, values in settings.items():
+        scores = [value for value in values if value is not None]
+        mean = statistics.fmean(scores) if scores else None
+        spread = f" ± {statistics.stdev(scores):.4f} over {len(scores)} runs" if len(scores) > 1 else ""
+        failed = f" ({len(values) - len(scores)} of {len(values)} failed)" if None in values else ""
+        score = "no score" if mean is None else f"{mean:.4f}{spread}"
+        lines.append((None in values, -merit(metric, mean), f"  {score}{failed}  {name}".rstrip()))
+    yield f"{metric.removeprefix('valid_')} in validation, as the mean ± the standard deviation over seeds and folds:"
+    yield from (line for *_, line in sorted(lines, key=lambda entry: entry[:2]))
