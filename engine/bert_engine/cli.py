@@ -161,8 +161,9 @@ def _mine(options: argparse.Namespace) -> None:
 
 def _export(options: argparse.Namespace) -> None:
     from bert_engine.training.export import export
+    from bert_engine.training.onnx_export import export_onnx
 
-    print(export(options.folder, options.step, options.output))
+    print((export_onnx if options.format == "onnx" else export)(options.folder, options.step, options.output))
 
 
 def _fill_mask(options: argparse.Namespace) -> None:
@@ -213,17 +214,16 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     names = ", ".join(sorted(path.stem for path in shipped("configs").glob("*.yaml")))
-    sweep = command("sweep", _sweep, "make a run for each combination of some values, and rank them")
-    sweep.add_argument("--try", dest="tries", action="append", default=[], metavar="KEY=[A,B]", help="may be repeated")
-    sweep.add_argument("--folds", type=_positive, metavar="N", help="cross-validate each combination")
     for with_config in (
-        sweep,
         command("pretrain", _train, "train a model on text, or go on from the last checkpoint"),
         command("finetune", _train, "train a model for classes, tags, embeddings or reranking, or go on likewise"),
         command("prepare", _prepare, "only fetch what a run needs, and tokenize its pretraining text"),
+        sweep := command("sweep", _sweep, "make a run for each combination of some values, and rank them"),
     ):
         with_config.add_argument("config", metavar="CONFIG", help=f"a YAML file, or one of {names}")
         with_config.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in train.steps=200")
+    sweep.add_argument("--try", dest="tries", action="append", default=[], metavar="KEY=[A,B]", help="may be repeated")
+    sweep.add_argument("--folds", type=_positive, metavar="N", help="cross-validate each combination")
 
     evaluate = command("evaluate", _evaluate, "score a model on a file; the last line is JSON")
     predict = command("predict", _predict, "write a model's result for each row of some files")
@@ -243,10 +243,11 @@ def _parser() -> argparse.ArgumentParser:
     mine.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in task.negatives=5")
     mine.add_argument("--output", type=Path, required=True, metavar="OUT", help="a .jsonl file")
 
-    export = command("export", _export, "write a Hugging Face folder from a checkpoint, and print its path")
+    export = command("export", _export, "write a run's model for Hugging Face or as ONNX, and print its path")
     export.add_argument("folder", metavar="RUN", type=Path, help="a run's output folder")
     export.add_argument("--step", type=int, metavar="N", help="default: that of the model that the run keeps")
-    export.add_argument("--output", type=Path, metavar="FOLDER", help="default: RUN/model-N")
+    export.add_argument("--output", type=Path, metavar="FOLDER", help="default: RUN/model-N, or RUN/onnx")
+    export.add_argument("--format", choices=("safetensors", "onnx"), default="safetensors", help="default: safetensors")
 
     fill_mask = command("fill-mask", _fill_mask, "show a model's guesses for each [MASK]")
     fill_mask.add_argument("model", metavar="FOLDER", help="a model, a run, a checkpoint, or a Hugging Face name")

@@ -35,6 +35,7 @@ def test_help_names_every_command(capsys):
         "pretrain",
         "finetune",
         "prepare",
+        "sweep",
         "evaluate",
         "predict",
         "mine",

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
@@ -22,11 +23,13 @@ from bert_engine.support.atomic import replacing
 from bert_engine.support.errors import UserError
 from bert_engine.tasks import task_named
 from bert_engine.training import lora
-from bert_engine.training.checkpoints.best import read_best
+from bert_engine.training.checkpoints.best import kept_metrics, read_best
 from bert_engine.training.checkpoints.notes import Notes
 from bert_engine.training.checkpoints.template import check_template
 from bert_engine.training.checkpoints.weights import save_tensors
 from bert_engine.training.folder import RunFolder, files_under
+from bert_engine.training.logging.metrics import last_metrics
+from bert_engine.training.model_card import write_card
 
 _CARRIED_FILE = "carried.safetensors"
 _STEP_KEY = "bert_engine_step"  # in the weights' metadata
@@ -45,10 +48,17 @@ def finish(folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], step: i
         metadata, source = {_STEP_KEY: str(step)}, notes.config["model.init_from"]
         finished = task_named(notes.task).finished(folder.template, state)
         lora.write_adapter(finished, adapters, folder.template, folder.adapter, metadata, source)
-    write_model(folder, notes, state, step, Path(os.path.realpath(folder.model)))
+    write_model(folder, notes, state, step, Path(os.path.realpath(folder.model)), kept_metrics(folder))
 
 
-def write_model(folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], step: int, destination: Path) -> None:
+def write_model(
+    folder: RunFolder,
+    notes: Notes,
+    state: Mapping[str, Tensor],
+    step: int,
+    destination: Path,
+    metrics: Mapping[str, Any],
+) -> None:
     """A new folder appears whole. In one that was exported before, files that someone has added stay."""
     check_destination(destination)
     check_template(folder.template, notes.template)
@@ -62,6 +72,7 @@ def write_model(folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], st
             if file not in (carried, folder.template / lora.FROZEN_FILE):
                 _copy(file, target / file.relative_to(folder.template))
         write_keys(target, notes.config | notes.learned)
+        write_card(target, notes, metrics)
         for name, tensors in files.items():
             save_tensors(tensors, target / name)
         save_tensors(weights, target / WEIGHTS_FILE, {_STEP_KEY: str(step)})
@@ -100,7 +111,9 @@ def export(run: Path, step: int | None = None, destination: Path | None = None) 
     is_own = checkpoint == folder.checkpoint(step)
     state = read_weights(checkpoint) if is_own else read_best(folder, step, f"export --step {kept[-1]}")
     of_step = notes.progress.best if notes.progress.best and step == best else notes.progress
-    write_model(folder, notes.with_tuned(of_step.tuned), state, step, Path(os.path.realpath(destination)))
+    logged = last_metrics(folder.metrics, up_to=step)
+    metrics = logged if logged.get("step") == step else {}
+    write_model(folder, notes.with_tuned(of_step.tuned), state, step, Path(os.path.realpath(destination)), metrics)
     return destination
 
 

@@ -73,7 +73,11 @@ def _plan_from_the_start(config: RunConfig, folder: RunFolder, report: Report) -
     notes = Notes(
         config.flat(), data.fingerprints, digest.result() if digest else None, digest_template(folder.template)
     )
-    return Planned(Plan(config, replace(notes, learned=data.task.learned_keys())), data, model)
+    return Planned(
+        Plan(config, replace(notes, learned=data.task.learned_keys(), source_name=source.hub_name if source else None)),
+        data,
+        model,
+    )
 
 
 def _plan_the_rest(config: RunConfig, folder: RunFolder, resumption: Resumption, report: Report) -> Planned:

@@ -50,7 +50,7 @@ class Rerank(SearchTask[RerankConfig]):
         self._outputs = 1 if self.trains else self._source_outputs()
         saved = saved_activation(self.source.folder) if self._outputs == self._source_outputs() else None
         self._activation = saved or (SIGMOID if self._outputs == 1 else IDENTITY)
-        self._activate = activation_named(self._activation, self.source.name)
+        self.activate = activation_named(self._activation, self.source.name)
 
     def _source_outputs(self) -> int:
         return len(self.source.labels)
@@ -90,7 +90,7 @@ class Rerank(SearchTask[RerankConfig]):
         if self.config.first_stage and not getattr(self.data, "valid_sources", None):
             raise UserError("task.first_stage is for validating on a corpus; name one as data.valid, or leave it out")
         if any(one.loss == "mse" for one in sets):
-            self._activation, self._activate = IDENTITY, nn.Identity()
+            self._activation, self.activate = IDENTITY, nn.Identity()
 
     def read(self, parts: Sequence[Part]) -> Examples:
         if self._outputs != 1:
@@ -171,7 +171,7 @@ class Rerank(SearchTask[RerankConfig]):
         return self._marked(self.framer.frame_texts(*self._as_read([row[0] for row in rows], [row[1] for row in rows])))
 
     def answers(self, rows: Sequence[Row], examples: Examples, outputs: Tensor) -> Answers:
-        scores = rounded(self._activate(outputs))
+        scores = rounded(self.activate(outputs))
         return {"score": scores[:, 0]} if self._outputs == 1 else {"scores": scores}
 
 

@@ -39,6 +39,7 @@ class Notes:
     template: dict[str, str]  # the digest of each of its files
     progress: Progress = Progress()
     learned: dict[str, Any] = field(default_factory=dict)  # the keys that the model keeps in place of the config's
+    source_name: str | None = None  # on the hub; None for a folder
 
     @property
     def task(self) -> str:
@@ -65,6 +66,7 @@ class Notes:
             values["template"],
             Progress(**progress),
             values["learned"],
+            values.get("source_name"),
         )
 
 

@@ -1,0 +1,76 @@
+"""ONNX Runtime beside `predict`, on batches of other sizes than the traced one."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import bert_engine
+from bert_engine.cli import main
+from bert_engine.inference.onnx_graph import _pool
+from bert_engine.models.huggingface.sentence_modules import POOLING_KEYS
+from bert_engine.tasks.search.head import SentenceHead
+from bert_engine.tasks.search.recipe import Recipe
+from tests.tasks.conftest import model_of  # noqa: F401
+from tests.tasks.toys import Run, labelled, paired, refusal, tagged, write
+from tests.training.runs import WORDS
+
+onnxruntime = pytest.importorskip("onnxruntime")
+TEXTS = ["ba", " ".join(WORDS[:14]), "ko la mi", " ".join(WORDS[20:26])]
+ROWS = {"classify": labelled(30), "tag": tagged(20), "embed": paired(20), "rerank": paired(20, negatives=2)}
+
+
+def serve(folder, *texts):
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    encoded = transformers.AutoTokenizer.from_pretrained(folder)(*texts, padding=True, return_tensors="np")
+    outputs = session.run(None, dict(encoded))
+    return {one.name: torch.tensor(output) for one, output in zip(session.get_outputs(), outputs, strict=True)}, encoded
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "family"), list(itertools.product(ROWS, ["Bert", "ModernBert"])))
+def test_onnx_runtime_gives_the_results_of_predict(model_of, tmp_path, capsys, task, family):  # noqa: F811
+    rows = [row for row in ROWS[task] if row.get("negatives", True)]
+    run = Run(task, model_of(family), write(tmp_path / "a.jsonl", rows), tmp_path / "run", {"train.steps": 2}).finish()
+    assert main(["export", str(run.output), "--format", "onnx"]) == 0
+    folder, model = Path(capsys.readouterr().out.splitlines()[-1]), bert_engine.load(run.output)
+    assert str(Path(torch.__file__).parent).encode() not in (folder / "model.onnx").read_bytes()
+    for texts in (TEXTS, TEXTS[1:2]):
+        outputs, encoded = serve(folder, *([["ba be"] * len(texts)] if task == "rerank" else []), texts)
+        if task == "classify":
+            ours, theirs = [list(one["probabilities"].values()) for one in model.predict(texts)], outputs["logits"]
+            theirs = theirs.softmax(1)
+        elif task == "embed":
+            ours, theirs = model.encode(texts), outputs["sentence_embedding"]
+        elif task == "rerank":
+            ours, theirs = [[one["score"]] for one in model.predict([("ba be", t) for t in texts])], outputs["scores"]
+        else:
+            examples = model.task.prepare([[text] for text in texts])
+            ours = model.task.pack(examples, range(len(texts))).through(model.predictor.model).detach()
+            theirs = outputs["logits"][torch.tensor(encoded["attention_mask"]).bool()]
+        np.testing.assert_allclose(theirs, ours, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_masked_lm_exports_again_in_place_and_spares_other_folders(new_run, capsys, corpus):
+    run = new_run().finish()
+    assert "is not empty" in refusal(capsys, "export", run.output, "--format", "onnx", "--output", corpus)
+    for steps in (6, 7):
+        assert main(["export", str(run.finish(**{"train.steps": steps}).output), "--format", "onnx"]) == 0
+    outputs, encoded = serve(run.output / "onnx", TEXTS)
+    model = transformers.AutoModelForMaskedLM.from_pretrained(run.output / "model")
+    torch.testing.assert_close(outputs["logits"], model(**encoded.convert_to_tensors("pt")).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("mode", POOLING_KEYS)
+@pytest.mark.parametrize("skipped", [None, torch.tensor([2, 1])])
+def test_a_padded_batch_is_pooled_as_a_packed_one(mode, skipped):
+    states, mask = torch.randn(2, 5, 4), torch.tensor([[1, 1, 1, 1, 0], [0, 0, 1, 1, 1]])
+    batch = {"cu_seqlens": torch.tensor([0, 4, 7]).int(), "position_ids": torch.tensor([0, 1, 2, 3, 0, 1, 2])}
+    head = SentenceHead(Recipe(pooling=(mode,), pools_prompt=skipped is None))
+    torch.testing.assert_close(
+        _pool(mode, states, mask, skipped), head(states[mask.bool()], batch | {"skipped": skipped})
+    )
