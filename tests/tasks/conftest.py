@@ -2,6 +2,7 @@ import functools
 
 import pytest
 
+from tests.tasks.search.toys import with_negatives
 from tests.tasks.toys import Run, labelled, paired, save_model, tagged, write
 from tests.training.conftest import _no_plot  # noqa: F401
 
@@ -22,7 +23,7 @@ def bert(model_of):
 @pytest.fixture
 def new_run(bert, tmp_path):
     def make(task, rows=None, name="run", model=bert, suffix=".jsonl", **settings):
-        rows = rows or {"classify": labelled, "tag": tagged, "embed": paired}[task](90)
+        rows = rows or {"classify": labelled, "tag": tagged, "embed": paired, "rerank": with_negatives}[task](90)
         return Run(task, model, write(tmp_path / f"{name}-train{suffix}", rows), tmp_path / name, settings)
 
     return make

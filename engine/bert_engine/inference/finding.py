@@ -32,6 +32,8 @@ class FoundModel:
         names = settings.get("architectures") if isinstance(settings, dict) else None
         architecture = str(names[0]).replace("ForPreTraining", "ForMaskedLM") if names else "Model"
         head = next((model for model in HEADS.values() if architecture.endswith(model.class_ending)), None)
+        if head and head.has_labels:
+            return head.kind
         if model_type(self.folder) or (head and head.kind == "none"):  # embed refuses the modules that it lacks.
             return "embed"
         if head and head.kind != "logit_score":  # A decoder may be meant to embed or to rerank.

@@ -178,3 +178,26 @@ def test_a_cross_encoder_of_several_classes_takes_pairs(bert, model_of, tmp_path
     modular = save_modular(bert, tmp_path / "modular", outputs=3, **PROMPTED)
     ours = [one["scores"] for one in bert_engine.load(modular, CPU).predict(PAIRS)]
     np.testing.assert_allclose(ours, cross_encoder(modular).predict(PAIRS), atol=1e-5)
+
+
+def test_a_cross_encoder_of_another_family_reranks_through_transformers(bert, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 16}
+    config = transformers.RoFormerConfig(vocab_size=100, num_labels=1, initializer_range=0.5, **sizes)
+    transformers.RoFormerForSequenceClassification(config).save_pretrained(tmp_path / "plain")
+    transformers.AutoTokenizer.from_pretrained(bert).save_pretrained(tmp_path / "plain")
+    (theirs := cross_encoder(tmp_path / "plain", **PROMPTED)).save(str(tmp_path / "saved"))
+    ours = bert_engine.load(tmp_path / "saved", CPU).predict(PAIRS)
+    assert [one["score"] for one in ours] == pytest.approx(theirs.predict(PAIRS), abs=1e-5)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_a_published_cross_encoder_gives_its_scores():
+    name, pairs = (
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        [("Who wrote Emma?", "Jane Austen did. " * n) for n in (1, 200)],
+    )
+    ours = bert_engine.load(name, CPU).predict(pairs)
+    assert [one["score"] for one in ours] == pytest.approx(cross_encoder(name).predict(pairs), abs=1e-4)
