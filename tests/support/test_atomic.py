@@ -33,6 +33,7 @@ def test_the_next_write_removes_what_a_kill_has_left(tmp_path):
         draft.write_text("half")
         shutil.copytree(tmp_path / "live", tmp_path / "killed")
     (tmp_path / "killed" / ".mine.partial").mkdir()
+    (tmp_path / "killed" / ".c.killed-before-its-lock.bert-engine.partial").mkdir()
     with replacing(tmp_path / "killed" / "b") as draft:
         draft.touch()
     assert sorted(os.listdir(tmp_path / "killed")) == [".mine.partial", "b"]

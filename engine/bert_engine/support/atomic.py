@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from bert_engine.support.errors import UserError
@@ -14,7 +14,7 @@ from bert_engine.support.locks import LockBusy, try_lock
 
 # Libraries written in Rust, such as safetensors and tokenizers, raise errors of their own with this in the text.
 _RUST_OS_ERROR = re.compile(r"\(os error (\d+)\)")
-_LOCK, _DRAFTS = "lock", "bert-engine-draft"
+_SCRATCH_SUFFIX, _LOCK, _DRAFTS = ".bert-engine.partial", "lock", "bert-engine-draft"
 
 
 class WriteError(UserError):
@@ -45,13 +45,14 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, tidy: bool = True) -> Iterator[Path]:
     """Yields a path at which to write a file or a folder, which takes the place of `path` when the block ends.
 
     The draft has the name of `path`, so a library may go by its suffix. A folder replaces only an empty one, and a
-    link at `path` is replaced, not followed.
+    link at `path` is replaced, not followed. Without `tidy`, the caller of many writes into one folder removes its
+    abandoned drafts itself, once.
     """
-    with writing(path), scratch_folder(path.parent, path.name) as scratch:
+    with writing(path), scratch_folder(path.parent, path.name, tidy) as scratch:
         draft = scratch / path.name
         yield draft
         for written in (*draft.rglob("*"), draft):
@@ -63,24 +64,27 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def scratch_folder(parent: Path, name: str) -> Iterator[Path]:
+def scratch_folder(parent: Path, name: str, tidy: bool = True) -> Iterator[Path]:
     """Yields an empty, hidden folder under `parent` that no other job shares, and removes it afterwards."""
     parent.mkdir(parents=True, exist_ok=True)
-    remove_abandoned_drafts(parent)
-    folder = Path(tempfile.mkdtemp(".partial", f".{name[:50]}.", parent))
-    try:
-        with try_lock(folder / _LOCK):
-            (folder / _DRAFTS).mkdir()
-            yield folder / _DRAFTS
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    if tidy:
+        remove_abandoned_drafts(parent)
+    with ExitStack() as stack:
+        while True:
+            folder = Path(tempfile.mkdtemp(_SCRATCH_SUFFIX, f".{name[:50]}.", parent))
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            with suppress(LockBusy, FileNotFoundError):  # Until it is locked, another job may take it for abandoned.
+                stack.enter_context(try_lock(folder / _LOCK))
+                (folder / _DRAFTS).mkdir()
+                break
+        yield folder / _DRAFTS
 
 
 def remove_abandoned_drafts(parent: Path) -> None:
     """Removes what killed processes have left in `parent`. A process that is still writing holds its draft's lock."""
-    for drafts in list(parent.glob(f".*.partial/{_DRAFTS}")):
-        with suppress(LockBusy, OSError), try_lock(drafts.parent / _LOCK):
-            shutil.rmtree(drafts.parent)
+    for folder in list(parent.glob(f".*{_SCRATCH_SUFFIX}")):
+        with suppress(LockBusy, OSError), try_lock(folder / _LOCK):
+            shutil.rmtree(folder)
 
 
 def flush(path: Path) -> None:

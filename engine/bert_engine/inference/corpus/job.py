@@ -26,7 +26,7 @@ from bert_engine.inference.pipeline import Chunk, Scored, in_chunks, score_chunk
 from bert_engine.inference.stored_keys import KEYS_FILE, keys_of
 from bert_engine.models.huggingface.folders import find_weights, hub_name_of
 from bert_engine.runtime.distributed.world import join_world
-from bert_engine.support.atomic import WriteError, remove_abandoned_drafts, replacing, writing
+from bert_engine.support.atomic import WriteError, replacing, writing
 from bert_engine.support.errors import UserError, say
 from bert_engine.support.progress import Screen, progress
 from bert_engine.tasks.answers import Answers, with_kept
@@ -63,6 +63,7 @@ def predict_files(model: Model, entries: Sequence[str], output: str) -> None:
     if in_folder:
         ledger = Ledger(path, _describe_job(model))
         world.on_main(lambda: ledger.check(paths), patient=True)
+        world.on_main(lambda: ledger.tidy(paths), patient=True)
         by_size = sorted(zip(paths, parts, strict=True), key=lambda pair: -pair[1].size)
         own = [
             Output(path, [part]) for path, part in sorted(by_size[world.rank :: world.size], key=lambda pair: pair[0])
@@ -89,8 +90,6 @@ class Job:
 
     def run(self, outputs: Sequence[Output]) -> None:
         model, ledger = self._model, self._ledger
-        for folder in {output.path.parent for output in outputs} if ledger else ():
-            remove_abandoned_drafts(folder)
         left = [one for one in outputs if not (ledger and ledger.is_done(Path(one.parts[0].name), one.path))]
         self.done_before = len(outputs) - len(left)
         if not left:
@@ -170,7 +169,7 @@ class Job:
             with writing(path), path.open("wb") as file:
                 yield file
         else:
-            with replacing(path.resolve()) as draft:
+            with replacing(path.resolve(), tidy=not self._ledger) as draft:
                 packing: Any = path.suffix.lower()[1:] if path.suffix.lower() in COMPRESSIONS else None
                 with xopen(draft, "wb", format=packing, threads=0) if packing else draft.open("wb") as file:
                     yield file

@@ -4,11 +4,13 @@ A file's record is written before the file takes its name, and has its checksum.
 either agree, or the file is made again.
 """
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bert_engine.support.disk import checksum, read_json, write_json
+from bert_engine.support.atomic import remove_abandoned_drafts, replacing
+from bert_engine.support.disk import checksum, read_json
 from bert_engine.support.errors import UserError
 
 _FOLDER, _VERSION = ".bert-engine", 1
@@ -44,7 +46,13 @@ class Ledger:
 
     def note(self, source: list[int], draft: Path, output: Path) -> None:
         """`source` is the input's signature from before it was read."""
-        write_json(self._record_of(output), self._record(source, draft))
+        with replacing(self._record_of(output), tidy=False) as record:
+            record.write_text(json.dumps(self._record(source, draft), indent=1))
+
+    def tidy(self, outputs: list[Path]) -> None:
+        """Removes the drafts that killed jobs have left beside these files and their records."""
+        for folder in {path.parent for output in outputs for path in (output, self._record_of(output))}:
+            remove_abandoned_drafts(folder)
 
     def _record(self, source: list[int], written: Path) -> dict[str, Any]:
         return {"version": _VERSION, "job": self._job, "input": source, "output": signature(written)}
