@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file, save_model
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -206,7 +207,7 @@ def state_elements(world, folder, shard):
 
 
 def changes(world, folder, shard):
-    """Parts are frozen and thawed, and one process alone moves a weight to new memory and evaluates."""
+    """Parts are frozen and thawed, and one process alone moves a weight and evaluates. Then a user saves it."""
     trainer = toy_trainer(world.device, shard=shard)
     model = trainer.module
     for part, trains in [(model.first, False), (model.head, False), (model.first, True), (model.head, True)]:
@@ -218,7 +219,8 @@ def changes(world, folder, shard):
         with trainer.evaluating():
             pass
     train(trainer, 2)
-    return weights(trainer)
+    save_model(model, folder / f"changes-{world.rank}.safetensors")
+    return load_file(folder / f"changes-{world.rank}.safetensors")
 
 
 def resume_the_other_way(world, folder, shard):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from bert_engine.runtime.distributed.world import World
 from bert_engine.runtime.slots import Share, Slot, aligned
@@ -121,7 +122,8 @@ class Sharding:
             size = slot.weight.numel()
             cuts = tuple(min(max(rank * layout.segment - offset, 0), size) for rank in range(self.size + 1))
             self._move_moments(slot, Share(cuts, self.rank))
-            slot.move_weight(buffer[offset : offset + size])
+            # With a storage of its own: safetensors refuses a view, and torch.save would write the whole buffer.
+            slot.move_weight(from_dlpack(to_dlpack(buffer[offset : offset + size])))
 
     def _move_moments(self, slot: Slot, share: Share | None) -> None:
         if share != slot.share:
