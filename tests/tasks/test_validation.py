@@ -63,8 +63,8 @@ def test_the_rows_of_a_query_or_a_group_stay_on_one_side(split, name, rows, sett
 
 
 def test_texts_that_the_tokenizer_cannot_tell_apart_are_no_copies(split):
-    _, train, valid = split("classify", [{"text": f"x{number} y", "label": number % 2} for number in range(40)])
-    assert (len(train), len(valid)) == (32, 8)
+    task, train, valid = split("classify", [{"text": f"x{number} y", "label": number % 2} for number in range(40)])
+    assert (len(train), len(valid)) == (32, 8) and "50% of the tokens of data.train are unknown" in said(task)
 
 
 def test_groups_join_through_any_key_and_a_huge_one_is_trained_on():

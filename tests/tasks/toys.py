@@ -139,7 +139,9 @@ def said(task):
 
 def remedies(error):
     """Each `key=value` that a message names, as settings."""
-    return [parse_overrides([one]) for one in re.findall(r"\b(?:data|task|train)\.\w+=(?:\[.*?\]|\w+)", str(error))]
+    return [
+        parse_overrides([one]) for one in re.findall(r"\b(?:data|task|train)\.\w+=(?:\[.*?\]|\".\"|\w+)", str(error))
+    ]
 
 
 class Run(Pretraining):

@@ -102,7 +102,7 @@ class Validation:
         elif 0 < self._task.chance_loss < kept.metrics["valid_loss"]:
             yield (
                 f"Warning: the validation loss is above the {self._task.chance_loss:.4f} of a blind guess. "
-                "The learning rate may be too high, or the run too short"
+                "The learning rate may be too high or the run too short, or the model has learned its examples by heart"
             )
 
     def _source_competes(self, scores: Scores) -> bool:

@@ -7,6 +7,8 @@ from bert_engine.support.errors import UserError
 from bert_engine.tasks.base import SourceModel
 from tests.tasks.toys import read, remedies, said, task_of, write
 
+WHOLE = [str(number * 37) for number in range(12)]
+
 
 def labels_of(task, examples):
     targets = examples["targets"]
@@ -101,6 +103,9 @@ def test_a_label_that_cannot_be_read_is_named_with_its_line(read_cells, suffix, 
         (["x;y", "y;z", "x"], [["x;y", "y;z", "x"], [["x", "y"], ["y", "z"], ["x"]]]),
         (["x|y", "y|z"], [["x|y", "y|z"], [["x", "y"], ["y", "z"]]]),
         (["0", "1", "2", "-1"], [["0", "1", "2"], ["0", "1", "2", "-1"]]),
+        (WHOLE, [WHOLE, list(map(int, WHOLE))]),
+        ([f"${cell}" for cell in WHOLE], [[f"${cell}" for cell in WHOLE]]),
+        (["x y", "y x", "x", "y"], [["x y", "y x", "x", "y"], [["x", "y"], ["x", "y"], ["x"], ["y"]]]),
         (["a", "", "b"], [["a", "b"]]),
     ],
 )
@@ -140,6 +145,8 @@ def test_a_row_that_is_only_like_a_total_is_an_example(bert, tmp_path, rows):
 
 
 def test_each_label_may_have_a_column(bert, tmp_path):
+    with pytest.raises(UserError, match=r"set data\.label_column=\[y,z\]"):
+        read(task_of("classify", bert), tmp_path / "b.csv", "id,text,y,z\n7,ba,0,1\n8,be,1,1\n")
     task = task_of("classify", bert, **{"data.label_column": ["z", "y"], "data.skip_labels": [-1]})
     examples = read(task, tmp_path / "a.csv", "y,text,z,x\n1,ba,yes,1\n,be,0.0,1\n-1,bo,-1,0\nTRUE,bi,0,0\n")
     assert labels_of(task, examples) == [["z", "y"], [], ["y"]] and "not using 'x'" in said(task)

@@ -141,3 +141,10 @@ def test_windows_overlap_and_cover_the_longer_text_beside_the_other(bert):
     assert examples["lengths"].lengths.tolist() == [3, 1, 1]
     expected = " ".join(f"[CLS] ba be [SEP] {' '.join(WORDS[start : start + 8])} [SEP]" for start in (0, 6, 12))
     assert task.tokenizer.decode(examples["ids"][0]) == expected
+
+
+def test_a_head_without_a_bias_gives_numbers_in_the_users_units(new_run, model_of):
+    rows = [row | {"label": {"sport": 100.5, "news": 300, "art": 800}[row["label"]]} for row in labelled(90)]
+    run = new_run("classify", rows, model=model_of("Qwen3", "Model"), **LEARNS).finish()
+    theirs = transformers.pipeline("text-classification", str(run.model), device="cpu")([row["text"] for row in rows])
+    assert np.abs([one["score"] - row["label"] for one, row in zip(theirs, rows, strict=True)]).mean() < 100

@@ -52,7 +52,8 @@ def hold_out(classes: Ragged, groups: np.ndarray | None = None, share: float | N
     count = len(classes)
     groups = np.arange(count) if groups is None else groups
     if share is None:
-        share = float(np.clip(_HELD_SHARE * count, min(_FEWEST_HELD, _LARGEST_SHARE * count), _MOST_HELD)) / count
+        fewest = _FEWEST_HELD * count / (groups.max() + 1)  # Copies tell no more than one of them does.
+        share = float(np.clip(_HELD_SHARE * count, min(fewest, _LARGEST_SHARE * count), _MOST_HELD)) / count
     without = np.flatnonzero(classes.lengths == 0)  # These form a class of their own.
     of_member = np.concatenate([classes.values, np.full(len(without), classes.values.max(initial=0) + 1)])
     sizes, group_sizes = np.bincount(of_member), np.bincount(groups)

@@ -12,6 +12,9 @@ from bert_engine.tasks.classify.config import Kind
 SEPARATORS = "|;,"
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
 _DECIMAL = re.compile(r"[0-9]+\.([0-9]+)")
+_AMOUNT = re.compile(r"[-+]?[$€£¥]? ?[-+]?[0-9][0-9,.' ]*[%$€£¥]?")
+_UNUSUAL_SEPARATORS = "/+& "
+_MANY = 10  # different numbers, beyond which they may be amounts; and the rows of each, below which they may
 _STRAY = 0.1  # Cells of another sort in fewer than this share of the rows are more likely faults than a kind.
 
 
@@ -42,6 +45,8 @@ def find_kind(cells: Tally, declared: Sequence[str], report: Report) -> Kind:
         )
     if any(_joins_labels(cells, separator, declared, report) for separator in SEPARATORS):
         return "multi"
+    if not declared:
+        _ask_about_words(cells, others)
     if declared or 2 * sum(map(filled.__getitem__, numbers)) <= sum(filled.values()):
         return "single"
     fractions = [cell for cell, number in numbers.items() if number != int(number)]
@@ -59,6 +64,13 @@ def find_kind(cells: Tally, declared: Sequence[str], report: Report) -> Kind:
             f"{cells[code].place}: the label {code!r:.60} is written like a code, though it could be a number; set "
             "task.kind=single for classes, or task.kind=number"
         )
+    values = set(numbers.values())
+    is_sparse = len(values) > _MANY and max(values) - min(values) > 2 * len(values)
+    if not fractions and is_sparse and sum(filled.values()) < _MANY * len(values):
+        raise UserError(
+            f"{cells[next(iter(numbers))].place}: the labels are {len(values):,} different whole numbers, with few "
+            "rows each; set task.kind=single for classes, or task.kind=number"
+        )
     for cell in others:
         report(f"{cells[cell].place}: the label {cell!r:.60} is read as a class, beside those that are numbers")
     return "number" if fractions else "single"
@@ -74,6 +86,26 @@ def refuse_minus_one(cells: Tally) -> None:
             f"{cells[numbers[Decimal(-1)]].place}: the label -1 often means that a row has none; leave such rows out "
             f"with data.skip_labels=[-1], or make it a class with task.labels=[{listed}]"
         )
+
+
+def _ask_about_words(cells: Tally, words: Sequence[str]) -> None:
+    """Asks about cells that would be classes, but look like amounts, or like labels that an unusual sign joins."""
+    amounts = [cell for cell in words if _AMOUNT.fullmatch(cell)]
+    if len(amounts) > max(_MANY, len(cells) / 2):
+        raise UserError(
+            f"{cells[amounts[0]].place}: the label {amounts[0]!r:.60} looks like an amount, as most do; write plain "
+            "numbers such as 1200.5, or set task.kind=single for classes"
+        )
+    alone = set(map(meaning, cells))
+    for sign in _UNUSUAL_SEPARATORS:
+        joined = [
+            cell for cell in words if sign in cell and alone.issuperset(meaning(spell(one)) for one in cell.split(sign))
+        ]
+        if joined[1:]:
+            raise UserError(
+                f"{cells[joined[0]].place}: {joined[0]!r:.60} may be one label or several; set task.kind=single, or "
+                f"""'task.separator="{sign}"'"""
+            )
 
 
 def _find_code(fractions: Sequence[str], rows: int) -> str | None:

@@ -3,13 +3,15 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bert_engine.data.config import ReadingConfig
 from bert_engine.data.examples.cells import Column, as_text, open_columns
 from bert_engine.data.examples.examples import Examples, Ragged
-from bert_engine.data.examples.labels import MAX_CLASSES, Labeller, Tally, as_number, check_label, named
+from bert_engine.data.examples.labels import MAX_CLASSES, Labeller, Tally, as_number, check_label, named, spell
 from bert_engine.data.examples.reading import Reader, group_key, text_key
 from bert_engine.data.files import File, Part, Table, name_some
 from bert_engine.data.files.class_folders import class_folders
@@ -31,6 +33,7 @@ _SECOND_TEXTS = {
     "question": ("passage", "sentence"),
 }
 _FIRST_OF_TWO = re.compile(r"(.*?)(1|(?<=[_ ])a)")
+_FLAGS, _ROWS_TO_TELL = {"0", "1", "0.0", "1.0", "true", "false", "True", "False", "TRUE", "FALSE"}, 100
 _MAY_BE_SEVERAL = re.compile(r"[\[{|;,]")
 
 
@@ -43,11 +46,20 @@ class LabelledRow(NamedTuple):
     weight: float
 
 
+def text_columns(data: ReadingConfig) -> list[Column]:
+    return [Column(data, key) for key in ("text_column", "pair_column") if getattr(data, key)]
+
+
 class LabelledRows:
     """`cells` counts the distinct cells of labels. A list or a mapping is spelled as JSON, whatever its format."""
 
-    def __init__(self, reader: Reader, labeller: Labeller, texts: Sequence[Column], config: ClassifyConfig) -> None:
-        self._reader, self._labeller, self._texts, self._separator = reader, labeller, texts, config.separator
+    def __init__(self, reader: Reader, labeller: Labeller, config: ClassifyConfig) -> None:
+        self._reader, self._labeller, self._texts, self._separator = (
+            reader,
+            labeller,
+            text_columns(reader.data),
+            config.separator,
+        )
         self._is_taught = bool(config.teacher)
         named_columns = reader.data.label_column
         self._several = named_columns if isinstance(named_columns, tuple) and named_columns[1:] else ()
@@ -82,6 +94,8 @@ class LabelledRows:
                 continue
             table, wanted = reader.open(part, *self._texts, label)
             lacks_labels = not table.sources_of(wanted[_LABEL]) and not (label.is_given and reader.trains)
+            if lacks_labels and not label.is_given and not self._is_taught:
+                _offer_flags(table)
             if self._several or (self._is_taught and lacks_labels):
                 del wanted[_LABEL]
             if self._several:
@@ -149,6 +163,18 @@ def describe_rows(rows: Sequence[LabelledRow], weighted: bool) -> Examples:
         excerpt=Ragged.of_texts([" | ".join(text[:_EXCERPT] for text in some) for some in texts]),
         **({"weights": Ragged.cut(np.array([row.weight for row in rows], np.float32))} if weighted else {}),
     )
+
+
+def _offer_flags(table: Table) -> None:
+    """Asks about a table that has no column of labels, but several of flags."""
+    wanted = {name: name for name in table.columns}
+    head = [record.values for record in islice(table.records(wanted, optional=wanted), _ROWS_TO_TELL)]
+    flags = [name for name, *cells in zip(wanted, *head, strict=True) if {spell(cell) for cell in cells} <= _FLAGS]
+    if flags[1:] and head[1:]:
+        raise UserError(
+            f"{table.name} has no column 'label'; if each label has a column, set {_LABEL}=[{','.join(flags):.300}], "
+            f"and otherwise name one of {name_some(table.columns, 20)}"
+        )
 
 
 def _second_texts(first: str) -> dict[str, str]:

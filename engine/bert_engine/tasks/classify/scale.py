@@ -9,11 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bert_engine.models.huggingface.folders import read_json
+from bert_engine.models.families import family_of
+from bert_engine.models.huggingface.pretrained import Pretrained, read_json
 from bert_engine.support.errors import UserError
 
 _FILE, _VERSION = "target_scale.json", 1
 _WEIGHT, _BIAS = "classifier.weight", "classifier.bias"
+
+
+def has_bias(source: Path | None) -> bool:
+    """Returns whether a classifier of the family of the model in `source` has one. Qwen3's has none."""
+    config = Pretrained.find(source).config.with_head("classify", ["score"]) if source else None
+    return config is None or family_of(config).head(config).output_bias
 
 
 class Scale(NamedTuple):

@@ -12,10 +12,8 @@ from torch import Tensor, nn
 
 from bert_engine.data.batches import BatchShape, PackedBatch, Padded
 from bert_engine.data.examples.balance import class_weights, describe_counts
-from bert_engine.data.examples.cells import Column, in_chunks
 from bert_engine.data.examples.examples import Examples, Ragged
 from bert_engine.data.examples.labels import Labeller, Labels, Tally
-from bert_engine.data.examples.reading import Reader
 from bert_engine.data.examples.unlabelled import cells_to_predict
 from bert_engine.data.files import Part, name_some
 from bert_engine.metrics import Scores
@@ -28,11 +26,11 @@ from bert_engine.tasks.base import TABLE_KEYS, Row, Task, name_parts
 from bert_engine.tasks.classify import mistakes, windows
 from bert_engine.tasks.classify.config import ClassifyConfig, Kind
 from bert_engine.tasks.classify.decisions import Decisions
+from bert_engine.tasks.classify.learning import LabelledFiles
 from bert_engine.tasks.classify.objective import Objective, soft_targets
-from bert_engine.tasks.classify.rows import UNLABELLED, LabelledRow, LabelledRows, describe_rows
-from bert_engine.tasks.classify.scale import Scale
-from bert_engine.tasks.classify.targets import LabelColumn
-from bert_engine.tasks.classify.teaching import Teacher, labelled_by_teacher
+from bert_engine.tasks.classify.rows import text_columns
+from bert_engine.tasks.classify.scale import Scale, has_bias
+from bert_engine.tasks.classify.teaching import Teacher
 
 _PROBLEM_TYPES: dict[Kind, str] = {
     "single": "single_label_classification",
@@ -57,7 +55,7 @@ class Classify(Task[ClassifyConfig]):
         super().__post_init__()
         config, source = self.config, self.source
         self._labeller = Labeller(config.labels, Labels(source.labels, source.name), self.trains, self.report)
-        self._texts = [Column(self.data, key) for key in ("text_column", "pair_column") if getattr(self.data, key)]
+        self._texts = text_columns(self.data)
         self._teacher: Teacher | None = None  # while the data is read
         own: Kind = "multi" if source.problem_type == _PROBLEM_TYPES["multi"] else "single"
         own = "number" if own == "single" and len(source.labels) == 1 else own
@@ -85,69 +83,28 @@ class Classify(Task[ClassifyConfig]):
         return {"task.threshold": 0.5} if self.config.threshold == "auto" else {}  # until a validation has tuned it
 
     def learn(self, parts: Sequence[Part]) -> tuple["Classify", Examples]:
-        task, config = copy.copy(self), self.config
+        task, config, labeller = copy.copy(self), self.config, self._labeller
+        kind = None if config.kind == "auto" else config.kind
         if config.teacher:
-            task._teacher = Teacher(self, config.teacher, len(self._texts))
-            head = Labels(self.source.labels, self.source.name)
-            task._labeller = Labeller(task._teacher.labels, head, True, self.report).learned(Tally(), None)
-            task._settle(task._teacher.kind, Scale())
-        examples, column, class_names = task._scan(parts, trains=True)
-        if column.kind != "number" and not config.teacher:
-            task._labeller = self._labeller.learned(column.labels, class_names or column.names)
-        task._settle(column.kind, Scale())
-        task.keeps_head = len(self.source.labels) == 1 if column.kind == "number" else task._labeller.keeps_head
+            task._teacher = teacher = Teacher(self, config.teacher, len(self._texts))
+            head, kind = Labels(self.source.labels, self.source.name), teacher.kind
+            labeller = Labeller(teacher.labels, head, True, self.report).learned(Tally(), None)
+        files = LabelledFiles(self, parts, labeller, kind, task._teacher, trains=True)
+        task._labeller = files.labeller
+        task._settle(files.kind, Scale())
+        task.keeps_head = len(self.source.labels) == 1 if files.kind == "number" else files.labeller.keeps_head
         if len(task.labels) < (2 if task.kind == "single" else 1):
             raise UserError(
                 f"{name_parts(parts)} has only the label {name_some(task.labels) or 'none'}, and a classifier "
                 "needs two; check data.label_column, or name the classes as task.labels"
             )
         task.decisions.check()
-        examples = task._with_targets(examples, column, parts)
-        self.report(task._describe_targets(examples))
+        self.report(files.describe(examples := files.examples()))
         return task, examples
 
     def read(self, parts: Sequence[Part]) -> Examples:
-        examples, column, _ = self._scan(parts, trains=False)
-        return self._with_targets(examples, column, parts).without("taught")
-
-    def _scan(self, parts: Sequence[Part], trains: bool) -> tuple[Examples, LabelColumn, Sequence[str] | None]:
-        """Returns examples whose targets are codes of distinct cells, those cells, and any names of the data set's."""
-        config, reader = self.config, Reader(self.data, self.report, trains)
-        rows = LabelledRows(reader, self._labeller, self._texts, config)
-        chunks = list(map(self._examples, in_chunks(rows.read(parts))))
-        is_open = trains and not self._teacher
-        known = Labels(config.labels or rows.class_names or (), "") if is_open else self._labeller.labels
-        column = LabelColumn(
-            rows.cells, config, known, None if is_open and config.kind == "auto" else self.kind, reader
-        )
-        reader.finish()
-        return self.join(() if column.is_empty and not self._teacher else chunks, parts), column, rows.class_names
-
-    def _examples(self, rows: Sequence[LabelledRow]) -> Examples:
-        examples = Examples(self.prepare(rows), **describe_rows(rows, weighted=bool(self.data.weight_column)))
-        if self._teacher:
-            examples["taught"] = Ragged.cut(self._teacher.targets(rows, self.labels))
-        return examples
-
-    def _with_targets(self, examples: Examples, column: LabelColumn, parts: Sequence[Part]) -> Examples:
-        if not self._teacher:
-            return column.give_targets(examples, self._labeller)
-        lacks = examples["targets"].values == UNLABELLED
-        own = column.give_targets(examples.take(np.flatnonzero(~lacks)), self._labeller).without("soft")
-        self.report(
-            f"{name_parts(parts)}: validation goes by the labels of {own.count:,} rows, and by the teacher's answer "
-            f"for the {np.count_nonzero(lacks):,} that have none"
-        )
-        return Examples.join([own, labelled_by_teacher(examples.take(np.flatnonzero(lacks)), self.kind)])
-
-    def _describe_targets(self, examples: Examples) -> str:
-        targets = examples["targets"].values
-        if self.kind == "number":
-            return f"Labels: numbers from {targets.min():g} to {targets.max():g}, with a mean of {targets.mean():g}"
-        what = "one class a row" if self.kind == "single" else "any number a row"
-        what = "the teacher's probabilities" if self._teacher else "soft targets" if "soft" in examples else what
-        counts = describe_counts(self.labels, np.bincount(targets, minlength=len(self.labels)))
-        return f"Labels: {what} (task.kind={self.kind}). Rows of each: {counts}"
+        files = LabelledFiles(self, parts, self._labeller, self.kind, self._teacher, trains=False)
+        return files.examples().without("taught")
 
     def classes(self, examples: Examples) -> Ragged:
         return super().classes(examples) if self.kind == "number" else examples["targets"]
@@ -156,10 +113,11 @@ class Classify(Task[ClassifyConfig]):
         task, given, soft = copy.copy(self), self.config.class_weights, soft_targets(train)
         task._teacher = None
         if self.kind == "number" and self.trains:
-            task.objective = replace(self.objective, scale=Scale.of(train["targets"].values if soft is None else soft))
+            scale = Scale.of(train["targets"].values if soft is None else soft, centred=has_bias(self.source.folder))
+            task.objective = replace(self.objective, scale=scale)
         elif given is not None:
             hard = np.bincount(train["targets"].values, minlength=len(self.labels))
-            counts, order = hard if soft is None else soft.sum(0), self._labeller.in_declared_order()
+            counts, order = hard if soft is None else soft.sum(0), self.config.labels or self.labels
             weights = class_weights(given, counts, order, self.labels, train.count if self.kind == "multi" else None)
             task.objective = replace(self.objective, class_weights=weights)
             self.report(f"Class weights: {describe_counts(self.labels, weights, '.3g')}")

@@ -21,6 +21,7 @@ from bert_engine.tasks.base import Task, name_parts
 from bert_engine.training.reuse import once
 
 VERSION = 2  # of the rules by which files become examples
+_USUAL_UNKNOWN = 0.05  # of all tokens
 _KEYS = ("groups", "ties")  # columns that only the split needs
 
 
@@ -68,6 +69,7 @@ def _read(task: Task[Any], inputs: Inputs) -> tuple[Task[Any], Examples, Example
     with torch.random.fork_rng(devices=[]):  # The run's new weights must not depend on whether a teacher was loaded.
         task, train = task.learn_sets([source.parts for source in inputs.train])
         task.refuse_idle_keys()
+        _warn_of_unknown_tokens(task, train)
         return task, train, task.read(inputs.valid) if inputs.valid else train
 
 
@@ -76,6 +78,15 @@ def _fold(task: Task[Any], examples: Examples, fold: int, folds: int, where: str
     if (count := int(groups.max()) + 1) < folds:
         raise UserError(f"{where} has {count} examples or groups of them, which is too few for {folds} folds")
     return assign_folds(task.classes(examples), groups, folds) == fold - 1
+
+
+def _warn_of_unknown_tokens(task: Task[Any], examples: Examples) -> None:
+    share = np.count_nonzero(examples["ids"].values == task.tokenizer.special.unk) / max(examples.tokens, 1)
+    if share > _USUAL_UNKNOWN:
+        task.report(
+            f"Warning: {share:.0%} of the tokens of data.train are unknown to the tokenizer, so the model cannot read "
+            "them; choose a model.init_from that knows this language"
+        )
 
 
 def _rows(examples: Examples, chosen: np.ndarray) -> Examples:
