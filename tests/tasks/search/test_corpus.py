@@ -14,6 +14,7 @@ from bert_engine.metrics import nearest
 from bert_engine.tasks.embed import searching
 from tests.tasks.search.toys import cross_encoder, sentence_transformer, trec_eval, with_negatives, write_corpus
 from tests.tasks.toys import evaluate, refusal, write
+from tests.training.forks import Forks
 
 
 @pytest.fixture
@@ -58,6 +59,8 @@ def test_a_reranker_reorders_the_best_100_of_an_embedder_or_of_a_run(embedder, r
     for first in (embedder, tmp_path / "first.txt"):
         ours = evaluate(capsys, reranker, folder, f"task.first_stage={first}")
         assert trec_eval(folder / "qrels/test.tsv", expected) == without_loss(ours)
+    same = (f"task.{key}={tmp_path / 'first.txt'}" for key in ("first_stage", "run_file"))
+    assert "is the file of task.first_stage" in refusal(capsys, "evaluate", reranker, folder, *same)
     assert "task.first_stage=" in refusal(capsys, "evaluate", reranker, folder, "task.name=rerank")
     assert "must be an embedder" in refusal(capsys, "evaluate", reranker, folder, f"task.first_stage={reranker}")
 
@@ -90,7 +93,7 @@ def small(folder, qrels, name="qrels/test.tsv", corpus=None):
     [
         ("qrels/test.tsv", "query-id\tcorpus-id\tscore\n1\t007\t2\n01\t7\t0\n"),
         ("qrels/test.tsv", "\ufeff1\t007\t2\r\n01\t7\t0\r\n\r\n"),
-        ("qrels/test.csv", "score,doc_id,query_id\n2.0,007,1\n0,7,01\n"),
+        ("qrels/test.csv", ",score,doc_id,query_id,round\n0,2.0,007,1,a\n1,0,7,01,a\n"),
         ("qrels.txt", "1 0 007 2\n01 Q0  7 0\n"),
         ("test.qrels", "1\t0\t007\t2\n01\t0\t7\t0\n"),
     ],
@@ -156,3 +159,16 @@ def test_what_is_for_tables_is_refused_on_a_corpus(embedder, new_run, corpus, tm
     assert "has no effect" in new_run("embed").refusal(capsys, **{"data.train": corpus[0], "data.pair_column": "title"})
     assert "corpus.jsonl with" in refusal(capsys, "predict", embedder, corpus[0], "--output", tmp_path / "out.npy")
     assert evaluate(capsys, embedder, write(embedder.parent / "qrels.jsonl", with_negatives(4)))["mrr"]
+
+
+@pytest.mark.slow
+def test_two_processes_validate_on_a_corpus_as_one_does(new_run, embedder, reranker, corpus, tmp_path):
+    def runs(name):
+        keys = {"data.valid": corpus[0], "engine.optimizer.lr": 0}
+        reranking = new_run("rerank", None, f"rerank-{name}", reranker, **keys, **{"task.first_stage": embedder})
+        return new_run("embed", None, f"embed-{name}", embedder, **keys), reranking
+
+    with Forks.in_turn([run.arguments() for run in runs("two")], log := tmp_path / "log", 2) as processes:
+        assert processes.wait() == 0, log.read_text()
+    for run, alone in zip(runs("two"), runs("one"), strict=True):
+        assert run.values("valid_loss") == pytest.approx(alone.finish().values("valid_loss"), rel=1e-5)

@@ -134,3 +134,10 @@ def test_a_source_without_a_pooling_takes_that_of_the_key(new_run, tmp_path, cap
     assert model[1].pooling_mode.startswith(pooling)
     assert ours["embedding"] == pytest.approx(model.encode("ba da"), abs=1e-5)
     assert "for a source that has none" in refusal(capsys, "evaluate", run.model, "a.csv", "task.pooling=mean")
+
+
+def test_a_run_that_turns_the_prompts_off_exports_no_default_prompt(new_run, bert, tmp_path):
+    source = with_recipe(bert, tmp_path / "source", prompts={"any": "query: "}, default_prompt_name="any")
+    run = new_run("embed", model=source, **{"task.query_prompt": "''", "task.document_prompt": "''"}).finish()
+    (ours,) = predict(run.model, write(tmp_path / "a.csv", [{"text": "ba"}]), "task.prompt_name=query")
+    assert ours["embedding"] == pytest.approx(sentence_transformer(run.model).encode("ba", prompt=""), abs=1e-5)

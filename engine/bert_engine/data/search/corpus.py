@@ -22,7 +22,7 @@ class Corpus:
     """It holds the judged queries. The documents are read anew by each pass, so they need not fit in memory."""
 
     def __init__(self, qrels: Qrels, report: Report) -> None:
-        self.name, self._qrels, self._report = qrels.name, qrels, report
+        self.name, self._qrels, self.report = qrels.name, qrels, report
         self._files = [File(path, encoding=qrels.encoding) for path in qrels.corpus]
         self.size, self._read, self._file = sum(file.size for file in self._files), 0, self._files[0]
         judged, self.queries, unjudged = read_qrels(qrels), dict[str, str](), 0
@@ -48,7 +48,7 @@ class Corpus:
         if missing == judged:
             raise UserError(f"{self.name}: {self._qrels.corpus[0]} has none of its documents; check that the ids agree")
         if missing:
-            self._report(
+            self.report(
                 f"{self.name}: the corpus lacks {len(missing):,} judged documents, as {min(missing)!r:.60}. "
                 "They count as not found"
             )
@@ -77,7 +77,7 @@ class Corpus:
                     fault = f"another text has the id {name!r:.60}" if name else "the id is empty"
                     raise UserError(f"{file.name}, line {number}: {fault}; give each text an id of its own")
         if copies:
-            self._report(f"{self.name}: {copies:,} texts occur again under the same id, and count once")
+            self.report(f"{self.name}: {copies:,} texts occur again under the same id, and count once")
 
 
 def _read_entries(file: File) -> Iterator[tuple[int, str, str]]:
@@ -118,9 +118,9 @@ def read_qrels(file: File) -> Judgements:
                 place for name in _QRELS_COLUMNS for place, cell in enumerate(cells) if re.fullmatch(name, fold(cell))
             ]
             places, width = named if len(named) == 3 else [0, len(cells) - 2, len(cells) - 1], len(cells)
-            if len(named) == 3:
+            if has_header := len(named) == 3:
                 continue
-        if len(cells) != width or width not in (3, 4) or not _GRADE.fullmatch(cells[places[2]]):
+        if len(cells) != width or not (has_header or width in (3, 4)) or not _GRADE.fullmatch(cells[places[2]]):
             raise UserError(
                 f"{file.name}, line {number}: a judgement must be a query's id, a document's id and a whole grade, "
                 f"under the header query-id, corpus-id, score, or TREC's four columns; got {cells!r:.80}. Mend it"

@@ -180,9 +180,15 @@ def rows_of_corpus(corpus: Corpus) -> Iterator[QueryRow]:
     """Yields a row for each relevant document. A query's documents of grade 0 are dealt out to them as negatives."""
     judged = {document for grades in corpus.judgements.values() for document in grades}
     texts = {name: text for name, text in corpus.documents() if name in judged}
+    idle = []
     for query, grades in corpus.judgements.items():
         positives = [texts[one] for one, grade in grades.items() if grade > 0 and texts.get(one)]
+        if not positives or not corpus.queries[query]:
+            idle.append(query)
+            continue
         negatives = [texts[one] for one, grade in grades.items() if grade <= 0 and texts.get(one)]
         for place, positive in enumerate(positives):
             own = negatives[place :: len(positives)]
             yield QueryRow(corpus.queries[query], [positive, *own], [1] + [0] * len(own), [NONE] * (1 + len(own)))
+    if idle:
+        corpus.report(f"{corpus.name}: left out {len(idle):,} queries without a positive or a text, as {idle[0]!r:.60}")

@@ -17,7 +17,7 @@ def in_order(found: dict[str, float]) -> list[str]:
 
 def check_run_file(path: Path) -> None:
     """Only a run is replaced, so that a slip cannot cost a corpus, its judgements or a model."""
-    if path.is_dir() or (path.is_file() and path.stat().st_size and not _is_ours(path)):
+    if path.exists() and (not path.is_file() or (path.stat().st_size and not _is_ours(path))):
         raise UserError(f"task.run_file: {path} exists, and is no run of bert-engine's; name another")
 
 

@@ -30,7 +30,7 @@ def mine(name: str, data: str, output: Path, keys: Mapping[str, Any]) -> None:
     own, model = _settle(name, keys)
     if not isinstance(task := model.task, Embed):
         raise UserError(f"mining needs an embedder, and {name} is a model of {task.config.name}; name another")
-    if output.suffix.lower() != ".jsonl" or output.is_dir():
+    if output.suffix.lower() != ".jsonl" or (output.exists() and not output.is_file()):
         raise UserError(f"--output {output}: mined rows are JSON Lines; name a .jsonl file")
     parts = find_source(data, "DATA", "train", [output], encoding=task.data.encoding).parts
     check_dialect(parts, task.data.dialect)

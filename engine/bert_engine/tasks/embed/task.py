@@ -129,6 +129,9 @@ class Embed(SearchTask[EmbedConfig]):
 
     def write_files(self, folder: Path, config: EncoderConfig) -> Mapping[str, Any]:
         own: dict[str, Any] = {"prompts": self.recipe.prompts | self.prompts.of_role, "similarity_fn_name": "cosine"}
+        own |= (
+            {} if any(self.prompts.of_role.values()) else {"default_prompt_name": None}
+        )  # It would stand in for them.
         own |= {"truncate_dim": self._truncate_dim} if self._truncate_dim else {}
         self.recipe.write(folder, config.layer.hidden_size, self.data.seq_length, own)
         return {}

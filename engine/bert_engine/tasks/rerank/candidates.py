@@ -65,6 +65,8 @@ def _first_stage(task: Task[Any], corpus: Corpus) -> Run:
         if not isinstance(model.task, Embed):
             raise UserError(f"task.first_stage must be an embedder; {name} is a model of {model.task.config.name}")
         return model.task.search(Searchable.of_files(corpus, model.task.tokenize_as), model.outputs, drops_itself)[0]
+    if (output := task.config.run_file) and output.exists() and output.samefile(path):
+        raise UserError(f"task.run_file is the file of task.first_stage, {path}; name another")
     given, run = read_run(path), {}
     for query in corpus.judgements:
         best = [one for one in in_order(given.get(query, {})) if not drops_itself or one != query][:DEPTH]

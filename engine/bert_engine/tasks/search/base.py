@@ -77,7 +77,9 @@ class SearchTask(Task[T]):
     def read(self, parts: Sequence[Part]) -> Any:
         if corpora := [part for part in parts if isinstance(part, Qrels)]:
             if len(parts) > 1:
-                raise UserError(f"{corpora[0].name} belongs to a corpus, which is scored alone; name nothing beside it")
+                raise UserError(
+                    f"{corpora[0].name} is of a corpus, which is scored alone; name only it as FILE or data.valid"
+                )
             if self.config.run_file:
                 check_run_file(self.config.run_file)
             return self.read_corpus(Corpus(corpora[0], self.report))

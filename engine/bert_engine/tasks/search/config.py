@@ -1,12 +1,10 @@
 """The keys that the tasks embed and rerank have in common. docs/search.md describes each."""
 
-from pathlib import Path
-
 from pydantic import Field, PositiveInt
 
 from bert_engine.config.finetuning import Names
 from bert_engine.config.run import TaskConfig
-from bert_engine.data.config import Cells, Columns, Name
+from bert_engine.data.config import Cells, Columns, Folder, Name
 from bert_engine.support.validation import Settings
 
 
@@ -28,5 +26,5 @@ class SearchConfig(TaskConfig):
     negatives: PositiveInt | None = None
     teacher: str | None = Field(default=None, min_length=1)
     sets: tuple[SetConfig, ...] | None = None
-    run_file: Path | None = None
+    run_file: Folder | None = None
     ignore_identical_ids: bool = False
