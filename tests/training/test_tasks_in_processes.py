@@ -16,6 +16,7 @@ ROWS = {"classify": labelled(78), "tag": tagged(78), "embed": paired(78, negativ
 ROWS["rerank"] = paired(78, negatives=3)
 # With so large an epsilon Adam follows the gradient itself, so the weights show any error in it.
 DESCENT = {"engine.optimizer.lr": 10, "engine.optimizer.eps": 1000, "engine.gradient_clipping": 0}
+MUON = {"engine.optimizer.name": "muon", "engine.optimizer.lr": 1e-3}
 # A task, its settings, and the tolerance. Batches of 77 end in one example, which leaves a process without any.
 CASES = {
     "classify": ("classify", DESCENT, 1e-4),
@@ -31,7 +32,8 @@ CASES = {
     ),
     "lamb": ("tag", {"engine.optimizer.name": "lamb", "engine.optimizer.eps": 1e-3}, 1e-4),
     # The rest round to 16 bits or fewer, in a way that depends on how the rows are cut.
-    "muon": ("masked_lm", {"engine.optimizer.name": "muon", "engine.optimizer.lr": 1e-3}, 1e-2),
+    "muon": ("masked_lm", MUON, 1e-2),
+    "Qwen3": ("classify", MUON | {"engine.precision": "bf16", "engine.optimizer.lr": 1e-4}, 2e-2),
     "bf16": ("tag", DESCENT | {"engine.precision": "bf16", "train.keep_best": True, "model.lora.rank": 4}, 1e-2),
     "fp16": ("classify", DESCENT | {"engine.precision": "fp16"}, 1e-2),
     "fp8": ("masked_lm", DESCENT | {"engine.precision": "fp8"}, 1e-2),
@@ -42,7 +44,7 @@ CASES = {
 def runs(request, corpus, tmp_path_factory):
     device, size = request.param.split("-")
     folder = tmp_path_factory.mktemp("runs")
-    model = save_model(folder / "source")
+    bert, qwen3 = save_model(folder / "bert"), save_model(folder / "qwen3", "Qwen3", "ForCausalLM")
     usual = NO_DROPOUT | {"engine.device": device, "engine.precision": "fp32", "train.keep_best": False}
 
     def make(case, way, **more):
@@ -52,7 +54,7 @@ def runs(request, corpus, tmp_path_factory):
             return Pretraining(corpus, output, settings)
         train, valid = (write(folder / f"{task}-{step}.jsonl", ROWS[task][::step]) for step in (1, 6))
         sizes = {"train.batch_size": 77, "train.epochs": 2, "data.valid": valid}
-        return Run(task, model, train, output, sizes | settings)
+        return Run(task, qwen3 if case == "Qwen3" else bert, train, output, sizes | settings)
 
     several = {
         (case, shard): make(case, shard, **{"engine.shard": shard, "train.micro_batch_size": 9})
