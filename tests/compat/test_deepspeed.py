@@ -48,7 +48,7 @@ def test_bad_configs(tmp_path):
         DeepSpeedTransformerConfig.from_json_file(tmp_path / "config.json")
     with pytest.warns(UserWarning, match="did you mean pre_layer_norm"):
         DeepSpeedTransformerConfig.from_dict({"pre_layernorm": False})
-    with pytest.raises(ValueError, match="hidden_size must be a positive integer; got -1"):
+    with pytest.raises(ValueError, match="hidden_size must be greater than 0; got -1"):
         DeepSpeedTransformerLayer(DeepSpeedTransformerConfig())
     with pytest.raises(ValueError, match="fp16 must be True or False"):
         make(fp16="false")

@@ -1,17 +1,17 @@
 """TransformerConfig, and reading one from a mapping or a file."""
 
 import dataclasses
-import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, get_args
+from typing import Annotated, Any, NamedTuple
 
 import torch
+from pydantic import AfterValidator, Field, create_model
 
-from bert_engine.layer.rules import DISTANCE, FLAG, POSITIVE, RATIO, REACH, SCALE, SIZE, Choice, Number, require
 from bert_engine.native import extension
 from bert_engine.support.errors import UserError
+from bert_engine.support.validation import Settings, validate
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # They trade memory, time and repeatability, and leave the model as it is.
@@ -19,6 +19,31 @@ OPTIONS = ("gelu_checkpoint", "normalize_invertible", "attn_dropout_checkpoint",
 
 _DEEPSPEED_ONLY = ("fp16", "seed", "local_rank", "adjust_init_range", "return_tuple", "training")
 _MOST_NORMED_HEAD_SIZE = 1024
+
+Size = Annotated[int, Field(gt=0, lt=2**31)]
+Reach = Annotated[int, Field(gt=0, lt=2**24)]
+Distance = Annotated[int, Field(ge=0, lt=2**63)]
+Positive = Annotated[float, Field(gt=0)]
+Ratio = Annotated[float, Field(ge=0, lt=1)]
+Scale = Annotated[float, Field(ge=0)]
+
+
+def _one_of(*names: str) -> Callable[[str], str]:
+    def chosen(value: str) -> str:
+        if (name := value.strip().lower()) not in names:
+            raise ValueError(f"must be one of {', '.join(names)}; got {value!r}")
+        return name
+
+    return chosen
+
+
+def _known_activation(value: str) -> str:
+    return _one_of(*extension().activation_names())(value)
+
+
+def require(name: str, value: object, holds: bool, needed: str) -> None:
+    if not holds:
+        raise UserError(f"{name} must be {needed}; got {value!r}")
 
 
 class AttentionShape(NamedTuple):
@@ -37,45 +62,42 @@ class TransformerConfig:
     """One encoder layer, with BERT's defaults. docs/layer.md describes each field."""
 
     # A default is also what a config that was pickled without the field reads.
-    hidden_size: Annotated[int, SIZE]
-    heads: Annotated[int, SIZE]
-    kv_heads: Annotated[int | None, SIZE] = None
-    head_size: Annotated[int | None, SIZE] = None
-    qk_norm: Annotated[bool, FLAG] = False
-    intermediate_size: Annotated[int, SIZE] = None  # type: ignore[assignment]  # 4 x hidden_size
-    attn_dropout_ratio: Annotated[float, RATIO] = 0.1
-    hidden_dropout_ratio: Annotated[float, RATIO] = 0.1
-    layer_norm_eps: Annotated[float, SCALE] = 1e-12
-    initializer_range: Annotated[float, SCALE] = 0.02
-    pre_layer_norm: Annotated[bool, FLAG] = False
-    activation: Annotated[str, Choice(lambda: extension().activation_names())] = "gelu"
-    attention_bias: Annotated[bool, FLAG] = True
-    mlp_bias: Annotated[bool, FLAG] = True
-    norm_bias: Annotated[bool, FLAG] = True
-    norm: Annotated[str, Choice(lambda: ("layer", "rms"))] = "layer"
-    input_norm: Annotated[bool, FLAG] = True
-    rotary_theta: Annotated[float | None, POSITIVE] = None
-    window: Annotated[int | None, DISTANCE] = None
-    max_relative_positions: Annotated[int | None, REACH] = None
-    position_buckets: Annotated[int | None, REACH] = None
-    fp32_residual: Annotated[bool, FLAG] = False
-    fp8: Annotated[bool, FLAG] = False
-    dtype: Annotated[str, Choice(DTYPES.keys)] = "fp32"
-    batch_size: Annotated[int | None, SIZE] = None
-    max_seq_length: Annotated[int | None, SIZE] = None
-    gelu_checkpoint: Annotated[bool, FLAG] = False
-    normalize_invertible: Annotated[bool, FLAG] = False
-    attn_dropout_checkpoint: Annotated[bool, FLAG] = False
-    stochastic_mode: Annotated[bool, FLAG] = False
-    test_gemm: Annotated[bool, FLAG] = False
+    hidden_size: Size
+    heads: Size
+    kv_heads: Size | None = None
+    head_size: Size | None = None
+    qk_norm: bool = False
+    intermediate_size: Size = None  # type: ignore[assignment]  # 4 x hidden_size
+    attn_dropout_ratio: Ratio = 0.1
+    hidden_dropout_ratio: Ratio = 0.1
+    layer_norm_eps: Scale = 1e-12
+    initializer_range: Scale = 0.02
+    pre_layer_norm: bool = False
+    activation: Annotated[str, AfterValidator(_known_activation)] = "gelu"
+    attention_bias: bool = True
+    mlp_bias: bool = True
+    norm_bias: bool = True
+    norm: Annotated[str, AfterValidator(_one_of("layer", "rms"))] = "layer"
+    input_norm: bool = True
+    rotary_theta: Positive | None = None
+    window: Distance | None = None
+    max_relative_positions: Reach | None = None
+    position_buckets: Reach | None = None
+    fp32_residual: bool = False
+    fp8: bool = False
+    dtype: Annotated[str, AfterValidator(_one_of(*DTYPES))] = "fp32"
+    batch_size: Size | None = None
+    max_seq_length: Size | None = None
+    gelu_checkpoint: bool = False
+    normalize_invertible: bool = False
+    attn_dropout_checkpoint: bool = False
+    stochastic_mode: bool = False
+    test_gemm: bool = False
 
     def __post_init__(self) -> None:
-        values = vars(self)
-        values["dtype"] = next((name for name, dtype in DTYPES.items() if dtype is values["dtype"]), self.dtype)
-        for field in dataclasses.fields(TransformerConfig):  # a subclass checks its own
-            if values[field.name] is not None or field.default is not None:
-                values[field.name] = _RULES[field.name].checked(field.name, values[field.name])
-        values["intermediate_size"] = self.intermediate_size or 4 * self.hidden_size
+        own = {name: getattr(self, name) for name in _SCHEMA.model_fields}  # A subclass checks the fields that it adds.
+        vars(self).update(_validated(own))
+        vars(self)["intermediate_size"] = self.intermediate_size or 4 * self.hidden_size
         self._check_heads()
         self._check_relative_positions()
 
@@ -112,14 +134,30 @@ class TransformerConfig:
         require("max_relative_positions", farthest, is_plain, needed)
 
 
-_RULES: dict[str, Number | Choice] = {
-    field.name: get_args(field.type)[1] for field in dataclasses.fields(TransformerConfig)
-}
+def _schema_field(field: dataclasses.Field[Any]) -> Any:
+    kind: Any = field.type
+    return (
+        kind | None if field.default is None else kind,
+        ... if field.default is dataclasses.MISSING else field.default,
+    )
+
+
+_SCHEMA: type[Settings] = create_model(
+    "TransformerConfig",
+    __base__=Settings,
+    **{field.name: _schema_field(field) for field in dataclasses.fields(TransformerConfig)},
+)
+
+
+def _validated(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns plain values for every field, from text, NumPy's numbers and torch's types."""
+    name = next((name for name, dtype in DTYPES.items() if dtype is values.get("dtype")), None)
+    return dict(validate(_SCHEMA, {**values, "dtype": name} if name else values))
 
 
 def native_fields(config: TransformerConfig) -> dict[str, Any]:
     """What the C++ `LayerConfig` is read from."""
-    fields = {name: getattr(config, name) for name in _RULES if name != "initializer_range"}
+    fields = {name: getattr(config, name) for name in _SCHEMA.model_fields if name != "initializer_range"}
     fields["kv_heads"], fields["head_size"] = config.attention.kv_heads, config.attention.head_size
     fields["attention_output_dropout"] = config.hidden_dropout_ratio
     fields["activation_dropout"] = 0.0
@@ -141,22 +179,9 @@ def read_config(source: Mapping[str, Any] | str | os.PathLike[str]) -> Transform
 
 
 def _from_mapping(values: Mapping[str, Any]) -> TransformerConfig:
-    known = list(_RULES)
     if foreign := [key for key in values if key in _DEEPSPEED_ONLY]:
         raise UserError(
             f"{foreign[0]} is a key of DeepSpeed's config, whose defaults are another model (pre-LN, tanh GELU); "
             "pass a bert_engine.compat.deepspeed.DeepSpeedTransformerConfig to keep its meanings"
         )
-    for key in values:
-        if key not in known:
-            close = difflib.get_close_matches(str(key).lower(), known, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
-            raise UserError(f"unknown key {key}; {hint}")
-    if missing := [key for key in ("hidden_size", "heads") if key not in values]:
-        raise UserError(f"{missing[0]} is required")
-    return TransformerConfig(**{key: _as_meant(key, value) for key, value in values.items()})
-
-
-def _as_meant(key: str, value: Any) -> Any:
-    """A file's values come as text, and to YAML even 1e-12 is text."""
-    return _RULES[key].from_text(value.strip().lower()) if isinstance(value, str) else value
+    return TransformerConfig(**_validated(values))

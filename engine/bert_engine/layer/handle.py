@@ -6,9 +6,8 @@ import json
 import weakref
 from typing import Any
 
-from bert_engine.layer.config import OPTIONS, TransformerConfig, native_fields
+from bert_engine.layer.config import OPTIONS, TransformerConfig, native_fields, require
 from bert_engine.layer.parameters import parameter_layout
-from bert_engine.layer.rules import RATIO
 from bert_engine.native import extension
 from bert_engine.support.errors import UserError
 
@@ -29,7 +28,8 @@ class LayerHandle:
         fields = native_fields(self.config)
         for name in ("attention_output_dropout", "activation_dropout"):
             if (rate := getattr(self, name)) is not None:
-                fields[name] = RATIO.checked(name, rate)
+                require(name, rate, 0 <= rate < 1, "at least 0 and below 1")
+                fields[name] = float(rate)
         self.has_dropout = any(fields[rate] for rate in _RATES)
         self.layout = parameter_layout(self.config)
         self.names = tuple(parameter.name for parameter in self.layout)

@@ -17,6 +17,7 @@ _NEEDS = {
     "int": "be a whole number",
     "float": "be a number",
     "bool": "be true or false",
+    "string": "be text",
     "path": "be a path",
     "tuple": "be a list",
     "missing": "have more items",
