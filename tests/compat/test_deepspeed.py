@@ -71,7 +71,7 @@ def test_a_state_dict_loads_into_a_pre_ln_layer_with_the_tanh_gelu(device, field
     layer.load_state_dict(source.state_dict())
     x, mask = torch.randn(2, 9, 64, device=device), torch.zeros(2, 1, 1, 9, device=device)
     mask[0, ..., 5:] = -10000
-    expected = results_of(source, x, run=lambda x: reference(source.config, source.parameters(), x, mask))
+    expected = results_of(source, x, run=lambda x: reference(source.config, list(source.parameters()), x, mask))
     assert_same_to_rounding(results_of(layer, x, mask), expected, x.dtype)
 
 
