@@ -105,8 +105,11 @@ def test_a_process_that_hangs_is_given_up_after_the_time_that_was_set(new_run, s
     os.kill(second.pid, signal.SIGSTOP)
     first.join(60)
     second.kill()
-    assert first.exitcode == 1 and "peer_timeout (now 8 seconds)" in run.log.read_text()
-    assert "Traceback" not in run.log.read_text()
+    log = run.log.read_text()
+    if device.type == "cuda" and first.exitcode == -signal.SIGABRT:  # NCCL has the same time-out, and may come first.
+        assert "Timeout(ms)=8000" in log
+    else:
+        assert first.exitcode == 1 and "peer_timeout (now 8 seconds)" in log and "Traceback" not in log
 
 
 def test_when_torchrun_is_killed_its_workers_save_and_exit(new_run, start):

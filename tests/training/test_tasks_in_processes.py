@@ -62,7 +62,7 @@ def runs(request, corpus, tmp_path_factory):
         for shard in (False, True)
     }
     with Forks.in_turn([run.arguments() for run in several.values()], log := folder / "log", int(size)) as group:
-        assert group.wait() == 0, log.read_text()
+        assert group.wait(180 if device == "cuda" else 600) == 0, log.read_text()
     return SimpleNamespace(several=several, alone=lambda case: make(case, "alone"), log=log.read_text(), device=device)
 
 

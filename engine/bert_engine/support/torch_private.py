@@ -92,7 +92,10 @@ def leave_graph_pool(device: int, pool: Any) -> None:
 
 
 def nvlink_counts(device: torch.device) -> list[int]:
-    """Returns the number of NVLinks from `device` to each other GPU that this process sees."""
+    """Returns the number of NVLinks from `device` to each other GPU that this process sees.
+
+    A RuntimeError says that the driver's NVML is missing or will not tell, as in some containers.
+    """
     native: Any = torch._C
     matrix = native._distributed_c10d._detect_dma_connectivity(native._autograd.DeviceType.CUDA, "nvlink").matrix
     return [count for other, count in enumerate(matrix[device.index]) if other != device.index]

@@ -191,6 +191,6 @@ def _in_plain_words(config: RunConfig) -> Iterator[None]:
                 "engine.gradient_checkpointing=true; the run then goes on from its last checkpoint. Failing those, "
                 f"use a shorter data.seq_length or a smaller model. ({text.partition(' GPU ')[0][:200]})"
             ) from None
-        if re.search("gloo.*(by peer|Broken pipe)", text):
+        if re.search("gloo.*(by peer|Broken pipe)|ncclRemoteError", text):
             raise UserError("another process has ended; the same command goes on from the last checkpoint") from None
         raise

@@ -24,7 +24,7 @@ def group(request, tmp_path_factory):
         for variables in rank_variables(*map(int, sizes))
     ]
     try:
-        statuses = [process.wait(timeout=600) for process in processes]
+        statuses = [process.wait(timeout=120 if device == "cuda" else 600) for process in processes]
     finally:
         for process in processes:
             process.kill()

@@ -7,6 +7,7 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -57,7 +58,8 @@ def sharding_pays(world: World, state_bytes: int, muon_elements: int) -> bool:
     if device.type == "cuda":
         is_large = state_bytes > _MOST_STATE * torch.cuda.get_device_properties(device).total_memory
     if size > 1 and muon_elements >= _FEWEST_MUON_ELEMENTS:
-        has_fast_links = device.type == "cpu" or sum(map(bool, nvlink_counts(device))) >= size - 1
+        with suppress(RuntimeError):
+            has_fast_links = device.type == "cpu" or sum(map(bool, nvlink_counts(device))) >= size - 1
     votes = world.gather((is_large, has_fast_links))
     return size > 1 and (any(large for large, _ in votes) or all(fast for _, fast in votes))
 
