@@ -39,7 +39,7 @@ class FoundModel:
         if head and head.kind != "logit_score":  # A decoder may be meant to embed or to rerank.
             return head.kind
         raise UserError(
-            f"{self.name} is a {architecture}, and not a model of classes, tags, embeddings or masked words"
+            f"{self.name} is a {architecture}, and not a model of classes, tags, answers, embeddings or words"
         )
 
 

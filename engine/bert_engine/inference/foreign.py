@@ -64,5 +64,8 @@ class Foreign(nn.Module):
                 places = cu_seqlens[rows, None] + torch.arange(length, device=rows.device)
                 types = {"token_type_ids": token_type_ids[places]} if self._takes_types else {}
                 output = self.model(input_ids=input_ids[places], attention_mask=torch.ones_like(places), **types)
-                results[rows if per_sequence else places] = output[0].float()
+                found = (
+                    torch.stack([output.start_logits, output.end_logits], 2) if self._head == "answer" else output[0]
+                )
+                results[rows if per_sequence else places] = found.float()
         return results

@@ -13,7 +13,7 @@ from bert_engine.support.validation import validate
 if TYPE_CHECKING:
     from bert_engine.tasks.base import Task
 
-NAMES = ("masked_lm", "classify", "tag", "embed", "rerank")
+NAMES = ("masked_lm", "classify", "tag", "answer", "embed", "rerank")
 
 
 def load_config(

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,14 @@ class TextEncoder:
             return packed
         typed = np.unique(packed.counts.cumsum().searchsorted(np.flatnonzero(reserved), side="right"))
         return replace_rows(packed, typed, encode_in_windows(self._as_text, [texts[row] for row in typed.tolist()]))
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> tuple[PackedIds, np.ndarray]:
+        encodings = lift_limits(self._backend).encode_batch(texts, add_special_tokens=False)
+        for row, one in enumerate(encodings):
+            if self._reserved[one.ids].any() and self._literal:
+                encodings[row] = self._literal.encode(texts[row], add_special_tokens=False)
+        offsets = np.fromiter(chain.from_iterable(chain.from_iterable(one.offsets for one in encodings)), np.int32)
+        return pack_ids(one.ids for one in encodings), offsets.reshape(-1, 2)
 
     def _count_towards_fast(self, characters: int) -> None:
         """The fast encoder is set up once the library would have taken as long over the texts as that takes."""

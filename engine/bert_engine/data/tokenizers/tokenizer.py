@@ -88,6 +88,11 @@ class Tokenizer:
             ids, counts = encode_kept_part(self._encoder.encode, texts, limit, self.truncation_side)
         return ids, counts.cumsum()
 
+    def encode_with_offsets(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the ids, the first and the end character of each, and where each text ends. It needs a `backend`."""
+        (ids, counts), offsets = self._encoder.encode_with_offsets(texts)
+        return ids, offsets, counts.cumsum()
+
     def encode_prompt(self, text: str) -> list[int]:
         """Returns one sequence for a model, in which [MASK] and <mask> stand for the mask token."""
         masks = "|".join(map(re.escape, [self.mask_token, *USUAL_NAMES["mask"]]))

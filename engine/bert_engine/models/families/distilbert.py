@@ -36,7 +36,7 @@ class DistilBert(Family):
         hidden_dropout_ratio=("dropout", 0.1),
         num_hidden_layers=("n_layers", 6),
     )
-    extras = {"seq_classif_dropout": 0.2}
+    extras = {"seq_classif_dropout": 0.2, "qa_dropout": 0.1}
 
     def read(self, values: Values, fields: Values) -> dict[str, Any]:
         return {"type_vocab_size": 0, "layer_norm_eps": 1e-12}
@@ -46,6 +46,9 @@ class DistilBert(Family):
         return Head(
             "vocab_projector", "vocab_transform", activation, "vocab_layer_norm", word_bias="vocab_projector.bias"
         )
+
+    def answer(self, config: EncoderConfig) -> Head:
+        return Head("qa_outputs", dropout=self.extra(config, "qa_dropout"))
 
     def classify(self, config: EncoderConfig) -> Head:
         return Head("classifier", "pre_classifier", "relu", dropout=self.extra(config, "seq_classif_dropout"))

@@ -126,6 +126,11 @@ class Family:
     def tag(self, config: EncoderConfig) -> Head:
         return Head("classifier", dropout=self.classifier_dropout(config))
 
+    def answer(self, config: EncoderConfig) -> Head:
+        if self.causal:
+            raise UserError(f"{self.title} is a decoder, and cannot tell where an answer starts before it has read it")
+        return Head("qa_outputs")
+
     def logit_score(self, config: EncoderConfig) -> Head:
         raise UserError(f"{self.title} is no decoder, so it cannot score by the logit of a next token")
 

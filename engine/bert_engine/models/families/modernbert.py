@@ -160,6 +160,9 @@ class ModernBert(Family):
         pooling = "mean" if self.extra(config, "classifier_pooling") == "mean" else "first"
         return self.tag(config)._replace(pooling=pooling)
 
+    def answer(self, config: EncoderConfig) -> Head:
+        return self.tag(config)
+
     def tag(self, config: EncoderConfig) -> Head:
         activation = ACTIVATIONS[self.extra(config, "classifier_activation")]
         bias, dropout = self.extra(config, "classifier_bias"), self.extra(config, "classifier_dropout") or 0.0

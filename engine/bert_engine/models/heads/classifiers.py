@@ -32,6 +32,16 @@ class TokenClassifier(Headed):
         return self.classifier(self._transform(x)).float()
 
 
+class SpanScorer(TokenClassifier):
+    """Gives fp32 logits of [tokens, 2]: that an answer starts at a token, and that it ends there."""
+
+    kind = "answer"
+    title = "head that finds answers"
+    class_ending = "ForQuestionAnswering"
+    auto_class = "AutoModelForQuestionAnswering"
+    peft_task = "QUESTION_ANS"
+
+
 class SequenceClassifier(TokenClassifier):
     """Gives fp32 logits of [sequences, labels]. Those of an empty sequence are finite, and mean nothing."""
 

@@ -79,7 +79,7 @@ def _read(values: Values) -> EncoderConfig:
     for key, flag in flags.items():
         if isinstance(flag, str):  # "false" would count as true
             raise UserError(f"{key} must be true or false, without quotes; got {flag!r}")
-    for key in ("classifier_dropout", "seq_classif_dropout"):
+    for key in ("classifier_dropout", "seq_classif_dropout", "qa_dropout"):
         rate(key, extras.get(key) or 0)
     config = EncoderConfig(layer=layer, family=family.model_type, extras=extras, **fields)
     if HEADS[head := _head(values, family)].has_labels:
