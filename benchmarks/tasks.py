@@ -123,7 +123,7 @@ def deberta(bench: Bench) -> None:
 
 
 def qwen(bench: Bench) -> None:
-    """Each question with the next. Both sides pool by the mean, as sentence-transformers does with a bare model."""
+    """Each question with the next. Both sides pool by the mean, as sentence-transformers does with this model."""
     rows = [(first, second) for (first, _), (second, _) in itertools.pairwise(bench.rows)]
     settings = {"train.batch_size": 64, "train.steps": 70, "model.lora.rank": 16, "task.pooling": "mean"}
     ours = bench.ours("embed", "qwen", bench.table(["anchor", "positive"], rows), settings)

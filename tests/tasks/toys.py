@@ -44,8 +44,33 @@ def unigram():
     return transformers.XLMRobertaTokenizer(vocab=[*names, *((piece, -1.0) for piece in pieces), ("<mask>", 0.0)])
 
 
+def sentencepiece():
+    pieces = ["▁", *WORDS, *(f"▁{word}" for word in WORDS), *".,a"]
+    names = [(name, 0.0) for name in ("[PAD]", "[CLS]", "[SEP]", "[UNK]")]
+    return transformers.DebertaV2Tokenizer(vocab=[*names, *((piece, -1.0) for piece in pieces), ("[MASK]", 0.0)])
+
+
+def decoders_bpe():
+    """It adds no token to a text, and pads on the left."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    merges = [*(("Ġ", first) for first in sorted({word[0] for word in WORDS})), *((f"Ġ{w[0]}", w[1]) for w in WORDS)]
+    merges += [("y", "e"), ("ye", "s"), ("n", "o"), ("Ċ", "Ċ")]
+    names = [*letters, *map("".join, merges), "<|endoftext|>"]
+    vocabulary, marks = {name: index for index, name in enumerate(names)}, ["<|im_start|>", "<|im_end|>"]
+    return transformers.Qwen2Tokenizer(vocab=vocabulary, merges=merges, extra_special_tokens=marks, padding_side="left")
+
+
+TOKENIZERS = {
+    "Roberta": bpe,
+    "ModernBert": bpe,
+    "XLMRoberta": unigram,
+    "DebertaV2": sentencepiece,
+    "Qwen3": decoders_bpe,
+}
+
+
 def save_model(folder, family="Bert", head="ForMaskedLM", labels=None, **fields):
-    tokenizer = {"Roberta": bpe, "ModernBert": bpe, "XLMRoberta": unigram}.get(family, wordpiece)()
+    tokenizer = TOKENIZERS.get(family, wordpiece)()
     if family in ("ModernBert", "DistilBert"):
         tokenizer = type(tokenizer).from_pretrained(
             tokenizer.save_pretrained(folder) and folder, model_input_names=["input_ids", "attention_mask"]

@@ -36,7 +36,9 @@ class FoundModel:
             return head.kind
         if model_type(self.folder) or (head and head.kind == "none"):  # embed refuses the modules that it lacks.
             return "embed"
-        if head and head.kind != "logit_score":  # A decoder may be meant to embed or to rerank.
+        if head and head.kind == "logit_score":
+            raise UserError(f"{self.name} is a decoder, which may embed or rerank; set task.name to embed or rerank")
+        if head:
             return head.kind
         raise UserError(
             f"{self.name} is a {architecture}, and not a model of classes, tags, answers, embeddings or words"

@@ -71,7 +71,7 @@ def read_architecture(found: FoundModel, task: str) -> Architecture:
             native, SourceModel.of(native, head), has.layer.hidden_size, has.max_length, has.vocab_size
         )
     except UnsupportedModel as reason:
-        if head == "masked_lm":
+        if head in ("masked_lm", "logit_score"):
             raise
         say(f"{reason}. It runs through transformers instead, which is slower")
         theirs = foreign.read_config(found.folder, found.name)

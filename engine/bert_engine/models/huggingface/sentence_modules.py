@@ -48,7 +48,8 @@ def _are_modes(value: Any) -> bool:
 
 
 _TOKENIZING = _only({"max_length": _is_size, "truncation": _one_of(True, "longest_first"), "padding": _any})
-_FORWARD = _only({"method": _one_of("forward"), "method_output_name": _one_of("last_hidden_state", "logits")})
+_CALL = {"method": _one_of("forward"), "method_output_name": _one_of("last_hidden_state", "logits")}
+_FORWARD = _only(_CALL)
 _LOADING = ("model_args", "model_kwargs", "tokenizer_args", "processor_kwargs", "config_args", "config_kwargs")
 _POOLED = _one_of(None, "sentence_embedding")
 _MODULES: Mapping[str, Mapping[str, Check]] = {
@@ -76,6 +77,17 @@ _MODULES: Mapping[str, Mapping[str, Check]] = {
     },
     "Normalize": dict.fromkeys(("module_input_name", "module_output_name"), _POOLED),
     "LayerNorm": {"dimension": _is_size},
+    "LogitScore": {
+        "true_token_id": lambda value: isinstance(value, int),
+        "false_token_id": lambda value: isinstance(value, int | None),
+        "module_input_name": _one_of("causal_logits"),
+    },
+}
+_BEFORE_LOGIT_SCORE: Mapping[str, Check] = {
+    **_MODULES["Transformer"],
+    "transformer_task": _one_of("text-generation"),
+    "modality_config": _only({"text": _FORWARD, "message": _only({**_CALL, "format": _one_of("flat")})}),
+    "module_output_name": _one_of("causal_logits"),
 }
 _MODEL: Mapping[str, Check] = {
     **dict.fromkeys(("__version__", "requirements", "default_prompt_name"), _any),
@@ -124,7 +136,8 @@ def read_modules(folder: Path) -> tuple[list[Module], dict[str, Any]]:
 
 
 def check_settings(folder: Path, modules: list[Module], model: Mapping[str, Any]) -> None:
-    owners = [(f"its {module.kind}", module.settings, _MODULES[module.kind]) for module in modules]
+    kinds = {**_MODULES, "Transformer": _BEFORE_LOGIT_SCORE} if modules[-1].kind == "LogitScore" else _MODULES
+    owners = [(f"its {module.kind}", module.settings, kinds[module.kind]) for module in modules]
     for owner, settings, known in [*owners, (MODEL_FILE, model, _MODEL)]:
         if (key := _first_unknown(settings, known)) is not None:
             raise UserError(

@@ -22,12 +22,13 @@ from bert_engine.support.progress import progress
 from bert_engine.tasks.answers import Answers, rounded
 from bert_engine.tasks.base import Row, WeightFiles
 from bert_engine.tasks.rerank import candidates, objective, scoring
+from bert_engine.tasks.rerank.chat import ChatFramer
 from bert_engine.tasks.rerank.config import RerankConfig
 from bert_engine.tasks.search.base import FILE_KEYS, ROW_KEYS, SearchTask, number_texts
 from bert_engine.tasks.search.cross_encoders import IDENTITY, SIGMOID, saved_activation
 from bert_engine.tasks.search.head import SentenceHead, activation_named, split_state
 from bert_engine.tasks.search.judged import is_corpus
-from bert_engine.tasks.search.recipe import Recipe
+from bert_engine.tasks.search.recipe import Recipe, generates
 from bert_engine.tasks.search.sets import DataSet, Fitting
 
 _PAIRS_AT_ONCE = 2048  # between two moves of the progress bar
@@ -57,7 +58,10 @@ class Rerank(SearchTask[RerankConfig]):
 
     @classmethod
     def for_model(cls, folder: Path | None) -> type["Rerank"]:
-        return PooledRerank if Recipe.of_cross_encoder(folder).pooling else Rerank
+        recipe = Recipe.of_cross_encoder(folder)
+        if recipe.scores_by_tokens or (folder and not recipe.folder and generates(folder)):
+            return DecoderRerank
+        return PooledRerank if recipe.pooling else Rerank
 
     @classmethod
     def default_seq_length(cls, folder: Path) -> int | None:
@@ -67,10 +71,14 @@ class Rerank(SearchTask[RerankConfig]):
         counts = np.array([len(row.documents) for row in rows])
         pairs = self._as_read([row.query for row in rows], [text for row in rows for text in row.documents])
         queries, documents = map(self.framer.encode_start, pairs)
-        sequences = self._marked(self.framer.frame(queries.take(np.repeat(np.arange(len(rows)), counts)), documents))
+        sequences = self._frame_lists(rows, queries.take(np.repeat(np.arange(len(rows)), counts)), documents)
         texts = np.insert(number_texts(documents, numbers), offsets_of(counts)[:-1], number_texts(queries, numbers))
         grouped = {name: column.grouped(counts) for name, column in sequences.items()}
         return Examples(grouped, texts=Ragged.cut(texts, counts + 1))
+
+    def _frame_lists(self, rows: Sequence[QueryRow], queries: Ragged, documents: Ragged) -> Examples:
+        """Takes the tokens of each pair that the rows have."""
+        return self._marked(self.framer.frame(queries, documents))
 
     def _as_read(self, queries: Sequence[str], documents: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
         prompt = self.recipe.default_prompt
@@ -194,6 +202,45 @@ class PooledRerank(Rerank):
 
     def outputs(self, model: Any, batch: PackedBatch) -> Tensor:
         return model.sentence(batch.through(model), batch)
+
+
+class DecoderRerank(Rerank):
+    """A decoder that reads the pair in its prompt, and scores it by the logit of "yes" less that of "no"."""
+
+    head = "logit_score"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        may_chat = not self.recipe.folder or "message" in (self.recipe.encoder.get("modality_config") or ())
+        self._chat = None
+        if may_chat and self.tokenizer.transformers.chat_template:
+            self._chat = ChatFramer(self.tokenizer, self.data.seq_length, self.recipe.default_prompt)
+
+    def _source_outputs(self) -> int:
+        return 1
+
+    def _frame_lists(self, rows: Sequence[QueryRow], queries: Ragged, documents: Ragged) -> Examples:
+        return self.prepare([(row.query, text) for row in rows for text in row.documents])
+
+    def prepare(self, rows: Sequence[Row]) -> Examples:
+        if self._chat is None:
+            return super().prepare(rows)
+        return self._chat.frame(self.lowered([row[0] for row in rows]), self.lowered([row[1] for row in rows]))
+
+    def with_head(self, config: EncoderConfig) -> EncoderConfig:
+        return config.with_head("logit_score")
+
+    def complete(self, model: Any, hidden: int) -> nn.Module:
+        model.score_by(*self._answers())
+        return model
+
+    def _answers(self) -> Sequence[int | None]:
+        if self.recipe.scores_by_tokens:
+            return [self.recipe.modules[-1].settings.get(key) for key in ("true_token_id", "false_token_id")]
+        vocabulary = self.tokenizer.get_vocab()
+        if not {"yes", "no"} <= vocabulary.keys():
+            raise UserError(f"{self.source.name} has no tokens `yes` and `no`; name its own in a LogitScore module")
+        return vocabulary["yes"], vocabulary["no"]
 
 
 TASK = Rerank

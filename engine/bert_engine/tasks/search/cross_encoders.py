@@ -30,5 +30,5 @@ def cross_encoder_task(folder: Path) -> str | None:
         if not classifies or (is_plain and not ("version" in saved if saved else _EARLY_KEY in settings)):
             return None
     recipe, outputs = Recipe.of_cross_encoder(folder), len(settings.get("id2label") or range(2))
-    adds_more = recipe.pooling or recipe.default_prompt or recipe.encoder.get("do_lower_case")
+    adds_more = recipe.modules[1:] or recipe.default_prompt or recipe.encoder.get("do_lower_case")
     return "classify" if outputs > 1 and is_plain and not adds_more and not recipe.has_own_length else "rerank"

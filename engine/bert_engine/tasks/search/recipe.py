@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from bert_engine.models.families import FAMILIES
 from bert_engine.models.huggingface.pretrained import CONFIG_FILE
 from bert_engine.models.huggingface.sentence_files import MODULES_FILE, copy_sentence_files
 from bert_engine.models.huggingface.sentence_modules import (
@@ -63,7 +64,10 @@ class Recipe:
     def _read(cls, folder: Path) -> "Recipe":
         modules, model = read_modules(folder)
         kinds = [module.kind for module in modules]
-        if kinds[1:2] not in ([], ["Pooling"]) or {"Transformer", "Pooling"} & set(kinds[2:]):
+        if kinds[1:] == ["LogitScore"] and model_type(folder) == "CrossEncoder":
+            check_settings(folder, modules, model)
+            return cls(folder, modules=tuple(modules), model=model)
+        if kinds[1:2] not in ([], ["Pooling"]) or {"Transformer", "Pooling", "LogitScore"} & set(kinds[2:]):
             raise UserError(
                 f"{folder / MODULES_FILE} has the modules {', '.join(kinds)}; bert-engine needs one Pooling right "
                 "after the Transformer, and does not give a vector for each token"
@@ -82,6 +86,10 @@ class Recipe:
     @property
     def encoder(self) -> Mapping[str, Any]:
         return self.modules[0].settings
+
+    @property
+    def scores_by_tokens(self) -> bool:
+        return self.modules[-1].kind == "LogitScore"
 
     @property
     def later(self) -> tuple[Module, ...]:
@@ -150,9 +158,15 @@ class Recipe:
         _write(folder / MODEL_FILE, {**self.model, **model})
 
 
+def generates(folder: Path) -> bool:
+    """Returns whether the model has a head for the next token."""
+    return str((read_settings(folder / CONFIG_FILE).get("architectures") or [""])[0]).endswith("ForCausalLM")
+
+
 def _is_causal(folder: Path) -> bool:
     settings = read_settings(folder / CONFIG_FILE)
-    return str((settings.get("architectures") or [""])[0]).endswith("ForCausalLM") and settings.get("is_causal", True)
+    family = FAMILIES.get(str(settings.get("model_type")))
+    return (generates(folder) or bool(family and family.causal)) and settings.get("is_causal", True)
 
 
 def _write(path: Path, content: Any) -> None:

@@ -40,14 +40,15 @@ def within_memory(config: RunConfig, train: Examples) -> RunConfig:
 
 
 def with_decoders_micro_batch(config: RunConfig, model: EncoderConfig, train: Examples) -> RunConfig:
-    """A 0.6B decoder keeps over 1 MB for each token, so it takes as many examples as fit if they are the longest."""
-    if not family_of(model).causal or "micro_batch_size" in config.train.model_fields_set:
+    """A 0.6B decoder keeps over 1 MB for each token, so it takes no more examples than fit if they are the longest."""
+    if not family_of(model).causal or config.engine.gradient_checkpointing:
         return config
     layer, (q, k, v) = model.layer, model.layer.attention.widths
     kept_values = 6 * layer.hidden_size + 3 * q + 2 * k + v + 2 * layer.intermediate_size
     room = _room_in_tokens(config, 2 * kept_values * model.num_hidden_layers)
-    longest_first = np.sort(train["ids"].lengths)[::-1][: config.train.batch_size]
-    return config.updated({"train.micro_batch_size": max(1, int((longest_first.cumsum() <= room).sum()))})
+    longest_first = np.sort(train["ids"].lengths)[::-1][: min(config.train.micro_batch_size, config.train.batch_size)]
+    fitting = max(1, int((longest_first.cumsum() <= room).sum()))
+    return config.updated({"train.micro_batch_size": fitting}) if fitting < len(longest_first) else config
 
 
 def _room_in_tokens(config: RunConfig, bytes_a_token: int | None = None) -> float:
