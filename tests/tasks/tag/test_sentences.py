@@ -176,3 +176,16 @@ def test_each_word_of_a_long_sentence_has_context_on_both_sides(bert, tmp_path):
     places, count = examples["places"], len(WORDS)
     before, after = places.values - 1, examples["ids"].lengths[places.owners] - 2 - places.values
     assert (before >= np.minimum(np.arange(count), 4)).all() and (after >= np.minimum(np.arange(count)[::-1], 4)).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "end"),
+    [
+        ("a.conll", "", " O"),
+        ("a.jsonl", '{"label": [[0, 2, "X"]], "text": "', '"}'),
+        ("a.jsonl", '{"tags": "O", "words": "', '"}'),
+    ],
+)
+def test_a_huge_text_is_refused_by_its_line(bert, tmp_path, name, start, end):
+    with pytest.raises(UserError, match=rf"{name}, line 1: a (text to tag|line of CoNLL) may have"):
+        read(task_of("tag", bert), tmp_path / name, start + "ba " * 2_000_000 + end)

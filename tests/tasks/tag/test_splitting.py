@@ -20,6 +20,7 @@ def split(rules, text):
         ("The U.S. and St.Ives, Acme Inc. or Ives.", "The U.S. and St.Ives , Acme Inc. or Ives ."),
         ("O'Neil's 1,000 C++ fans,Ann--Bo...", "O'Neil 's 1,000 C++ fans , Ann -- Bo ..."),
         ("@ann :) #go https://a.b/c?d=1, ok", "@ann :) #go https://a.b/c?d=1 , ok"),
+        ("(@_ann__bo_) x/#go_", "( @_ann__bo_ ) x / #go_"),
         ("去Oslo的路。ที่นี่ नमस्ते 👍🏽", "去 Oslo 的 路 。 ที่ นี่ नमस्ते 👍🏽"),
     ],
 )

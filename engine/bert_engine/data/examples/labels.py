@@ -13,6 +13,7 @@ from typing import Any
 from bert_engine.data.files import Table, name_some
 from bert_engine.support.errors import Report, UserError
 
+MAX_CELL = 1_000_000  # characters of a cell with several labels
 MAX_LABEL, MAX_CLASSES = 1000, 20_000  # characters of a name, and names
 
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
@@ -181,6 +182,8 @@ def named(value: Any, class_names: Sequence[str] | None, place: str) -> str:
     """A cell's spelling, or its class's where a data set has names for its integers."""
     if isinstance(value, list | tuple | dict | bytes):
         raise UserError(f"{place}: a label must be a name or a number; got {value!r:.60}. Mend the row")
+    if isinstance(value, str) and len(value) > MAX_CELL:
+        check_label(value, place, 0)
     if class_names is None or not isinstance(value, int):
         return spell(value)
     if not 0 <= value < len(class_names):

@@ -11,7 +11,16 @@ import numpy as np
 from bert_engine.data.config import ReadingConfig
 from bert_engine.data.examples.cells import Column, as_text, open_columns
 from bert_engine.data.examples.examples import Examples, Ragged
-from bert_engine.data.examples.labels import MAX_CLASSES, Labeller, Tally, as_number, check_label, named, spell
+from bert_engine.data.examples.labels import (
+    MAX_CELL,
+    MAX_CLASSES,
+    Labeller,
+    Tally,
+    as_number,
+    check_label,
+    named,
+    spell,
+)
 from bert_engine.data.examples.reading import Reader, group_key, text_key
 from bert_engine.data.files import File, Part, Table, name_some
 from bert_engine.data.files.class_folders import class_folders
@@ -21,7 +30,6 @@ from bert_engine.tasks.classify.config import ClassifyConfig
 from bert_engine.tasks.classify.totals import TotalCheck
 
 UNLABELLED = -1  # the code of a row that only a teacher labels
-MAX_CELL = 1_000_000  # characters of a cell with several labels
 
 _EXCERPT = 500  # characters of a text that a table of mistakes shows
 _LABEL = "data.label_column"

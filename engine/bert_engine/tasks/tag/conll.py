@@ -15,7 +15,7 @@ NUMBER = re.compile(r"[0-9]+([-.][0-9]+)?")  # of a row
 _BLANKS = re.compile(r"[ \t]+")  # Other white space, such as a no-break space, can be a word.
 _COMMENT = re.compile(r"#[ \t]+[^ \t=]+([ \t]\w+)?[ \t]*=")  # Such as: # sent_id = 7
 _QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
-_LINES_TO_TELL = 200
+_LINES_TO_TELL, _LONGEST_LINE = 200, 100_000
 
 
 class Block(NamedTuple):
@@ -30,6 +30,11 @@ def read_blocks(file: File, quoting: Quoting = "auto", width: int | None = None)
     lines: list[tuple[int, str]] = []
     quoted = _is_quoted(file) if quoting == "auto" else quoting == "double"
     for number, written in file.lines():
+        if len(written) > _LONGEST_LINE:
+            raise UserError(
+                f"{file.name}, line {number}: a line of CoNLL may have {_LONGEST_LINE:,} characters, and this has "
+                f"{len(written):,}; write one word a line"
+            )
         line = "\t".join(map(_unquoted, written.split("\t"))) if quoted and '"' in written else written
         if line.strip() and not line.lstrip().startswith("-DOCSTART-"):
             if lines or not _is_comment(line):
@@ -43,7 +48,8 @@ def read_blocks(file: File, quoting: Quoting = "auto", width: int | None = None)
 
 def looks_like_conll(file: File) -> bool:
     """Returns whether its first lines have a column of tags with an O among them, or CoNLL-U's ten. No prose has."""
-    lines = [line for _, line in islice(file.lines(), _LINES_TO_TELL) if line.strip() and not _is_comment(line)]
+    starts = (line[:_LONGEST_LINE] for _, line in islice(file.lines(), _LINES_TO_TELL))
+    lines = [line for line in starts if line.strip() and not _is_comment(line)]
     rows = [line.split("\t" if "\t" in line.strip() else None) for line in lines]
     if rows and all(len(row) == 10 and NUMBER.fullmatch(row[0]) for row in rows if row[0][:1] != "#"):
         return True

@@ -17,6 +17,7 @@ from bert_engine.tasks.base import Row
 from bert_engine.tasks.tag.columns import TAG_COLUMNS, WORD_COLUMNS, ConllFile
 from bert_engine.tasks.tag.conll import has_empty_lines, looks_like_conll
 from bert_engine.tasks.tag.spans import find_span_column, read_spans
+from bert_engine.tasks.tag.words import check_length
 
 _WORDS, _TAGS, _SENTENCE = "data.text_column", "data.label_column", "data.sentence_column"
 _SENTENCE_COLUMN = re.compile(r"(sentence|sent)[ _.-]*(#|id|idx|index|no|nr|num|number)?", re.IGNORECASE)
@@ -169,7 +170,7 @@ def _has_a_word_a_row(table: Table, wanted: Mapping[str, str]) -> bool:
     """Returns whether the last of `wanted` has no list, and nothing with a space, in any of the first rows."""
     cells = [record.values[-1] for record in islice(table.records(wanted), _ROWS_TO_TELL)]
     return bool(cells[1:]) and all(
-        not isinstance(cell, list) and not re.search(r"\S\s+\S|^\[.+\]$", spell(cell)) for cell in cells
+        not isinstance(cell, list) and not re.search(r"\S\s+\S|^\[.+\]$", str(cell)[:1000].strip()) for cell in cells
     )
 
 
@@ -192,5 +193,6 @@ def _by_sentence(records: Iterator[Record], width: int, has_column: bool) -> Ite
 def _items(record: Record, index: int, key: str) -> list[Any]:
     """Takes a list, or a text with blanks between its items."""
     value = record.values[index]
+    check_length(len(value) if isinstance(value, str | list) else 0, record.place)
     items = as_list(value, quoted=key == _WORDS)
     return as_text(value, record, key).split() if items is None else items

@@ -10,6 +10,7 @@ from bert_engine.data.examples.labels import spell
 from bert_engine.data.examples.reading import Reader
 from bert_engine.data.files import Record, Table
 from bert_engine.support.errors import UserError
+from bert_engine.tasks.tag.words import MAX_CHARACTERS, check_length
 
 _TEXT, _SPANS, _ANSWER = "data.text_column", "data.label_column", "whether it was accepted"
 _OWN_COLUMNS = ("spans", "entities", "ents", "annotations")
@@ -58,6 +59,7 @@ def read_spans(table: Table, column: str, reader: Reader) -> Iterator[tuple[Reco
                 )
             given = given[name]
         text, items = as_text(given, record, _TEXT), _as_items(cell)
+        check_length(len(text), record.place)
         if items is None and spell(cell):
             raise UserError(f"{record.place}: {column} must be a list of spans; got {cell!r:.60}. Mend the row")
         items = _annotation(items or [], record, reader) if is_nested and column == "annotations" else items or []
@@ -67,7 +69,7 @@ def read_spans(table: Table, column: str, reader: Reader) -> Iterator[tuple[Reco
 
 
 def _as_items(value: Any) -> list[Any] | None:
-    if not (isinstance(value, str) and value.lstrip().startswith("[")):
+    if not (isinstance(value, str) and len(value) <= MAX_CHARACTERS and value.lstrip().startswith("[")):
         return value if isinstance(value, list) else None
     for parse in (json.loads, ast.literal_eval):
         try:

@@ -25,6 +25,7 @@ _MOST_INSIDE = 0.02  # the share of spans that may end inside a word before each
 _CHARACTER = regex.compile(r"(?![\s\p{Cc}\p{Cf}])\X")
 _PIECE = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\s{_UNSPACED}]+")
 _HAS_UNSPACED = regex.compile(rf"[{_UNSPACED}]")
+_NO_PART = regex.compile(r'[\s,"\p{Ps}\p{Pe}]')  # of a word, though careless splitting leaves them on some
 _INNER = regex.compile(rf"(?<={_LETTER}){_MARK}(?=\p{{L}})")
 
 
@@ -67,7 +68,7 @@ class WordRules:
             rf"(?<!{_LETTER})(?:{ends})": ends,
             rf"https?://[^\s{_UNSPACED}]*[\w/](?<![{_UNSPACED}])": "/" in self.joiners,
             rf"(?:\p{{L}}\.){{2,8}}(?!{_LETTER})|\p{{Lu}}\.(?= \p{{Lu}})": "." in self.joiners,  # initials
-            rf"(?<!\S)[@#]{word}": "@" in self.joiners,
+            rf"(?<!{_LETTER})[@#](?:_*+{word})++_*": "@" in self.joiners,
             rf"{word}(?:(?<=\p{{L}})[+#]{{1,2}}(?!{_LETTER}))?" if "+" in self.joiners else word: True,
             rf"{possessive}|(?<!\S){_MARK}++(?!\S)|\.\.+|--+|{_CHARACTER.pattern}": True,
         }
@@ -121,7 +122,7 @@ def rules_for_spans(rules: WordRules, texts: Sequence[tuple[str, Sequence[Span]]
 
 def _keeps_a_mark(word: str, words: Mapping[str, int], rules: WordRules) -> bool:
     """Returns whether it is like Yahoo! or l', which the data has more often with their mark than without."""
-    if len(word) > _LONGEST_WHOLE or (word[:1].isalnum() and word[-1:].isalnum()) or " " in word:
+    if len(word) > _LONGEST_WHOLE or (word[:1].isalnum() and word[-1:].isalnum()) or _NO_PART.search(word):
         return False
     cores = [core for start, end in rules.split(word) if (core := word[start:end])[0].isalpha()]
     return len(cores) == 1 and cores[0] != word and words[word] > words[cores[0]]

@@ -27,13 +27,17 @@ def as_text(given: str | Sequence[str]) -> str:
     return given if isinstance(given, str) else " ".join(given)
 
 
+def check_length(count: int, where: str) -> None:
+    if count > MAX_CHARACTERS:
+        raise UserError(
+            f"{where}: a text to tag may have {MAX_CHARACTERS:,} characters, and this has {count:,}; split it"
+        )
+
+
 def find_words(framer: Framer, rules: WordRules, texts: Sequence[str | Sequence[str]], in_pieces: bool) -> Words:
     """With `in_pieces`, a given word of a script without spaces is split as running text is."""
-    for text in (text for text in map(as_text, texts) if len(text) > MAX_CHARACTERS):
-        raise UserError(
-            f"a text to tag may have {MAX_CHARACTERS:,} characters, and the one that begins {text[:40]!r} has "
-            f"{len(text):,}; split it"
-        )
+    for text in map(as_text, texts):
+        check_length(len(text), f"the row that begins {text[:40]!r}")
     backend = None if rules.by_itself else framer.tokenizer.backend
     running = [text for text in texts if isinstance(text, str)] if backend else []
     encodings = iter(backend.encode_batch(running, add_special_tokens=False) if backend and running else ())
