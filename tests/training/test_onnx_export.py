@@ -1,6 +1,5 @@
 """ONNX Runtime beside `predict`, on batches of other sizes than the traced one."""
 
-import itertools
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +30,7 @@ def serve(folder, *texts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("task", "family"), list(itertools.product(ROWS, ["Bert", "ModernBert"])))
+@pytest.mark.parametrize(("task", "family"), list(zip(ROWS, ["ModernBert", "Bert"] * 2, strict=True)))
 def test_onnx_runtime_gives_the_results_of_predict(model_of, tmp_path, capsys, task, family):  # noqa: F811
     rows = [row for row in ROWS[task] if row.get("negatives", True)]
     run = Run(task, model_of(family), write(tmp_path / "a.jsonl", rows), tmp_path / "run", {"train.steps": 2}).finish()

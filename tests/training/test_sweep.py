@@ -6,6 +6,7 @@ import runpy
 import signal
 import statistics
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import bert_engine
 from bert_engine.cli import main
 from bert_engine.data.examples.examples import Ragged
 from bert_engine.data.examples.holdout import assign_folds
+from bert_engine.runtime.engine import Engine
 from bert_engine.tasks.classify.task import TASK as Classify
 from tests.tasks.conftest import bert, model_of  # noqa: F401
 from tests.tasks.toys import Run, labelled, refusal, write
@@ -41,7 +43,8 @@ def model_files(folder):
     return {path.name: path.read_bytes() for path in (folder / "model").iterdir()}
 
 
-def test_a_stopped_sweep_reads_once_and_gives_the_models_of_runs_alone(run, monkeypatch, capsys, tmp_path):
+def test_a_stopped_sweep_reads_once_and_gives_the_models_of_runs_alone(run, monkeypatch, capsys, tmp_path, device):
+    run.settings["engine.device"] = device.type
     command, learn, reads = sweep(run, "engine.optimizer.lr=[1e-5,1e-2]", "engine.seed=[0,1]"), Classify.learn, []
     with monkeypatch.context() as patch:
         patch.setattr(Classify, "learn", lambda *arguments: reads.append(1) or learn(*arguments))
@@ -71,6 +74,18 @@ def test_a_run_that_diverges_does_not_end_a_sweep_over_folds(run, tmp_path):
     keys = {"engine.optimizer.lr": 1e-3, "data.fold": "2/2", "output": tmp_path / "alone"}
     alone = bert_engine.train("classify", run.settings | keys)
     assert model_files(alone.output) == model_files(run.output / "lr-1e-3_fold-2of2")
+
+
+def test_a_run_leaves_no_engine_behind_for_the_next(run, monkeypatch):
+    engines, init = [], Engine.__init__
+
+    def checking(engine, *arguments, **options):
+        assert [one() for one in engines] == [None] * len(engines)
+        engines.append(weakref.ref(engine))
+        init(engine, *arguments, **options)
+
+    monkeypatch.setattr(Engine, "__init__", checking)
+    assert main(sweep(run, "engine.optimizer.lr=[1e9,1e-3,2e-3]")) == 0 and len(engines) == 3
 
 
 def test_folds_keep_groups_whole_and_spread_each_class():
