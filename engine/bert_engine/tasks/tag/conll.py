@@ -95,7 +95,9 @@ def _fields(line: str) -> list[str]:
 
 def _block(lines: list[tuple[int, str]], name: str, width: int | None) -> Block:
     """A line that lacks a column would otherwise give another column for its tag."""
-    above = next((at for at, (_, line) in enumerate(lines) if not line.startswith("#")), 0)
+    above = next(
+        (at for at, (_, line) in enumerate(lines) if line[0] != "#" or any(map(TAG.fullmatch, line.split()))), 0
+    )
     if above and len(first := _fields(lines[above][1])) > 2 and first[0] == "1":
         lines = lines[above:]  # Where the rows have numbers, no word begins a line.
     rows = [_fields(line) for _, line in lines]

@@ -11,7 +11,7 @@ from bert_engine.data.examples.labels import Labeller, Tally, check_label, named
 from bert_engine.data.examples.reading import Reader
 from bert_engine.data.examples.unlabelled import cells_to_predict
 from bert_engine.data.files import File, Part, Record, Table
-from bert_engine.data.files.tables import TAGGED_SUFFIXES
+from bert_engine.data.files.tables import TABLE_SUFFIXES, TAGGED_SUFFIXES
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.base import Row
 from bert_engine.tasks.tag.columns import TAG_COLUMNS, WORD_COLUMNS, ConllFile
@@ -21,6 +21,7 @@ from bert_engine.tasks.tag.words import check_length
 
 _WORDS, _TAGS, _SENTENCE = "data.text_column", "data.label_column", "data.sentence_column"
 _SENTENCE_COLUMN = re.compile(r"(sentence|sent)[ _.-]*(#|id|idx|index|no|nr|num|number)?", re.IGNORECASE)
+_SEVERAL = re.compile(r"""\S\s+\S|^\s*\[(["'0-9]|[^\]]*,)""")  # words, or the start of a list
 _ROWS_TO_TELL = 200
 
 
@@ -143,6 +144,8 @@ def _columns(data: ReadingConfig) -> tuple[Column, Column]:
 
 def _is_conll(file: File, data: ReadingConfig, may_be_prose: bool = False) -> bool:
     """A .tsv is a table if it has a column for the sentence, or neither a column of tags nor empty lines."""
+    if file.suffix in TABLE_SUFFIXES - {".tsv"}:
+        return False
     if file.suffix == ".tsv":
         header = next((line for _, line in file.lines()), "").split("\t")
         if data.sentence_column in header or (any(map(_SENTENCE_COLUMN.fullmatch, header)) and "O" not in header):
@@ -169,19 +172,18 @@ def _sentence_column(table: Table, data: ReadingConfig) -> str | None:
 def _has_a_word_a_row(table: Table, wanted: Mapping[str, str]) -> bool:
     """Returns whether the last of `wanted` has no list, and nothing with a space, in any of the first rows."""
     cells = [record.values[-1] for record in islice(table.records(wanted), _ROWS_TO_TELL)]
-    return bool(cells[1:]) and all(
-        not isinstance(cell, list) and not re.search(r"\S\s+\S|^\[.+\]$", str(cell)[:1000].strip()) for cell in cells
-    )
+    return bool(cells[1:]) and not any(isinstance(cell, list) or _SEVERAL.search(str(cell)[:1000]) for cell in cells)
 
 
 def _by_sentence(records: Iterator[Record], width: int, has_column: bool) -> Iterator[list[Record]]:
-    """A sentence ends at an empty row, or where the cell after the first `width` has a new value."""
+    """A sentence ends at an empty row or line, or where the cell after the first `width` has a new value."""
     sentence: list[Record] = []
     name = None
     for record in records:
         own = spell(record.values[width]) if has_column else ""
         is_blank = not any(map(spell, record.values[:width])) and (width > 1 or not own)
-        if sentence and (is_blank or (own and own != name)):
+        has_gap = bool(sentence) and not has_column and record.number > sentence[-1].number + 1
+        if sentence and (is_blank or has_gap or (own and own != name)):
             yield sentence
             sentence = []
         name = own or name
