@@ -16,7 +16,8 @@ from torch import Tensor
 
 from bert_engine.runtime.slots import NO_GRADIENT, Slot, aligned
 
-_BUCKETS = 16  # The sum of the last cannot overlap the backward, and each costs the host a launch.
+# Of what is left. Each bucket costs the host a launch, and the last ones have little backward to overlap.
+_BUCKET_SHARE = 1 / 5
 _SMALLEST_BUCKET, _LARGEST_BUCKET = 2**18, 2**25  # elements
 
 
@@ -51,9 +52,9 @@ class Reduction:
         # High priority: NCCL's few blocks then get the next multiprocessors that come free.
         self._stream = torch.cuda.Stream(totals.device, priority=-1) if totals.is_cuda else None
         self._buckets: list[_Bucket] = []
-        target = min(max(sum(sizes) // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
         start, end, members = 0, aligned(len(totals)), list[Tensor]()
         for slot, size in zip(reversed(slots), reversed(sizes), strict=True):  # as a backward meets them
+            target = min(max((len(self.gradients) - start) * _BUCKET_SHARE, _SMALLEST_BUCKET), _LARGEST_BUCKET)
             if members and max(end - start, size) >= target:
                 self._add_bucket(start, end, members)
                 start, members = end, []
