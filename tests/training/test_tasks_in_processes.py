@@ -6,14 +6,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.tasks.toys import Run, labelled, paired, save_model, tagged, write
+from tests.tasks.answer.questions import asked
+from tests.tasks.toys import TOPICS, Run, labelled, paired, save_model, tagged, write
 from tests.training.forks import Forks
 from tests.training.runs import NO_DROPOUT
 from tests.training.runs import Run as Pretraining
 
 pytestmark = pytest.mark.slow
 ROWS = {"classify": labelled(78), "tag": tagged(78), "embed": paired(78, negatives=2)}
-ROWS["rerank"] = paired(78, negatives=3)
+ROWS |= {"rerank": paired(78, negatives=3), "answer": asked(40)}
 # With so large an epsilon Adam follows the gradient itself, so the weights show any error in it.
 DESCENT = {"engine.optimizer.lr": 10, "engine.optimizer.eps": 1000, "engine.gradient_clipping": 0}
 MUON = {"engine.optimizer.name": "muon", "engine.optimizer.lr": 1e-3}
@@ -23,6 +24,8 @@ CASES = {
     "tag": ("tag", DESCENT, 1e-4),
     "embed": ("embed", DESCENT, 1e-4),
     "rerank": ("rerank", DESCENT, 1e-4),
+    "answer": ("answer", DESCENT, 1e-4),
+    "teacher": ("classify", DESCENT, 1e-4),
     "masked_lm": ("masked_lm", DESCENT | {"train.batch_size": 7}, 1e-4),
     "lora": ("classify", DESCENT | {"model.lora.rank": 4}, 1e-4),
     "weights": (
@@ -45,6 +48,7 @@ def runs(request, corpus, tmp_path_factory):
     device, size = request.param.split("-")
     folder = tmp_path_factory.mktemp("runs")
     bert, qwen3 = save_model(folder / "bert"), save_model(folder / "qwen3", "Qwen3", "ForCausalLM")
+    teacher = save_model(folder / "teacher", head="ForSequenceClassification", labels=list(TOPICS))
     usual = NO_DROPOUT | {"engine.device": device, "engine.precision": "fp32", "train.keep_best": False}
 
     def make(case, way, **more):
@@ -54,6 +58,7 @@ def runs(request, corpus, tmp_path_factory):
             return Pretraining(corpus, output, settings)
         train, valid = (write(folder / f"{task}-{step}.jsonl", ROWS[task][::step]) for step in (1, 6))
         sizes = {"train.batch_size": 77, "train.epochs": 2, "data.valid": valid}
+        settings |= {"task.teacher": teacher} if case == "teacher" else {}
         return Run(task, qwen3 if case == "Qwen3" else bert, train, output, sizes | settings)
 
     several = {
