@@ -30,10 +30,11 @@ def serve(folder, *texts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("task", "family"), list(zip(ROWS, ["ModernBert", "Bert"] * 2, strict=True)))
+@pytest.mark.parametrize(("task", "family"), [*zip(ROWS, ["ModernBert", "Bert"] * 2, strict=True), ("rerank", "Qwen3")])
 def test_onnx_runtime_gives_the_results_of_predict(model_of, tmp_path, capsys, task, family):  # noqa: F811
     rows = [row for row in ROWS[task] if row.get("negatives", True)]
-    run = Run(task, model_of(family), write(tmp_path / "a.jsonl", rows), tmp_path / "run", {"train.steps": 2}).finish()
+    source = model_of(family, "ForCausalLM") if family == "Qwen3" else model_of(family)
+    run = Run(task, source, write(tmp_path / "a.jsonl", rows), tmp_path / "run", {"train.steps": 2}).finish()
     assert main(["export", str(run.output), "--format", "onnx"]) == 0
     folder, model = Path(capsys.readouterr().out.splitlines()[-1]), bert_engine.load(run.output)
     assert str(Path(torch.__file__).parent).encode() not in (folder / "model.onnx").read_bytes()

@@ -17,6 +17,12 @@ class Graph(nn.Module):
         self._task, self._name = task, loaded.config.task.name
         self.model = Foreign(loaded.found.folder, task.head, takes_types=False).model
         self.model.set_attn_implementation("eager")
+        self.answer: Tensor | None = None  # A decoder's score is its last state times this.
+        if task.head == "logit_score":
+            (true, false), rows = task.answer_tokens(), self.model.get_output_embeddings().weight.detach()
+            self.model, self.answer = self.model.base_model, rows[true] - (0 if false is None else rows[false])
+        if getattr(self.model.config, "use_cache", False):
+            self.model.config.use_cache = False
         self.sentence = SentenceHead(task.recipe) if task.head == "none" else None
         self.inputs = ["input_ids", "attention_mask"]
         self.inputs += ["token_type_ids"] * ("token_type_ids" in task.tokenizer.model_input_names)
@@ -37,6 +43,8 @@ class Graph(nn.Module):
         if self.sentence:
             pooled = [_pool(mode, output, given["attention_mask"], skipped) for mode in self._task.recipe.pooling]
             output = self.sentence.later(torch.cat(pooled, 1))
+        if self.answer is not None:
+            output = _pool("lasttoken", output, given["attention_mask"], None) @ self.answer[:, None]
         if self._name == "embed":
             return (self._task.arrays(output),)
         return (output, self._task.activate(output)) if self._name == "rerank" else (output,)

@@ -29,7 +29,9 @@ def pairs(rows):
     return [(row["question"], row["context"]) for row in rows]
 
 
-@pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta", "XLMRoberta", "ModernBert", "Electra"])
+@pytest.mark.parametrize(
+    "family", ["Bert", "DistilBert", "Roberta", "XLMRoberta", "ModernBert", "Electra", "DebertaV2"]
+)
 def test_windows_targets_loss_and_answers_are_those_of_transformers(model_of, tmp_path, family):
     folder, rows = model_of(family, HEAD), asked(12, without=0.3)
     (model, tokenizer), task = theirs_of(folder), task_of("answer", folder)

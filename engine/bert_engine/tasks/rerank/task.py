@@ -231,10 +231,11 @@ class DecoderRerank(Rerank):
         return config.with_head("logit_score")
 
     def complete(self, model: Any, hidden: int) -> nn.Module:
-        model.score_by(*self._answers())
+        model.score_by(*self.answer_tokens())
         return model
 
-    def _answers(self) -> Sequence[int | None]:
+    def answer_tokens(self) -> Sequence[int | None]:
+        """Returns the id of the token that speaks for a pair, and that of the one against it, if there is one."""
         if self.recipe.scores_by_tokens:
             return [self.recipe.modules[-1].settings.get(key) for key in ("true_token_id", "false_token_id")]
         vocabulary = self.tokenizer.get_vocab()
