@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import transformers
 
@@ -12,7 +13,6 @@ from bert_engine.data.tokenizers import cache, load_tokenizer
 from bert_engine.data.tokenizers.preloading import preloading
 from bert_engine.support.errors import UserError
 from tests.data.samples import mixed, write
-from tests.data.tokenizers.published import XLM_R, reachable
 
 TEXTS = [*mixed(20, seed=0), "ba [SEP] </s> [UNK] <unk>", *("0" * size for size in range(30))]
 
@@ -58,10 +58,13 @@ def test_special_tokens_that_are_split_stay_so(folder, reads):
     assert len(load_tokenizer(folder).ids("[UNK]")) == 3
 
 
-@pytest.mark.hub
-@pytest.mark.slow
-def test_xlm_r_keeps_its_scores_to_the_last_bit(reads):
-    assert_cached_alike(reachable(XLM_R), reads)
+def test_a_unigram_keeps_its_scores_to_the_last_bit(tmp_path, reads):
+    scores = np.random.default_rng(0).uniform(-15, -5, 60).astype(np.float32).tolist()
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "▁", *("0" * size for size in range(1, 55))]
+    source = transformers.XLMRobertaTokenizer(vocab=list(zip(pieces, scores, strict=True)))
+    source.save_pretrained(tmp_path / "model")
+    assert_cached_alike(tmp_path / "model", reads)
+    assert load_tokenizer(tmp_path / "model").backend.to_str() == source.backend_tokenizer.to_str()
 
 
 def test_loading_and_saving_again_import_neither_transformers_nor_torch(folder, tmp_path):

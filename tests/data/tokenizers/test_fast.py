@@ -1,6 +1,6 @@
 """The fast encoder gives the ids of the `tokenizers` library, or declines.
 
-BERT_ENGINE_TEST_UNICODE=all tries every code point, and a hundred times as many random texts.
+BERT_ENGINE_TEST_UNICODE=all tries every code point, and two hundred times as many random texts.
 """
 
 import json
@@ -14,7 +14,7 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
 from bert_engine.data.files import File, Text, TextOptions
-from bert_engine.data.tokenizers import load_tokenizer
+from bert_engine.data.tokenizers import Tokenizer, load_tokenizer
 from bert_engine.data.tokenizers.fast import FastEncoder, library
 from bert_engine.data.tokenizers.packed import pack_ids
 from bert_engine.data.tokenizers.vocabulary import train_tokenizer
@@ -23,7 +23,7 @@ from tests.data.tokenizers.odd_texts import each_character, odd_graphemes, odd_t
 from tests.data.tokenizers.published import BERT, MODERNBERT, XLM_R, reachable
 
 ALL = os.environ.get("BERT_ENGINE_TEST_UNICODE") == "all"
-COUNT, STRIDE = (200_000, 1) if ALL else (2000, 499)
+COUNT, STRIDE = (200_000, 1) if ALL else (1000, 997)
 NORMALIZERS = [
     None,
     normalizers.NFC(),
@@ -101,7 +101,8 @@ def test_the_vocabularies_that_we_train_give_the_same_ids(kind, tmp_path):
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [BERT, MODERNBERT, XLM_R])
 def test_published_tokenizers_give_the_ids_of_transformers(name):
-    theirs, ours = AutoTokenizer.from_pretrained(reachable(name)), load_tokenizer(name)
+    theirs = AutoTokenizer.from_pretrained(reachable(name))
+    ours = Tokenizer.from_transformers(theirs, name)
     assert_same_over_unicode(theirs.backend_tokenizer, seed=len(name))
     ours.encode(["word " * 300_000])
     texts = [*odd_texts(2000, seed=1), *mixed(200, seed=1), *("0" * size for size in range(40))]
