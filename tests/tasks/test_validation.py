@@ -12,6 +12,7 @@ from bert_engine.cli import main
 from bert_engine.data.examples.examples import Ragged
 from bert_engine.data.examples.holdout import connect, hold_out
 from bert_engine.data.inputs import find_inputs
+from bert_engine.support.errors import UserError
 from bert_engine.training.datasets.splits import read_splits
 from tests.tasks.toys import WORDS, evaluate, labelled, paired, said, tagged, task_of, write
 
@@ -133,3 +134,10 @@ def test_a_metric_that_the_task_lacks_is_refused_with_those_that_it_has(new_run,
     run = new_run("classify", **{"train.best_metric": "f1"})
     assert "must be one of loss, accuracy, macro_f1" in run.refusal(capsys)
     assert run.finish(**{"train.best_metric": "accuracy"}).model.exists()
+
+
+def test_a_file_of_nothing_but_copies_is_refused_and_other_rows_to_validate_on_mend_that(split):
+    rows = [{"text": "ba be", "label": "a"}, {"text": "bi bo", "label": "b"}] * 10
+    with pytest.raises(UserError, match="20 examples form only 2 groups"):
+        split("classify", rows)
+    assert len(split("classify", rows, [{"text": "ba", "label": "a"}])[1]) == 20

@@ -10,7 +10,7 @@ from bert_engine.ops.amp import fp8_copies
 from tests.layer.fp8_products import E4M3, rounded
 from tests.layer.reference import MODERN, assert_identical, make_layer
 from tests.runtime.edits import TRACEABLE_EDITS, UNTRACEABLE_EDITS
-from tests.training.runs import assert_same_run, save_source, stop
+from tests.training.runs import WORDS, assert_same_run, save_source, stop
 
 pytestmark = pytest.mark.usefixtures("small_fp8")
 FP8 = {"engine.precision": "fp8", "model.intermediate_size": 32}
@@ -182,7 +182,9 @@ def test_two_processes_learn_as_one(new_run):
 @pytest.mark.parametrize("lora", ["null", "{rank: 4}"])
 def test_fine_tuning_and_evaluate_take_it(tmp_path, corpus, capsys, lora):
     source, table = save_source(tmp_path, corpus, "BertModel", intermediate_size=32), tmp_path / "rows.csv"
-    table.write_text("text,label\n" + "ba be bi,first\nko la le,second\n" * 20)
+    table.write_text(
+        "text,label\n" + "".join(f"ba be bi {word},first\nko la le {word},second\n" for word in WORDS[:20])
+    )
     keys = [f"model.init_from={source}", f"data.train={table}", f"output={tmp_path / 'run'}", f"model.lora={lora}"]
     keys += ["engine.precision=fp8", "engine.device=cpu", "engine.optimizer.lr=1e-2", "train.steps=20"]
     assert main(["finetune", "classify", *keys, "data.seq_length=24"]) == 0

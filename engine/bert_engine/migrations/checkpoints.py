@@ -6,6 +6,8 @@ from typing import Any
 
 from safetensors import safe_open
 
+from bert_engine.migrations.model_keys import unlearned_keys
+
 
 def upgrade_manifest(content: dict[str, Any], version: int) -> dict[str, Any]:
     """Version 1 left no frozen weight out."""
@@ -20,7 +22,9 @@ def upgrade_notes(values: dict[str, Any]) -> dict[str, Any]:
     if values.get("version") == 1:
         config = {"task.name": "masked_lm", **values["config"]}
         values = {"progress": {}, "template": {}, **values, "config": config, "version": 2}
-    return {**values, "learned": {}, "version": 3} if values.get("version") == 2 else values
+    if values.get("version") == 2:
+        values = {**values, "learned": unlearned_keys(values["config"]["task.name"]), "version": 3}
+    return values
 
 
 def check_file_without_digest(path: Path) -> None:

@@ -68,7 +68,20 @@ def test_a_copy_of_the_model_finds_whole_entities_in_running_text(new_run, model
 @pytest.mark.parametrize("text", ["ba in be sent an e-mail\n", "ba takes B-12\nbe takes B-12\n"])
 def test_prose_that_ends_like_a_tag_is_no_conll(model_of, tmp_path, text):
     (tmp_path / "a.txt").write_text(text)
-    answers = predict(model_of("Bert", "ForTokenClassification", ("B-X", "S-X")), tmp_path / "a.txt")
+    answers = predict(
+        model_of("Bert", "ForTokenClassification", ("B-X", "S-X")), tmp_path / "a.txt", "task.splitting=text"
+    )
     assert [[one["text"] for one in answer["entities"]] for answer in answers] == list(
         map(str.split, text.splitlines())
     )
+
+
+def test_a_tagger_of_others_has_the_words_of_its_tokenizer_unless_a_key_joins_them(model_of):
+    model = model_of("Bert", "ForTokenClassification", ("B-X", "S-X"))
+    for keys, words in (
+        ({}, "ba - bebi ' s . ."),
+        ({"task.splitting": "text"}, "ba-bebi 's .."),
+        ({"task.joiners": ["&"]}, "ba - bebi 's .."),
+    ):
+        answer = bert_engine.load(model, {"engine.device": "cpu", **keys}).predict("ba-bebi's..")
+        assert [one["text"] for one in answer["entities"]] == words.split()

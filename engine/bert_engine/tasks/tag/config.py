@@ -7,7 +7,7 @@ from pydantic import Field
 from bert_engine.config.finetuning import ClassWeights, FineTuningConfig, Names
 from bert_engine.config.run import TaskConfig
 
-Splitting = Literal["text", "tokens", "words", "characters"]
+Splitting = Literal["tokenizer", "text", "tokens", "words", "characters"]
 
 
 class TagConfig(TaskConfig):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import regex
 
@@ -26,6 +27,7 @@ _CHARACTER = regex.compile(r"(?![\s\p{Cc}\p{Cf}])\X")
 _PIECE = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\s{_UNSPACED}]+")
 _HAS_UNSPACED = regex.compile(rf"[{_UNSPACED}]")
 _NO_PART = regex.compile(r'[\s,"\p{Ps}\p{Pe}]')  # of a word, though careless splitting leaves them on some
+_BREAK = regex.compile(rf"(?<=\p{{P}})\w|(?<=\w)\p{{P}}|(?<=[{_UNSPACED}])\P{{M}}|(?!\p{{M}})[{_UNSPACED}]")
 _INNER = regex.compile(rf"(?<={_LETTER}){_MARK}(?=\p{{L}})")
 
 
@@ -73,6 +75,26 @@ class WordRules:
             rf"{possessive}|(?<!\S){_MARK}++(?!\S)|\.\.+|--+|{_CHARACTER.pattern}": True,
         }
         return regex.compile("|".join(way for way, applies in ways.items() if applies))
+
+
+def tokenizer_words(text: str, encoding: Any) -> list[Span]:
+    """Returns the words as the tokenizer finds them, and as transformers' pipeline therefore has them.
+
+    SentencePiece ends a word at a space alone, which would make the comma of "Paris," part of the place, and a Chinese
+    sentence one word. So a word also ends between two tokens at a mark, and in a script without spaces.
+    """
+    words: list[Span] = []
+    last = None
+    for word, (first, end) in zip(encoding.word_ids, encoding.offsets, strict=True):
+        start = end - len(text[first:end].lstrip())
+        if start == end:
+            continue
+        if words and (start < words[-1][1] or (word == last and not _BREAK.match(text, start))):
+            words[-1] = words[-1][0], max(end, words[-1][1])
+        else:
+            words.append((start, end))
+        last = word
+    return words
 
 
 def rules_for_words(words: Counter[str]) -> WordRules:

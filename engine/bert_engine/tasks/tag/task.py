@@ -53,11 +53,12 @@ class Tagging(Task[TagConfig]):
         source = self.source
         self._labeller = Labeller(self.config.labels, Labels(source.labels, source.name), self.trains, self.report)
         self.scheme = Scheme(self._labeller.labels.names, self.config.entities)
-        self._rules = WordRules().unless_given(self.config)
+        has_marks = self.config.joiners is not None or self.config.whole_words is not None
+        self._rules = WordRules("text" if has_marks else "tokenizer").unless_given(self.config)
         self._class_weights: np.ndarray | None = None
 
     def idle_keys(self) -> dict[str, str]:
-        keys = ("task.joiners", "task.whole_words") if self.config.splitting in ("tokens", "characters") else ()
+        keys = ("task.joiners", "task.whole_words") if self.config.splitting not in (None, "text", "words") else ()
         idle = super().idle_keys() | dict.fromkeys(keys, f"with task.splitting={self.config.splitting}")
         of_rows = ("data.group_column", "data.weight_column") if self.config.teacher else ()
         return idle | dict.fromkeys(of_rows, "with the task.teacher of a tagger")

@@ -9,7 +9,7 @@ import numpy as np
 from bert_engine.data.examples.examples import Ragged
 from bert_engine.data.examples.framing import Framer
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.tag.splitting import Span, WordRules
+from bert_engine.tasks.tag.splitting import Span, WordRules, tokenizer_words
 
 MAX_CHARACTERS = 5_000_000  # of one text, every word of which is tagged
 WHOLE, FIRST, MIDDLE, LAST = range(4)  # which part of a given word a word is
@@ -47,11 +47,15 @@ def find_words(framer: Framer, rules: WordRules, texts: Sequence[str | Sequence[
     spans, parts, taken = [], [], 0
     for given in texts:
         text = as_text(given)
-        found, part = (
-            (rules.split(text), None) if isinstance(given, str) else _given(given, rules if in_pieces else None)
-        )
-        if backend and isinstance(given, str):
-            found, tokens = _as_they_stand(text, found, next(encodings))
+        encoding, part = next(encodings) if backend and isinstance(given, str) else None, None
+        if not isinstance(given, str):
+            found, part = _given(given, rules if in_pieces else None)
+        else:
+            found = (
+                tokenizer_words(text, encoding) if encoding and rules.splitting == "tokenizer" else rules.split(text)
+            )
+        if encoding is not None:
+            found, tokens = _as_they_stand(text, found, encoding)
             rows += range(-1 - taken, -1 - taken - len(found), -1)
             own.append(tokens)
             taken += len(found)

@@ -96,11 +96,16 @@ def _rows(examples: Examples, chosen: np.ndarray) -> Examples:
 def _held_out(task: Task[Any], examples: Examples, share: float | None, where: str) -> np.ndarray:
     groups = connect(task.groups(examples))
     held, count = hold_out(task.classes(examples), groups, share), int(groups.max()) + 1
-    if not held.any():
-        tied = ", but for copies and rows of one group, which stay on one side" if count < examples.count else ""
+    if not held.any() and hold_out(task.classes(examples)).any():
         raise UserError(
-            f"{where} has no example to spare for validation, since no two have the same label ({task.describe()})"
-            f"{tied}; check data.label_column, add examples, or name a file as data.valid"
+            f"{where} has no example to spare for validation: as copies, or rows of one query or group, its "
+            f"{examples.count:,} examples form only {count:,} groups, and a score on trained ones would mean nothing. "
+            "Add different examples, or name a file of others as data.valid"
+        )
+    if not held.any():
+        raise UserError(
+            f"{where} has no example to spare for validation, since no two have the same label ({task.describe()}); "
+            "check data.label_column, add examples, or name a file as data.valid"
         )
     if count < examples.count:
         task.report(
