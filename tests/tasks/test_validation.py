@@ -13,6 +13,7 @@ from bert_engine.data.examples.examples import Ragged
 from bert_engine.data.examples.holdout import connect, hold_out
 from bert_engine.data.inputs import find_inputs
 from bert_engine.support.errors import UserError
+from bert_engine.tasks import load_config
 from bert_engine.training.datasets.splits import read_splits
 from tests.tasks.toys import WORDS, evaluate, labelled, paired, said, tagged, task_of, write
 
@@ -23,8 +24,9 @@ MAKE = {"classify": labelled, "tag": tagged, "embed": paired}
 def split(bert, tmp_path):
     def with_sides(name, rows, valid=None, **settings):
         settings |= {"data.valid": write(tmp_path / "valid.jsonl", valid)} if valid else {}
-        task = task_of(name, bert, **settings, **{"data.train": write(tmp_path / "train.jsonl", rows)})
-        _, splits = read_splits(task, find_inputs(task.data, []), task.data.valid_share)
+        settings["data.train"] = write(tmp_path / "train.jsonl", rows)
+        task = task_of(name, bert, **settings)
+        _, splits = read_splits(task, find_inputs(task.data, []), load_config(name, settings))
         return task, *([task.tokenizer.decode(side["ids"][row]) for row in range(side.count)] for side in splits)
 
     return with_sides
