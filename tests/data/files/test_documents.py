@@ -126,6 +126,7 @@ BROKEN = {
     "000000_0": (b"PAR1\x15\x04\x82", "is Parquet; end its name in .parquet"),
     "pointer.txt": (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
     "splits.json": (b'{"train": [{"text": "a"}], "test": [{"text": "b"}]}', r"several lists of records \(train, test"),
+    "rows.jsonl": (b'["text", "label"]\n["a", "b"]\n', "record 1: each item must be a JSON object"),
     "comma.json": (b'[{"text": "a"},\n{"text": "b"}\n{"text": "c"}]', "line 3: not valid JSON"),
     "halves.txt": (b"fine\n\xed\xa0\xbd\n", "line 2: this is half of a surrogate pair"),
     "table.txt": (b"id\ttext\n1\ta\n2\tb\n", "looks like a table; set data.delimiter"),

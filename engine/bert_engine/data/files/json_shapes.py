@@ -13,7 +13,7 @@ def records_in(value: dict[str, Any], expected: Collection[str], name: str) -> I
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         return _zipped([*map(str, value["columns"])], value["data"], name)
     if wanted.isdisjoint(map(fold, value)):
-        lists = [key for key, member in value.items() if _are_objects(member)]
+        lists = [key for key, member in value.items() if are_objects(member)]
         if len(lists) > 1:
             raise UserError(
                 f"{name} holds several lists of records ({name_some(lists)}); save each in a file of its own, as "
@@ -21,10 +21,11 @@ def records_in(value: dict[str, Any], expected: Collection[str], name: str) -> I
             )
         if lists:
             return value[lists[0]]
-        if _are_objects(members) and not all(key.isdecimal() for key in members[0]):
+        if are_objects(members) and not all(key.isdecimal() for key in members[0]):
             return members
-    if _are_objects(members):
-        return [{column: value[column].get(row) for column in value} for row in members[0]]
+    if are_objects(members):
+        rows = dict.fromkeys(row for member in members for row in member)
+        return [{column: value[column].get(row) for column in value} for row in rows]
     is_sentence = not {"tokens", "words"}.isdisjoint(map(fold, value))  # Its lists have an item for each word.
     if members and all(isinstance(member, list) for member in members) and not is_sentence:
         if len(set(map(len, members))) > 1:
@@ -33,7 +34,7 @@ def records_in(value: dict[str, Any], expected: Collection[str], name: str) -> I
     return [value]
 
 
-def _are_objects(items: Any) -> bool:
+def are_objects(items: Any) -> bool:
     return isinstance(items, list) and bool(items) and all(isinstance(item, dict) for item in items)
 
 

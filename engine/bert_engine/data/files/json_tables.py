@@ -11,7 +11,7 @@ from typing import Any
 import orjson
 
 from bert_engine.data.files.dialect import MAX_CHARS, too_long
-from bert_engine.data.files.json_shapes import records_in
+from bert_engine.data.files.json_shapes import are_objects, records_in
 from bert_engine.data.files.parts import File
 from bert_engine.data.files.records import Record, RecordBatch, Table, Wanted, find_column, fold
 from bert_engine.support.errors import UserError
@@ -128,7 +128,9 @@ class JsonDocument(JsonLines):
             raise UserError(f"{self.name}, line {line}: not valid JSON ({fault}); mend it") from None
         if len(values) == 1 and isinstance(values[0], dict):
             return iter(records_in(values[0], self._expected, self.name))
-        return (item for value in values for item in (value if isinstance(value, list) else [value]))
+        # Several lists of plain values are rows without names, and no lists of texts.
+        is_list = len(values) == 1 and isinstance(values[0], list)
+        return (item for value in values for item in (value if is_list or are_objects(value) else [value]))
 
     def _streamed(self) -> Iterator[Any]:
         """ijson keeps strictly to the standard, so it refuses the NaN that Python writes, and names no line."""
