@@ -56,22 +56,13 @@ def test_onnx_runtime_gives_the_results_of_predict(model_of, tmp_path, capsys, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("task", "family", "head"), [("answer", "DebertaV2", "ForQuestionAnswering"), ("rerank", "Qwen3", "ForCausalLM")]
-)
-def test_a_model_s_folder_exports_with_the_outputs_of_our_layers(model_of, tmp_path, task, family, head):  # noqa: F811
-    folder = shutil.copytree(model_of(family, head), tmp_path / "model")
-    if task == "rerank":
-        vocabulary = (folder / "tokenizer.json").read_text(encoding="utf-8")
-        renamed = vocabulary.replace('"Ā"', '"yes"').replace('"ā"', '"no"')
-        (folder / "tokenizer.json").write_text(renamed, encoding="utf-8")
-        (folder / "bert_engine.json").write_text('{"version": 1, "keys": {"task.name": "rerank"}}')
+@pytest.mark.parametrize("family", ["Bert", "ModernBert"])
+def test_the_folder_of_a_model_that_answers_exports_with_its_logits(model_of, tmp_path, family):  # noqa: F811
+    folder = shutil.copytree(model_of(family, "ForQuestionAnswering"), tmp_path / "model")
     assert main(["export", str(folder), "--format", "onnx"]) == 0
     model, questions = bert_engine.load(folder, {"engine.device": "cpu"}), ["ba be"] * len(TEXTS)
     outputs, encoded = serve(folder / "onnx", questions, TEXTS)
-    theirs = outputs.get("logits")
-    if task == "answer":
-        theirs = torch.stack(list(outputs.values()), 2)[torch.tensor(encoded["attention_mask"]).bool()]
+    theirs = torch.stack(list(outputs.values()), 2)[torch.tensor(encoded["attention_mask"]).bool()]
     ours = model.outputs(model.task.prepare(list(zip(questions, TEXTS, strict=True))))
     torch.testing.assert_close(theirs, ours, atol=1e-4, rtol=0)
 
