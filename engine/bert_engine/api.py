@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bert_engine.support.errors import UserError
+
 if TYPE_CHECKING:  # Each function imports its own half, so that neither waits for the other's.
     from bert_engine.inference.model import Model
     from bert_engine.training.run import Result
@@ -43,6 +45,8 @@ def load(model: str | os.PathLike[str], keys: Mapping[str, Any] | None = None) -
     """
     from bert_engine.data.tokenizers.preloading import preloading
 
+    if not isinstance(keys, Mapping | None):
+        raise UserError(f'the keys must be a mapping, such as {{"engine.device": "cpu"}}; got {keys!r:.60}')
     with preloading(os.fspath(model)):
         from bert_engine.inference.model import Model
 

@@ -33,6 +33,7 @@ def dataset(rows):
         lambda file: ROWS,
         lambda file: {"text": TEXTS},
         lambda file: pandas.DataFrame(ROWS, index=range(50, 29, -1)),
+        lambda file: pandas.DataFrame(ROWS).to_dict(),
         lambda file: pandas.Series(TEXTS),
         lambda file: dataset(ROWS),
         lambda file: dataset(ROWS)["text"],
@@ -64,6 +65,9 @@ def test_texts_pairs_and_empty_cells_give_what_pipeline_does(classifier):
         (["ba", ("ba", "be")], "equally many texts"),
         ([("ba", "be", "bi")], "got 3 texts"),
         (None, "must be a list of texts"),
+        (np.array("ba"), "must be a list of texts"),
+        ([{"text": "ba"}, "be"], "item 1 of the input must be a dict"),
+        ({}, "each must be a list"),
         ({"text": "ba"}, "put a single row into a list"),
         (pandas.DataFrame({"body": ["ba"]}), "no column 'text'"),
     ],
@@ -71,6 +75,22 @@ def test_texts_pairs_and_empty_cells_give_what_pipeline_does(classifier):
 def test_bad_input_is_named(classifier, inputs, message):
     with pytest.raises(ValueError, match=message):
         bert_engine.load(classifier, CPU).predict(inputs)
+
+
+def test_dicts_may_have_empty_cells_and_columns_of_any_types(classifier):
+    model = bert_engine.load(classifier, CPU)
+    rows = [{"text": "ba", "id": 1, "hash": 2**70}, {"text": float("nan"), "id": "a"}, {"text": "be \ud83d"}]
+    assert model.predict(rows) == model.predict(["ba", "", "be ?"])
+    assert model.predict(rows[:2]) == model.predict(["ba", ""])
+
+
+def test_evaluate_takes_a_dict_of_columns_and_names_bad_arguments(classifier):
+    model = bert_engine.load(classifier, CPU)
+    assert model.evaluate({key: [row[key] for row in ROWS] for key in ROWS[0]}) == model.evaluate(ROWS)
+    with pytest.raises(ValueError, match="no examples"):
+        model.evaluate([])
+    with pytest.raises(ValueError, match="must be a mapping"):
+        bert_engine.load(classifier, "cpu")
 
 
 def test_a_table_keeps_its_columns_also_one_that_is_called_like_an_answer(classifier):

@@ -81,6 +81,8 @@ def test_a_report_overwrites_only_a_report(model_of, tmp_path, capsys):
     assert "would overwrite classes.csv" in refusal(capsys, "evaluate", model, file, "--output", tmp_path)
     for _ in range(2):
         evaluate(capsys, model, file, "--output", str(tmp_path / "report"))
+    arguments = (tmp_path / "report/mistakes.csv", "data.label_column=actual", "--output", tmp_path / "report")
+    assert "which is read" in refusal(capsys, "evaluate", model, *arguments)
 
 
 def test_the_picture_has_room_for_each_class_up_to_a_hundred():

@@ -1,6 +1,7 @@
 """The rows to predict for, from what a program gives: texts, pairs, lists of words, dicts, tables or files."""
 
 import itertools
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ import numpy as np
 
 from bert_engine.data.examples.cells import Column, open_columns
 from bert_engine.data.files import Part
+from bert_engine.data.files.parts import InMemorySplits
 from bert_engine.data.inputs import find_to_score
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.base import Row, Task
@@ -20,30 +22,34 @@ def rows_of(
 ) -> tuple[Task[Any], Iterable[Row], Sequence[str]]:
     """Returns the task that suits the rows, the rows, and the names of the cells that end each: `keep`, for a table."""
     if isinstance(inputs, os.PathLike | Mapping) or hasattr(inputs, "columns") or hasattr(inputs, "with_format"):
-        return _of_tables(task, table_of(inputs) if _is_columns(inputs) else inputs, keep, given)
-    if isinstance(inputs, bytes) or not isinstance(inputs, Iterable):
+        return _of_tables(task, as_table(inputs), keep, given)
+    if isinstance(inputs, bytes) or not isinstance(inputs, Iterable) or getattr(inputs, "ndim", 1) == 0:
         raise UserError(f"the input must be a list of texts or a table; got {inputs!r:.60}")
     items: list[Any] = [inputs] if isinstance(inputs, str) else getattr(inputs, "to_pylist", lambda: list(inputs))()
     if items and isinstance(items[0], Mapping):
-        return _of_tables(task, table_of(items), keep, given)
+        return _of_tables(task, as_table(items), keep, given)
     rows = [_row(item, number, takes_words=task.head == "tag") for number, item in enumerate(items)]
     if len(counts := set(map(len, rows))) > 1:
         raise UserError(f"every item must have equally many texts; some have {min(counts)} and some {max(counts)}")
     return task.with_texts(len(rows[0])) if rows else task, rows, ()
 
 
-def table_of(rows: Sequence[Mapping[str, Any]] | Mapping[str, Sequence[Any]]) -> Any:
-    """Returns a pyarrow table of a list of dicts, or of a dict of columns."""
+def as_table(data: Any) -> Any:
+    """Returns a pyarrow table for a list of dicts or a dict of columns, and anything else as it is."""
+    if isinstance(data, list | tuple) and data and isinstance(data[0], Mapping):
+        if strays := [number for number, row in enumerate(data) if not isinstance(row, Mapping)]:
+            raise UserError(f"item {strays[0]} of the input must be a dict, as the first is")
+        data = {key: [row.get(key) for row in data] for key in dict.fromkeys(itertools.chain(*data))}
+    if not _is_columns(data):
+        return data
     try:
         import pyarrow
 
-        if not isinstance(rows, Mapping):
-            rows = {key: [row.get(key) for row in rows] for key in dict.fromkeys(itertools.chain(*rows))}
-        return pyarrow.table(dict(rows))
+        return pyarrow.table({str(name): _column(cells) for name, cells in data.items()})
     except ImportError:
         raise UserError("a table in memory needs pyarrow; run: pip install pyarrow") from None
-    except (TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"cannot read these rows as a table, which has one type for each column: {error}") from None
+    except (TypeError, ValueError) as error:
+        raise UserError(f"cannot read these columns as a table: {error}") from None
 
 
 def task_for(task: Task[Any], part: Part, given: Mapping[str, Any]) -> Task[Any]:
@@ -64,9 +70,23 @@ def _is_columns(inputs: Any) -> bool:
     """A batch of `datasets.Dataset.map` is a mapping of lists, whereas a `DatasetDict` is one of tables."""
     if not isinstance(inputs, Mapping):
         return False
-    if any(isinstance(column, str) for column in inputs.values()):
+    if not inputs or any(isinstance(column, str) or not isinstance(column, Iterable) for column in inputs.values()):
         raise UserError("a dict is read as columns, and each must be a list; put a single row into a list")
-    return not all(hasattr(column, "with_format") for column in inputs.values())
+    return not InMemorySplits.takes(inputs)
+
+
+def _column(cells: Iterable[Any]) -> Any:
+    """NaN is an empty cell. Cells that fit no one type all become texts, as in a CSV."""
+    import pyarrow
+
+    if isinstance(cells, Mapping):  # by row, as in `DataFrame.to_dict()`
+        return _column(cells.values())
+    cells = getattr(cells, "to_pylist", lambda: list(cells))()
+    try:
+        return pyarrow.array(cells, from_pandas=True)
+    except (pyarrow.ArrowException, OverflowError, UnicodeError):
+        texts = (json.dumps(cell, default=str) if isinstance(cell, list | tuple | dict) else cell for cell in cells)
+        return pyarrow.array([None if _is_empty(text) else _whole(str(text)) for text in texts], pyarrow.string())
 
 
 def _of_tables(
@@ -86,9 +106,16 @@ def _row(item: Any, number: int, takes_words: bool) -> Row:
 
 def _text(value: Any, number: int) -> str:
     if isinstance(value, str):
-        return (
-            value if value.isascii() else value.encode(errors="replace").decode()
-        )  # No tokenizer takes half an emoji.
-    if value is None or str(value) in ("nan", "<NA>"):  # as pandas has an empty cell
+        return _whole(value)
+    if _is_empty(value):
         return ""
     raise UserError(f"item {number} of the input must be a text; got {value!r:.60}")
+
+
+def _whole(text: str) -> str:
+    """Replaces half an emoji, which no tokenizer takes."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _is_empty(cell: Any) -> bool:
+    return not isinstance(cell, str) and str(cell) in ("None", "nan", "<NA>")

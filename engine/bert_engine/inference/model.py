@@ -14,7 +14,7 @@ from bert_engine.data.files import name_some
 from bert_engine.data.inputs import find_to_score
 from bert_engine.inference import loading, report
 from bert_engine.inference.finding import FoundModel
-from bert_engine.inference.inputs import rows_of, table_of
+from bert_engine.inference.inputs import as_table, rows_of
 from bert_engine.inference.pipeline import Scored, check_finite, in_chunks, score_chunks
 from bert_engine.inference.predictor import Predictor
 from bert_engine.metrics import Scores
@@ -76,16 +76,16 @@ class Model:
 
         For a classifier or a tagger, `output` names a folder for the scores of each class and the mistakes.
         """
-        if isinstance(data, Sequence) and data and isinstance(data[0], Mapping):
-            data = table_of(data)
-        return self.score(data, None if output is None else Path(output).expanduser()).metrics
+        if isinstance(data, list | tuple) and not data:
+            raise UserError("the list holds no examples to evaluate on")
+        return self.score(as_table(data), None if output is None else Path(output).expanduser()).metrics
 
     def score(self, data: Any, output: Path | None = None) -> Scores:
         if output and type(self.task).analyse is Task.analyse:
             raise UserError(f"the task {self.config.task.name} has no table of mistakes; leave the output out")
-        if output:
-            report.check_folder(output)
         source = find_to_score(data, self.task.data)
+        if output:
+            report.check_folder(output, source.parts)
         if source.passed_over:
             say(f"Not read: {name_some(source.passed_over)}")
         if idle := [key for key in self.task.unread_keys(source.parts) if key in self.given_keys]:

@@ -1,11 +1,13 @@
 """Writes where a model is wrong: the scores of each class, its confusion matrix, and its mistakes."""
 
 import csv
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from bert_engine.data.files import File, Part
 from bert_engine.inference.corpus.writers import as_text
 from bert_engine.inference.report import confusion
 from bert_engine.metrics.mistakes import Analysis
@@ -17,8 +19,8 @@ _COLUMNS = ("file", "line", "text", "actual", "predicted")
 _PLACE = re.compile(r"(.*?)(?:, (?:line|row) (\d+))?", re.DOTALL)
 
 
-def check_folder(folder: Path) -> None:
-    """Refuses one in which a report would overwrite files that are no report's."""
+def check_folder(folder: Path, inputs: Sequence[Part] = ()) -> None:
+    """Refuses one in which a report would overwrite its inputs, or files that are no report's."""
     with writing(folder):
         taken = [name for name in _FILES if (folder / name).exists()]
         if folder.exists() and not folder.is_dir():
@@ -27,6 +29,9 @@ def check_folder(folder: Path) -> None:
             _MISTAKES in taken and (folder / _MISTAKES).read_bytes().startswith(",".join(_COLUMNS).encode())
         ):
             raise UserError(f"a report would overwrite {', '.join(taken)} in {folder}; move that away")
+        for name, part in itertools.product(taken, inputs):
+            if isinstance(part, File) and part.path.samefile(folder / name):
+                raise UserError(f"a report in {folder} would overwrite {part.name}, which is read; name another folder")
 
 
 def write_report(folder: Path, analysis: Analysis) -> None:
