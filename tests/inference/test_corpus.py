@@ -3,6 +3,7 @@
 import csv
 import datetime
 import gzip
+import itertools
 import json
 import os
 import shutil
@@ -16,6 +17,7 @@ import pytest
 import bert_engine
 from bert_engine.cli import main
 from bert_engine.inference.corpus.ledger import Ledger
+from bert_engine.inference.predictor import Predictor
 from tests.tasks.toys import labelled, refusal, write
 
 ROWS = [{"id": f"{number:03}", **row} for number, row in enumerate(labelled(30))]
@@ -103,6 +105,35 @@ def test_parquet_never_turns_a_text_into_a_number(classifier, tmp_path, capsys):
     assert "several types" in refusal(capsys, "predict", classifier, "in.jsonl", KEEP, "--output", "a.parquet")
 
 
+@pytest.mark.parametrize(
+    ("first", "later", "fits"),
+    [
+        ({"a": 1}, {"a": 1, "b": 2}, False),
+        ([1], [1.5], False),
+        ({}, {}, False),
+        ([], ["a"], True),
+        ([1.5], [2], True),
+        ({"a": 1, "b": "x"}, {"b": "y", "a": None}, True),
+    ],
+)
+def test_parquet_holds_a_nested_cell_whole_or_refuses_it(classifier, tmp_path, capsys, first, later, fits):
+    write(tmp_path / "in.jsonl", [{"text": "ba", "id": one} for one in [first] * 4 + [later]])
+    if fits:
+        assert predict(classifier, "in.jsonl", KEEP, "--output", "a.parquet") == 0
+        assert rows_in("a.parquet")[-1]["id"] == later
+    else:
+        assert "write .jsonl" in refusal(capsys, "predict", classifier, "in.jsonl", KEEP, "--output", "a.parquet")
+
+
+def test_the_type_of_one_file_does_not_round_the_cells_of_another(classifier, capsys):
+    for name, cell in (("int.parquet", 1), ("float.parquet", 1.5)):
+        pyarrow.parquet.write_table(pyarrow.table({"text": ["ba"], "id": [cell]}), name)
+    arguments = (KEEP, "--output", "a.parquet")
+    assert "several types" in refusal(capsys, "predict", classifier, "int.parquet", "float.parquet", *arguments)
+    assert predict(classifier, "float.parquet", "int.parquet", *arguments) == 0
+    assert [row["id"] for row in rows_in("a.parquet")] == [1.5, 1]
+
+
 def test_text_that_a_spreadsheet_would_run_stays_text(model_of, tmp_path):
     cells = ["=1+1", " @SUM(A1)", "-2+3", "+cmd|x", "\t=1", "-1.5", 'plain, "quoted"\nline']
     write(tmp_path / "in.jsonl", [{"text": "ba", "=id": cell} for cell in cells])
@@ -143,6 +174,44 @@ def test_a_folder_never_mixes_two_jobs_and_keeps_the_users_files(classifier, mod
     ]:
         assert message in refusal(capsys, "predict", model, *arguments, "engine.device=cpu", "--output", "scored/")
     assert content(tmp_path / "scored") == before
+
+
+def test_a_folder_notices_another_prompt(model_of, capsys):
+    arguments = (model_of("Bert", "Model"), "crawl/test.csv", "task.prompt_name=query", "--output", "scored/")
+    assert predict(*arguments, "task.query_prompt=ba") == 0
+    said = refusal(capsys, "predict", *arguments, "task.query_prompt=be", "engine.device=cpu")
+    assert "task.query_prompt was ba and is now be" in said
+
+
+@pytest.mark.parametrize("output", ["crawl/test.csv/", "crawl/test.csv/a.csv", "loop.csv", "x" * 300], ids=len)
+def test_an_output_that_cannot_be_is_named(classifier, capsys, output):
+    os.symlink("loop.csv", "loop.csv")
+    assert output in refusal(capsys, "predict", classifier, "crawl/train.jsonl", "--output", output)
+
+
+def test_a_standard_output_without_a_reader_ends_the_job(classifier, capsys, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert predict(classifier, "crawl/test.csv", "--output", "-") == 141 and not capsys.readouterr().err
+        patch.setattr(sys, "stdout", None)
+        assert "is closed" in refusal(capsys, "predict", classifier, "crawl/test.csv", "--output", "-")
+
+
+@pytest.mark.parametrize("output", ["out/a.parquet", "out/a.npy", "out/"])
+def test_ctrl_c_leaves_no_half_of_a_file(model_of, tmp_path, monkeypatch, output):
+    calls, run = itertools.count(), Predictor.run
+
+    def interrupted(*arguments):
+        if next(calls) == 9:
+            raise KeyboardInterrupt
+        return run(*arguments)
+
+    monkeypatch.setattr(Predictor, "run", interrupted)
+    write(tmp_path / "in.jsonl", ROWS * 2)
+    assert predict(model_of("Bert", "Model"), "in.jsonl", "--output", output) == 130
+    assert os.listdir("out") == []
 
 
 def test_a_damaged_file_is_named_and_the_others_are_done(classifier, tmp_path, capsys):

@@ -13,7 +13,7 @@ import transformers
 from huggingface_hub import errors
 
 import bert_engine
-from tests.tasks.toys import TOPICS, WORDS, labelled, wordpiece
+from tests.tasks.toys import TOPICS, WORDS, labelled, refusal, wordpiece, write
 
 CPU = {"engine.device": "cpu"}
 TEXTS = [row["text"] for row in labelled(24)]
@@ -45,6 +45,13 @@ def test_an_adapter_is_applied(classifier, tmp_path, place):
     model.save_pretrained(folder)
     assert_classifies_as(folder, model, wordpiece())
     assert list(bert_engine.load(folder, CPU).predict("ba")["probabilities"]) == list(TOPICS)
+
+
+def test_no_output_lands_on_an_adapter_or_on_its_model(classifier, tmp_path, capsys):
+    base, file = shutil.copytree(classifier, tmp_path / "base"), write(tmp_path / "a.csv", labelled(3))
+    with_adapter(base).save_pretrained(adapter := tmp_path / "adapted")
+    for output in (adapter / "adapter_config.json", base / "config.json"):
+        assert "files of the model" in refusal(capsys, "predict", adapter, file, "--output", output)
 
 
 def test_an_adapter_brings_its_own_head_to_a_pretrained_model(model_of, tmp_path):

@@ -51,7 +51,7 @@ class Encoded(NamedTuple):
 
 def predict_files(model: Model, entries: Sequence[str], output: str) -> None:
     """Under torchrun the processes share out the files of a folder. A single output is the first one's alone."""
-    name, path, in_folder = model.found.name, Path(output).expanduser(), output.endswith(("/", os.sep))
+    name, path, in_folder = model.found.name, Path(os.path.expanduser(output)), output.endswith(("/", os.sep))
     if model.task.head == "masked_lm":
         raise UserError(
             f"{name} is a masked language model: `bert-engine fill-mask` shows its guesses, and task.name=embed gives "
@@ -59,7 +59,7 @@ def predict_files(model: Model, entries: Sequence[str], output: str) -> None:
         )
     parts, world = find_parts(entries, model.task.data, [path] if in_folder else []), join_world("cpu")
     paths = outputs_in(path, entries, parts) if in_folder else [path]
-    check_outputs(paths, parts, model.found.folder, model.config.data.tokenizer)
+    check_outputs(paths, parts, model.found, model.config.data.tokenizer)
     if in_folder:
         ledger = Ledger(path, _describe_job(model))
         world.on_main(lambda: ledger.check(paths), patient=True)
@@ -113,7 +113,7 @@ class Job:
         for output in outputs:
             try:
                 output.source = signature(Path(output.parts[0].name)) if self._ledger else []
-                output.writer = writer_for(output.path, partial(self._kept_types, output.parts[0]))
+                output.writer = writer_for(output.path, partial(self._kept_types, output.parts))
                 for part in output.parts:
                     task, done = task_for(model.task, part, model.given_keys), 0
                     for rows in in_chunks(task.rows_to_predict(part, self._keep), model.device):
@@ -124,7 +124,12 @@ class Job:
             except UserError as error:
                 yield output, error
 
-    def _kept_types(self, part: Part) -> Mapping[str, Any]:
+    def _kept_types(self, parts: Sequence[Part]) -> Mapping[str, Any]:
+        """Returns those on which all parts agree, since one part's type could round the cells of another."""
+        first, *others = map(self._types_in, parts)
+        return {name: kind for name, kind in first.items() if all(other.get(name) == kind for other in others)}
+
+    def _types_in(self, part: Part) -> Mapping[str, Any]:
         table = open_table(part, {}) if self._keep and part.suffix in BINARY_SUFFIXES else None
         return {name: table.arrow_type(name) for name in self._keep} if table else {}
 
@@ -162,9 +167,10 @@ class Job:
         """A file appears whole or not at all. A pipe is written as it is."""
         path = output.path
         if str(path) in _STANDARD_OUTPUT:  # It may be a file that the shell appends to, which must not be replaced.
-            with writing(path):
-                yield sys.stdout.buffer
-                sys.stdout.buffer.flush()
+            if sys.stdout is None:
+                raise UserError("cannot write to the standard output, which is closed")
+            yield sys.stdout.buffer  # The command ends quietly once the reader has gone, as with `| head`.
+            sys.stdout.buffer.flush()
         elif path.exists() and not path.is_file():
             with writing(path), path.open("wb") as file:
                 yield file
@@ -191,7 +197,8 @@ def _describe_job(model: Model) -> dict[str, Any]:
     small = [path for pattern in ("*.json", "[0-9]*_*/*") for path in folder.glob(pattern) if path.name != KEYS_FILE]
     files = sorted({*small, *find_weights(folder, hub_name_of(model.found.name))})
     values = model.config.model_dump(mode="json") | {"data": task.data.model_dump(mode="json")}
-    names = (*keys_of(model.config.task.name, evaluating=False), *FILE_KEYS, "data.keep_columns")
+    stored = keys_of(model.config.task.name, evaluating=False)
+    names = (*stored, *task.unstored_prediction_keys, *FILE_KEYS, "data.keep_columns")
     keys = {name: values[section].get(key) for name in names for section, key in [name.split(".")]}
     identity = digest([signature(path) for path in files], task.tokenizer.fingerprint)
     return {"the model": identity, **keys, "engine.precision": model.precision}

@@ -2,7 +2,8 @@
 
 import glob
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from bert_engine.data.config import ReadingConfig
@@ -11,6 +12,9 @@ from bert_engine.data.files.finding import BY_SUFFIX, expand, real
 from bert_engine.data.files.parts import content_suffix
 from bert_engine.data.inputs import find_to_score
 from bert_engine.inference.corpus.formats import COMPRESSIONS
+from bert_engine.inference.finding import FoundModel
+from bert_engine.models.huggingface.peft_folders import sources_of
+from bert_engine.support.atomic import writing
 from bert_engine.support.errors import UserError, say
 
 _TEXT_FORMATS = (".jsonl", ".ndjson", ".csv", ".tsv")
@@ -35,9 +39,11 @@ def find_parts(entries: Sequence[str], reading: ReadingConfig, outside: Sequence
 
 def outputs_in(folder: Path, entries: Sequence[str], parts: Sequence[Part]) -> list[Path]:
     """Each has its input's path below the folder that all entries share, and its format if results have that."""
+    if os.path.lexists(folder) and not os.path.isdir(folder):
+        raise UserError(f"--output {folder}/ must be a folder, and is a file; leave the / out, or name another")
     if not all(isinstance(part, File) for part in parts):
         raise UserError(f"--output {folder}/ has a file for each input file; for a data set, name a file")
-    root = os.path.commonpath([_fixed_folder(entry) for entry in entries])
+    root = os.path.commonpath([_fixed_folder(name) for name in (*entries, *(part.name for part in parts))])
     inputs: dict[Path, Part] = {}
     for part in parts:
         path = Path(os.path.relpath(part.name, root))
@@ -48,9 +54,21 @@ def outputs_in(folder: Path, entries: Sequence[str], parts: Sequence[Part]) -> l
     return list(inputs)
 
 
-def check_outputs(outputs: Iterable[Path], parts: Sequence[Part], model: Path, tokenizer: str | None) -> None:
+def check_outputs(outputs: Sequence[Path], parts: Sequence[Part], model: FoundModel, tokenizer: str | None) -> None:
     """Refuses an output that is an input or a file of the model, by whatever links it is reached."""
     inputs = {_identity(part.path) for part in parts if isinstance(part, File)}
+    for output in outputs:
+        with writing(output), suppress(FileNotFoundError):
+            output.stat()  # It fails for a name that is too long, a link to itself, or a file in place of a folder.
+            if _identity(output) in inputs:
+                raise UserError(f"--output {output} is the file that is read, or one of them; name another")
+            if output.is_dir():
+                raise UserError(f"--output {output} is a folder; end it in / to get a file there for each input")
+    for folder in (model.folder, *sources_of(model.name)):
+        _check_outside_model(outputs, folder, tokenizer)
+
+
+def _check_outside_model(outputs: Sequence[Path], model: Path, tokenizer: str | None) -> None:
     own = [path for path in (*model.glob("*"), *model.glob("*/*")) if content_suffix(path) not in _RESULT_FORMATS]
     if tokenizer:
         own += [Path(tokenizer), *(path for path in Path(tokenizer).glob("*") if path.suffix not in _RESULT_FORMATS)]
@@ -58,11 +76,7 @@ def check_outputs(outputs: Iterable[Path], parts: Sequence[Part], model: Path, t
     folders = [run / name for name in _OF_A_RUN] if (run / _OF_A_RUN[0]).exists() else []
     files = {_identity(path) for path in (*own, *folders)}
     for output in outputs:
-        if identity := _identity(output):
-            if identity in inputs:
-                raise UserError(f"--output {output} is the file that is read, or one of them; name another")
-            if output.is_dir():
-                raise UserError(f"--output {output} is a folder; end it in / to get a file there for each input")
+        identity = _identity(output)
         would_be_read = real(output).parent == real(model) and content_suffix(output) not in _RESULT_FORMATS
         if (identity and identity in files) or would_be_read or any(map(real(output).is_relative_to, folders)):
             raise UserError(f"--output {output} is among the files of the model or of its run; name another place")

@@ -33,6 +33,15 @@ def merged_folder(folder: Path, name: str) -> Path:
     return Path(_merge(folder.absolute(), name, stamps).name)
 
 
+def sources_of(name: str) -> list[Path]:
+    """Returns the local folders of an adapter and of its model, which `merged_folder` reads. A plain model has none."""
+    if hub_name_of(name) or not ((folder := locate(name)) / ADAPTER_CONFIG).is_file():
+        return []
+    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    has_local_base = base and not hub_name_of(base) and not _has_own_weights(folder, name)
+    return [folder, locate(base)] if has_local_base else [folder]
+
+
 def is_merged(folder: Path) -> bool:
     return folder.name.startswith(_PREFIX)
 
