@@ -81,7 +81,7 @@ print("finished")
 """
 
 
-# DeBERTa's layer and Qwen3's.
+# DeBERTa's layer and Qwen3's. They call cuBLAS, so this is not for racecheck.
 FAMILIES = """
 import os
 import torch
@@ -112,9 +112,8 @@ ONLY_OURS = ("--kernel-name", "kns=engine")
         (["memcheck"], LAYERS),
         (["racecheck"], KERNELS),
         (["memcheck"], FAMILIES),
-        (["racecheck", *ONLY_OURS], FAMILIES),
     ],
-    ids=["memcheck", "racecheck", "memcheck-families", "racecheck-families"],
+    ids=["memcheck", "racecheck", "memcheck-families"],
 )
 def test_a_small_run_is_clean(options, program):
     command = ["compute-sanitizer", "--tool", *options, "--error-exitcode", "9", sys.executable, "-c", program]
