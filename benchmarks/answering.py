@@ -79,6 +79,7 @@ def train_theirs(options: argparse.Namespace, train: list[Any], test: list[Any],
         def on_step_end(self, *_: Any, **__: Any) -> None:
             ends.append(time.perf_counter())  # Trainer waits for the GPU in each step.
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would make a plan for the new length of nearly each batch.
     transformers.set_seed(options.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.train)
     model = transformers.AutoModelForQuestionAnswering.from_pretrained(options.train)
