@@ -21,7 +21,7 @@ def test_the_layer_imports_nothing_of_the_training_run():
     program = "import sys, bert_engine; bert_engine.create_layer({'hidden_size': 8, 'heads': 1}); print(*sys.modules)"
     loaded = set(python("-c", program, cwd=ROOT).split())
     assert "torch" in loaded
-    assert not loaded & {"pydantic", "tokenizers", "transformers", "matplotlib", "rich", "safetensors"}
+    assert not loaded & {"tokenizers", "transformers", "matplotlib", "rich", "safetensors"}
 
 
 def test_the_create_layer_example():

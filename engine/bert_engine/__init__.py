@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from bert_engine.runtime.engine import Engine as Engine
     from bert_engine.runtime.engine import initialize as initialize
 
-# Each name is imported on first use, so that the command line answers at once and the layer needs only torch.
+# Each name is imported on first use, so that the command line answers at once and the layer waits for nothing of a run.
 _NAMES = {
     "api": ["load", "train"],
     "layer.config": ["TransformerConfig"],

@@ -267,7 +267,10 @@ def test_processes_share_the_files_and_all_finish_beside_a_damaged_one(classifie
     command = ["-m", "bert_engine", "predict", classifier, "crawl/**/*.*", "engine.device=cpu", "--output", "shared/"]
     done = subprocess.run([sys.executable, *torchrun, *command], capture_output=True, text=True, timeout=300)
     assert done.returncode and "Wrote 30 results" in done.stderr
-    assert content(tmp_path / "shared") == content(tmp_path / "alone")
+    assert content(tmp_path / "shared").keys() == content(tmp_path / "alone").keys()
+    for name in ("train.jsonl", "test.csv", "year=2024/c.parquet"):
+        shared, alone = ([float(row["score"]) for row in rows_in(f"{one}/{name}")] for one in ("shared", "alone"))
+        assert shared == pytest.approx(alone, abs=1e-6)  # The chunks here are smaller than in another process.
 
 
 def test_json_lines_that_are_not_plain_keep_their_rows_and_ids(classifier, tmp_path):

@@ -12,7 +12,7 @@ from bert_engine.config.inference import InferenceConfig, inference_config
 from bert_engine.data.tokenizers import load_tokenizer
 from bert_engine.inference import foreign
 from bert_engine.inference.finding import FoundModel
-from bert_engine.inference.predictor import Predictor
+from bert_engine.inference.predictor import BATCH_TOKENS, Predictor
 from bert_engine.inference.replay import Replayed
 from bert_engine.inference.stored_keys import keys_of
 from bert_engine.models.heads import HEADS
@@ -28,6 +28,7 @@ from bert_engine.tasks.base import LoadedModel, SourceModel, Task
 _LOADING_KEYS = ("data.tokenizer", "engine.device", "engine.precision")
 # These describe one file, so a model does not keep them.
 FILE_KEYS = ("data.quoting", "data.header", "data.delimiter", "data.sheet", "data.encoding")
+_WIDE = 1536  # a hidden size at which the usual batch keeps a GPU busy
 _USUAL_LENGTH = 512  # for a model that names no limit
 
 
@@ -128,4 +129,8 @@ def make_predictor(
 
     if not architecture.native:
         return Predictor(task, model, World(device), evaluating, batch_tokens=foreign.BATCH_TOKENS[device.type])
-    return Predictor(task, Replayed(model, device) if device.type == "cuda" else model, World(device), evaluating)
+    if device.type != "cuda":
+        return Predictor(task, model, World(device), evaluating)
+    # A narrow model needs more tokens to hide its launches. A bias by distance takes memory for every pair of tokens.
+    more = 1 if architecture.native.config.relative_buckets else min(max(_WIDE // architecture.hidden, 1), 4)
+    return Predictor(task, Replayed(model, device), World(device), evaluating, batch_tokens=more * BATCH_TOKENS["cuda"])

@@ -19,7 +19,8 @@ from bert_engine.tasks.answers import Answers
 from bert_engine.tasks.base import Row, Task
 
 # A GPU needs so many to hide the host's time. On the CPU, more would only leave the cache.
-_BATCH_TOKENS = {"cuda": 32768, "cpu": 2048}
+BATCH_TOKENS = {"cuda": 32768, "cpu": 2048}
+_MOST_ROWS = 16384  # Some attention kernels take at most 65,535 sequences.
 
 
 class Stoppable(Protocol):
@@ -81,8 +82,8 @@ class Predictor:
         if self.batch_rows:
             return micro_batches(count, self.batch_rows, world.rank, world.size)
         # At most so many tokens, since a few more would start another wave of tiles in each product.
-        most, cuts = self.batch_tokens or _BATCH_TOKENS[world.device.type], [0]
+        most, cuts = self.batch_tokens or BATCH_TOKENS[world.device.type], [0]
         while cuts[-1] < count:
             fitting = int(token_offsets.searchsorted(token_offsets[cuts[-1]] + most, "right")) - 1
-            cuts.append(max(fitting, cuts[-1] + 1))
+            cuts.append(min(max(fitting, cuts[-1] + 1), cuts[-1] + _MOST_ROWS))
         return list(itertools.starmap(range, itertools.pairwise(cuts)))

@@ -25,7 +25,11 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
 def runs(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
     """The ranges from each start, of each length, end to end."""
     offsets = offsets_of(lengths)
-    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+    # A running sum of steps, since `np.repeat` is slower and holds Python's lock, for which a GPU's launches wait.
+    filled = lengths > 0
+    steps, shifts = np.ones(offsets[-1], np.int64), (starts - offsets[:-1])[filled]
+    steps[offsets[:-1][filled]] += np.diff(shifts, prepend=1)
+    return np.cumsum(steps, out=steps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +77,11 @@ class Ragged:
         """The row of each value."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
-    def take(self, rows: np.ndarray) -> "Ragged":
+    def take(self, rows: np.ndarray | range) -> "Ragged":
+        """A range of neighbouring rows gives a view."""
+        if isinstance(rows, range):
+            offsets = self.offsets[rows.start : rows.stop + 1]
+            return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
         starts = self.offsets[rows]
         lengths = self.offsets[rows + 1] - starts
         return Ragged.cut(self.values[runs(starts, lengths)], lengths)
@@ -129,7 +137,6 @@ class Examples(dict[str, Ragged]):
         return self["ids"].offsets
 
     def take(self, rows: np.ndarray | range) -> "Examples":
-        rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
         return Examples({name: column.take(rows) for name, column in self.items()})
 
     def without(self, *names: str) -> "Examples":

@@ -54,13 +54,18 @@ class Framer:
         frame = self._frames[len(texts)]
         lengths = np.sum(kept, 0) + len(frame) - len(texts)
         offsets = offsets_of(lengths)
-        ids, types = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.int8)
+        ids, types = np.empty(offsets[-1], np.int32), np.zeros(offsets[-1], np.int8)
         at, upcoming = offsets[:-1], zip(texts, kept, strict=True)
         for token, token_type in frame:
             if token is None:
                 text, length = next(upcoming)
-                starts, places = text.offsets[1:] - length if self._cuts_start else text.offsets[:-1], runs(at, length)
-                ids[places], types[places], at = text.values[runs(starts, length)], token_type, at + length
+                if (lost := text.lengths - length).any():
+                    starts = text.offsets[:-1] + (0 if self._cuts_start else length)
+                    text = Ragged.cut(np.delete(text.values, runs(starts, lost)), length)
+                places = runs(at, length)
+                ids[places], at = text.values, at + length
+                if token_type:
+                    types[places] = token_type
             else:
                 ids[at], types[at], at = token, token_type, at + 1
         cut = Ragged.cut(np.sum(kept, 0) < np.sum(whole, 0))
