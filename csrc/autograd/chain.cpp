@@ -39,17 +39,17 @@ struct Call {
 struct FusedChain : torch::autograd::Function<FusedChain> {
   // The inputs come once more one by one, which is how autograd finds them.
   static Tensor forward(AutogradContext* context, const Input&, const Input&, const Input&, const Input&, const Input&,
-                        const Input&, Chain& given, std::optional<at::ScalarType> autocast, ChainLoans& loans) {
+                        const Input&, Chain& given, std::optional<at::ScalarType> autocast, ChainBuffers& buffers) {
     const auto inputs = each(given);
     const auto needs = [](const Tensor* tensor) { return needs_gradient(*tensor); };
     given.keep = std::any_of(inputs.begin(), inputs.begin() + 4, needs) ? Keep::fastest : Keep::nothing;
-    const Chain chain = in_compute_type(given, autocast, loans.copies);
+    const Chain chain = in_compute_type(given, autocast, buffers.copies);
     const auto [output, saved] = chain_forward(chain);
 
     const bool reads_x = chain.up.defined() || needs_gradient(given.first_weight);
     context->save_for_backward({reads_x ? chain.x : Tensor(), chain.up, chain.first_weight, chain.second_weight,
                                 saved.kept, needs_gradient(given.second_weight) ? saved.activated : Tensor()});
-    Call call{chain.activation, {}, false, std::move(loans.destinations)};
+    Call call{chain.activation, {}, false, std::move(buffers.destinations)};
     for (int i = 0; i < kInputs; ++i) {
       call.present[i] = inputs[i]->defined();
       call.fp32_parameters |= i >= kFirstParameter && call.present[i] && inputs[i]->scalar_type() == at::kFloat;
@@ -81,11 +81,11 @@ struct FusedChain : torch::autograd::Function<FusedChain> {
 
 }  // namespace
 
-Tensor differentiable_chain(Chain chain, std::optional<at::ScalarType> autocast, ChainLoans loans) {
+Tensor differentiable_chain(Chain chain, std::optional<at::ScalarType> autocast, ChainBuffers buffers) {
   chain.keep = Keep::nothing;
-  if (!at::GradMode::is_enabled()) return chain_forward(in_compute_type(chain, autocast, loans.copies)).output;
+  if (!at::GradMode::is_enabled()) return chain_forward(in_compute_type(chain, autocast, buffers.copies)).output;
   return FusedChain::apply(present(chain.x), present(chain.up), present(chain.first_weight), present(chain.first_bias),
-                           present(chain.second_weight), present(chain.second_bias), chain, autocast, loans);
+                           present(chain.second_weight), present(chain.second_bias), chain, autocast, buffers);
 }
 
 }  // namespace engine::ops

@@ -34,16 +34,16 @@ struct Kept : torch::CustomClassHolder {
 class GradientPlaces {
  public:
   explicit GradientPlaces(const Destinations& destinations)
-      : lent_(destinations ? destinations() : OptionalTensors()) {}
+      : buffers_(destinations ? destinations() : OptionalTensors()) {}
 
   // For parameter `index`. Without a buffer, `returned` becomes a new tensor like `parameter`.
   Gradient of(size_t index, const Tensor& parameter, Tensor& returned) const {
-    if (index < lent_.size() && lent_[index]) return {*lent_[index], true};
+    if (index < buffers_.size() && buffers_[index]) return {*buffers_[index], true};
     return {returned = Context{parameter.device()}.take(parameter.sizes(), parameter.scalar_type())};
   }
 
  private:
-  const OptionalTensors lent_;
+  const OptionalTensors buffers_;
 };
 
 // The fused backward passes have no derivative of their own. Asking for one is an error, never a silent zero.

@@ -84,8 +84,8 @@ void RoundWeights::on_cpu() const {
   }
 }
 
-void GuessRows::on_cpu() const {
-  for (int64_t row = 0; row < rows; ++row) guess(row);
+void EstimateScales::on_cpu() const {
+  for (int64_t row = 0; row < rows; ++row) estimate(row);
 }
 
 void BoundRows::on_cpu() const {

@@ -34,19 +34,19 @@ struct Place {
 
   static constexpr bool kWritesFp8 = extras && aligned && sizeof(T) == 2;
 
-  __device__ float load(const Fp8Guess& rounded, int64_t row) const {
-    return kWritesFp8 && row < end_row ? guessed_scale(rounded, row) : 0;
+  __device__ float load(const Fp8Estimate& rounded, int64_t row) const {
+    return kWritesFp8 && row < end_row ? estimated_scale(rounded, row) : 0;
   }
   // As the block `block` of `blocks` that lie side by side, rounded from what `store` writes.
   template <Fp8Format format>
-  __device__ void store(const Fp8Guess& rounded, int64_t row, float scale, const Wide<T> (&values)[kPack],
+  __device__ void store(const Fp8Estimate& rounded, int64_t row, float scale, const Wide<T> (&values)[kPack],
                         int block = 0, int blocks = 1) const {
     if constexpr (kWritesFp8) {
       if (!rounded.bytes || row >= end_row || column >= columns) return;
       const Pack<T> pack = narrow<T>(values);
       float stored[kPack];
       widen<T>(reinterpret_cast<const uint4&>(pack), stored);
-      store_guessed<format>(stored, rounded, row, scale, (row * blocks + block) * columns + column);
+      store_estimated<format>(stored, rounded, row, scale, (row * blocks + block) * columns + column);
     }
   }
 

@@ -115,7 +115,8 @@ struct Block {
   }
 
   template <Fp8Format format>
-  __device__ void store(const Patch& values, void* tensor, const Fp8Guess& rounded, int part = 0, int parts = 1) const {
+  __device__ void store(const Patch& values, void* tensor, const Fp8Estimate& rounded, int part = 0,
+                        int parts = 1) const {
     const Rows<T> into = rows(tensor, part, parts);
     FOR_PATCH(i, j) {
       const int row = first_row + patch_row() + i, column = first_column + patch_column() + j;
@@ -124,7 +125,8 @@ struct Block {
       const float value[] = {float(*place = T(values[i][j]))};
       if constexpr (sizeof(T) == 2) {
         const int token = span.first + row;
-        store_guessed<format>(value, rounded, token, guessed_scale(rounded, token), place - static_cast<T*>(tensor));
+        store_estimated<format>(value, rounded, token, estimated_scale(rounded, token),
+                                place - static_cast<T*>(tensor));
       }
     }
   }

@@ -68,15 +68,15 @@ struct Extent : kernels::Fp8Extent {
   }
 };
 
-// Best read well before `store_guessed`, since it takes long to come.
-__device__ __forceinline__ float guessed_scale(const kernels::Fp8Guess& of, int64_t row) {
+// Best read well before `store_estimated`, since it takes long to come.
+__device__ __forceinline__ float estimated_scale(const kernels::Fp8Estimate& of, int64_t row) {
   return of.bytes ? of.rows[row].scale : 0;
 }
 
 // Neighbouring values of a row, from element `index` of the matrix on. Without `fits` the scale is known to serve.
 template <Fp8Format format, int count>
-__device__ __forceinline__ void store_guessed(const float (&values)[count], const kernels::Fp8Guess& into, int64_t row,
-                                              float scale, int64_t index) {
+__device__ __forceinline__ void store_estimated(const float (&values)[count], const kernels::Fp8Estimate& into,
+                                                int64_t row, float scale, int64_t index) {
   if (!into.bytes) return;
   const float inverse_scale = __fdividef(1, scale);
   if constexpr (count == 1) {
@@ -92,13 +92,13 @@ __device__ __forceinline__ void store_guessed(const float (&values)[count], cons
 // The first `count` values of a pack, which starts at element `index` of the gradient.
 template <class T>
 __device__ __forceinline__ void store_rounded(const Pack<T>& pack, int count, bool aligned,
-                                              const kernels::Fp8Guess& into, int token, float scale, int64_t index) {
+                                              const kernels::Fp8Estimate& into, int token, float scale, int64_t index) {
   float values[kPack];
   widen<T>(reinterpret_cast<const uint4&>(pack), values);
-  if (aligned) return store_guessed<Fp8Format::e5m2>(values, into, token, scale, index);
+  if (aligned) return store_estimated<Fp8Format::e5m2>(values, into, token, scale, index);
   UNROLLED(j, kPack) {
     const float value[] = {values[j]};
-    if (j < count) store_guessed<Fp8Format::e5m2>(value, into, token, scale, index + j);
+    if (j < count) store_estimated<Fp8Format::e5m2>(value, into, token, scale, index + j);
   }
 }
 

@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads, packs == 1 ? 4 : 1)
     const bool normed = there && args.norm.scales && head < shape.qk_heads(), of_k = head >= shape.heads;
     const int64_t shares = args.first_share(token, head);
     const int count = there ? args.shares_of(head) : 0;
-    const float fp8_scale = there ? guessed_scale(args.rounded, token) : 0;
+    const float fp8_scale = there ? estimated_scale(args.rounded, token) : 0;
     float x[packs][kPack], gradient[packs][kPack];
     UNROLLED(p, packs) {
       const Pack<T> given = own.load(args.unnormed, token * shape.qk_width() + head * own.size, p, normed);

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads) rotate(const __grid_constant__ Rotat
   }
   if (const int token = kThreads - 1 - threadIdx.x; token < tokens) {
     positions[token] = args.rotary.position(args.sequences, first_token + token) * (args.backward ? -1.f : 1.f);
-    if (rounds) scales[token] = guessed_scale(args.rounded, first_token + token);
+    if (rounds) scales[token] = estimated_scale(args.rounded, first_token + token);
   }
   __syncthreads();
   for (int i = threadIdx.x; i < tokens * packs * kPack; i += kThreads) {

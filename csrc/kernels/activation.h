@@ -22,7 +22,7 @@ struct Activate {
   Matrix input, up, output;
   Matrix slope;  // optional: takes the curve's slope
   Dropout dropout;
-  Fp8Guess rounded;  // the output in e4m3
+  Fp8Estimate rounded;  // the output in e4m3
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;
@@ -39,8 +39,8 @@ struct ActivateBackward {
   void* partials;  // [parts, columns, or 2 columns if gated]: column sums of the gradients, fp64 for fp64, else fp32
   int64_t parts;
   Dropout dropout;
-  Fp8Guess rounded_gradients;  // side by side, in e5m2
-  Fp8Guess rounded_output;
+  Fp8Estimate rounded_gradients;  // side by side, in e5m2
+  Fp8Estimate rounded_output;
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;

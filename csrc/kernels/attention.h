@@ -42,9 +42,9 @@ struct AttentionProblem : AttentionShape {
 // A row whose keys are all masked gets an output of zero and a log-sum-exp of +infinity.
 struct AttentionForward {
   AttentionProblem problem;
-  void* output;        // [tokens, heads, head_size]
-  float* log_sum_exp;  // [heads, tokens]
-  Fp8Guess rounded;    // the output in e4m3, on Hopper
+  void* output;         // [tokens, heads, head_size]
+  float* log_sum_exp;   // [heads, tokens]
+  Fp8Estimate rounded;  // the output in e4m3, on Hopper
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;
@@ -55,10 +55,10 @@ struct AttentionBackward {
   const void* output;
   const float* log_sum_exp;
   const void* d_output;
-  void* d_qkv;       // [tokens, 3, heads, head_size]: each head of Q gives its own share of dK and dV
-  Fp8Guess rounded;  // d_qkv in e5m2, on Hopper
-  float* row_dots;   // [heads, tokens], scratch for d_output . output on a GPU
-  float* d_scores;   // [count, heads, max_length, max_length], zeroed; null unless the bias wants a gradient
+  void* d_qkv;          // [tokens, 3, heads, head_size]: each head of Q gives its own share of dK and dV
+  Fp8Estimate rounded;  // d_qkv in e5m2, on Hopper
+  float* row_dots;      // [heads, tokens], scratch for d_output . output on a GPU
+  float* d_scores;      // [count, heads, max_length, max_length], zeroed; null unless the bias wants a gradient
   // Partial sums of the gradient of the table by distance, which need no zeroing; null unless it is wanted.
   float* d_relative;
   int relative_parts;

@@ -37,7 +37,7 @@ HOST_DEVICE float norm_of(float squares, int64_t columns) { return sqrtf(squares
 // A token's values are its bytes times `scale`.
 struct alignas(8) Fp8Row {
   float scale;
-  float norm;  // Euclidean; 0 where the scale came from a bound or a guess
+  float norm;  // Euclidean; 0 where the scale came from a bound or an estimate
 };
 
 // A weight has one scale.
@@ -61,8 +61,8 @@ struct Fp8Matrix {
   Fp8Row* rows = nullptr;
 };
 
-// What the parts of a row, which different blocks write, have found of a scale that was guessed. It serves if the row's
-// largest value lies in the top 8 octaves of e4m3, or the top 16 of e5m2.
+// What the parts of a row, which different blocks write, have found of a scale that was estimated. It serves if the
+// row's largest value lies in the top 8 binades of e4m3, or the top 16 of e5m2.
 struct alignas(2) Fp8Fit {
   bool reached, exceeded;
 
@@ -76,14 +76,14 @@ struct alignas(2) Fp8Fit {
 };
 
 // Where a kernel that sees only a part of each row leaves the FP8 form of its result, beside the result itself.
-struct Fp8Guess {
+struct Fp8Estimate {
   uint8_t* bytes = nullptr;  // null where nobody wants it
   const Fp8Row* rows = nullptr;
   Fp8Fit* fits = nullptr;
 };
 
-// Guesses the scales of a result from the linear op that comes before it, and clears their fits.
-struct GuessRows {
+// Estimates the scales of a result from the linear op that comes before it, and clears their fits.
+struct EstimateScales {
   enum class Of { attended, activated, gated, gradient };  // a squared activation counts as gated
 
   Of result;
@@ -94,7 +94,7 @@ struct GuessRows {
   Fp8Fit* fits;
 
   HOST_DEVICE Fp8Format format() const { return result == Of::gradient ? Fp8Format::e5m2 : Fp8Format::e4m3; }
-  HOST_DEVICE void guess(int64_t row) const {
+  HOST_DEVICE void estimate(int64_t row) const {
     const float typical = input[row].norm * weight->row_norm / sqrtf(float(depth));  // of that op's output
     const float most = result == Of::attended    ? 8 * typical
                        : result == Of::activated ? 32 * typical
@@ -114,8 +114,8 @@ struct RoundRows {
   const void* values;
   Fp8Matrix into;
   bool has_scales;  // whether `into.rows` is read rather than written
-  // Optional. Without `has_scales`, the rows whose guess serves are left as they are. With them the fits are noted, on
-  // the CPU, where no other kernel does that.
+  // Optional. Without `has_scales`, the rows whose estimate serves are left as they are. With them the fits are noted,
+  // on the CPU, where no other kernel does that.
   Fp8Fit* fits;
 
   void on_cpu() const;

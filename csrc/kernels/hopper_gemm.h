@@ -84,8 +84,8 @@ struct GemmGate : HopperGemm {
   Activation activation;
   const void* bias;  // optional
   Matrix output;
-  Matrix gate, up;   // optional
-  Fp8Guess rounded;  // in FP8: the output in e4m3
+  Matrix gate, up;      // optional
+  Fp8Estimate rounded;  // in FP8: the output in e4m3
 
   void on_cuda(const Gpu& gpu) const;
 };

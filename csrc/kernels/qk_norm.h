@@ -38,7 +38,7 @@ struct FinishQkvGradient {
   QkNorm norm;
   float* partials;  // [parts, 2, head_size]: sums for the gradient of the scales; may be null
   int64_t parts;
-  Fp8Guess rounded;  // d_qkv in e5m2; not written on the CPU
+  Fp8Estimate rounded;  // d_qkv in e5m2; not written on the CPU
 
   HOST_DEVICE int shares_of(int head) const { return head < shape.heads ? 1 : shares_per_head; }
   // Where in `shares` the first one of a token's head starts.

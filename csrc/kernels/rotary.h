@@ -38,8 +38,8 @@ struct Rotate {
   Sequences sequences;
   AttentionShape shape;
   Rotary rotary;
-  bool backward;     // the other way, as a gradient goes
-  Fp8Guess rounded;  // for all of that gradient, V's too; not written on the CPU
+  bool backward;        // the other way, as a gradient goes
+  Fp8Estimate rounded;  // for all of that gradient, V's too; not written on the CPU
 
   void on_cpu() const;
   void on_cuda(const Gpu& gpu) const;

@@ -69,11 +69,11 @@ std::pair<ops::Operand, ops::Operand> Backward::activation_gradient(const ops::O
   }
   const Tensor d_activated = through(kOutput, d_fed, {}, scratch);
   ops::Operand d_wide{scratch.take(kept.sizes(), call.type)}, recomputed{recompute ? d_activated : Tensor()};
-  if (fp8) d_wide.fp8 = fp8->guess_gradient(kOutput, d_fed.fp8, kept.size(1));
+  if (fp8) d_wide.fp8 = fp8->estimate_gradient(kOutput, d_fed.fp8, kept.size(1));
   if (fp8 && recompute) recomputed.fp8 = fp8->room_for_input(kOutput);
   ops::activate_backward(activation, d_activated, ops::operands_in(kept, activation), false,
                          {ops::operands_in(d_wide.values, activation), recomputed.values, d_bias}, scratch,
-                         {activation_dropout, recomputed.fp8.guess(), d_wide.fp8.guess()});
+                         {activation_dropout, recomputed.fp8.estimate(), d_wide.fp8.estimate()});
   return {d_wide, recomputed};
 }
 
@@ -93,11 +93,11 @@ void Backward::attention_gradient(Tensor d_middle) {
   if (!below_qkv && !reads_input(kQkv) && !wanted.any()) return;
 
   const ops::Fp8 rounded = fp8 && attention.rounds_gradient()
-                               ? fp8->guess_gradient(kAttentionOutput, d_projected.fp8, attention.shape.qkv_width())
+                               ? fp8->estimate_gradient(kAttentionOutput, d_projected.fp8, attention.shape.qkv_width())
                                : ops::Fp8();
   const auto [d_attention, d_bias] =
       ops::attention_gradient(through(kAttentionOutput, d_projected, {}, scratch), saved.qkv, saved.attended, attention,
-                              wanted, scratch, rounded.guess());
+                              wanted, scratch, rounded.estimate());
   result.d_bias = d_bias;
   const ops::Operand d_qkv = received(kQkv, {d_attention, rounded});
   if (reads_input(kQkv) && !saved.fp8.of[kQkv].input.defined()) add_weight_gradient(kQkv, d_qkv, qkv_input());

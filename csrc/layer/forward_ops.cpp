@@ -33,8 +33,8 @@ Tensor ForwardOps::project_qkv(const ops::Operand& input) {
 }
 
 ops::Operand ForwardOps::attend(const Tensor& qkv) {
-  const ops::Fp8 rounded = fp8 && attention.rounds_output() ? fp8->guess_attended() : ops::Fp8();
-  saved.attended = ops::attention(qkv, attention, kept(), rounded.guess());
+  const ops::Fp8 rounded = fp8 && attention.rounds_output() ? fp8->estimate_attended() : ops::Fp8();
+  saved.attended = ops::attention(qkv, attention, kept(), rounded.estimate());
   return {saved.attended.output, rounded};
 }
 
@@ -48,9 +48,9 @@ ops::Operand ForwardOps::project_activate(const ops::Operand& input) {
   if (fp8 || adapters.are_on(kIntermediate)) {
     activated = {for_output.take({x.size(0), config.intermediate_size}, call.type),
                  project(kIntermediate, input, fresh)};
-    const ops::Fp8 rounded = fp8 ? fp8->guess_activated() : ops::Fp8();
+    const ops::Fp8 rounded = fp8 ? fp8->estimate_activated() : ops::Fp8();
     ops::activate(config.activation, ops::operands_in(activated.kept, config.activation), activated.output, {},
-                  {activation_dropout, rounded.guess()});
+                  {activation_dropout, rounded.estimate()});
     return {activated.output, rounded};
   }
   activated = ops::linear_activation(input.values, weights.linear(kIntermediate), config.activation,

@@ -21,11 +21,11 @@ Fp8Forward::Fp8Forward(const LayerConfig& config, const Call& call, const Weight
   }
 }
 
-ops::Fp8 Fp8Forward::guess_activated() {
-  using Of = kernels::GuessRows::Of;
+ops::Fp8 Fp8Forward::estimate_activated() {
+  using Of = kernels::EstimateScales::Of;
   const bool is_linear = !is_gated(config_.activation) && ops::bounds_closely(config_.activation);
-  return products_.guessed(is_linear ? Of::activated : Of::gated, input_rows_, weights_[kIntermediate],
-                           config_.intermediate_size);
+  return products_.estimated(is_linear ? Of::activated : Of::gated, input_rows_, weights_[kIntermediate],
+                             config_.intermediate_size);
 }
 
 ops::Fp8 Fp8Forward::operand(Step step, const ops::Operand& input) {

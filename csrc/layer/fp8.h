@@ -21,11 +21,11 @@ class Fp8Forward {
     return products_.project_qkv(operand(kQkv, input), weights_[kQkv], attention, unnormed, context);
   }
   // Room for the output of the attention, or of the activation, that follows the last product.
-  ops::Fp8 guess_attended() {
-    return products_.guessed(kernels::GuessRows::Of::attended, input_rows_, weights_[kQkv],
-                             config_.attention_shape().q_width());
+  ops::Fp8 estimate_attended() {
+    return products_.estimated(kernels::EstimateScales::Of::attended, input_rows_, weights_[kQkv],
+                               config_.attention_shape().q_width());
   }
-  ops::Fp8 guess_activated();
+  ops::Fp8 estimate_activated();
   ops::Operand linear_activation(const ops::Operand& input, const Tensor& kept) {
     return products_.linear_activation(operand(kIntermediate, input), weights_[kIntermediate], config_.activation,
                                        kept);
@@ -59,8 +59,8 @@ class Fp8Backward {
                                                          const ops::Gradient& d_bias);
 
   // Room for the gradient of what the attention, or the activation, before the op `step` has read.
-  ops::Fp8 guess_gradient(Step step, const ops::Fp8& d_output, int64_t columns) {
-    return products_.guessed(kernels::GuessRows::Of::gradient, d_output.rows, weights_[step], columns);
+  ops::Fp8 estimate_gradient(Step step, const ops::Fp8& d_output, int64_t columns) {
+    return products_.estimated(kernels::EstimateScales::Of::gradient, d_output.rows, weights_[step], columns);
   }
 
   // Room for the op's input with forward's scales, for a kernel that recomputes it. Empty where `supply` reads none.

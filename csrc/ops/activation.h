@@ -28,7 +28,7 @@ Operands operands_in(const Tensor& pre_activation, Activation activation);
 // What a pass does besides: the dropout after the activation, and the FP8 forms of its results.
 struct ActivationExtras {
   Dropout dropout;
-  kernels::Fp8Guess output, gradients;
+  kernels::Fp8Estimate output, gradients;
 };
 
 // `slope`, where it is defined, takes the derivative of an activation that is not gated.

@@ -99,7 +99,7 @@ struct OwnGradients : AttentionGradients {
 // By our own kernels, whose d_qkv has a share of dK and dV for each head of Q.
 OwnGradients own_gradient(const Tensor& d_output, const Tensor& qkv, const Attended& attended,
                           const Attention& attention, const AttentionWanted& wanted, const Context& context,
-                          const kernels::Fp8Guess& rounded) {
+                          const kernels::Fp8Estimate& rounded) {
   const Batch& batch = attention.batch;
   const int64_t shape[] = {qkv.size(0), 3 * attention.shape.q_width()};
   OwnGradients result;
@@ -173,7 +173,7 @@ AttentionChoice choose_attention(const AttentionKind& kind) {
 }
 
 Attended attention(const Tensor& qkv, const Attention& attention, const Context& context,
-                   const kernels::Fp8Guess& rounded) {
+                   const kernels::Fp8Estimate& rounded) {
   const int64_t tokens = qkv.size(0);
   if (in_library(attention.path)) return library_attention(qkv, attention);
   Attended result{context.take({tokens, attention.shape.q_width()}, qkv.scalar_type()),
@@ -193,11 +193,11 @@ Attended attention(const Tensor& qkv, const Attention& attention, const Context&
 
 AttentionGradients attention_gradient(const Tensor& d_output, const Qkv& qkv, const Attended& attended,
                                       const Attention& attention, const AttentionWanted& wanted, const Context& context,
-                                      const kernels::Fp8Guess& rounded) {
+                                      const kernels::Fp8Estimate& rounded) {
   // The kernel that writes the gradient last rounds it.
   const bool turns = attention.rotary_theta && !turns_gradient_back(attention),
              finishes = attention.finishes_gradient();
-  const kernels::Fp8Guess none;
+  const kernels::Fp8Estimate none;
   OwnGradients result = in_library(attention.path)
                             ? OwnGradients{library_attention_gradient(d_output, qkv.values, attended, attention,
                                                                       wanted.score_bias, context)}

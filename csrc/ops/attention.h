@@ -64,7 +64,7 @@ struct Attention {
   kernels::Rotary rotary() const {
     return {float(rotary_theta), shape.head_size, pointer<int32_t>(batch.positions), pointer<float>(frequencies)};
   }
-  // Whether its output, or its gradient, may be given an Fp8Guess. Our kernels fill it in, and on the CPU `rounded`
+  // Whether its output, or its gradient, may be given an Fp8Estimate. Our kernels fill it in, and on the CPU `rounded`
   // does.
   bool rounds_output() const { return !in_library(path) && path != AttentionPath::disentangled; }
   bool rounds_gradient() const { return rounds_output() || rotary_theta || finishes_gradient(); }
@@ -85,7 +85,7 @@ struct Attended {
 
 // `qkv` are the values of a Qkv.
 Attended attention(const Tensor& qkv, const Attention& attention, const Context& context,
-                   const kernels::Fp8Guess& rounded = {});
+                   const kernels::Fp8Estimate& rounded = {});
 
 struct AttentionGradients {
   Tensor d_qkv;
@@ -104,6 +104,6 @@ struct AttentionWanted {
 // d_qkv is the gradient of the QKV before its norm and its rotation.
 AttentionGradients attention_gradient(const Tensor& d_output, const Qkv& qkv, const Attended& attended,
                                       const Attention& attention, const AttentionWanted& wanted, const Context& context,
-                                      const kernels::Fp8Guess& rounded = {});
+                                      const kernels::Fp8Estimate& rounded = {});
 
 }  // namespace engine::ops

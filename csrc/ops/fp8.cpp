@@ -7,7 +7,7 @@ namespace {
 
 void round_rows(const Tensor& values, const Fp8& into, bool has_scales) {
   launch_on_hopper_or_cpu(kernels::RoundRows{type_of(values), into.format, values.size(0), values.size(1),
-                                             pointer(values), into.matrix(), has_scales, into.guess().fits},
+                                             pointer(values), into.matrix(), has_scales, into.estimate().fits},
                           values.device());
 }
 

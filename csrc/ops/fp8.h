@@ -15,14 +15,16 @@ struct Fp8 {
   Tensor bytes;
   Tensor rows;  // [tokens, 2] of fp32: a kernels::Fp8Row for each
   Fp8Format format = Fp8Format::e4m3;
-  Tensor fits;  // [tokens, 2] of bool, while its scales are guesses: a kernels::Fp8Fit for each
+  Tensor fits;  // [tokens, 2] of bool, while its scales are estimates: a kernels::Fp8Fit for each
 
   // Without `rows` it takes new ones, which may outlive the bytes.
   static Fp8 empty(int64_t tokens, int64_t columns, Fp8Format format, const Context& context, const Tensor& rows = {});
 
   explicit operator bool() const { return bytes.defined(); }
   kernels::Fp8Matrix matrix() const { return {pointer<uint8_t>(bytes), pointer<kernels::Fp8Row>(rows)}; }
-  kernels::Fp8Guess guess() const { return {pointer<uint8_t>(bytes), matrix().rows, pointer<kernels::Fp8Fit>(fits)}; }
+  kernels::Fp8Estimate estimate() const {
+    return {pointer<uint8_t>(bytes), matrix().rows, pointer<kernels::Fp8Fit>(fits)};
+  }
 };
 
 // A matrix in one or both of the forms that a product takes.
@@ -32,8 +34,8 @@ struct Operand {
 };
 enum class Forms { values, fp8, both };
 
-// Its FP8 form. Rows that lack one, or whose guessed scale does not serve, are rounded with the least scale that holds
-// them, or with the one in `rows`.
+// Its FP8 form. Rows that lack one, or whose estimated scale does not serve, are rounded with the least scale that
+// holds them, or with the one in `rows`.
 Fp8 rounded(const Operand& matrix, Fp8Format format, const Context& context, const Tensor& rows = {});
 
 // Into a matrix that has its scales.

@@ -58,12 +58,13 @@ Fp8Columns Fp8Linear::columns_of(const Fp8& d_output, const Tensor& input_rows) 
   return {transposes_.add(d_output.bytes, padded, scratch_, shares), scale};
 }
 
-Fp8 Fp8Linear::guessed(kernels::GuessRows::Of result, const Tensor& rows, const Fp8Weight& weight, int64_t columns) {
+Fp8 Fp8Linear::estimated(kernels::EstimateScales::Of result, const Tensor& rows, const Fp8Weight& weight,
+                         int64_t columns) {
   const int64_t tokens = rows.size(0);
-  kernels::GuessRows kernel{result, tokens, weight.copy.bytes.size(1), pointer<Fp8Row>(rows), weight.range()};
+  kernels::EstimateScales kernel{result, tokens, weight.copy.bytes.size(1), pointer<Fp8Row>(rows), weight.range()};
   Fp8 fp8 = Fp8::empty(tokens, columns, kernel.format(), scratch_);
   fp8.fits = scratch_.take({tokens, 2}, at::kBool);
-  kernel.into = fp8.matrix().rows, kernel.fits = fp8.guess().fits;
+  kernel.into = fp8.matrix().rows, kernel.fits = fp8.estimate().fits;
   return launch_on_hopper_or_cpu(kernel, scratch_.device), fp8;
 }
 
@@ -105,7 +106,7 @@ Operand Fp8Linear::linear_activation(const Fp8& x, const Fp8Weight& weight, Acti
   Operand output;
   if (gated || on_cpu) output.values = scratch_.take({tokens, columns}, weight.type);
   if (gated) {
-    output.fp8 = guessed(kernels::GuessRows::Of::gated, x.rows, weight, columns);
+    output.fp8 = estimated(kernels::EstimateScales::Of::gated, x.rows, weight, columns);
   } else {
     output.fp8 = Fp8::empty(tokens, columns, Fp8Format::e4m3, scratch_);
     launch_on_hopper_or_cpu(
@@ -125,7 +126,7 @@ Operand Fp8Linear::linear_activation(const Fp8& x, const Fp8Weight& weight, Acti
   if (gated) {
     const auto [gate, up] = kept.defined() ? operands_in(kept, activation) : Operands{};
     plan.run(kernels::GemmGate{plan.gemm, activation, pointer(weight.bias), matrix(output.values), matrix(gate),
-                               matrix(up), output.fp8.guess()});
+                               matrix(up), output.fp8.estimate()});
   } else {
     plan.run(kernels::GemmActivate{plan.gemm, activation, pointer(weight.bias), matrix(output.fp8.bytes), matrix(kept),
                                    kept.defined(), output.fp8.matrix().rows});

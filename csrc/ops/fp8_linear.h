@@ -25,8 +25,9 @@ class Fp8Linear {
   }
   Fp8Columns columns_of(const Fp8& d_output, const Tensor& input_rows);
 
-  // Room for a result of `columns`, with scales that are guessed from the product of `weight` and an input with `rows`.
-  Fp8 guessed(kernels::GuessRows::Of result, const Tensor& rows, const Fp8Weight& weight, int64_t columns);
+  // Room for a result of `columns`, with scales that are estimated from the product of `weight` and an input with
+  // `rows`.
+  Fp8 estimated(kernels::EstimateScales::Of result, const Tensor& rows, const Fp8Weight& weight, int64_t columns);
 
   // a weight^T + bias + addend. It has the type of the addend, which may be undefined.
   Tensor product(const Fp8& a, const Fp8Weight& weight, const Tensor& addend, const Context& context);

@@ -42,7 +42,7 @@ void norm_and_rotate(const Qkv& qkv, const Attention& attention) {
   if (attention.rotary_theta) launch(rotation_of(values, attention), values.device());
 }
 
-void rotate_gradient(const Tensor& shares, const Attention& attention, const kernels::Fp8Guess& rounded) {
+void rotate_gradient(const Tensor& shares, const Attention& attention, const kernels::Fp8Estimate& rounded) {
   if (!attention.rotary_theta || !shares.numel()) return;
   kernels::Rotate kernel = rotation_of(shares, attention);
   kernel.backward = true, kernel.rounded = rounded;
@@ -50,7 +50,7 @@ void rotate_gradient(const Tensor& shares, const Attention& attention, const ker
 }
 
 Tensor finish_gradient(const Tensor& shares, const Qkv& qkv, const Attention& attention, const Gradient& d_scales,
-                       const Context& context, const kernels::Fp8Guess& rounded) {
+                       const Context& context, const kernels::Fp8Estimate& rounded) {
   const kernels::AttentionShape& shape = attention.shape;
   const int shares_per_head = shape_of(shares, attention).kv_heads / shape.kv_heads;
   if (shares_per_head == 1 && !qkv.unnormed.defined() && !rounded.bytes) return shares;

@@ -17,10 +17,10 @@ void norm_and_rotate(const Qkv& qkv, const Attention& attention);
 // The way back has two steps, and both take a gradient that may have a share of dK and dV for each head of Q.
 
 // In place. Where it turns anything, it fills in `rounded`.
-void rotate_gradient(const Tensor& shares, const Attention& attention, const kernels::Fp8Guess& rounded);
+void rotate_gradient(const Tensor& shares, const Attention& attention, const kernels::Fp8Estimate& rounded);
 
 // For an attention that `finishes_gradient`. It may overwrite `shares`.
 Tensor finish_gradient(const Tensor& shares, const Qkv& qkv, const Attention& attention, const Gradient& d_scales,
-                       const Context& context, const kernels::Fp8Guess& rounded);
+                       const Context& context, const kernels::Fp8Estimate& rounded);
 
 }  // namespace engine::ops

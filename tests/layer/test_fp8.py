@@ -72,7 +72,7 @@ def test_each_product_is_that_of_the_rounded_operands(device, size):
 
 @pytest.mark.parametrize(("factor", "bias"), [(1, 0), (2**-12, 0), (1, 300)], ids=["serves", "too-large", "too-small"])
 @pytest.mark.parametrize("heads", [1, 2, 4])
-def test_a_guessed_scale_stays_only_if_it_holds_its_row_closely(device, factor, bias, heads):
+def test_an_estimated_scale_stays_only_if_it_holds_its_row_closely(device, factor, bias, heads):
     layer = fp8_layer(device, heads=heads, **{**MODERN, "attention_bias": True, "mlp_bias": True})
     with torch.no_grad():
         for weight, offset in ((layer.attn_qkvw, layer.attn_qkvb), (layer.inter_w, layer.inter_b)):
@@ -155,7 +155,7 @@ def test_a_norm_that_several_warps_share_finds_its_rows_largest(device, hidden, 
 @pytest.mark.parametrize("theta", [None, 1e4])
 @pytest.mark.parametrize("sizes", [(128, 2), (96, 2), (80, 4)], ids=str)
 def test_attention_brings_a_gradient_to_tokens_whose_own_is_tiny(device, length, theta, sizes):
-    """Their guessed scales are far too small. FP8 costs a token some 13%, and saturation would cost it all."""
+    """Their estimated scales are far too small. FP8 costs a token some 13%, and saturation would cost it all."""
     layer = fp8_layer(device, *sizes, pre_layer_norm=True, rotary_theta=theta)
     x = random_input(layer, 1, length)
     d_output = torch.randn_like(x) * 2.0 ** torch.randint(-40, -5, (1, length, 1), device=device).to(x)

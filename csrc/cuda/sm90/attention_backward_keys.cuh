@@ -160,7 +160,7 @@ class KeyOwner {
 
   __device__ __forceinline__ void write_gradients(const Item& item, int key, Strips<strips>& d_k, Strips<strips>& d_v,
                                                   bool stood_by) {
-    const OwnRows own_rows(rounds ? p_.args.rounded : kernels::Fp8Guess{}, item, key);
+    const OwnRows own_rows(rounds ? p_.args.rounded : kernels::Fp8Estimate{}, item, key);
     if (p_.bias_partials) {
       UNROLLED(s, strips) {
         const float2 sums = column_sums(d_v.strip[s]);

@@ -121,7 +121,7 @@ __device__ __forceinline__ void sum_query_gradients(const Parameters& p, Shared<
           }
           __syncwarp();
           const int query = item.first_row + tile * kSide;
-          const OwnRows own_rows(rounds ? p.args.rounded : kernels::Fp8Guess{}, item, query + 16 * warp);
+          const OwnRows own_rows(rounds ? p.args.rounded : kernels::Fp8Estimate{}, item, query + 16 * warp);
           if (p.angles.rotary.theta) {
             rotate_back(p, item, query, chunks_of(p.angles.rotary, s, warp), d_q);
           } else {

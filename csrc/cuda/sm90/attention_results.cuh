@@ -14,11 +14,11 @@ using RowChunks = uint4[4];
 
 // A lane's share of the rows from `row` of a sequence on. It is made well ahead, since the scales take long to come.
 struct OwnRows {
-  kernels::Fp8Guess rounded;
+  kernels::Fp8Estimate rounded;
   int lane = lane_anew();
-  uint32_t scales[4] = {};  // the guessed ones
+  uint32_t scales[4] = {};  // the estimated ones
 
-  __device__ __forceinline__ OwnRows(const kernels::Fp8Guess& rounded, const Run& run, int row) : rounded(rounded) {
+  __device__ __forceinline__ OwnRows(const kernels::Fp8Estimate& rounded, const Run& run, int row) : rounded(rounded) {
     if (!rounded.bytes) return;
     UNROLLED(i, 4) {
       const int token = run.first_token + min(row + lane / 8 + 4 * i, run.length - 1);

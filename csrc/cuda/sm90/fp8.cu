@@ -91,10 +91,10 @@ __global__ void __launch_bounds__(kThreads) bound_rows(const BoundRows args) {
   if (row < args.rows) args.into[row] = args.bound(row, largest);
 }
 
-__global__ void __launch_bounds__(kThreads) guess_rows(const GuessRows args) {
+__global__ void __launch_bounds__(kThreads) estimate_scales(const EstimateScales args) {
   begin_short_kernel();
   const int64_t row = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  if (row < args.rows) args.guess(row);
+  if (row < args.rows) args.estimate(row);
 }
 
 // One cluster, so that eight multiprocessors share the reading and still agree on the largest in one launch.
@@ -145,8 +145,8 @@ void RoundRows::on_cuda(const Gpu& gpu) const {
   });
 }
 
-void GuessRows::on_cuda(const Gpu& gpu) const {
-  launch_early("guess_rows", guess_rows, ceil_div(rows, kThreads), kThreads, 0, gpu, *this);
+void EstimateScales::on_cuda(const Gpu& gpu) const {
+  launch_early("estimate_scales", estimate_scales, ceil_div(rows, kThreads), kThreads, 0, gpu, *this);
 }
 
 void BoundRows::on_cuda(const Gpu& gpu) const {
