@@ -1,4 +1,4 @@
-#include "cuda/common.cuh"
+#include "cuda/launch.cuh"
 #include "kernels/column_sums.h"
 
 namespace engine::kernels {
@@ -14,6 +14,7 @@ __global__ void __launch_bounds__(kWarps * 32) partial_sums(PartialSums args) {
   __shared__ Wide<T> of_warp[kWarps][kPack][32];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int64_t strip = int64_t(blockIdx.x) * kStrip, end = args.rows * (blockIdx.y + 1) / args.parts;
+  await_earlier_kernels();
   Wide<T> sums[kPack] = {};
   constexpr int kInFlight = 4;
   for (int64_t row = args.rows * blockIdx.y / args.parts + warp; row < end; row += kInFlight * kWarps) {
@@ -38,22 +39,33 @@ __global__ void __launch_bounds__(kWarps * 32) partial_sums(PartialSums args) {
   if (column < args.columns) static_cast<Wide<T>*>(args.partials)[blockIdx.y * args.columns + column] = total;
 }
 
+// Small blocks all fit on the GPU at once. Each vector has its own count, so its sum does not depend on the others.
+HOST_DEVICE int warps_for(int64_t parts) { return parts <= 64 ? 8 : 32; }
+
+// A block takes 32 columns.
 template <class Real>
 __global__ void __launch_bounds__(1024) finish_sums(const __grid_constant__ FinishSums args) {
-  __shared__ Real of_warp[32][33];
+  __shared__ Real of_warp[32][32];
   int64_t first = int64_t(blockIdx.x) * 32;
   const FinishSums::Vector* vector = args.vectors;
   for (; first >= vector->columns; ++vector) first -= round_up(vector->columns, 32);
-  const Real* partials = static_cast<const Real*>(vector->partials.data) + first + threadIdx.x;
+  const int64_t column = first + threadIdx.x;
+  const bool there = column < vector->columns, writes = there && threadIdx.y == 0;
+  const Real* partials = static_cast<const Real*>(vector->partials.data) + column;
+  const Destination& into = vector->sums;
+  await_earlier_kernels();
+  const Real before = writes && into.accumulate ? read<Real>({into.data, into.type}, column) : 0;
+  const int warps = warps_for(vector->parts);
   Real sum = 0;
-  if (first + threadIdx.x < vector->columns) {
+  if (there && threadIdx.y < warps) {
 #pragma unroll 8
-    for (int64_t part = threadIdx.y; part < vector->parts; part += 32) sum += partials[part * vector->stride];
+    for (int64_t part = threadIdx.y; part < vector->parts; part += warps) sum += partials[part * vector->stride];
   }
   of_warp[threadIdx.y][threadIdx.x] = sum;
   __syncthreads();
-  sum = warp_sum(of_warp[threadIdx.x][threadIdx.y]);
-  if (threadIdx.x == 0 && first + threadIdx.y < vector->columns) write(vector->sums, first + threadIdx.y, sum);
+  if (!writes) return;
+  for (int warp = 1; warp < warps; ++warp) sum += of_warp[warp][threadIdx.x];
+  write({into.data, into.type}, column, sum + before);
 }
 
 }  // namespace
@@ -63,18 +75,17 @@ void PartialSums::on_cuda(const Gpu& gpu) const {
   dispatch(matrix.type, [&](auto tag) {
     dispatch_flag(columns % kPack == 0 && is_aligned(matrix.data), [&](auto aligned) {
       dim3 grid(ceil_div(columns, kStrip), parts);
-      partial_sums<typename decltype(tag)::type, aligned.value><<<grid, kWarps * 32, 0, gpu.stream>>>(*this);
+      launch_early("partial_sums", partial_sums<typename decltype(tag)::type, aligned.value>, grid, kWarps * 32, 0, gpu,
+                   *this);
     });
   });
-  check_launch("partial_sums");
 }
 
 void FinishSums::on_cuda(const Gpu& gpu) const {
-  int64_t blocks = 0;
-  for (int v = 0; v < count; ++v) blocks += ceil_div(vectors[v].columns, 32);
+  int64_t blocks = 0, parts = 0;
+  for (int v = 0; v < count; ++v) blocks += ceil_div(vectors[v].columns, 32), parts = std::max(parts, vectors[v].parts);
   auto kernel = vectors[0].partials.type == Type::fp64 ? finish_sums<double> : finish_sums<float>;
-  kernel<<<blocks, dim3(32, 32), 0, gpu.stream>>>(*this);
-  check_launch("finish_sums");
+  launch_early("finish_sums", kernel, blocks, dim3(32, warps_for(parts)), 0, gpu, *this);
 }
 
 }  // namespace engine::kernels

@@ -46,7 +46,10 @@ struct Softmax {
 
   __device__ Softmax over_warp() const {
     const float top = warp_max(largest);
-    return {top, warp_sum(sum * expf(largest - top)), __reduce_min_sync(kWholeWarp, largest == top ? place : INT_MAX)};
+    int first = largest == top ? place : INT_MAX;
+#pragma unroll
+    for (int distance = 16; distance; distance /= 2) first = min(first, __shfl_xor_sync(kWholeWarp, first, distance));
+    return {top, warp_sum(sum * expf(largest - top)), first};
   }
 };
 

@@ -60,7 +60,11 @@ struct Extent : kernels::Fp8Extent {
 
   // Where a warp holds the whole row. A float without sign is ordered as its bits are.
   __device__ __forceinline__ Extent of_warp() const {
-    return {{__uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(largest))), warp_sum(squares)}};
+#if __CUDA_ARCH__ >= 800
+    return {{ __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(largest))), warp_sum(squares) }};
+#else
+    return {{warp_max(largest), warp_sum(squares)}};
+#endif
   }
 
   __device__ __forceinline__ kernels::Fp8Row row(Fp8Format format, int64_t columns) const {

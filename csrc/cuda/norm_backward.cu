@@ -54,6 +54,7 @@ __global__ void __launch_bounds__(P::kThreads, kBlocks<P>) norm_backward(const N
     place.load(args.d_output, row, d_output), place.load(args.source, row, source);
     if (args.source && row >= 0) next_statistics = args.statistics[row];
   };
+  await_earlier_kernels();
   int row = place.first_row();
   load(row);
   if constexpr (early_bypass) place.load(args.d_bypass, row, bypass);
@@ -128,9 +129,8 @@ void NormBackward::on_cuda(const Gpu& gpu) const {
   dispatch_place(*this, [&](auto tag, int threads) {
     using P = typename decltype(tag)::type;
     const auto kernel = sums > 1 ? norm_backward<P, true> : norm_backward<P, !kCrowded<P>>;
-    kernel<<<parts, threads, 0, gpu.stream>>>(*this);
+    launch_early("norm_backward", kernel, parts, threads, 0, gpu, *this);
   });
-  check_launch("norm_backward");
 }
 
 }  // namespace engine::kernels

@@ -18,6 +18,7 @@ __global__ void __launch_bounds__(P::kThreads, kBlocks<P>) norm_forward(const No
   const P place{int(args.rows), int(args.columns)};
   typename P::template Stored<T> input = {};
   typename P::template Stored<Sum> residual = {};
+  await_earlier_kernels();
   int row = place.first_row();
   place.load(args.input, row, input), place.load(args.residual, row, residual);
   const uint64_t key = args.dropout.key ? *args.dropout.key : 0;
@@ -69,9 +70,8 @@ void NormForward::on_cuda(const Gpu& gpu) const {
     const int resident = gpu.multiprocessors * std::max(1, std::max(kBlocks<P>, 2) * kWarps * 32 / threads);
     const int blocks = std::min<int64_t>(P::kNarrow ? ceil_div(rows, kWarps) : rows, resident);
     const auto kernel = fp8.bytes ? norm_forward<P, P::kWritesFp8> : norm_forward<P, false>;
-    kernel<<<blocks, threads, 0, gpu.stream>>>(*this);
+    launch_early("norm_forward", kernel, blocks, threads, 0, gpu, *this);
   });
-  check_launch("norm_forward");
 }
 
 }  // namespace engine::kernels

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/fp8.cuh"
+#include "cuda/launch.cuh"
 #include "kernels/norm.h"
 
 namespace engine::kernels::norm {

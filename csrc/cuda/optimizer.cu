@@ -31,9 +31,9 @@ template <class Body>
 __device__ __forceinline__ void walk(const Chunk& chunk, const Slot& slot, const Body& body) {
   const int count = chunk.end - chunk.begin, grouped = slot.aligned ? count / 4 * 4 : 0;
 #pragma unroll 4
-  for (int i = threadIdx.x * 4; i < grouped; i += kThreads * 4) body(Position<4>{chunk.begin + i});
+  for (int i = threadIdx.x % kThreads * 4; i < grouped; i += kThreads * 4) body(Position<4>{chunk.begin + i});
 #pragma unroll 1
-  for (int i = grouped + threadIdx.x; i < count; i += kThreads) body(Position<1>{chunk.begin + i});
+  for (int i = grouped + threadIdx.x % kThreads; i < count; i += kThreads) body(Position<1>{chunk.begin + i});
 }
 
 template <class Half, int width>
@@ -61,11 +61,22 @@ __device__ __forceinline__ void store_fp8_copy(const SlotTable& table, const Chu
 }
 
 template <int width>
-__device__ __forceinline__ void clear(float* gradient, Position<width> position) {
-  Group<float, width> cleared;
+__device__ __forceinline__ Group<float, width> no_gradients() {
+  Group<float, width> none;
 #pragma unroll
-  for (int i = 0; i < width; ++i) cleared.at[i] = kNoGradient;
-  position.in(gradient) = cleared;
+  for (int i = 0; i < width; ++i) none.at[i] = kNoGradient;
+  return none;
+}
+
+// Most rows of an embedding table get no gradient in a step, and in a short run many never do. Leaving out the writes
+// that change no bit saves a third of their traffic.
+template <int width>
+__device__ __forceinline__ void store_if_changed(Group<float, width>& into, const Group<float, width>& before,
+                                                 const Group<float, width>& after) {
+  uint32_t changes = 0;
+#pragma unroll
+  for (int i = 0; i < width; ++i) changes |= __float_as_uint(before.at[i]) ^ __float_as_uint(after.at[i]);
+  if (changes) into = after;
 }
 
 // Thread 0 gets the result.
@@ -129,29 +140,32 @@ __global__ void __launch_bounds__(kThreads) decide_step(const __grid_constant__ 
   for (int64_t slot = threadIdx.x; slot < args.table.slot_count; slot += kThreads) args.prepare(slot);
 }
 
-template <class Pass>
-__global__ void __launch_bounds__(kThreads) apply_pass(const __grid_constant__ Update args) {
+// By kThreads threads, which must be the whole block for a pass with sums, or with `fp8`.
+template <class Pass, bool fp8>
+__device__ __forceinline__ void apply_to_chunk(const Update& args, int64_t index) {
   constexpr unsigned reads = Pass::kReads, writes = Pass::kWrites;
-  // Backwards where the pass before went forwards: its last chunks are still in the L2 cache.
-  const int64_t index = reads & kGradient ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const Chunk chunk = args.table.chunk(index);
   const Slot slot = args.table.slots[chunk.slot];
   if (slot.rule != Pass::kRule || !slot.gradient) return;
+  const bool has_gradient = reads & kGradient && args.chunk_sums[index].second != 0;  // as `measure_gradients` found
   if (!args.steps[chunk.slot].updates) {
-    if (reads & kGradient) walk(chunk, slot, [&](auto position) { clear(slot.gradient, position); });
+    if (has_gradient)
+      walk(chunk, slot,
+           [&](auto position) { position.in(slot.gradient) = no_gradients<decltype(position)::kWidth>(); });
     return;
   }
   const Pass pass(args, chunk.slot);
   float first = 0, second = 0;
   walk(chunk, slot, [&](auto position) {
     constexpr int width = decltype(position)::kWidth;
-    Group<float, width> weights{}, gradients{}, means{}, variances{};
+    Group<float, width> weights{}, gradients = no_gradients<width>(), means{}, variances{};
     Group<uint16_t, width> directions{};
     if (reads & kWeight) weights = position.in(slot.weight);
-    if (reads & kGradient) gradients = position.in(slot.gradient);
+    if (has_gradient) gradients = position.in(slot.gradient);
     if (reads & kMean) means = position.in(slot.mean);
     if (reads & kVariance) variances = position.in(slot.variance);
     if (reads & kDirection) directions = position.in(slot.direction);
+    const auto old_weights = weights, old_means = means, old_variances = variances;
 #pragma unroll
     for (int i = 0; i < width; ++i) {
       Element e{weights.at[i], gradients.at[i], means.at[i], variances.at[i], directions.at[i], 0, 0};
@@ -159,18 +173,49 @@ __global__ void __launch_bounds__(kThreads) apply_pass(const __grid_constant__ U
       weights.at[i] = e.weight, means.at[i] = e.mean, variances.at[i] = e.variance, directions.at[i] = e.direction;
       first += e.first * e.first, second += e.second * e.second;
     }
-    if (writes & kMean) position.in(slot.mean) = means;
-    if (writes & kVariance) position.in(slot.variance) = variances;
+    if (writes & kMean) store_if_changed(position.in(slot.mean), old_means, means);
+    if (writes & kVariance) store_if_changed(position.in(slot.variance), old_variances, variances);
     if (writes & kDirection) position.in(slot.direction) = directions;
-    if (reads & kGradient) clear(slot.gradient, position);
-    if (writes & kWeight) position.in(slot.weight) = weights;
+    if (has_gradient) store_if_changed(position.in(slot.gradient), gradients, no_gradients<width>());
+    if (writes & kWeight) store_if_changed(position.in(slot.weight), old_weights, weights);
     if (writes & kWeight && slot.copy) store_copy(slot.copy, args.table.copy_type, position, weights);
   });
-  if constexpr ((writes & kWeight) != 0) store_fp8_copy(args.table, chunk, slot);
+  if constexpr (fp8 && (writes & kWeight) != 0) store_fp8_copy(args.table, chunk, slot);
   if constexpr ((writes & kSums) != 0) {
     const SumPair sums = block_sums(first, second);
     if (threadIdx.x == 0) args.chunk_sums[index] = sums;
   }
+}
+
+template <class Pass>
+__global__ void __launch_bounds__(kThreads, 4) apply_pass(const __grid_constant__ Update args) {
+  // Backwards where the pass before went forwards: its last chunks are still in the L2 cache.
+  apply_to_chunk<Pass, true>(args, Pass::kReads & kGradient ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+}
+
+// A block of the most `teams` takes all of a multiprocessor's registers, so that no other kernel's block shares it.
+constexpr int kMostTeams = 4;
+
+__global__ void __launch_bounds__(kMostTeams* kThreads, 1) apply_adamw_to(const __grid_constant__ ApplyAdamWTo args) {
+  const int teams = blockDim.x / kThreads, team = __shfl_sync(kWholeWarp, threadIdx.x / kThreads, 0);
+  for (int index = args.first_chunk + blockIdx.x * teams + team; index < args.end_chunk; index += gridDim.x * teams) {
+    apply_to_chunk<AdamW, false>(args.update, index);
+  }
+}
+
+// One multiprocessor moves about 37 bytes in a cycle of its peak clock. At least half of them stay free.
+int multiprocessors_to_fill_the_bus(const Gpu& gpu) {
+  thread_local int known_for = -1, count;
+  if (known_for == gpu.index) return count;
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value;
+    return check(cudaDeviceGetAttribute(&value, which, gpu.index), "reading a GPU's properties"), double(value);
+  };
+  const double bytes_per_cycle = 2 * attribute(cudaDevAttrMemoryClockRate) *
+                                 attribute(cudaDevAttrGlobalMemoryBusWidth) / 8 / attribute(cudaDevAttrClockRate);
+  const int most = std::max(gpu.multiprocessors / 2, 1), least = std::max(most / 4, 1);
+  known_for = gpu.index;
+  return count = bytes_per_cycle > 0 ? std::clamp<double>(bytes_per_cycle / 37, least, most) : most;
 }
 
 }  // namespace
@@ -196,6 +241,12 @@ void ApplyPass<Pass>::on_cuda(const Gpu& gpu) const {
   apply_pass<Pass><<<update.table.chunk_count, kThreads, 0, gpu.stream>>>(update);
   if (Pass::kWrites & kSums) sum_slots<<<update.table.slot_count, kThreads, 0, gpu.stream>>>(update);
   check_launch("a pass of the optimizer");
+}
+
+void ApplyAdamWTo::on_cuda(const Gpu& gpu) const {
+  const int blocks = in_background ? multiprocessors_to_fill_the_bus(gpu) : end_chunk - first_chunk;
+  apply_adamw_to<<<blocks, in_background ? kMostTeams * kThreads : kThreads, 0, gpu.stream>>>(*this);
+  check_launch("a part of AdamW's pass");
 }
 
 #define INSTANTIATE(Pass) template void ApplyPass<Pass>::on_cuda(const Gpu&) const;

@@ -33,7 +33,7 @@ HOST_DEVICE float polynomial(float x, float c0, Rest... rest) {
 // max(x, 0), which keeps a NaN.
 template <class Real>
 HOST_DEVICE Real positive_part(Real x) {
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
   if constexpr (std::is_same_v<Real, float>) {
     asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
     return x;

@@ -187,4 +187,14 @@ struct ApplyPass {
   void on_cuda(const Gpu& gpu) const;
 };
 
+// AdamW's pass over some chunks of slots that have no FP8 copy. In the background it keeps to a share of the
+// multiprocessors that suffices to fill the memory bus, and leaves the others to another stream.
+struct ApplyAdamWTo {
+  Update update;
+  int64_t first_chunk, end_chunk;
+  bool in_background;
+
+  void on_cuda(const Gpu& gpu) const;
+};
+
 }  // namespace engine::kernels

@@ -8,7 +8,7 @@ Backward::Backward(const Pass::Setting& setting, BackwardRequest& request)
       d_output(matrix(request.d_output)),
       d(call.parameters, layout, request.weights, call.type, fresh),
       d_adapters(adapters, call.parameters, request.weights, fresh),
-      weight_products(saved.attended.output, scratch) {
+      weight_products(saved.attended.output, call.fp8, scratch) {
   if (call.fp8) fp8.emplace(saved.fp8, weights, call.type, scratch);
   if (config.pre_layer_norm) {
     saved.outer_norm.sum = x;
@@ -20,8 +20,8 @@ Backward::Backward(const Pass::Setting& setting, BackwardRequest& request)
 BackwardResult Backward::run() {
   attention_gradient(feed_forward_gradient());
   if (fp8) fp8->finish();
-  weight_products.finish();
   sums.finish();
+  weight_products.finish();
   d_adapters.extract(d, converter);
   result.d_parameters = d.finish(converter);
   converter.run();

@@ -5,10 +5,12 @@
 
 #include "kernels/disentangled.h"
 #include "kernels/hopper_attention.h"
+#include "kernels/mma_attention.h"
 #include "ops/attention_library.h"
 #include "ops/column_sums.h"
 #include "ops/position_table.h"
 #include "ops/qkv.h"
+#include "support/architecture.h"
 
 namespace engine::ops {
 namespace {
@@ -31,7 +33,24 @@ kernels::AttentionProblem problem_of(const Tensor& qkv, const Attention& attenti
 
 // Whether the attention's own kernel does that, under rotary positions.
 bool turns_gradient_back(const Attention& attention) {
+  if (attention.path == AttentionPath::mma) return kernels::MmaAttentionBackward::can_turn_back(attention.rotary());
   return attention.path == AttentionPath::hopper && attention.rotary().suits_hopper();
+}
+
+#ifdef WITH_CUDA
+// The Hopper path takes the mma kernels too where sequences are so short that its own would mostly wait. They keep the
+// same tensors and draw the same dropout, but write no FP8.
+bool takes_mma(const Attention& attention, int64_t tokens, const kernels::Fp8Estimate& rounded) {
+  if (attention.path != AttentionPath::hopper) return attention.path == AttentionPath::mma;
+  constexpr int kShort = 64, kFewTokens = 2048;
+  const Batch& batch = attention.batch;
+  const bool short_ones = batch.max_length <= kShort || (tokens <= kFewTokens && tokens <= kShort * batch.sequences);
+  return short_ones && attention.shape.head_size >= 32 && !rounded.bytes;
+}
+#endif
+
+[[maybe_unused]] kernels::Rotary rotary_to_turn_back(const Attention& attention) {
+  return turns_gradient_back(attention) ? attention.rotary() : kernels::Rotary{};
 }
 
 #ifdef WITH_CUDA
@@ -79,8 +98,7 @@ bool is_long(const kernels::AttentionProblem& problem) {
 // Gives parts of d_qkv's column sums, if they are wanted and the kernel has them.
 Tensor hopper_gradient(const kernels::AttentionBackward& args, const Attention& attention, bool sums_wanted,
                        const Context& context) {
-  const kernels::HopperAttentionBackward call{args,
-                                              turns_gradient_back(attention) ? attention.rotary() : kernels::Rotary{}};
+  const kernels::HopperAttentionBackward call{args, rotary_to_turn_back(attention)};
   if (is_long(args.problem)) return launch_with_scratch(kernels::HopperLongAttentionBackward{call}, context), Tensor();
   kernels::HopperShortAttentionBackward kernel{call};
   const bool sums = sums_wanted && !attention.rotary_theta && !attention.finishes_gradient();
@@ -122,12 +140,17 @@ OwnGradients own_gradient(const Tensor& d_output, const Tensor& qkv, const Atten
                                   pointer(result.d_qkv),
                                   rounded};
 #ifdef WITH_SM90
-  if (attention.path == AttentionPath::hopper) {
+  if (attention.path == AttentionPath::hopper && !takes_mma(attention, qkv.size(0), rounded)) {
     return result.column_partials = hopper_gradient(args, attention, bool(wanted.qkv_bias), context), result;
   }
 #endif
   const Tensor row_dots = context.temporary(attended.log_sum_exp.sizes(), at::kFloat);
   args.row_dots = pointer<float>(row_dots), args.d_scores = pointer<float>(result.d_bias);
+#ifdef WITH_CUDA
+  if (takes_mma(attention, qkv.size(0), rounded)) {
+    return kernels::MmaAttentionBackward{args, rotary_to_turn_back(attention)}.on_cuda(gpu_of(context.device)), result;
+  }
+#endif
   args.relative_parts = attention.path == AttentionPath::general ? std::min(args.problem.sequences.count, 4) : 1;
   if (wanted.position_table) args.d_relative = table.partials(args.relative_parts);
   launch_own(args, attention.path, context);
@@ -144,6 +167,9 @@ AttentionChoice choose_attention(const AttentionKind& kind) {
   const int head_size = kind.shape.head_size;
   const bool half = kind.type != at::kFloat;
   if (head_size % 8 != 0) return {Path::general, "general, since the head size is not a multiple of 8"};
+  const bool before_ampere = architecture_of(kind.device) < 80;
+  if (before_ampere && kind.type == at::kBFloat16) return {Path::general, "general, since this GPU has no bf16"};
+  if (before_ampere && kind.relative) return {Path::general, "general, since the disentangled kernel needs sm_80"};
   if (kind.relative) {
     if (half && head_size <= kernels::kDisentangledMostHeadSize && kind.bias <= AttentionKind::per_key &&
         kind.band.is_full()) {
@@ -158,10 +184,12 @@ AttentionChoice choose_attention(const AttentionKind& kind) {
       uses_hopper(kind.device)) {
     return {Path::hopper, "Hopper, which takes half types and head sizes up to 128, with at most a mask for each key"};
   }
+  if (half && head_size <= kernels::kMmaMostHeadSize && kind.bias <= AttentionKind::per_key) {
+    return {Path::mma, "mma, which takes half types and head sizes up to 128, with at most a mask for each key"};
+  }
   // Above 192, FlashAttention's backward with dropout needs more shared memory than some GPUs have.
-  if (half && kind.bias == AttentionKind::none && head_size <= 192) {
-    return {Path::flash,
-            "library (FlashAttention-2), since the Hopper kernel needs an sm_90 GPU and a head size up to 128"};
+  if (half && kind.bias == AttentionKind::none && head_size <= 192 && !before_ampere) {
+    return {Path::flash, "library (FlashAttention-2), since our kernels need a head size up to 128"};
   }
   if (kind.band.has_window())
     return {Path::general, "general, since no library kernel has a window with fp32 or a mask"};
@@ -183,6 +211,10 @@ Attended attention(const Tensor& qkv, const Attention& attention, const Context&
   const PositionTable table(attention, context);
   const kernels::AttentionForward args{problem_of(qkv, attention, table), pointer(result.output),
                                        pointer<float>(result.log_sum_exp), rounded};
+#ifdef WITH_CUDA
+  if (takes_mma(attention, qkv.size(0), rounded))
+    return kernels::MmaAttentionForward{args}.on_cuda(gpu_of(context.device)), result;
+#endif
 #ifdef WITH_SM90
   if (attention.path == AttentionPath::hopper)
     return launch_with_scratch(kernels::HopperAttentionForward{args}, context), result;

@@ -26,7 +26,7 @@ struct Batch {
   }
 };
 
-enum class AttentionPath { general, flash, efficient, hopper, disentangled };
+enum class AttentionPath { general, flash, efficient, mma, hopper, disentangled };
 
 inline bool in_library(AttentionPath path) { return path == AttentionPath::flash || path == AttentionPath::efficient; }
 
@@ -66,7 +66,7 @@ struct Attention {
   }
   // Whether its output, or its gradient, may be given an Fp8Estimate. Our kernels fill it in, and on the CPU `rounded`
   // does.
-  bool rounds_output() const { return !in_library(path) && path != AttentionPath::disentangled; }
+  bool rounds_output() const { return path == AttentionPath::general || path == AttentionPath::hopper; }
   bool rounds_gradient() const { return rounds_output() || rotary_theta || finishes_gradient(); }
   // Whether a pass follows the attention's backward, to sum groups of heads or to go through their norm.
   bool finishes_gradient() const { return shape.kv_heads != shape.heads || qk_scales.defined(); }

@@ -2,6 +2,10 @@
 
 #include <c10/core/DeviceGuard.h>
 
+#include "kernels/hopper_batched_gemm.h"
+#include "ops/hopper_gemm.h"
+#include "support/architecture.h"
+
 #ifdef WITH_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -74,10 +78,7 @@ void in_library(const Tensor& output, const Tensor& a, const Tensor& b, const Te
 }
 #endif
 
-}  // namespace
-
-void batched_product(const Tensor& output, const Tensor& a, const Tensor& b, const Tensor& addend, float alpha,
-                     float beta) {
+void check_stacks(const Tensor& output, const Tensor& a, const Tensor& b, const Tensor& addend) {
   for (const Tensor* stack : {&output, &a, &b, &addend}) {
     const bool may_be_transposed = stack == &a || stack == &b;
     TORCH_CHECK_VALUE(stack->dim() == 3 && stack->numel() && stack->scalar_type() == at::kBFloat16 &&
@@ -88,14 +89,60 @@ void batched_product(const Tensor& output, const Tensor& a, const Tensor& b, con
   TORCH_CHECK_VALUE(a.size(2) == b.size(1) && a.size(1) == output.size(1) && b.size(2) == output.size(2) &&
                         addend.sizes() == output.sizes(),
                     "a batched product cannot make ", output.sizes(), " of ", a.sizes(), " and ", b.sizes());
-  c10::DeviceGuard guard(output.device());
-#ifdef WITH_CUDA
-  if (output.is_cuda() && at::cuda::getCurrentDeviceProperties()->major >= 8) {
-    return in_library(output, a, b, addend, alpha, beta);
+}
+
+// Returns false, having done nothing, where the Hopper kernel cannot run or cuBLASLt is faster.
+bool on_hopper([[maybe_unused]] const Tensor& output, const Tensor& a, const Tensor& b, const Tensor& addend,
+               float alpha, [[maybe_unused]] float beta, [[maybe_unused]] bool symmetric) {
+  constexpr int kLeastSide = 257;  // three tiles: of fewer, a triangle of whole pairs saves nothing
+  const int rows = a.size(1), depth = a.size(2), columns = b.size(2);
+  const bool aligned = is_aligned(a.data_ptr()) && is_aligned(b.data_ptr()) && is_aligned(addend.data_ptr()) &&
+                       is_aligned(output.data_ptr()) && rows % 8 == 0;
+  if (!aligned || std::min(rows, columns) < kLeastSide || alpha == 0 || (!a.is_contiguous() && !b.is_contiguous()) ||
+      hopper::obstacle(a.device(), a.scalar_type(), depth, columns)) {
+    return false;
   }
+#ifdef WITH_SM90
+  kernels::HopperBatchedGemm{int(a.size(0)),
+                             rows,
+                             columns,
+                             depth,
+                             pointer(a),
+                             pointer(b),
+                             !a.is_contiguous(),
+                             !b.is_contiguous(),
+                             symmetric,
+                             beta == 0 ? nullptr : pointer(addend),
+                             alpha,
+                             beta / alpha,
+                             pointer(output)}
+      .on_cuda(gpu_of(output.device()));
+#endif
+  return true;
+}
+
+void multiply_stacks(const Tensor& output, const Tensor& a, const Tensor& b, const Tensor& addend, float alpha,
+                     float beta, bool symmetric) {
+  check_stacks(output, a, b, addend);
+  const c10::DeviceGuard guard(output.device());
+  if (on_hopper(output, a, b, addend, alpha, beta, symmetric)) return;
+#ifdef WITH_CUDA
+  if (architecture_of(output.device()) >= 80) return in_library(output, a, b, addend, alpha, beta);
 #endif
   // Without instructions for bf16, torch's product in that type is many times slower than these conversions.
-  output.copy_(addend.to(at::kFloat).baddbmm_(a.to(at::kFloat), b.to(at::kFloat), beta, alpha));
+  const at::ScalarType type = output.is_cuda() ? at::kHalf : at::kFloat;
+  output.copy_(addend.to(type).baddbmm_(a.to(type), b.to(type), beta, alpha));
+}
+
+}  // namespace
+
+void batched_product(const Tensor& output, const Tensor& a, const Tensor& b, const Tensor& addend, float alpha,
+                     float beta) {
+  multiply_stacks(output, a, b, addend, alpha, beta, false);
+}
+
+void symmetric_product(const Tensor& output, const Tensor& a, const Tensor& addend, float alpha, float beta) {
+  multiply_stacks(output, a, a.dim() == 3 ? a.mT() : a, addend, alpha, beta, true);
 }
 
 }  // namespace engine::ops

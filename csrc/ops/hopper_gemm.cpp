@@ -11,8 +11,6 @@ namespace {
 
 // An fp32 residual is four times the bytes of an output.
 constexpr int kDeepestResidual = 4 * kShallow;
-// Up to here a batch waits for the host. On the GPU, one launch for all is level with four of cuBLASLt's.
-constexpr int kMostGroupedTokens = 4096;
 
 bool suits_copy_engine(const Tensor& tensor) {
   return !tensor.defined() || (tensor.dim() == 1 ? is_aligned(tensor.data_ptr()) : has_aligned_rows(tensor));
@@ -45,10 +43,12 @@ bool multiply(const Gemm& gemm) {
     if (!forward || !adds || plan->leaves_gpu_idle() || plan->gemm.depth > kDeepestResidual) return false;
     return plan->run(kernels::GemmResidual{plan->gemm, pointer<float>(gemm.addend), pointer<float>(gemm.output)});
   }
-  // A batch of one wave waits for the host, where a pass without any call of cuBLASLt is quicker.
+  // A batch of one wave waits for the host, where a pass without any call of cuBLASLt is quicker. In a graph the two
+  // are level, but ours takes fewer multiprocessors from the work beside it.
   const double waves = plan->waves(HopperGemm::kShortTile);
   const bool small = plan->gemm.depth <= 4 * kShallow && waves <= 1;
-  if (waves < 1. / 3 || (!small && (adds || plan->gemm.depth > kShallow)) || (adds && forward)) return false;
+  if (waves < 1. / 8 || (!small && (adds || plan->gemm.depth > kShallow)) || (adds && forward)) return false;
+
   if (plan->waves(HopperGemm::kLowTile) <= 1) {
     plan->gemm.tile_rows = HopperGemm::kLowTile;
   } else if (!adds) {
@@ -62,21 +62,28 @@ bool groups_gradients(const Tensor& x) {
   return x.size(0) <= kMostGroupedTokens && !obstacle(x.device(), x.scalar_type(), 0, x.size(1));
 }
 
-bool weight_gradients(at::ArrayRef<WeightProduct> products) {
-  TORCH_INTERNAL_ASSERT(products.size() <= kernels::WeightGradientGemms::kMost);
+void weight_gradients(at::ArrayRef<WeightProduct> products, double share, const Context& context) {
   kernels::WeightGradientGemms kernel{};
   std::optional<Plan> plan;
+  const auto launch_group = [&] {
+    if (!kernel.count) return;
+    plan->gpu.multiprocessors = std::max<int>(2, share * plan->gpu.multiprocessors);
+    plan->run(kernel), kernel.count = 0;
+  };
   for (const auto& [d_output, x, d_weight] : products) {
-    plan = plan_for(d_output, x, x.size(1), {d_weight.into});
-    if (!plan) return false;
-    for (int i = 0; i < kernel.count; ++i) {
-      if (kernel.products[i].d_weight.data == pointer(d_weight.into)) return false;  // tied weights
+    const auto is_tied = [into = pointer(d_weight.into)](const auto& other) { return other.d_weight.data == into; };
+    if (kernel.count == kernel.kMost || std::any_of(kernel.products, kernel.products + kernel.count, is_tied))
+      launch_group();
+    if (const auto own = plan_for(d_output, x, x.size(1), {d_weight.into})) {
+      plan = own;
+      kernel.type = own->gemm.type, kernel.tokens = own->gemm.rows;
+      kernel.products[kernel.count++] = {pointer(d_output), pointer(x), own->gemm.depth, own->gemm.columns,
+                                         destination(d_weight)};
+    } else {
+      linear_weight_gradient(d_output, x, d_weight, context);
     }
-    kernel.type = plan->gemm.type, kernel.tokens = plan->gemm.rows;
-    kernel.products[kernel.count++] = {pointer(d_output), pointer(x), plan->gemm.depth, plan->gemm.columns,
-                                       destination(d_weight)};
   }
-  return plan && plan->run(kernel);
+  launch_group();
 }
 
 bool linear_rotation(const Tensor& x, const Linear& weights, const Qkv& qkv, const Attention& attention) {

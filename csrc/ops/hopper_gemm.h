@@ -18,11 +18,15 @@ struct WeightProduct {
   Gradient d_weight;
 };
 
+// Up to here a batch waits for the host. On the GPU, one launch for all is level with four of cuBLASLt's.
+constexpr int kMostGroupedTokens = 4096;
+
 // Whether a batch like `x` is small enough for `weight_gradients`.
 bool groups_gradients(const Tensor& x);
 
-// Up to four, on the same tokens, in one launch.
-bool weight_gradients(at::ArrayRef<WeightProduct> products);
+// Products on the same tokens, up to four in a launch, on at most `share` of the multiprocessors. One that this GEMM
+// cannot take goes to cuBLASLt, so no result depends on how they are grouped.
+void weight_gradients(at::ArrayRef<WeightProduct> products, double share, const Context& context);
 
 bool linear_rotation(const Tensor& x, const Linear& weights, const Qkv& qkv, const Attention& attention);
 

@@ -73,9 +73,11 @@ Optimizer::Optimizer(std::vector<OptimizedParameter> parameters, const kernels::
   }
   std::vector<Slot> slots;
   std::vector<int32_t> slot_of_chunk;
+  first_chunks_ = {0};
   for (const auto& parameter : parameters_) {
     slots.push_back(slot_of(parameter, slot_of_chunk.size(), half, device));
     slot_of_chunk.insert(slot_of_chunk.end(), ceil_div(slots.back().size, kChunk), int32_t(slots.size() - 1));
+    first_chunks_.push_back(slot_of_chunk.size());
   }
   TORCH_CHECK_VALUE(!slot_of_chunk.empty(), "the optimizer needs a parameter with elements; got none");
   plan_fp8_copies(slots);
@@ -113,6 +115,16 @@ void Optimizer::plan_fp8_copies(std::vector<kernels::Slot>& slots) {
     }
     fp8_copies_[first].part_count = next - fp8_copies_[first].parts;
   }
+}
+
+void Optimizer::apply_adamw_to(size_t first, size_t end, bool in_background) const {
+  TORCH_CHECK_VALUE(scalars_.is_cuda() && fp8_copies_.empty(), "AdamW runs in parts on a GPU only, and not in FP8");
+  const kernels::ApplyAdamWTo kernel{update_, first_chunks_.at(first), first_chunks_.at(end), in_background};
+  if (kernel.first_chunk >= kernel.end_chunk) return;
+#ifdef WITH_CUDA
+  const c10::DeviceGuard guard(scalars_.device());
+  kernel.on_cuda(gpu_of(scalars_.device()));
+#endif
 }
 
 void Optimizer::finish() const {

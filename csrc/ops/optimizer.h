@@ -33,6 +33,8 @@ class Optimizer {
   void apply() const {
     run(kernels::ApplyPass<Pass>{update_});
   }
+  // In place of `apply<AdamW>`, for the parameters from `first` up to `end`. Only on a GPU, and without FP8 copies.
+  void apply_adamw_to(size_t first, size_t end, bool in_background) const;
   void finish() const;
 
   // [slots, 2] in fp64: each slot's sums, of `measure` or the last pass. Processes that share a parameter add them up.
@@ -53,6 +55,7 @@ class Optimizer {
   Tensor scalars_, totals_;
   Tensor slots_, slot_of_chunk_, chunk_sums_, slot_steps_, fp8_parts_;  // the kernels' structs, as bytes
   std::vector<kernels::Fp8Copy> fp8_copies_;
+  std::vector<int64_t> first_chunks_;  // of each parameter, and then the count of all
   kernels::Update update_;
 };
 

@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "support/architecture.h"
+
 #ifdef WITH_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDAStream.h>
@@ -51,10 +53,8 @@ void check_plain(const Tensor& tensor, const char* name) {
 void check_device(at::Device device) {
   if (device.is_cpu()) return;
   TORCH_CHECK_VALUE(device.is_cuda(), "bert-engine runs on cpu and cuda; got a tensor on ", device);
-#ifdef WITH_CUDA
-  if (at::cuda::getDeviceProperties(device.index())->major >= 8) return;
-#endif
-  TORCH_CHECK_VALUE(false, "bert-engine needs an NVIDIA GPU of compute capability 8.0 or more, which ", device,
+  TORCH_CHECK_VALUE(architecture_of(device),
+                    "bert-engine needs an NVIDIA GPU of compute capability 7.5 or more, which ", device,
                     " is not; `bert-engine doctor` says what it found");
 }
 
@@ -62,7 +62,7 @@ bool uses_hopper([[maybe_unused]] at::Device device) {
 #ifdef WITH_SM90
   const char* setting = std::getenv("BERT_ENGINE_HOPPER");
   if (setting && std::string_view(setting) == "0") return false;
-  return device.is_cuda() && at::cuda::getDeviceProperties(device.index())->major == 9;
+  return architecture_of(device) == 90;
 #else
   return false;
 #endif

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from bert_engine.native.target import architecture_of
 from tests.layer.in_pytorch import ACTIVATIONS
 from tests.layer.reference import assert_matches_reference, make_layer, offsets, random_input
 
@@ -64,10 +65,11 @@ def test_wide_rows_with_dropout(device, hidden_size, pre_layer_norm):
     ("dtype", "layout"),
     [("fp16", "dense"), ("fp16", "packed"), ("fp16", "padded"), ("fp32", "dense"), ("fp32", "bias")],
 )
-def test_library_dropout_gradient_matches_finite_differences(monkeypatch, dtype, layout):
-    monkeypatch.setenv("BERT_ENGINE_HOPPER", "0")
-    layer = make_layer("cuda", dtype=dtype, attn_dropout_ratio=0.5)
+def test_library_dropout_gradient_matches_finite_differences(dtype, layout):
+    layer = make_layer("cuda", 136, heads=1, dtype=dtype, attn_dropout_ratio=0.5)  # too wide a head for our kernels
     x, arguments = batch_of(layer, layout)
+    if layout == "packed" and architecture_of(x.device) < 80:
+        pytest.skip("FlashAttention-2 needs sm_80")
     assert "attention: library" in layer.explain(x, **arguments)
     d_output = torch.randn_like(x)
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from bert_engine.ops import amp
 from tests.layer.reference import assert_matches_reference, make_layer, random_input
 
 
@@ -25,6 +26,22 @@ def test_a_step_calls_no_library_gemm():
         layer(x).backward(x.detach())
         torch.cuda.synchronize()
     assert sum("hopper_gemm<" in event.name for event in profile.events()) == 9  # the four weight gradients are one
+
+
+@pytest.mark.parametrize("tokens", [3, 333])
+def test_partial_tiles_are_added_to_an_engines_buffers(device, tokens):
+    layer = make_layer(device, 264, heads=3, intermediate_size=1096)
+    x, parameters = random_input(layer, 1, tokens), list(layer.parameters())
+
+    def loss():
+        with torch.autocast(device.type, torch.bfloat16):
+            return layer(x).float().sin().sum()
+
+    before = [torch.randn_like(parameter) for parameter in parameters]
+    expected = [old + gradient for old, gradient in zip(before, torch.autograd.grad(loss(), parameters), strict=True)]
+    with amp.use_buffers({id(p): amp.ParameterBuffers(None, old) for p, old in zip(parameters, before, strict=True)}):
+        loss().backward()
+    torch.testing.assert_close(before, expected, rtol=1e-5, atol=1e-5)
 
 
 def test_gradients_that_share_an_allocation_are_independent(device, tmp_path):

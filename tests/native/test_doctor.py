@@ -111,7 +111,7 @@ def test_the_headers_of_a_toolkit_from_conda_are_found(h100_without_nvcc, monkey
 
 
 def test_architectures_by_name(h100_without_nvcc):
-    assert Target.named(["sm_90a", "8.0", "86", "sm_120"]).architectures == (80, 86, 90, 120)
-    for name in ("sm_75", "hopper"):
-        with pytest.raises(UserError, match="sm_80 or later"):
+    assert Target.named(["sm_90a", "8.0", "86", "sm_120", "7.5"]).architectures == (75, 80, 86, 90, 120)
+    for name in ("sm_70", "hopper"):
+        with pytest.raises(UserError, match="sm_75 or later"):
             Target.named([name])

@@ -85,7 +85,7 @@ def test_build_prints_the_library_and_refuses_an_unknown_architecture(capsys):
     assert main(["build"]) == 0
     assert capsys.readouterr().out.endswith(".so\n")
     assert main(["build", "--arch", "sm_61"]) == 1
-    assert "sm_80 or later" in capsys.readouterr().err
+    assert "sm_75 or later" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", [path.stem for path in shipped("configs").glob("*.yaml")])

@@ -75,6 +75,8 @@ void HopperShortAttentionBackward::on_cuda(const Gpu& gpu) const {
     layout.work.plan = static_cast<Plan*>(scratch);
     const int64_t partial_bytes = bias_partials ? bias_parts() * 3 * problem.q_width() * sizeof(float) : 0;
     make_plan(layout.work, {counts, layout.count_bytes}, {bias_partials, partial_bytes}, gpu);
+  } else {
+    layout.work.counter = cuda::WorkCounter(gpu);
   }
   const Parameters parameters{GradientParameters::of(*this, layout.work),
                               tiles_of(problem, args.output),

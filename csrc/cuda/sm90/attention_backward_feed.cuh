@@ -37,8 +37,8 @@ class Feeder {
 
   __device__ __forceinline__ void run() {
     const bool loads = warp_ == 3;
-    for (int index = blockIdx.x;; index += gridDim.x, ++items_) {
-      if (loads) draw_item(index);
+    for (;; ++items_) {
+      if (loads) draw_item();
       shared_.items.wait_full(items_);
       const Item& item = shared_.item[items_.slot()];
       if (item.length == 0) return;
@@ -64,9 +64,9 @@ class Feeder {
   }
 
  private:
-  __device__ __forceinline__ void draw_item(int index) {
+  __device__ __forceinline__ void draw_item() {
     shared_.items.wait_empty(items_);
-    const Item item = p_.work.next(index);
+    const Item item = p_.work.next(gridDim.x);
     if (lane() == 0) shared_.item[items_.slot()] = item;
     shared_.items.full(items_).arrive();
   }

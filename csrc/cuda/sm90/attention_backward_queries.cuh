@@ -40,7 +40,8 @@ __device__ __forceinline__ void rotate_back(const Parameters& p, const Item& ite
   const auto rotate = [&](auto position_of) {
     UNROLLED(i, 32) {
       if (Accumulator::half(i)) continue;
-      Angles::at(phase, position_of(query + lane() % 4 * 2 + Accumulator::column(i))).turn(d_q.at[i], d_q.at[i + 2]);
+      cuda::Angles::at(phase, position_of(query + lane() % 4 * 2 + Accumulator::column(i)))
+          .turn(d_q.at[i], d_q.at[i + 2]);
     }
   };
   p.angles.rotary.positions ? rotate([&](int row) { return p.position_of(item, row); })

@@ -40,13 +40,13 @@ __device__ Range keys_seen(const kernels::AttentionProblem& problem, const Item&
 }
 
 template <int strips>
-__device__ __forceinline__ void load(const Parameters& p, TeamTiles<strips>& tiles, TeamState& state, int team) {
+__device__ __forceinline__ void load(const Parameters& p, TeamTiles<strips>& tiles, TeamState& state) {
   const kernels::AttentionProblem& problem = p.args.problem;
   Turn<kQueryStages> queries;
   Turn<kKeyStages> keys;
-  for (int index = team * gridDim.x + blockIdx.x;; index += Shared<strips>::kTeams * gridDim.x, ++queries) {
+  for (;; ++queries) {
     state.queries.wait_empty(queries);
-    const Item item = p.work.next(index);
+    const Item item = p.work.next(Shared<strips>::kTeams * gridDim.x);
     if (lane() == 0) state.items[queries.slot()] = item;
     const int groups = min(kGroups, (item.length - item.first_row + kSide - 1) / kSide);
     state.queries.full(queries).arrive_expecting(groups * strips * sizeof(Tile));
@@ -242,7 +242,7 @@ __global__ void __launch_bounds__(Shared<strips>::kThreads, 1)
   const int warp = warp_index();
   if (warp < 4) {
     shrink_registers<32>();
-    if (warp < kTeams) load(p, shared.tiles[warp], shared.state[warp], warp);
+    if (warp < kTeams) load(p, shared.tiles[warp], shared.state[warp]);
   } else {
     grow_registers<strips == 1 ? 112 : 232>();
     const int group = warp / 4 - 1, team = group / kGroups;
@@ -268,8 +268,12 @@ int64_t HopperAttentionForward::scratch_bytes() const {
 void HopperAttentionForward::on_cuda(const Gpu& gpu) const {
   using namespace sm90;
   const AttentionProblem& problem = args.problem;
-  const Parameters parameters{qkv_tiles(problem), args, work_of(*this)};
-  if (parameters.work.plan) make_plan(parameters.work, {}, {}, gpu);
+  Parameters parameters{qkv_tiles(problem), args, work_of(*this)};
+  if (parameters.work.plan) {
+    make_plan(parameters.work, {}, {}, gpu);
+  } else {
+    parameters.work.counter = cuda::WorkCounter(gpu);
+  }
   const int blocks = std::min<int64_t>(parameters.work.most_runs() * problem.heads, gpu.multiprocessors);
   dispatch_kernel(problem, [&](auto tag, auto drops, auto strips) {
     using Memory = Shared<strips.value>;

@@ -2,7 +2,7 @@
 // queries], so that the probabilities and dS go from registers straight into the products for dV and dK.
 #pragma once
 
-#include "cuda/sm90/angles.cuh"
+#include "cuda/angles.cuh"
 #include "cuda/sm90/attention_dropout.cuh"
 #include "cuda/sm90/attention_results.cuh"
 
@@ -12,11 +12,12 @@ struct GradientParameters {
   TileSource qkv, d_output;
   kernels::AttentionBackward args;
   Work work;
-  Angles angles;
+  cuda::Angles angles;
 
   static GradientParameters of(const kernels::HopperAttentionBackward& call, const Work& work) {
     const kernels::AttentionProblem& problem = call.args.problem;
-    return {qkv_tiles(problem), tiles_of(problem, call.args.d_output), call.args, work, Angles::of(call.rotary, true)};
+    return {qkv_tiles(problem), tiles_of(problem, call.args.d_output), call.args, work,
+            cuda::Angles::of(call.rotary, true)};
   }
 
   // This head's columns of d_qkv, from the sequence's token `row` on. `part` is 0, 1 or 2 for Q, K or V.

@@ -121,7 +121,7 @@ __device__ __forceinline__ void send(const Parameters& p, Shared<strips>& shared
     shared.items.wait_full(items);
     const Item item = uniform(shared.item[items.slot()]);
     if (item.length == 0) return;
-    // Those runs were drawn before this one, by blocks that are running, so the wait for them ends.
+    // Those runs were taken before this one, by blocks that are running, so the wait for them ends.
     const int earlier = (item.length - 1 - item.first_row) / S::kRunLength, end = tiles_in(item) * strips;
     const int64_t first = p.first_tile(item) * strips;
     uint32_t ready = 0;  // a bit for each of the next 32 turns, so that a run well behind seldom has to look

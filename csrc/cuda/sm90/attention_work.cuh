@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/sm90/pipeline.cuh"
+#include "cuda/work_counter.cuh"
 #include "kernels/hopper_attention.h"
 
 namespace engine::sm90 {
@@ -25,16 +26,17 @@ __device__ __forceinline__ Item uniform(const Item& item) {
           uniform(item.head)};
 }
 
-// Ragged batches get a list of their runs, the longest first, from which blocks draw in turn.
+// Ragged batches get a list of their runs, the longest first, from which blocks take one after another.
 struct Plan {
-  int drawn, runs;
+  int taken, runs;
   Run list[1];
 };
 
 struct Work {
   kernels::Sequences sequences;
   int heads, run_length;
-  Plan* plan;  // null: every block strides over the runs of a dense batch
+  Plan* plan;                 // null: the runs of a dense batch are taken in order
+  cuda::WorkCounter counter;  // where there is no plan
 
   HOST_DEVICE int runs_of_longest() const { return (sequences.max_length + run_length - 1) / run_length; }
   int64_t most_runs() const {
@@ -48,13 +50,13 @@ struct Work {
   }
   int64_t plan_bytes() const { return round_up(sizeof(Plan) + most_runs() * sizeof(Run), 128); }
 
-  // Called by a whole warp. Without a plan it gives item number `index`.
-  __device__ Item next(int index) const {
-    if (plan) {
-      if (lane() == 0) index = atomicAdd(&plan->drawn, 1);
-      index = __shfl_sync(cuda::kWholeWarp, index, 0);
-      return {index / heads < plan->runs ? plan->list[index / heads] : Run{}, index % heads};
-    }
+  // Called by a whole warp, one of `takers` in the grid, until it gives the end.
+  __device__ Item next(int takers) const {
+    int index = 0;
+    if (lane() == 0)
+      index = plan ? atomicAdd(&plan->taken, 1) : counter.take(sequences.count * runs_of_longest() * heads, takers);
+    index = __shfl_sync(cuda::kWholeWarp, index, 0);
+    if (plan) return {index / heads < plan->runs ? plan->list[index / heads] : Run{}, index % heads};
     const int run = index / heads, sequence = run / runs_of_longest();
     if (sequence >= sequences.count) return {};
     return {{sequence, sequence * sequences.max_length, sequences.max_length, run % runs_of_longest() * run_length},

@@ -3,13 +3,17 @@
 
 #include "cuda/fp8_weights.cuh"
 #include "cuda/sm90/fp8_transpose.cuh"
-#include "cuda/sm90/overlap.cuh"
 
 namespace engine::kernels {
 namespace {
 
 using namespace cuda;
-using sm90::begin_short_kernel, sm90::launch_early;
+
+// How a kernel of a few microseconds begins: the next one may set itself up, and the last one must have ended.
+__device__ __forceinline__ void begin_short_kernel() {
+  cudaTriggerProgrammaticLaunchCompletion();
+  cudaGridDependencySynchronize();
+}
 using sm90::gemm::TransposeJobs, sm90::gemm::Transposer;
 
 constexpr int kThreads = kPartThreads, kWarps = kThreads / 32;

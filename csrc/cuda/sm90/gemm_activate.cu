@@ -22,7 +22,7 @@ struct Plain {
 
   __device__ __forceinline__ void start(Corner tile, Accumulators<slabs>& sums) const {
     if constexpr (major == Major::MN && slabs < 3) {
-      start_from_addend<T>(arguments.gemm.addend, arguments.gemm, tile, sums);
+      start_from_addend<T>(arguments.gemm.addend, arguments.gemm.rows, arguments.gemm.columns, tile, sums);
     } else {
       start_from_bias<T>(arguments.gemm.bias, arguments.gemm.columns, tile, sums);
     }

@@ -83,13 +83,13 @@ __device__ __forceinline__ void start_from_bias(const void* bias, int columns, C
 
 // The same from a contiguous matrix like the output. A branch around this would make ptxas serialise the products.
 template <class T, int slabs>
-__device__ __forceinline__ void start_from_addend(const void* addend, const HopperGemm& gemm, Corner tile,
+__device__ __forceinline__ void start_from_addend(const void* addend, int rows, int columns, Corner tile,
                                                   Accumulators<slabs>& sums) {
   const Corner own = first_of_thread(tile);
   UNROLLED(i, 2 * slabs) {
     const int row = own.row + i / 2 * kSlabRows + i % 2 * 8;
-    const int left = addend && row < gemm.rows ? gemm.columns - own.column : 0;
-    const auto* pairs = static_cast<const Pair<T>*>(addend) + (int64_t(row) * gemm.columns + own.column) / 2;
+    const int left = addend && row < rows ? columns - own.column : 0;
+    const auto* pairs = static_cast<const Pair<T>*>(addend) + (int64_t(row) * columns + own.column) / 2;
     UNROLLED(j, kTileColumns / 8) {
       const float2 pair = load_pair<T>(pairs, 4 * j, 8 * j < left);
       UNROLLED(c, 2) sums[i / 2][4 * j + i % 2 * 2 + c] = c ? pair.y : pair.x;

@@ -121,6 +121,8 @@ struct Scaled {
   }
 };
 
+constexpr int kMostPrefetchedBytes = 12 << 20;
+
 template <class Epilogue, class Operands>
 void launch(const HopperGemm& gemm, const Operands& operands, int columns,
             const typename Epilogue::Arguments& arguments, const Gpu& gpu) {
@@ -130,7 +132,11 @@ void launch(const HopperGemm& gemm, const Operands& operands, int columns,
     const auto& [rows, weight, aside] = gemm.fp8;
     launch<Scaled<Epilogue>>(operands, schedule, {arguments, TransposeJobs::of(aside), rows, weight, gemm.rows}, gpu);
   } else {
-    launch<Epilogue>(operands, schedule, arguments, gpu);
+    // A short product would spend much of its time waiting for the weight to come from memory.
+    const int64_t bytes = int64_t(columns) * gemm.depth * sizeof(uint16_t);
+    const bool prefetches = bytes <= kMostPrefetchedBytes;
+    launch<Epilogue>(operands, schedule, arguments, gpu,
+                     {static_cast<const char*>(gemm.weight), prefetches ? int(bytes) : 0});
   }
 }
 

@@ -73,6 +73,17 @@ struct HalvedOperands : Operands {
   }
 };
 
+constexpr uint64_t kUsualEviction = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+constexpr uint16_t kWholeCluster = (1 << kCluster) - 1;
+
+// Copies a box of a tile's operand for this block, or for the whole cluster. Another type of tile may bring its own.
+__device__ __forceinline__ void load_box(const CUtensorMap& map, Corner, int2 place, void* into, uint64_t* full) {
+  cute::SM90_TMA_LOAD_2D::copy(&map, full, kUsualEviction, into, place.x, place.y);
+}
+__device__ __forceinline__ void multicast_box(const CUtensorMap& map, Corner, int2 place, void* into, uint64_t* full) {
+  cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, full, kWholeCluster, kUsualEviction, into, place.x, place.y);
+}
+
 // kTileDepth of a tile's operands, in shared memory.
 template <class A, int slabs, Major major, Major major_of_a = Major::K>
 class Stage {
@@ -84,24 +95,22 @@ class Stage {
   static constexpr Major kMajor = kFp8 ? Major::K : major;
 
   // By one thread of each block in the cluster.
-  template <class Operands>
-  __device__ __forceinline__ void load(const Operands& operands, Corner tile, int depth, uint64_t* full) {
-    constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  template <class Operands, class Tile>
+  __device__ __forceinline__ void load(const Operands& operands, Tile tile, int depth, uint64_t* full) {
     const int first = blockIdx.x % kCluster * (slabs * kSlabRows / kCluster);
     Barrier::arrive_and_expect_tx(full, sizeof(Stage));
     const int2 place = major_of_a == Major::K ? int2{depth, tile.row + first} : int2{tile.row + first, depth};
-    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&operands.a, full, (1 << kCluster) - 1, kHint, a_[first], place.x, place.y);
+    multicast_box(operands.a, tile, place, a_[first], full);
     if constexpr (std::is_same_v<Operands, HalvedOperands>) {
       UNROLLED(strip, kStrips) {
-        cute::SM90_TMA_LOAD_2D::copy(&operands.weight, full, kHint, weight_[strip * kBoxColumns], depth,
-                                     tile.column / 2 + strip * operands.half);
+        load_box(operands.weight, tile, {depth, tile.column / 2 + strip * operands.half}, weight_[strip * kBoxColumns],
+                 full);
       }
     } else if constexpr (kMajor == Major::K) {
-      cute::SM90_TMA_LOAD_2D::copy(&operands.weight, full, kHint, weight_, depth, tile.column);
+      load_box(operands.weight, tile, {depth, tile.column}, weight_, full);
     } else {
       UNROLLED(strip, kStrips) {
-        cute::SM90_TMA_LOAD_2D::copy(&operands.weight, full, kHint, weight_[strip * kTileDepth],
-                                     tile.column + strip * kBoxColumns, depth);
+        load_box(operands.weight, tile, {tile.column + strip * kBoxColumns, depth}, weight_[strip * kTileDepth], full);
       }
     }
   }

@@ -1,5 +1,5 @@
 // The epilogue of the QKV product under rotary positions. A tile holds whole heads, of Q and K or of V.
-#include "cuda/sm90/angles.cuh"
+#include "cuda/angles.cuh"
 #include "cuda/sm90/gemm_fp8.cuh"
 
 namespace engine::sm90::gemm {
@@ -83,7 +83,7 @@ void GemmRotate::on_cuda(const Gpu& gpu) const {
   using namespace sm90::gemm;
   const RotateArguments arguments{piece_map(output, *this),
                                   sm90::matrix_map(unnormed.data, rows, shape.qk_width(), unnormed.stride, kPieceRows),
-                                  *this, sm90::Angles::of(rotary, false)};
+                                  *this, cuda::Angles::of(rotary, false)};
   dispatch_tile<E4m3>(*this, [&](auto tag, auto of_a, auto slabs) {
     cuda::dispatch_flag(norm.scales, [&](auto norms) {
       launch<Rotated<TypeOf<decltype(tag)>, TypeOf<decltype(of_a)>, slabs.value, norms.value>>(*this, arguments, gpu);

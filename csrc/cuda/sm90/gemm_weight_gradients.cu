@@ -1,5 +1,5 @@
 // Several weight gradients in one launch. Each alone has too few tiles to fill the GPU.
-#include "cuda/sm90/gemm.cuh"
+#include "cuda/sm90/gemm_epilogue.cuh"
 
 namespace engine::sm90::gemm {
 
@@ -30,15 +30,27 @@ __device__ __forceinline__ const Operands& operands_of(const GroupOperands& oper
   return operands.of[tile.product];
 }
 
-// Writes straight from the registers, since the type of a gradient is known only at run time.
+HOST_DEVICE bool adds_in_fp32(const Destination& to) { return to.type == Type::fp32 && to.accumulate; }
+
+constexpr int kFp32Columns = kBoxColumns / 2;  // of a piece
+
+struct WeightGradientArguments : WeightGradientGemms {
+  CUtensorMap buffers[kMost];  // of the products that `adds_in_fp32`
+};
+
+// The copy engine adds to an fp32 buffer, so no warp waits for its old values. Any other gradient is written straight
+// from the registers, since its type is known only at run time.
 template <class T>
 struct WeightGradient {
   static constexpr int kSlabs = kCluster;
   static constexpr bool kStartsSums = false;
   using Stage = gemm::Stage<T, kSlabs, Major::MN, Major::MN>;
-  using Arguments = WeightGradientGemms;
+  using Arguments = WeightGradientArguments;
 
+  static constexpr int kAcross = kTileColumns / kFp32Columns;
   struct Shared {
+    Piece<T> slots[kWarps][kAcross];
+
     __device__ void initialize() {}
   };
 
@@ -50,7 +62,22 @@ struct WeightGradient {
 
   __device__ __forceinline__ void finish(TileOfGroup tile, const Accumulators<kSlabs>& sums) const {
     const WeightGradientGemms::Product& product = arguments.products[tile.product];
+    if (adds_in_fp32(product.d_weight)) return add(arguments.buffers[tile.product], tile, sums);
     product.d_weight.type == Type::fp32 ? write<float>(product, tile, sums) : write<T>(product, tile, sums);
+  }
+
+  __device__ __forceinline__ void add(const CUtensorMap& buffer, Corner tile, const Accumulators<kSlabs>& sums) const {
+    UNROLLED(piece, kSlabs * kAcross) {
+      const int slab = piece / kAcross, slot = piece % kAcross;
+      Piece<T>& values = shared.slots[warp][slot];
+      const float* own = &sums[slab][slot * kFp32Columns / 2];
+      await_stores<kAcross - 1>();
+      UNROLLED(i, kFp32Columns / 4) values.fp32_pair(i) = {own[2 * i], own[2 * i + 1]};
+      start_stores([&] {
+        cute::SM90_TMA_REDUCE_ADD_2D::copy(&buffer, &values, tile.column + slot * kFp32Columns,
+                                           corner_of<kSlabs>(tile, slab, warp).row);
+      });
+    }
   }
 
   template <class Out>
@@ -82,15 +109,21 @@ using namespace sm90::gemm;
 void WeightGradientGemms::on_cuda(const Gpu& gpu) const {
   GroupOperands operands{};
   GroupSchedule schedule{};
+  WeightGradientArguments arguments{*this};
   for (int i = 0; i < count; ++i) {
     const auto& [d_output, x, out, in, d_weight] = products[i];
     operands.of[i] = {sm90::matrix_map(d_output, tokens, out, out, kTileDepth),
                       sm90::matrix_map(x, tokens, in, in, kTileDepth)};
+    if (adds_in_fp32(d_weight)) {
+      arguments.buffers[i] = sm90::tensor_map<2>(d_weight.data, {uint64_t(in), uint64_t(out)}, {in * sizeof(float)},
+                                                 {kFp32Columns, kPieceRows}, CU_TENSOR_MAP_DATA_TYPE_FLOAT32);
+    }
     schedule.of[i] = Schedule::of(out, in, tokens, HopperGemm::kShortTile);
     schedule.total += schedule.of[i].tiles(), schedule.steps = schedule.of[i].steps;
   }
-  dispatch_half(
-      type, [&](auto tag) { launch<WeightGradient<typename decltype(tag)::type>>(operands, schedule, *this, gpu); });
+  dispatch_half(type, [&](auto tag) {
+    launch<WeightGradient<typename decltype(tag)::type>>(operands, schedule, arguments, gpu);
+  });
 }
 
 }  // namespace engine::kernels

@@ -138,7 +138,7 @@ __device__ __forceinline__ void copy_in(Object& into, const Object& from, Barrie
 template <class Shared, auto kernel, class Parameters>
 void launch(int blocks, int threads, const Parameters& parameters, const Gpu& gpu) {
   static_assert(sizeof(Shared) <= 227 * 1024);
-  reserve_shared_memory<kernel>(sizeof(Shared), gpu);
+  cuda::reserve_shared_memory<kernel>(sizeof(Shared), gpu);
   kernel<<<blocks, threads, sizeof(Shared), gpu.stream>>>(parameters);
   cuda::check_launch("a Hopper attention kernel");
 }

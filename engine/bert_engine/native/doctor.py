@@ -11,7 +11,7 @@ import torch
 from bert_engine.native import toolchain
 from bert_engine.native.build import find_built
 from bert_engine.native.cache import cache_folder, check_cache
-from bert_engine.native.target import HOPPER, OLDEST_ARCHITECTURE, Target
+from bert_engine.native.target import FIRST_WITH_BF16, HOPPER, OLDEST_ARCHITECTURE, Target, architecture_of
 from bert_engine.native.trial import try_building
 from bert_engine.support.errors import UserError
 
@@ -27,12 +27,14 @@ def _trial(target: Target) -> str:
 
 
 def _gpu(index: int) -> str:
-    major, minor = torch.cuda.get_device_capability(index)
-    architecture, name = 10 * major + minor, f"{torch.cuda.get_device_name(index)}, sm_{major}{minor}"
+    architecture = architecture_of(index)
+    name = f"{torch.cuda.get_device_name(index)}, sm_{architecture}"
     if architecture < OLDEST_ARCHITECTURE:
         raise UserError(f"{name} is too old: the CUDA kernels need sm_{OLDEST_ARCHITECTURE}; set engine.device=cpu")
+    if architecture < FIRST_WITH_BF16:
+        return f"{name}: the CUDA kernels, with cuBLASLt; it is fast in fp16 only, which `precision: auto` picks"
     if architecture != HOPPER:
-        return f"{name}: the CUDA kernels, with cuBLASLt and torch's fused attention"
+        return f"{name}: the CUDA kernels, with cuBLASLt"
     if os.environ.get("BERT_ENGINE_HOPPER") == "0":
         return f"{name}: the CUDA kernels; BERT_ENGINE_HOPPER=0 has turned the Hopper ones off"
     return f"{name}: the CUDA kernels, with the Hopper attention and GEMM"

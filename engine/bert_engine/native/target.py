@@ -13,7 +13,8 @@ import torch
 
 from bert_engine.support.errors import UserError
 
-OLDEST_ARCHITECTURE = 80
+OLDEST_ARCHITECTURE = 75
+FIRST_WITH_BF16 = 80  # on tensor cores
 HOPPER = 90
 
 
@@ -32,6 +33,12 @@ def _parse_architecture(name: str) -> int:
 def _emulated() -> int | None:
     name = os.environ.get("BERT_ENGINE_EMULATE")
     return _parse_architecture(name) if name else None
+
+
+def architecture_of(device: torch.device | int) -> int:
+    """Returns the architecture whose kernels a GPU runs, as 90 for sm_90."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return _emulated() or 10 * major + minor
 
 
 @dataclass(frozen=True)

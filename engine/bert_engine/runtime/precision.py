@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from bert_engine.layer.fp8 import check_device
+from bert_engine.native.target import FIRST_WITH_BF16, architecture_of
 from bert_engine.runtime.preparation import fused_layers
 
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
@@ -19,7 +20,14 @@ _switched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def resolved(precision: str, device: torch.device) -> str:
-    return ("bf16" if device.type == "cuda" else "fp32") if precision == "auto" else precision
+    """Returns `precision`, or for "auto" the fastest that `device` trains in safely."""
+    if device.type != "cuda":
+        return "fp32" if precision == "auto" else precision
+    has_bf16 = architecture_of(device) >= FIRST_WITH_BF16
+    if precision == "bf16" and not has_bf16:
+        name = torch.cuda.get_device_name(device)
+        warnings.warn(f"{name} has no tensor cores for bf16, so fp16 is several times as fast there", stacklevel=2)
+    return ("bf16" if has_bf16 else "fp16") if precision == "auto" else precision
 
 
 def set_precision(module: nn.Module, precision: str, device: torch.device) -> None:

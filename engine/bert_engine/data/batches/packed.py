@@ -76,13 +76,6 @@ class PackedBatch:
         inputs = {name: self[name] for name in ("input_ids", "position_ids", "token_type_ids", *names)}
         return model(**inputs, cu_seqlens=trust(self["cu_seqlens"]), max_seqlen=self.shape.longest)
 
-    def with_few_empty_sequences(self) -> "PackedBatch":
-        """Hides those at the end, but for at most as many as there are others, so that a run has few shapes."""
-        filled = int(self["cu_seqlens"].diff().count_nonzero())
-        shown = min(self.shape.sequences, 1 << (filled - 1).bit_length())
-        places = {**self.places, "cu_seqlens": self.places["cu_seqlens"]._replace(shape=(shown + 1,))}
-        return replace(self, shape=self.shape._replace(sequences=shown), places=places)
-
     def to(self, device: torch.device | str) -> "PackedBatch":
         """From pinned memory to a GPU, this does not wait."""
         return replace(self, buffer=self.buffer.to(device, non_blocking=self.buffer.is_cpu))

@@ -71,14 +71,14 @@ class Muon(Rule):
 
 def _orthogonalize(stack: Tensor) -> None:
     """Newton-Schulz in place. A tall matrix is multiplied from the right, which saves transposing it."""
-    product = extension().batched_product
+    product, symmetric_product = extension().batched_product, extension().symmetric_product
     count, rows, columns = stack.shape
     tall, side = rows > columns, min(rows, columns)
     gram, polynomial = (stack.new_empty(count, side, side) for _ in range(2))
     spares, x = [torch.empty_like(stack) for _ in range(2)], stack
     for iteration in range(_ITERATIONS):
         into = stack if iteration == _ITERATIONS - 1 else spares[iteration % 2]
-        product(gram, *((x.mT, x) if tall else (x, x.mT)), gram, alpha=1, beta=0)
-        product(polynomial, gram, gram, gram, alpha=_QUINTIC, beta=_CUBIC)
+        symmetric_product(gram, x.mT if tall else x, gram, alpha=1, beta=0)
+        symmetric_product(polynomial, gram, gram, alpha=_QUINTIC, beta=_CUBIC)
         product(into, *((x, polynomial) if tall else (polynomial, x)), x, alpha=1, beta=_LINEAR)
         x = into

@@ -13,7 +13,6 @@ from bert_engine.data.batches import Batches, PackedBatch, validation_batches
 from bert_engine.data.corpus import Corpus, prepare_corpus
 from bert_engine.data.fingerprints import Fingerprints
 from bert_engine.inference.predictor import Predictor
-from bert_engine.native import extension
 from bert_engine.tasks.answers import as_dicts
 from bert_engine.tasks.base import SourceModel
 from bert_engine.tasks.masked_lm.task import MaskedLM, as_examples, describe_guesses
@@ -75,12 +74,9 @@ class CorpusData(TrainingData):
         return math.ceil(epochs * self._train.rows_per_epoch / self.config.train.batch_size)
 
     def batch(self, step: int, rows: range) -> PackedBatch:
-        batch, data, device = self._train.batch(step, rows), self.config.data, self.config.engine.device
+        batch, data = self._train.batch(step, rows), self.config.data
         expected = self.rows(step) * data.seq_length * data.mask_ratio
-        batch = replace(batch, share=len(rows) / self.rows(step) if self.looks_ahead else batch.labelled() / expected)
-        # torch's attention backward takes the memory of 128 tokens for each piece, also for an empty one.
-        in_library = device.startswith("cuda") and not extension().uses_hopper(torch.device(device))
-        return batch.with_few_empty_sequences() if in_library else batch
+        return replace(batch, share=len(rows) / self.rows(step) if self.looks_ahead else batch.labelled() / expected)
 
     def balance(self, batches: Sequence[PackedBatch], gather: Callable[[Any], list[Any]]) -> None:
         own = [(batch.labelled(), batch.labelled("next_sentence_labels")) for batch in batches]

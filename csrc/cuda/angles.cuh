@@ -6,7 +6,7 @@
 #include "cuda/unrolled.cuh"
 #include "kernels/rotary.h"
 
-namespace engine::sm90 {
+namespace engine::cuda {
 
 struct Angle {
   float cosine, sine;
@@ -62,4 +62,4 @@ struct Angles {
   }
 };
 
-}  // namespace engine::sm90
+}  // namespace engine::cuda
