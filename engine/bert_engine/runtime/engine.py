@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +18,7 @@ from bert_engine.runtime.distributed.world import join_world
 from bert_engine.runtime.graphs import Graphs
 from bert_engine.runtime.inputs import cloned, moved, signature
 from bert_engine.runtime.optimizers.optimizer import Optimizer
+from bert_engine.runtime.overlap import UpdateOverlap
 from bert_engine.runtime.parameters import Parameters
 from bert_engine.runtime.precision import HALF_TYPES, resolved, set_precision
 from bert_engine.runtime.randomness import Position, Randomness
@@ -69,6 +70,23 @@ class Engine:
         self._run_micro_batch(loss_of, inputs, weight, graph, last=True, updates=True)
         return self._end_step()
 
+    def overlapped_step(self, loss_of: LossFunction, *inputs: Any, weight: float, graph: Hashable) -> PendingReport:
+        """`train_step` for a run's short steps, whose forward starts beside the update of the step before.
+
+        It does not wait for the caller's stream. So the inputs must come from the host, and nothing but a fused layer's
+        own forward may read that layer's parameters.
+        """
+        self._follow_module(untraceable_edits=not self.owns_weights)
+        overlap = self._optimizer.overlap if self.precision in HALF_TYPES else None  # Only copies show an edit.
+        if not overlap or self._progress.begun or weight <= 0 or not self._uses_graph(graph, inputs):
+            return self.train_step(loss_of, *inputs, weight=weight, graph=graph)
+        with overlap.early((self.steps, self._parameters.roundings)):
+            self._run_micro_batch(loss_of, inputs, weight, graph, last=True, updates=False, overlap=overlap)
+        self._optimizer.set_step(self.steps)
+        self._optimizer.launch(overlap)
+        overlap.allow_early_start((self.steps + 1, self._parameters.roundings))
+        return self._end_step()
+
     def accumulate(
         self,
         loss_of: LossFunction,
@@ -108,6 +126,7 @@ class Engine:
     def preview(self, function: Callable[..., T], *inputs: Any, ahead: int = 0, graph: Hashable = None) -> T:
         """Runs `function(*inputs)` without gradients, with the dropout of the micro-batch `ahead` after the next."""
         self._follow_module(untraceable_edits=not (self.owns_weights or self._is_computing))
+        self._forbid_early_start()  # Its graphs share their memory.
         count = 1 if ahead else self._progress.forwards["training"] + 1
         position = (self.steps, self._progress.micro_batches + ahead, self.world.rank, True, count)
         with torch.no_grad(), self._seeded(position), self._computing():
@@ -119,6 +138,7 @@ class Engine:
     def abandon_step(self) -> None:
         """Goes back to the end of the last finished step."""
         self._parameters.clear_gradients()
+        self._forbid_early_start()
         self._start_step()
 
     @property
@@ -254,15 +274,17 @@ class Engine:
         *,
         last: bool,
         updates: bool,
+        overlap: UpdateOverlap | None = None,
     ) -> None:
         def work(*inputs: Any) -> None:
-            with self._computing():
+            with self._computing(), overlap.awaiting_weights() if overlap else nullcontext():
                 loss = loss_of(*inputs)
             self._progress.backward([checks.checked_loss(loss)], self._weight, last)
             if updates:
                 self._optimizer.launch()
 
-        self._follow_module(untraceable_edits=not self.owns_weights)
+        if not overlap:
+            self._follow_module(untraceable_edits=not self.owns_weights)
         self._eval_mode.note_forward(self._modes())
         self._eval_mode.note_backward()
         self._weight.fill_(weight)
@@ -273,7 +295,7 @@ class Engine:
                 work(*moved(inputs, self.device))
             else:
                 kind = "step" if updates else "last micro-batch" if last and self.world.distributed else "micro-batch"
-                self._replay(kind, loss_of, work, inputs, graph)
+                self._replay("overlapped" if overlap else kind, loss_of, work, inputs, graph)
                 self._progress.graphed = True
 
     def _uses_graph(self, graph: Hashable, inputs: Sequence[Any]) -> bool:
@@ -299,6 +321,10 @@ class Engine:
         if self._graphs_generation != self._parameters.generation:
             self._graphs = Graphs(self.device, always_warm_up=bool(self.config.test_gemm))
             self._graphs_generation = self._parameters.generation
+
+    def _forbid_early_start(self) -> None:
+        if self._optimizer.overlap:
+            self._optimizer.overlap.allow_early_start(None)
 
     def _modes(self) -> tuple[bool, ...]:
         return tuple([module.training for module in self._parameters.modules])

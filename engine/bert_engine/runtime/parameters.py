@@ -28,6 +28,7 @@ class Parameters:
         self.slots: list[Slot] = []
         self.reduction: Reduction | None = None
         self.generation = 0
+        self.roundings = 0  # how often the copies were rounded anew, as they are after any edit that shows
         self._versions: list[int] = []  # the parameters', when the copies were last rounded
         self._gradient_versions: list[int] | None = None  # after the last backward; None between steps
         self._leaving: list[Slot] = []  # frozen since a backward of this step reached them; torch updates those too
@@ -68,6 +69,7 @@ class Parameters:
         """An edit through `.data` or NumPy leaves no trace, so only `always` is safe after code of the user's."""
         if self._has_copies and (always or self._versions != versions_of(self._all)):
             self._optimizer.round_copies()
+            self.roundings += 1
             self._versions = versions_of(self._all)
 
     def mark_updated(self) -> None:

@@ -19,6 +19,8 @@ from bert_engine.training.datasets.base import TrainingData
 from bert_engine.training.gradient_cache import GradientCache
 from bert_engine.training.signals import StopRequests
 
+_MOST_OVERLAPPED_TOKENS = 2048  # A larger forward fills the GPU, and leaves no room for the update beside it.
+
 
 class QueuedStep(NamedTuple):
     report: PendingReport
@@ -88,6 +90,8 @@ class Stepper:
         """Runs the forward and backward of `loss_of(batch, *tensors)`. Returns a report if that took the update too."""
         graph = batch.shape if self._uses_graphs else False
         # Only for the one graph's sake: on a CPU a signal may break off a micro-batch, which it must not do an update.
+        if last and graph and not tensors and batch.shape.tokens <= _MOST_OVERLAPPED_TOKENS:
+            return self.trainer.overlapped_step(loss_of, batch, weight=batch.share, graph=graph)
         if last and graph:
             return self.trainer.train_step(loss_of, batch, *tensors, weight=batch.share, graph=graph)
         self.trainer.accumulate(loss_of, batch, *tensors, weight=batch.share, last=last, graph=graph)

@@ -19,6 +19,7 @@ from bert_engine.runtime.optimizers.lamb import Lamb
 from bert_engine.runtime.optimizers.muon import Muon
 from bert_engine.runtime.optimizers.rule import Rule, Treatment
 from bert_engine.runtime.optimizers.sharded import ShardedKernels
+from bert_engine.runtime.overlap import UpdateOverlap
 from bert_engine.runtime.reports import PendingReport, Scalars
 from bert_engine.runtime.slots import Slot
 
@@ -54,6 +55,7 @@ class Optimizer:
         self._unchecked: deque[PendingReport] = deque()
         self._rules: list[Rule] = []
         self.sharding: Sharding | None = None  # decided when it is first bound
+        self.overlap: UpdateOverlap | None = None
         self._shards_weights = shards_weights
 
     def bind(self, module: nn.Module, slots: Sequence[Slot], totals: Tensor, reduction: Reduction | None) -> None:
@@ -82,6 +84,10 @@ class Optimizer:
             self._kernels: Any = ShardedKernels(update, rounding, self.sharding, reduction.gradients)
         else:
             self._kernels = self._table(rounded + updated)
+            frozen = [slot for slot in slots if slot.has_copies() and slot.gradient is None]
+            in_parts = set(members) == {"adamw"} and not any(slot.fp8 for slot in slots)
+            rows = [slot.parameter for slot in (*frozen, *trained)]
+            self.overlap = UpdateOverlap.where_it_pays(module, rows) if in_parts else None
 
     def _table(self, rows: list[Any]) -> Any:
         return extension().Optimizer(rows, self._settings, self._scalars, self._totals)
@@ -120,11 +126,11 @@ class Optimizer:
     def set_step(self, step: int) -> None:
         self._scalar["schedule_factor"].fill_(self._config.schedule.factor(step))
 
-    def launch(self) -> None:
+    def launch(self, overlap: UpdateOverlap | None = None) -> None:
         """The update's work on the device, which a CUDA graph may hold. It comes between `set_step` and `report`."""
         self._kernels.measure()
         self._kernels.decide()
-        for rule in self._rules:
+        for rule in [overlap] if overlap else self._rules:
             rule.apply(self._kernels)
         self._kernels.finish()
 
