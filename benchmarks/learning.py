@@ -29,8 +29,8 @@ from bert_engine.data.corpus import Corpus, prepare_corpus
 from bert_engine.inference.predictor import Predictor
 from bert_engine.models.heads.masked_lm import Bert
 from bert_engine.models.huggingface import hf_config
+from bert_engine.models.huggingface.folders import CONFIG_FILE, WEIGHTS_FILE
 from bert_engine.models.huggingface.hf_weights import as_hugging_face
-from bert_engine.models.huggingface.pretrained import CONFIG_FILE, WEIGHTS_FILE
 from bert_engine.runtime.distributed.world import join_world
 from bert_engine.runtime.engine import initialize
 from bert_engine.tasks import load_config

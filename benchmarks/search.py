@@ -25,7 +25,7 @@ import bert_engine
 from benchmarks import search_peers as peers
 from benchmarks.timing import default_device, hardware, print_header, print_row
 from bert_engine.data.files import find_source
-from bert_engine.data.search.corpus import Corpus
+from bert_engine.data.search.corpus import JudgedCorpus
 from bert_engine.inference.mining.job import mine as mine_file
 
 _TEST_QUERIES, _TRAINING_QUERIES = 1000, 10_000
@@ -54,7 +54,7 @@ def _write(path: Path, rows: Iterable[Any]) -> Path:
 class Bench:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.options, self.scratch = options, scratch
-        scifact = Corpus(find_source(options.scifact, "--scifact").parts[0], lambda _: None)  # type: ignore[arg-type]
+        scifact = JudgedCorpus(find_source(options.scifact, "--scifact").parts[0], lambda _: None)  # type: ignore[arg-type]
         self.claims, self.abstracts = list(scifact.queries.values()), [text for _, text in scifact.documents()]
         self.sentences = [one for text in self.abstracts for one in text.split(". ") if len(one) > 40]
         self.corpus = functools.cache(self._write_corpus)

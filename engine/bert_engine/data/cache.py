@@ -12,7 +12,7 @@ from bert_engine.data.fingerprints import VERSION, digest
 from bert_engine.data.inputs import Inputs
 from bert_engine.data.store import split
 from bert_engine.data.store.spool import Spool
-from bert_engine.data.store.tokenizing import Reader, tokenize
+from bert_engine.data.store.tokenizing import ChunkReader, tokenize
 from bert_engine.data.store.tokens import TokenStore, UnusableStore
 from bert_engine.data.tokenizers import Tokenizer, load_tokenizer
 from bert_engine.data.tokenizers.coverage import measure_lost_characters
@@ -88,7 +88,7 @@ class StoreCache:
             self._report(f"Tokenizing data.{name} ({formats}){earlier}")
             size = sum(text.part.size for text in texts[name])
             with progress(f"Tokenizing data.{name}", size, self._show_progress) as advance:
-                readers[name] = Reader(sources[name], advance)
+                readers[name] = ChunkReader(sources[name], advance)
                 tokenize(readers[name], tokenizer, spool, mend_cuts)
             if not spool.tokens:
                 raise _empty(name, texts[name])

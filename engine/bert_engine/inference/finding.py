@@ -8,7 +8,8 @@ from typing import Any
 from bert_engine.inference.stored_keys import read_keys
 from bert_engine.migrations.model_keys import keys_of_surrounding_run
 from bert_engine.models.heads import HEADS
-from bert_engine.models.huggingface.pretrained import CONFIG_FILE, find_folder, read_json
+from bert_engine.models.huggingface.folders import CONFIG_FILE, read_json
+from bert_engine.models.huggingface.pretrained import find_folder
 from bert_engine.models.huggingface.sentence_modules import model_type
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.search.cross_encoders import cross_encoder_task

@@ -17,7 +17,7 @@ from bert_engine.models.config import EncoderConfig
 from bert_engine.models.families import family_of
 from bert_engine.models.modules import Dense, Norm
 from bert_engine.models.pooling import rows_of
-from bert_engine.models.relative import Rows
+from bert_engine.models.relative import DenseLayout
 from bert_engine.ops.amp import compute_dtype
 from bert_engine.ops.dropout import dropout
 from bert_engine.ops.embedding import embedding_sum
@@ -54,13 +54,13 @@ class Tokens(NamedTuple):
 class Encoder(nn.Module):
     """The rows of `words` past `vocab_size` are padding, which is zero and stays so.
 
-    `norm` follows the embeddings of a post-LN model, and the last layer of a pre-LN one. Without `draw`, the matrices
-    are left for a checkpoint to fill.
+    `norm` follows the embeddings of a post-LN model, and the last layer of a pre-LN one. Without `initialize`, the
+    matrices are left for a checkpoint to fill.
     """
 
     frequencies: Tensor | None
 
-    def __init__(self, config: EncoderConfig, draw: bool = True) -> None:
+    def __init__(self, config: EncoderConfig, initialize: bool = True) -> None:
         super().__init__()
         self.config, self.family = config, family_of(config)
         layer, width = config.layer, config.embedding_width
@@ -74,12 +74,12 @@ class Encoder(nn.Module):
         self.embedding_norm = Norm(layer, width) if config.embedding_norm else None
         self.norm = Norm(layer, layer.hidden_size if layer.pre_layer_norm else width)
         self.projection = Dense(width, layer.hidden_size) if config.embedding_size else None
-        with _Undrawn():
+        with _SkipInitialization():
             self.layers = nn.ModuleList(self._layer(index) for index in range(config.num_hidden_layers))
         self.register_buffer("frequencies", _frequencies(config) if config.stored_frequencies else None)
         with torch.no_grad():
-            if draw:
-                self._draw()
+            if initialize:
+                self._initialize()
             self.words[config.vocab_size :] = 0
 
     def _layer(self, index: int) -> TransformerLayer:
@@ -93,18 +93,18 @@ class Encoder(nn.Module):
             setattr(layer, name, None)
         return layer
 
-    def _draw(self) -> None:
+    def _initialize(self) -> None:
         """In a fixed order, so that a seed always gives the same model."""
-        config, draw = self.config, self.family.draw
+        config, initialize = self.config, self.family.initialize
         for table in self._tables:
-            draw(table, "input", config)
+            initialize(table, "input", config)
         if self.projection:
-            draw(self.projection.weight, "input", config)
+            initialize(self.projection.weight, "input", config)
         layer: Any
         for layer in self.layers:
             for reads, writes in ((layer.attn_qkvw, layer.attn_ow), (layer.inter_w, layer.output_w)):
-                draw(reads, "input", config)
-                draw(writes, "residual", config)
+                initialize(reads, "input", config)
+                initialize(writes, "residual", config)
         if self.positions is not None and config.position_init == "sinusoidal":
             self.positions.copy_(_sinusoids(*self.positions.shape))
 
@@ -150,7 +150,7 @@ class Encoder(nn.Module):
         if self.relative_bias is None:
             x = self._stack(x, cu_seqlens=tokens.cu_seqlens, max_seqlen=tokens.longest)
         else:
-            dense = Rows.of(tokens.cu_seqlens, len(x), tokens.longest)
+            dense = DenseLayout.of(tokens.cu_seqlens, len(x), tokens.longest)
             x = dense.gather(self._stack(dense.spread(x), attention_mask=dense.score_bias(self.relative_bias)))
         x = x if rows is None else rows_of(x, rows)
         return self.norm(x, compute_dtype(self.words)) if self.config.layer.pre_layer_norm else x
@@ -192,8 +192,8 @@ class Encoder(nn.Module):
         return dropout(x, rate) if self.training else x
 
 
-class _Undrawn(TorchFunctionMode):
-    """Skips a layer's own draws, since its weights come from its family or from a checkpoint."""
+class _SkipInitialization(TorchFunctionMode):
+    """Skips a layer's own initialization, since its weights come from its family or from a checkpoint."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is nn.init.normal_ or func is Tensor.normal_:

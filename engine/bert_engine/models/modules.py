@@ -33,10 +33,10 @@ class Dense(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
 
     @classmethod
-    def drawn(cls, config: EncoderConfig, outputs: int, role: Role, bias: bool = True) -> "Dense":
+    def initialized(cls, config: EncoderConfig, outputs: int, role: Role, bias: bool = True) -> "Dense":
         """One that reads the hidden states, with the initial weights of their family."""
         dense = cls(config.layer.hidden_size, outputs, bias)
-        family_of(config).draw(dense.weight.detach(), role, config)
+        family_of(config).initialize(dense.weight.detach(), role, config)
         return dense
 
     def forward(self, x: Tensor, activation: str | None = None) -> Tensor:

@@ -12,14 +12,14 @@ BUCKETS = 32  # half of them for each direction
 _EXACT, _FARTHEST = 8, 128  # below the first each distance has a bucket; from the second on, all share one
 
 
-class Rows(NamedTuple):
+class DenseLayout(NamedTuple):
     """Packed tokens laid out as [rows, width], with shapes that follow from theirs alone."""
 
     places: Tensor  # [tokens]: where each lies in the flattened rows
     sequences: Tensor  # [rows, width]: whose each place is; -1 for none
 
     @classmethod
-    def of(cls, cu_seqlens: Tensor, tokens: int, longest: int) -> "Rows":
+    def of(cls, cu_seqlens: Tensor, tokens: int, longest: int) -> "DenseLayout":
         owner = sequence_of_tokens(cu_seqlens, tokens)
         start, index = cu_seqlens[owner].long(), torch.arange(tokens, device=owner.device)
         count, spans = len(cu_seqlens) - 1, math.ceil(tokens / longest)

@@ -9,7 +9,7 @@ from torch import Tensor
 from bert_engine.native import extension
 from bert_engine.ops import amp
 from bert_engine.ops import chain_calls as calls
-from bert_engine.ops.chain_calls import Inputs
+from bert_engine.ops.chain_calls import ChainInputs
 
 _NO_COPIES = (None,) * 4
 
@@ -35,7 +35,7 @@ def in_compute_type(tensors: Sequence[Any]) -> Sequence[Any]:
     return [t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
 
 
-def run(inputs: Inputs, activation: str | None) -> Tensor:
+def run(inputs: ChainInputs, activation: str | None) -> Tensor:
     if torch.compiler.is_compiling():
         return _run_traced(inputs, activation)
     dtype = _autocast_type(inputs.x)
@@ -46,7 +46,7 @@ def run(inputs: Inputs, activation: str | None) -> Tensor:
     return extension().chain(inputs, activation, dtype, copies, amp.destinations_of(parameters))
 
 
-def _run_traced(inputs: Inputs, activation: str | None) -> Tensor:
+def _run_traced(inputs: ChainInputs, activation: str | None) -> Tensor:
     before_activation = activation is not None and inputs.first_weight is not None
     wanted = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs[:4])
     keep = calls.KEEP_FASTEST if before_activation and wanted else calls.KEEP_NOTHING

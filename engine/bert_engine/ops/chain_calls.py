@@ -18,7 +18,7 @@ Tensors = Sequence[Tensor | None]
 KEEP_NOTHING, KEEP_PRE_ACTIVATION, KEEP_FASTEST = range(3)
 
 
-class Inputs(NamedTuple):
+class ChainInputs(NamedTuple):
     x: Tensor
     up: Tensor | None = None  # what a gate on `x` multiplies, where there is no first linear op
     first_weight: Tensor | None = None

@@ -3,20 +3,20 @@
 from torch import Tensor
 
 from bert_engine.ops.chain import require_tensors, run
-from bert_engine.ops.chain_calls import Inputs
+from bert_engine.ops.chain_calls import ChainInputs
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
     """`activation(F.linear(input, weight, bias))`. A gated activation takes its gate from the first half."""
     require_tensors(input=input, weight=weight, bias=bias)
-    return run(Inputs(input, None, weight, bias), activation)
+    return run(ChainInputs(input, None, weight, bias), activation)
 
 
 def feed_forward(
     input: Tensor, weight1: Tensor, bias1: Tensor | None, weight2: Tensor, bias2: Tensor | None, activation: str
 ) -> Tensor:
     require_tensors(input=input, weight1=weight1, bias1=bias1, weight2=weight2, bias2=bias2)
-    return run(Inputs(input, None, weight1, bias1, weight2, bias2), activation)
+    return run(ChainInputs(input, None, weight1, bias1, weight2, bias2), activation)
 
 
 def fused_dense_function(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -38,7 +38,7 @@ def fused_dense_gelu_dense_function(
 
 def _gated_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     require_tensors(x=x, y=y, weight=weight, bias=bias)
-    return run(Inputs(x, y, None, None, weight, bias), activation)
+    return run(ChainInputs(x, y, None, None, weight, bias), activation)
 
 
 def glu_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

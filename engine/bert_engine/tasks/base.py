@@ -21,8 +21,9 @@ from bert_engine.data.tokenizers import Tokenizer
 from bert_engine.metrics import Scores
 from bert_engine.metrics.mistakes import Analysis
 from bert_engine.models.config import EncoderConfig, HeadKind
+from bert_engine.models.huggingface.folders import WEIGHTS_FILE
 from bert_engine.models.huggingface.hf_weights import as_hugging_face
-from bert_engine.models.huggingface.pretrained import WEIGHTS_FILE, Pretrained
+from bert_engine.models.huggingface.pretrained import Pretrained
 from bert_engine.support.errors import Report, UserError
 from bert_engine.tasks.answers import Answers
 

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from bert_engine.inference.stored_keys import write_keys
-from bert_engine.models.huggingface.pretrained import WEIGHTS_FILE
+from bert_engine.models.huggingface.folders import WEIGHTS_FILE
 from bert_engine.runtime.checkpoint import MANIFEST, read_manifest, read_weights
 from bert_engine.support.atomic import replacing
 from bert_engine.support.errors import UserError

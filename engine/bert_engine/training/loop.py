@@ -20,7 +20,7 @@ from bert_engine.training.health import Health
 from bert_engine.training.logging.display import Display
 from bert_engine.training.logging.journal import Journal
 from bert_engine.training.logging.logs import Logs
-from bert_engine.training.planning import Plan
+from bert_engine.training.planning import RunPlan
 from bert_engine.training.signals import Stopped, StopRequests
 from bert_engine.training.steps import Stepper
 from bert_engine.training.validation import Callback, Validation
@@ -33,7 +33,7 @@ class Loop:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: RunPlan,
         data: TrainingData,
         trainer: Engine,
         folder: RunFolder,

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from bert_engine.models.huggingface.pretrained import CONFIG_FILE, read_json
+from bert_engine.models.huggingface.folders import CONFIG_FILE, read_json
 from bert_engine.support.atomic import replacing
 from bert_engine.training.checkpoints.notes import Notes
 

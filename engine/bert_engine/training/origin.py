@@ -12,8 +12,9 @@ from torch import Tensor
 from bert_engine.config.run import DROPOUT_KEYS, RunConfig
 from bert_engine.data.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 from bert_engine.models.config import EncoderConfig
+from bert_engine.models.huggingface.folders import find_weights
 from bert_engine.models.huggingface.hf_weights import notices
-from bert_engine.models.huggingface.pretrained import Pretrained, find_folder, find_weights
+from bert_engine.models.huggingface.pretrained import Pretrained, find_folder
 from bert_engine.models.keys import config_from_keys
 from bert_engine.support.errors import UserError
 

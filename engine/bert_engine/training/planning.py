@@ -27,7 +27,7 @@ from bert_engine.training.reuse import once
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     """Small enough to send to the other processes."""
 
     config: RunConfig  # with every value resolved
@@ -37,7 +37,7 @@ class Plan:
 
 
 class Planned(NamedTuple):
-    plan: Plan
+    plan: RunPlan
     data: TrainingData
     model: nn.Module | None = None  # with the weights that a new run starts from
 
@@ -74,7 +74,9 @@ def _plan_from_the_start(config: RunConfig, folder: RunFolder, report: Report) -
         config.flat(), data.fingerprints, digest.result() if digest else None, digest_template(folder.template)
     )
     return Planned(
-        Plan(config, replace(notes, learned=data.task.learned_keys(), source_name=source.hub_name if source else None)),
+        RunPlan(
+            config, replace(notes, learned=data.task.learned_keys(), source_name=source.hub_name if source else None)
+        ),
         data,
         model,
     )
@@ -102,7 +104,7 @@ def _plan_the_rest(config: RunConfig, folder: RunFolder, resumption: Resumption,
     finished = is_at_end and export.exported_step(folder.model) == resumption.step
     template = then.template or digest_template(folder.template)
     notes = replace(resumption.notes, config=config.flat(), template=template, progress=progress)
-    return Planned(Plan(config, notes, resumption.step, finished), data)
+    return Planned(RunPlan(config, notes, resumption.step, finished), data)
 
 
 def _digest_later(files: list[Path], pool: ThreadPoolExecutor) -> Future[str]:

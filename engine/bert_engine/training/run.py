@@ -27,7 +27,7 @@ from bert_engine.training.checkpoints.resume import with_total_steps
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.logging.display import Display
 from bert_engine.training.loop import Loop
-from bert_engine.training.planning import Plan, Planned, make_plan
+from bert_engine.training.planning import Planned, RunPlan, make_plan
 from bert_engine.training.signals import StopRequests
 from bert_engine.training.validation import Callback
 
@@ -65,7 +65,7 @@ def run(config: RunConfig, callback: Callback | None = None) -> Result:
         return world.on_main(lambda: Result(folder.path, folder.model, kept_metrics(folder), metric))
 
 
-def _follow(plan: Plan, folder: RunFolder) -> Planned:
+def _follow(plan: RunPlan, folder: RunFolder) -> Planned:
     """Opens what the first process has written, so that the others neither tokenize nor need the Hugging Face hub."""
     config = plan.config.updated({"data.tokenizer": str(folder.template)})
     return Planned(plan, setup.reopen(config, folder, plan.notes.fingerprints, lambda _: None))

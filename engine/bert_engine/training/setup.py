@@ -12,7 +12,8 @@ from bert_engine.data.fingerprints import Fingerprints
 from bert_engine.data.tokenizers import Tokenizer
 from bert_engine.models.build import build_model
 from bert_engine.models.huggingface import hf_config
-from bert_engine.models.huggingface.pretrained import CONFIG_FILE, TORCH_FILE, WEIGHTS_FILE, Pretrained
+from bert_engine.models.huggingface.folders import CONFIG_FILE, TORCH_FILE, WEIGHTS_FILE
+from bert_engine.models.huggingface.pretrained import Pretrained
 from bert_engine.support.errors import Report
 from bert_engine.tasks.base import Task
 from bert_engine.training import export, origin
@@ -61,7 +62,7 @@ def reopen(config: RunConfig, folder: RunFolder, fingerprints: Fingerprints, rep
 def empty_model(data: TrainingData, folder: RunFolder) -> nn.Module:
     """Returns the model that the template describes, for the weights of a checkpoint or of the first process."""
     described = data.task.with_head(origin.continued(data.config, Pretrained.find(folder.template).config))
-    return data.task.complete(build_model(described, draw=False), described.layer.hidden_size)
+    return data.task.complete(build_model(described, initialize=False), described.layer.hidden_size)
 
 
 def _tokenizer(config: RunConfig, source: Pretrained) -> Tokenizer:

@@ -8,7 +8,7 @@ import torch
 
 from bert_engine.cli import main
 from bert_engine.data.files import find_source
-from bert_engine.data.search.corpus import Corpus
+from bert_engine.data.search.corpus import JudgedCorpus
 from bert_engine.data.search.runs import read_run
 from bert_engine.metrics import nearest
 from bert_engine.tasks.embed import searching
@@ -84,7 +84,7 @@ def small(folder, qrels, name="qrels/test.tsv", corpus=None):
     )
     (folder / name).write_text(qrels)
     said = []
-    found = Corpus(find_source(folder, "FILE", "test").parts[0], said.append)
+    found = JudgedCorpus(find_source(folder, "FILE", "test").parts[0], said.append)
     return found.judgements, list(found.documents()), "\n".join(said)
 
 
@@ -142,7 +142,7 @@ def test_ms_marcos_files_need_no_header(tmp_path):
     (tmp_path / "collection.tsv").write_text('0\t"Quoted" text\n1\tMore\n')
     (tmp_path / "queries.dev.tsv").write_text("5\tWhat\n")
     (tmp_path / "qrels.dev.tsv").write_text("5\t0\t1\t1\n")
-    found = Corpus(find_source(tmp_path, "FILE", "test").parts[0], print)
+    found = JudgedCorpus(find_source(tmp_path, "FILE", "test").parts[0], print)
     assert (found.queries, dict(found.documents())) == ({"5": "What"}, {"0": '"Quoted" text', "1": "More"})
 
 

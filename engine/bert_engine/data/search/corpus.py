@@ -18,7 +18,7 @@ _GRADE = re.compile(r"[+-]?[0-9]{1,9}(\.0*)?")
 _QRELS_COLUMNS = (r"q(uery)?[-_ ]?id", r"(corpus|doc(ument)?|p(assage)?)[-_ ]?id", r"score|rel(evance)?|grade|label")
 
 
-class Corpus:
+class JudgedCorpus:
     """It holds the judged queries. The documents are read anew by each pass, so they need not fit in memory."""
 
     def __init__(self, qrels: Qrels, report: Report) -> None:

@@ -10,7 +10,7 @@ from bert_engine.data.examples.reading import Reader
 from bert_engine.data.files import Record
 from bert_engine.data.files.records import fold
 from bert_engine.data.search.columns import Columns, ask_about
-from bert_engine.data.search.corpus import Corpus
+from bert_engine.data.search.corpus import JudgedCorpus
 from bert_engine.data.search.values import Passage, as_flag, read_numbers, read_passages
 from bert_engine.support.errors import UserError
 
@@ -176,7 +176,7 @@ def _names_an_id(column: str) -> bool:
     return fold(column).endswith(("id", "idx", "index")) or column.startswith("Unnamed: ")
 
 
-def rows_of_corpus(corpus: Corpus) -> Iterator[QueryRow]:
+def rows_of_corpus(corpus: JudgedCorpus) -> Iterator[QueryRow]:
     """Yields a row for each relevant document. A query's documents of grade 0 are dealt out to them as negatives."""
     judged = {document for grades in corpus.judgements.values() for document in grades}
     texts = {name: text for name, text in corpus.documents() if name in judged}

@@ -17,7 +17,7 @@ _CHARS_PER_CHUNK = 64  # What an encoding costs in memory however short its text
 _CONTEXT = 32
 
 
-class Reader:
+class ChunkReader:
     """The chunks of several sources, end to end. It notes where each source ends, and keeps a sample of each."""
 
     def __init__(self, sources: Sequence[Sequence[Text]], advance: Callable[[int], None]) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bert_engine.config.mining import MiningKeys
-from bert_engine.inference.mining.pairs import Pairs
+from bert_engine.inference.mining.pairs import MiningPairs
 from bert_engine.metrics.nearest import Nearest, paired_similarities, similarities
 from bert_engine.support.progress import progress
 from bert_engine.tasks.embed.searching import in_pieces, tokenized
@@ -27,7 +27,7 @@ class Found(NamedTuple):
     usual_scores: np.ndarray  # each query's mean, with documents from all over the corpus
 
 
-def search(task: Embed, outputs_of: Callable[..., Tensor], pairs: Pairs, ranks: int) -> Found:
+def search(task: Embed, outputs_of: Callable[..., Tensor], pairs: MiningPairs, ranks: int) -> Found:
     asked, answers = np.array(list(pairs.matches)).T
     with progress("Mining", len(pairs.queries) + len(pairs.documents), unit="texts") as advance:
 
@@ -55,7 +55,7 @@ def search(task: Embed, outputs_of: Callable[..., Tensor], pairs: Pairs, ranks: 
 class Chooser:
     """Counts what it passes over on the way to each pair's last negative."""
 
-    def __init__(self, pairs: Pairs, found: Found, keys: MiningKeys) -> None:
+    def __init__(self, pairs: MiningPairs, found: Found, keys: MiningKeys) -> None:
         self.queries, self.documents = list(pairs.queries), list(pairs.documents)
         self._pairs, self._found, self._keys = pairs, found, keys
         self._key_of = functools.cache(lambda document: _key(self.documents[document]))

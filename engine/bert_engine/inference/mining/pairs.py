@@ -7,14 +7,14 @@ from typing import Any
 from bert_engine.data.examples.reading import Reader
 from bert_engine.data.files import Part, Qrels
 from bert_engine.data.search.columns import find_columns
-from bert_engine.data.search.corpus import Corpus
+from bert_engine.data.search.corpus import JudgedCorpus
 from bert_engine.data.search.rows import TableRows
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.base import Task, name_parts
 
 
 @dataclass
-class Pairs:
+class MiningPairs:
     """Each text has its number, in the order in which it was first seen."""
 
     queries: dict[str, int] = field(default_factory=dict)
@@ -28,12 +28,12 @@ class Pairs:
         self.matches[self.queries.setdefault(query, len(self.queries)), document] = None
 
 
-def read_pairs(task: Task[Any], parts: Sequence[Part]) -> Pairs:
+def read_pairs(task: Task[Any], parts: Sequence[Part]) -> MiningPairs:
     """All documents of all `parts` form one corpus. Those of a table are its positives and any negatives."""
-    pairs, reader = Pairs(), Reader(task.data, task.report)
+    pairs, reader = MiningPairs(), Reader(task.data, task.report)
     for part in parts:
         if isinstance(part, Qrels):
-            _add_corpus(pairs, Corpus(part, task.report))
+            _add_corpus(pairs, JudgedCorpus(part, task.report))
             continue
         for row in TableRows(find_columns(part, task.data, task.config.negative_columns, False, False), reader):
             for text, label in zip(row.documents, row.labels, strict=True):
@@ -48,7 +48,7 @@ def read_pairs(task: Task[Any], parts: Sequence[Part]) -> Pairs:
     return pairs
 
 
-def _add_corpus(pairs: Pairs, corpus: Corpus) -> None:
+def _add_corpus(pairs: MiningPairs, corpus: JudgedCorpus) -> None:
     numbers = {name: pairs.add_document(text) for name, text in corpus.documents() if text}
     for query, grades in corpus.judgements.items():
         for name, grade in grades.items():

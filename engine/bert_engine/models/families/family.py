@@ -90,7 +90,7 @@ class Family:
         """A checkpoint's weights as transformers' modules hold them."""
         return self.names.from_published(weights)
 
-    def draw(self, weight: Tensor, role: Role, config: EncoderConfig) -> None:
+    def initialize(self, weight: Tensor, role: Role, config: EncoderConfig) -> None:
         weight.normal_(std=config.layer.initializer_range)
 
     def layer_config(self, config: EncoderConfig, index: int) -> dict[str, Any]:

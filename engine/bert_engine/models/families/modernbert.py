@@ -136,7 +136,7 @@ class ModernBert(Family):
         }
         return {key: value for key, value in values.items() if value is not None}
 
-    def draw(self, weight: Tensor, role: Role, config: EncoderConfig) -> None:
+    def initialize(self, weight: Tensor, role: Role, config: EncoderConfig) -> None:
         usual = config.layer.initializer_range
         residual = usual / math.sqrt(2 * config.num_hidden_layers)
         std = {"input": usual, "residual": residual, "classifier": config.layer.hidden_size**-0.5}[role]

@@ -23,11 +23,11 @@ class Bare(Encoder):
 class Headed(Bare):
     """Holds what lies between the states and a head's last matrix."""
 
-    def __init__(self, config: EncoderConfig, draw: bool = True) -> None:
-        super().__init__(replace(config, head=self.kind), draw)
+    def __init__(self, config: EncoderConfig, initialize: bool = True) -> None:
+        super().__init__(replace(config, head=self.kind), initialize)
         self.spec = spec = self.family.head(self.config)
         width = self._inner_width(config)
-        self.head = Dense.drawn(config, width, "residual", spec.dense_bias) if spec.dense else None
+        self.head = Dense.initialized(config, width, "residual", spec.dense_bias) if spec.dense else None
         self.head_norm = Norm(config.layer, width) if spec.norm else None
 
     def _inner_width(self, config: EncoderConfig) -> int:

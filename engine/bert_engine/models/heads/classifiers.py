@@ -19,11 +19,11 @@ class TokenClassifier(Headed):
     peft_task = "TOKEN_CLS"
     has_labels = True
 
-    def __init__(self, config: EncoderConfig, draw: bool = True) -> None:
+    def __init__(self, config: EncoderConfig, initialize: bool = True) -> None:
         if not config.labels:
             raise ValueError("a classifier needs a config with labels")
-        super().__init__(config, draw)
-        self.classifier = Dense.drawn(config, len(config.labels), "classifier", self.spec.output_bias)
+        super().__init__(config, initialize)
+        self.classifier = Dense.initialized(config, len(config.labels), "classifier", self.spec.output_bias)
 
     def run(self, tokens: Tokens, rows: Tensor | None = None) -> Tensor:
         return self._logits(self.states(tokens, rows))

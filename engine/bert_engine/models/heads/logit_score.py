@@ -21,11 +21,11 @@ class LogitScorer(Headed):
 
     answers: Tensor
 
-    def __init__(self, config: EncoderConfig, draw: bool = True) -> None:
-        super().__init__(config, draw)
+    def __init__(self, config: EncoderConfig, initialize: bool = True) -> None:
+        super().__init__(config, initialize)
         self.decoder = None if config.tied else nn.Parameter(torch.zeros_like(self.words))
-        if self.decoder is not None and draw:
-            self.family.draw(self.decoder.detach()[: config.vocab_size], "input", config)
+        if self.decoder is not None and initialize:
+            self.family.initialize(self.decoder.detach()[: config.vocab_size], "input", config)
         self.register_buffer("answers", None, persistent=False)
 
     def score_by(self, true_token: int, false_token: int | None = None) -> None:

@@ -30,19 +30,19 @@ class Bert(Headed):
     auto_class = "AutoModelForMaskedLM"
     peft_task = None
 
-    def __init__(self, config: EncoderConfig, draw: bool = True) -> None:
+    def __init__(self, config: EncoderConfig, initialize: bool = True) -> None:
         if (family := family_of(config)).causal:
             raise UserError(
                 f"{family.title} is a decoder, and has no head for masked words; fine-tune it on another task"
             )
-        super().__init__(config, draw)
+        super().__init__(config, initialize)
         self.word_bias = nn.Parameter(torch.zeros(len(self.words))) if self.spec.word_bias else None
         self.decoder = None if config.tied else nn.Parameter(torch.zeros_like(self.words))
         if self.decoder is not None:
-            self.family.draw(self.decoder.detach()[: config.vocab_size], "input", config)
+            self.family.initialize(self.decoder.detach()[: config.vocab_size], "input", config)
         if config.next_sentence:
-            self.pooler = Dense.drawn(config, config.layer.hidden_size, "input")
-            self.next_sentence = Dense.drawn(config, 2, "classifier")
+            self.pooler = Dense.initialized(config, config.layer.hidden_size, "input")
+            self.next_sentence = Dense.initialized(config, 2, "classifier")
 
     def _inner_width(self, config: EncoderConfig) -> int:
         return config.embedding_width

@@ -19,8 +19,6 @@ from bert_engine.models.huggingface import hf_config
 from bert_engine.models.huggingface.folders import (
     ADAPTER_CONFIG,
     CONFIG_FILE,
-    TORCH_FILE,
-    WEIGHTS_FILE,
     find_weights,
     first_line,
     hub_name_of,
@@ -31,8 +29,6 @@ from bert_engine.models.huggingface.hf_weights import Imported, load_hugging_fac
 from bert_engine.models.huggingface.layer_choice import choose_layers, config_with_layers, weights_with_layers
 from bert_engine.models.huggingface.peft_folders import is_merged, merged_folder
 from bert_engine.support.errors import UserError
-
-__all__ = ["CONFIG_FILE", "TORCH_FILE", "WEIGHTS_FILE", "Pretrained", "find_folder", "find_weights", "read_json"]
 
 
 @dataclass(frozen=True)
@@ -77,11 +73,11 @@ class Pretrained:
         return weights_with_layers(weights, self.kept_layers) if self.kept_layers else weights
 
     def build(self, config: EncoderConfig, keep_head: bool = True) -> tuple[Encoder, Imported]:
-        """A model with these weights, for a `config` that comes from this one's. What they lack is drawn.
+        """A model with these weights, for a `config` that comes from this one's. What they lack is initialized.
 
         A classifier's last matrix is kept only if it serves the same kind of head, with as many labels.
         """
-        model = build_model(config, draw=False)
+        model = build_model(config, initialize=False)
         fits = config.head == self.config.head and len(config.labels) == len(self.config.labels)
         return model, load_hugging_face(model, self.read_weights(), self.name, keep_head and fits, self.config)
 

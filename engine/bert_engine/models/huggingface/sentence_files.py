@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from bert_engine.models.huggingface.pretrained import read_json
+from bert_engine.models.huggingface.folders import read_json
 
 MODULES_FILE = "modules.json"
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from bert_engine.models.families import family_of
-from bert_engine.models.huggingface.pretrained import Pretrained, read_json
+from bert_engine.models.huggingface.folders import read_json
+from bert_engine.models.huggingface.pretrained import Pretrained
 from bert_engine.support.errors import UserError
 
 _FILE, _VERSION = "target_scale.json", 1

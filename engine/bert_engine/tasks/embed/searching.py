@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from bert_engine.data.examples.examples import Examples
-from bert_engine.data.search.corpus import Corpus, Judgements
+from bert_engine.data.search.corpus import JudgedCorpus, Judgements
 from bert_engine.data.search.runs import Run
 from bert_engine.metrics.nearest import Nearest
 from bert_engine.metrics.ranking import DEPTH
@@ -47,7 +47,7 @@ class Searchable:
         self.cut = 0  # documents, once they have been searched
 
     @classmethod
-    def of_files(cls, corpus: Corpus, tokenize: Tokenize) -> "Searchable":
+    def of_files(cls, corpus: JudgedCorpus, tokenize: Tokenize) -> "Searchable":
         names, positions = list[str](), [0]
 
         def texts() -> Iterator[str]:

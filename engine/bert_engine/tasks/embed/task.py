@@ -13,7 +13,7 @@ from bert_engine.data.examples.examples import Examples, Ragged, runs
 from bert_engine.data.examples.unlabelled import cells_to_predict
 from bert_engine.data.files import Part
 from bert_engine.data.search.columns import QUERY_NAMES
-from bert_engine.data.search.corpus import Corpus
+from bert_engine.data.search.corpus import JudgedCorpus
 from bert_engine.data.search.rows import QueryRow, Signal
 from bert_engine.data.search.runs import Run
 from bert_engine.metrics import Scores
@@ -103,7 +103,7 @@ class Embed(SearchTask[EmbedConfig]):
         flattered = self._has_negatives and any(name.endswith("mrr") for name in metrics)
         return bool(self.recipe.folder) and not self.config.matryoshka and not flattered
 
-    def read_corpus(self, corpus: Corpus) -> Searchable | Examples:
+    def read_corpus(self, corpus: JudgedCorpus) -> Searchable | Examples:
         """A run validates many times, so it tokenizes the documents once. Otherwise they are never all in memory."""
         searchable = Searchable.of_files(corpus, self.tokenize_as)
         if not self.trains:

@@ -17,7 +17,7 @@ from bert_engine.data.examples.examples import Examples, Ragged
 from bert_engine.data.examples.unlabelled import cells_to_predict
 from bert_engine.data.files import Part, Text, TextOptions
 from bert_engine.data.store.spool import Spool
-from bert_engine.data.store.tokenizing import Reader, tokenize
+from bert_engine.data.store.tokenizing import ChunkReader, tokenize
 from bert_engine.data.store.tokens import TokenStore, write_store
 from bert_engine.metrics import Scores
 from bert_engine.models.config import EncoderConfig
@@ -49,7 +49,9 @@ class MaskedLM(Task[MaskedLMConfig]):
         options = TextOptions(self.data.text_column, self.data.documents, self.data.dialect)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # The store's maps outlive its files.
             spool = Spool(Path(scratch, "spool"), self.tokenizer)
-            tokenize(Reader([[Text(part, options) for part in parts]], lambda _: None), self.tokenizer, spool, True)
+            tokenize(
+                ChunkReader([[Text(part, options) for part in parts]], lambda _: None), self.tokenizer, spool, True
+            )
             if not spool.tokens:
                 raise UserError(f"there is no text in {name_parts(parts)}")
             spans = ((np.zeros_like(records["length"]), records["length"]) for records in spool.records())

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bert_engine.data.examples.examples import Examples
-from bert_engine.data.search.corpus import Corpus, Judgements
+from bert_engine.data.search.corpus import JudgedCorpus, Judgements
 from bert_engine.data.search.runs import Run, in_order, read_run
 from bert_engine.metrics.ranking import DEPTH, score_run
 from bert_engine.support.errors import UserError
@@ -18,7 +18,7 @@ from bert_engine.tasks.search.judged import judgements_of, names_of, with_ids
 _QUERIES_AT_ONCE = 32
 
 
-def read_candidates(task: Task[Any], corpus: Corpus) -> Examples:
+def read_candidates(task: Task[Any], corpus: JudgedCorpus) -> Examples:
     """Returns an example for each pair, a query's one after the other. Its first has the query's judgements."""
     run = _first_stage(task, corpus)
     task.report(f"The first stage alone: {describe_metrics(score_run(run, corpus.judgements))}")
@@ -53,7 +53,7 @@ def reranked(examples: Examples, scores: Sequence[float]) -> tuple[Run, Judgemen
     return run, {query: grades for _, judged in entries for query, grades in judged.items()}
 
 
-def _first_stage(task: Task[Any], corpus: Corpus) -> Run:
+def _first_stage(task: Task[Any], corpus: JudgedCorpus) -> Run:
     name, drops_itself = task.config.first_stage, task.config.ignore_identical_ids
     if name is None:
         raise UserError(

@@ -13,7 +13,7 @@ from bert_engine.data.examples.cells import as_text
 from bert_engine.data.examples.examples import Examples, Ragged, offsets_of
 from bert_engine.data.files import Part
 from bert_engine.data.search.columns import open_pairs
-from bert_engine.data.search.corpus import Corpus
+from bert_engine.data.search.corpus import JudgedCorpus
 from bert_engine.data.search.rows import QueryRow, Signal
 from bert_engine.metrics import Scores
 from bert_engine.models.config import EncoderConfig
@@ -105,7 +105,7 @@ class Rerank(SearchTask[RerankConfig]):
             raise UserError(f"{self.source.name} has {self._outputs} outputs, and ranking needs one; use `predict`")
         return super().read(parts)
 
-    def read_corpus(self, corpus: Corpus) -> Examples:
+    def read_corpus(self, corpus: JudgedCorpus) -> Examples:
         return candidates.read_candidates(self, corpus)
 
     def describe(self) -> str:

@@ -13,7 +13,7 @@ from bert_engine.data.batches import BatchShape, Padded
 from bert_engine.data.examples.examples import Examples, Ragged, runs
 from bert_engine.data.examples.holdout import copy_keys
 from bert_engine.data.files import Part, Qrels
-from bert_engine.data.search.corpus import Corpus, Judgements
+from bert_engine.data.search.corpus import JudgedCorpus, Judgements
 from bert_engine.data.search.rows import QueryRow, Signal
 from bert_engine.data.search.runs import Run, check_run_file, write_run
 from bert_engine.metrics import Scores
@@ -82,7 +82,7 @@ class SearchTask(Task[T]):
                 )
             if self.config.run_file:
                 check_run_file(self.config.run_file)
-            return self.read_corpus(Corpus(corpora[0], self.report))
+            return self.read_corpus(JudgedCorpus(corpora[0], self.report))
         for key in ("run_file", "ignore_identical_ids", "first_stage"):
             if getattr(self.config, key, None):
                 raise UserError(f"task.{key} is for scoring on a corpus, and {parts[0].name} is none; leave it out")
@@ -121,7 +121,7 @@ class SearchTask(Task[T]):
         """Sets what a new copy of the task has learned of its training data."""
 
     @abstractmethod
-    def read_corpus(self, corpus: Corpus) -> Any: ...
+    def read_corpus(self, corpus: JudgedCorpus) -> Any: ...
 
     def classes(self, examples: Examples) -> Ragged:
         return examples.get("sets") or super().classes(examples)

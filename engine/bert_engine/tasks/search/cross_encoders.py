@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bert_engine.models.huggingface.pretrained import CONFIG_FILE
+from bert_engine.models.huggingface.folders import CONFIG_FILE
 from bert_engine.models.huggingface.sentence_modules import model_type, read_settings
 from bert_engine.tasks.search.recipe import Recipe
 

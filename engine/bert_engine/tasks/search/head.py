@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from bert_engine.data.batches import PackedBatch
-from bert_engine.models.huggingface.pretrained import TORCH_FILE, WEIGHTS_FILE
+from bert_engine.models.huggingface.folders import TORCH_FILE, WEIGHTS_FILE
 from bert_engine.models.huggingface.sentence_modules import Module
 from bert_engine.models.pooling import first_places, mean_tokens, rows_of, sequence_of_tokens
 from bert_engine.support.errors import UserError

@@ -11,7 +11,7 @@ from bert_engine.data.examples.examples import Examples, Ragged
 from bert_engine.data.examples.reading import Reader
 from bert_engine.data.files import Part, Qrels
 from bert_engine.data.search.columns import find_columns
-from bert_engine.data.search.corpus import Corpus
+from bert_engine.data.search.corpus import JudgedCorpus
 from bert_engine.data.search.rows import QueryRow, Signal, TableRows, rows_of_corpus
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.base import Task, name_parts
@@ -57,7 +57,7 @@ class SetReader:
     def _read_part(self, part: Part, reader: Reader, negatives: Sequence[str] | None) -> DataSet | None:
         table = None
         if isinstance(part, Qrels):
-            chunks = list(self._chunks(rows_of_corpus(Corpus(part, self.task.report))))
+            chunks = list(self._chunks(rows_of_corpus(JudgedCorpus(part, self.task.report))))
         else:
             table = TableRows(find_columns(part, reader.data, negatives, self.trains, self.takes_prompts), reader)
             chunks = list(self._chunks(table))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bert_engine.models.families import FAMILIES
-from bert_engine.models.huggingface.pretrained import CONFIG_FILE
+from bert_engine.models.huggingface.folders import CONFIG_FILE
 from bert_engine.models.huggingface.sentence_files import MODULES_FILE, copy_sentence_files
 from bert_engine.models.huggingface.sentence_modules import (
     ENCODER_FILE,
