@@ -1,0 +1,1 @@
+from tests.tasks.conftest import bert, model_of  # noqa: F401
