@@ -84,6 +84,8 @@ def test_results_and_gradients_are_transformers_and_survive_the_export(tmp_path,
         if gradient.norm() > 1e-5 * largest and not is_unread:  # That of K's bias may be rounding alone.
             assert relative_error(gradient, their_parameters[name].grad) < 1e-4, name
 
+    if "lm_predictions.lm_head.weight" in (theirs._tied_weights_keys or {}):
+        pytest.skip("this transformers ties a weight that its own class lacks, so it loads no DeBERTa with this head")
     exported = export(ours, source, imported.carried, tmp_path / "out").to(device)
     assert relative_error(their_results(exported, padded), expected) < 1e-6
     assert Pretrained.find(tmp_path / "out").config == source.config
