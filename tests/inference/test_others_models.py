@@ -1,8 +1,8 @@
 """Models that other libraries saved give what those libraries give, or are refused by name."""
 
 import shutil
+from unittest import mock
 
-import httpx
 import huggingface_hub
 import numpy as np
 import peft
@@ -132,7 +132,7 @@ def test_a_t5_embeds_with_its_encoder(tmp_path, kind):
 @pytest.mark.parametrize(("kind", "status"), [(errors.GatedRepoError, 403), (errors.RepositoryNotFoundError, 401)])
 def test_a_gated_or_private_model_asks_to_log_in(monkeypatch, kind, status):
     def download(*arguments, **options):
-        raise kind("denied", response=httpx.Response(status, request=httpx.Request("GET", "http://localhost")))
+        raise kind("denied", response=mock.Mock(status_code=status, headers={}))
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     with pytest.raises(ValueError, match="hf auth login"):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from bert_engine.config.inference import InferenceConfig, inference_config
+from bert_engine.data.files.records import JOIN
 from bert_engine.data.tokenizers import load_tokenizer
 from bert_engine.inference import foreign
 from bert_engine.inference.finding import FoundModel
@@ -60,7 +61,12 @@ def settle_config(found: FoundModel, keys: Mapping[str, Any], uses: Sequence[str
     stored = {key: found.keys[key] for key in keys_of(task) if key in found.keys and found.task() == task}
     if "data.mask_ratio" in keys:
         stored.pop("data.valid_mask_ratio", None)
-    return inference_config(task_schema(task), {**stored, **keys, "task.name": task})
+    config = inference_config(task_schema(task), {**stored, **keys, "task.name": task})
+    for key in () if config.data.header else keys.keys() & {"data.text_column", "data.pair_column"}:
+        column = getattr(config.data, key.removeprefix("data."))
+        if column and not all(map(str.isdecimal, column.split(JOIN))):
+            raise UserError(f"{key} must be a number from 1, since data.header is false; got {column!r:.60}")
+    return config
 
 
 def read_architecture(found: FoundModel, task: str) -> Architecture:
