@@ -13,7 +13,7 @@ quickstart: $(VENV)/.with-run
 
 test: $(VENV)/.with-test
 	$(BIN)/bert-engine build
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal $(ARGS)
 
 # The CPU back end under GCC's AddressSanitizer, in a build of its own. Python is not instrumented, so the runtime is
 # preloaded, with the C++ library whose exceptions it intercepts.
