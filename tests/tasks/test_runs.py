@@ -18,7 +18,6 @@ ROWS = {"classify": labelled(78), "tag": tagged(78), "embed": paired(78, negativ
 ROWS["rerank"] = paired(78, negatives=3)
 VALID = {"classify": labelled(15, 1), "tag": tagged(13, 1), "embed": paired(13, 1, negatives=2)}
 VALID["rerank"] = paired(13, 1, negatives=3)
-ROWS["rerank"] = paired(78, negatives=3)
 DROPOUT = {"model.attn_dropout_ratio": 0.1, "model.hidden_dropout_ratio": 0.2}
 # With so large an epsilon Adam follows the gradient itself, so the weights show any error in it.
 PLAIN_DESCENT = {

@@ -1,5 +1,6 @@
 """A run validates on rows that it has not seen, and reports the scores of the model that it keeps."""
 
+import functools
 import random
 import shutil
 
@@ -15,6 +16,7 @@ from bert_engine.data.inputs import find_inputs
 from bert_engine.support.errors import UserError
 from bert_engine.tasks import load_config
 from bert_engine.training.datasets.splits import read_splits
+from tests.tasks.answer.questions import asked
 from tests.tasks.toys import WORDS, evaluate, labelled, paired, said, tagged, task_of, write
 
 MAKE = {"classify": labelled, "tag": tagged, "embed": paired}
@@ -94,9 +96,10 @@ def test_random_labels_on_repeated_rows_score_near_chance(new_run):
     assert run.values("loss")[-1] < 0.1 and 0.3 < run.values("valid_accuracy")[-1] < 0.7
 
 
-@pytest.mark.parametrize("name", [*MAKE, "number"])
+@pytest.mark.parametrize("name", [*MAKE, "number", "rerank", "answer"])
 def test_the_report_the_result_and_each_copy_of_the_model_have_the_same_scores(new_run, tmp_path, capsys, name):
-    task, make = (name, MAKE[name]) if name in MAKE else ("classify", priced)
+    others = {"number": priced, "rerank": functools.partial(paired, negatives=3), "answer": asked}
+    task, make = "classify" if name == "number" else name, (MAKE | others)[name]
     valid = write(tmp_path / "valid.jsonl", [row for row in make(45, 1) if len(str(row)) > 48])
     run = new_run(task, make(90), **{"data.valid": valid, "train.epochs": 4, "train.valid_every": 2})
     worst = "precision" if name == "tag" else "loss"  # Any metric must do, and these do not favour the last step.
