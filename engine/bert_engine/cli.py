@@ -10,12 +10,16 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bert_engine.support.errors import UserError, printable
 from bert_engine.support.resources import shipped
+
+if TYPE_CHECKING:
+    from bert_engine.config.run import RunConfig
 
 _PRINT_THEIR_RESULT = ("evaluate", "export", "fill-mask", "build", "doctor")
 
@@ -82,14 +86,17 @@ def _drop_what_nobody_reads() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+def _preloading_for(config: "RunConfig") -> AbstractContextManager[None]:
+    from bert_engine.data.tokenizers.preloading import preloading
+
+    return preloading(config.data.tokenizer or config.model.init_from, config.task.name == "masked_lm", saves=True)
+
+
 def _train(options: argparse.Namespace) -> int:
     from bert_engine.tasks import load_config
 
     config = load_config(options.config, options.overrides, needs_task=options.command == "finetune")
-
-    from bert_engine.data.tokenizers.preloading import preloading
-
-    with preloading(config.data.tokenizer or config.model.init_from, config.task.name == "masked_lm", saves=True):
+    with _preloading_for(config):
         from bert_engine.training.run import run
         from bert_engine.training.signals import Stopped
 
@@ -101,12 +108,10 @@ def _train(options: argparse.Namespace) -> int:
 
 
 def _sweep(options: argparse.Namespace) -> int:
-    from bert_engine.data.tokenizers.preloading import preloading
     from bert_engine.training.sweep.grid import plan_trials
 
     trials = plan_trials(options.config, options.overrides, options.tries, options.folds)
-    first = trials[0].config
-    with preloading(first.data.tokenizer or first.model.init_from, first.task.name == "masked_lm", saves=True):
+    with _preloading_for(trials[0].config):
         from bert_engine.training.signals import Stopped
         from bert_engine.training.sweep.job import sweep
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bert_engine.models.config import HeadKind
 from bert_engine.models.heads import HEADS
-from bert_engine.support.errors import UserError
+from bert_engine.support.errors import UserError, first_line
 
 # Large, since only texts of equal length run together: models differ in which side they pad, and some read padding.
 BATCH_TOKENS = {"cuda": 1 << 18, "cpu": 1 << 15}
@@ -28,7 +28,7 @@ def read_config(folder: Path, name: str) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise UserError(f"transformers cannot read {name} either: {str(error).splitlines()[0]}") from None
+        raise UserError(f"transformers cannot read {name} either: {first_line(error)}") from None
 
 
 class Foreign(nn.Module):
@@ -49,7 +49,7 @@ class Foreign(nn.Module):
                 location, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
         except (OSError, ValueError, RuntimeError) as error:
-            raise UserError(f"transformers cannot load {location}: {str(error).splitlines()[0]}") from None
+            raise UserError(f"transformers cannot load {location}: {first_line(error)}") from None
         if missing := [name for name in found["missing_keys"] if head != "none" or "pooler" not in name]:
             raise UserError(f"{location} lacks weights of this task, such as {min(missing)}")
         if getattr(self.model.config, "pad_token_id", None) is None:

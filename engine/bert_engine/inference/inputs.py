@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bert_engine.data.examples.cells import Column, open_columns
+from bert_engine.data.examples.cells import Column, open_columns, whole_characters
 from bert_engine.data.files import Part
 from bert_engine.data.files.parts import InMemorySplits
 from bert_engine.data.inputs import find_to_score
@@ -86,7 +86,9 @@ def _column(cells: Iterable[Any]) -> Any:
         return pyarrow.array(cells, from_pandas=True)
     except (pyarrow.ArrowException, OverflowError, UnicodeError):
         texts = (json.dumps(cell, default=str) if isinstance(cell, list | tuple | dict) else cell for cell in cells)
-        return pyarrow.array([None if _is_empty(text) else _whole(str(text)) for text in texts], pyarrow.string())
+        return pyarrow.array(
+            [None if _is_empty(text) else whole_characters(str(text)) for text in texts], pyarrow.string()
+        )
 
 
 def _of_tables(
@@ -106,15 +108,10 @@ def _row(item: Any, number: int, takes_words: bool) -> Row:
 
 def _text(value: Any, number: int) -> str:
     if isinstance(value, str):
-        return _whole(value)
+        return whole_characters(value)
     if _is_empty(value):
         return ""
     raise UserError(f"item {number} of the input must be a text; got {value!r:.60}")
-
-
-def _whole(text: str) -> str:
-    """Replaces half an emoji, which no tokenizer takes."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def _is_empty(cell: Any) -> bool:

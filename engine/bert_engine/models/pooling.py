@@ -31,10 +31,6 @@ def last_places(cu_seqlens: Tensor, ids: Tensor, pad_token_id: int | None) -> Te
     return torch.maximum(first, torch.searchsorted(real_so_far, real_so_far[last]))
 
 
-def first_tokens(states: Tensor, cu_seqlens: Tensor) -> Tensor:
-    return rows_of(states, first_places(cu_seqlens, len(states)))
-
-
 def mean_tokens(states: Tensor, cu_seqlens: Tensor) -> Tensor:
     """In fp32. An empty sequence gives zeros."""
     # `unsafe` leaves out a check of the offsets, which would wait for the GPU.

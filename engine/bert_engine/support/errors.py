@@ -22,6 +22,11 @@ class UserError(ValueError):
         return "\n".join(map(printable, super().__str__().split("\n")))  # It may quote a file or its name.
 
 
+def first_line(error: BaseException) -> str:
+    """What a message quotes of another library's error."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def say(line: str) -> None:
     """Prints a notice to the standard error, so that results have the standard output to themselves."""
     print(printable(line), file=sys.stderr, flush=True)

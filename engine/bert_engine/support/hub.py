@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from bert_engine.support.errors import UserError
+from bert_engine.support.errors import UserError, first_line
 
 # What to download for any tokenizer of transformers. BERTweet has a bpe.codes, and chat templates are .jinja files.
 TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.codes", "*.spm", "*.tokenizer", "*.jinja")
@@ -31,5 +31,4 @@ def download(name: str, patterns: Sequence[str], ignored: Sequence[str] = ()) ->
             "if it is private, log in with `hf auth login`"
         ) from None
     except Exception as error:  # The client raises its own errors, and those of whichever HTTP library it uses.
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise UserError(f"{name} is no folder here, and the Hugging Face hub gave: {reason}") from None
+        raise UserError(f"{name} is no folder here, and the Hugging Face hub gave: {first_line(error)}") from None

@@ -17,7 +17,7 @@ from bert_engine.inference.model import Model
 from bert_engine.inference.onnx_graph import Graph
 from bert_engine.inference.stored_keys import KEYS_FILE
 from bert_engine.support.atomic import replacing, scratch_folder, writing
-from bert_engine.support.errors import UserError
+from bert_engine.support.errors import UserError, first_line
 from bert_engine.training.export import export
 from bert_engine.training.folder import RunFolder
 
@@ -76,7 +76,7 @@ def _write_graph(graph: Graph, path: Path, longest: int) -> None:
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = first_line(error.__cause__ or error)
         raise UserError(f"torch cannot export a {graph.model.config.model_type} to ONNX: {cause:.300}") from None
     assert program
     for node in program.model.graph.all_nodes():

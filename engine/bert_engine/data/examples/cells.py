@@ -65,10 +65,14 @@ def require_table(table: Table | None, part: Part) -> Table:
     return table
 
 
+def whole_characters(text: str) -> str:
+    """Replaces half an emoji, which JSON can spell and no tokenizer takes."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
 def as_text(value: Any, record: Record, key: str) -> str:
     if isinstance(value, str):
-        # JSON can spell half of an emoji, which no tokenizer takes.
-        return value if value.isascii() else value.encode(errors="replace").decode()
+        return whole_characters(value)
     if isinstance(value, list | dict | bytes):
         raise UserError(f"{record.place}: {key} must name a column of text; got {value!r:.60}. Name another")
     return "" if value is None or value != value else str(value)

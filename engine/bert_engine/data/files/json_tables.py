@@ -14,7 +14,7 @@ from bert_engine.data.files.dialect import MAX_CHARS, too_long
 from bert_engine.data.files.json_shapes import are_objects, records_in
 from bert_engine.data.files.parts import File
 from bert_engine.data.files.records import Record, RecordBatch, Table, Wanted, find_column, fold
-from bert_engine.support.errors import UserError
+from bert_engine.support.errors import UserError, first_line
 
 _HEAD_RECORDS = 100  # These name the columns.
 _decoder = json.JSONDecoder(strict=False)
@@ -154,5 +154,5 @@ class JsonDocument(JsonLines):
                     yield item
                     number, taken = number + 1, 0
             except ijson.JSONError as error:
-                fault = str(error).partition("\n")[0]
+                fault = first_line(error)
                 raise UserError(f"{self.place(number)}: not strictly JSON ({fault}); mend it, or {remedy}") from None

@@ -24,10 +24,8 @@ def writer_for(output: Path, kept_types: Callable[[], Mapping[str, Any]]) -> Wri
         from bert_engine.inference.corpus.parquet import ParquetWriter
 
         return ParquetWriter(kept_types())
-    return (
-        ArrayWriter()
-        if suffix == ".npy"
-        else CsvWriter("," if suffix == ".csv" else "\t")
-        if suffix in (".csv", ".tsv")
-        else JsonLinesWriter()
-    )
+    if suffix == ".npy":
+        return ArrayWriter()
+    if suffix in (".csv", ".tsv"):
+        return CsvWriter("," if suffix == ".csv" else "\t")
+    return JsonLinesWriter()

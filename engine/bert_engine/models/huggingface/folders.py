@@ -50,10 +50,6 @@ def find_weights(folder: Path, hub_name: str | None) -> list[Path]:
     raise UserError(f"{hub_name or folder} has neither {WEIGHTS_FILE} nor {TORCH_FILE}")
 
 
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
 def _files_of(folder: Path, name: str) -> list[Path]:
     if (folder / name).is_file():
         return [folder / name]

@@ -11,13 +11,12 @@ from bert_engine.models.huggingface.folders import (
     ADAPTER_CONFIG,
     CONFIG_FILE,
     find_weights,
-    first_line,
     hub_name_of,
     locate,
     read_json,
 )
 from bert_engine.support.disk import stamp
-from bert_engine.support.errors import UserError
+from bert_engine.support.errors import UserError, first_line
 
 _PREFIX = "bert-engine-merged-"
 _NOT_COPIED = ("adapter_*", "model*.safetensors*", "pytorch_model*", ".*", "onnx", "openvino", "checkpoint*")

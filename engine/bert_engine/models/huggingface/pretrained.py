@@ -20,7 +20,6 @@ from bert_engine.models.huggingface.folders import (
     ADAPTER_CONFIG,
     CONFIG_FILE,
     find_weights,
-    first_line,
     hub_name_of,
     locate,
     read_json,
@@ -28,7 +27,7 @@ from bert_engine.models.huggingface.folders import (
 from bert_engine.models.huggingface.hf_weights import Imported, load_hugging_face
 from bert_engine.models.huggingface.layer_choice import choose_layers, config_with_layers, weights_with_layers
 from bert_engine.models.huggingface.peft_folders import is_merged, merged_folder
-from bert_engine.support.errors import UserError
+from bert_engine.support.errors import UserError, first_line
 
 
 @dataclass(frozen=True)

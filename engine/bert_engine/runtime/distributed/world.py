@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from bert_engine.runtime.distributed import network
-from bert_engine.support.errors import UserError
+from bert_engine.support.errors import UserError, first_line
 
 T = TypeVar("T")
 
@@ -151,7 +151,7 @@ def _connecting() -> Iterator[None]:
         raise UserError(
             "the processes cannot reach each other. Check that all have started, and that each machine reaches "
             f"MASTER_ADDR ({os.environ.get('MASTER_ADDR')}). If they are joined by another network than that, set "
-            f"GLOO_SOCKET_IFNAME on each to its interface, such as eth0. ({str(error).splitlines()[0]:.300})"
+            f"GLOO_SOCKET_IFNAME on each to its interface, such as eth0. ({first_line(error):.300})"
         ) from error
 
 

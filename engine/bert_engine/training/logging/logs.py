@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from bert_engine.config.run import RunConfig
+from bert_engine.support.errors import first_line
 from bert_engine.training.folder import RunFolder
 from bert_engine.training.logging.metrics import MetricsFile
 from bert_engine.training.logging.plot import Plot
@@ -65,5 +66,5 @@ class Logs:
     def _fail(self, name: str, error: Exception) -> None:
         if name not in self._failed:
             self._failed.add(name)
-            cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0] or type(error).__name__
+            cause = getattr(error, "strerror", None) or first_line(error)
             self._warn(f"Warning: cannot log to {name}: {cause}. The training goes on")
