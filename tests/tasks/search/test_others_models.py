@@ -131,6 +131,18 @@ def save_modular(bert, folder, outputs=1, **model):
     return folder
 
 
+@pytest.mark.parametrize(
+    "content", [b"", b"no weights", b"hello", b"PK\x03\x04", b"\x80\x02}q\x00(X\x02\0\0\0\xff\xff"]
+)
+@pytest.mark.parametrize("module", [".", "2_Dense"])
+def test_damaged_weights_are_named(bert, tmp_path, module, content):
+    folder = with_recipe(bert, tmp_path, dense=True) / module
+    (folder / "model.safetensors").unlink()
+    (folder / "pytorch_model.bin").write_bytes(content)
+    with pytest.raises(ValueError, match=f"cannot read the weights in {folder}/pytorch_model.bin"):
+        bert_engine.load(tmp_path, CPU)
+
+
 PROMPTED = {"prompts": {"any": "query: "}, "default_prompt_name": "any"}
 
 

@@ -1,14 +1,10 @@
 """Finds and reads a model in Hugging Face's layout, without transformers."""
 
-import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from bert_engine.models.build import build_model
@@ -27,7 +23,8 @@ from bert_engine.models.huggingface.folders import (
 from bert_engine.models.huggingface.hf_weights import Imported, load_hugging_face
 from bert_engine.models.huggingface.layer_choice import choose_layers, config_with_layers, weights_with_layers
 from bert_engine.models.huggingface.peft_folders import is_merged, merged_folder
-from bert_engine.support.errors import UserError, first_line
+from bert_engine.models.huggingface.weight_files import read_weight_file
+from bert_engine.support.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -64,11 +61,7 @@ class Pretrained:
     def read_weights(self) -> dict[str, Tensor]:
         weights: dict[str, Tensor] = {}
         for file in self.weight_files():
-            try:
-                safe = file.suffix == ".safetensors"
-                weights |= load_file(file) if safe else torch.load(file, map_location="cpu", weights_only=True)
-            except (OSError, EOFError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
-                raise UserError(f"cannot read the weights in {file}: {first_line(error)}") from None
+            weights |= read_weight_file(file)
         return weights_with_layers(weights, self.kept_layers) if self.kept_layers else weights
 
     def build(self, config: EncoderConfig, keep_head: bool = True) -> tuple[Encoder, Imported]:

@@ -6,13 +6,12 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from bert_engine.data.batches import PackedBatch
-from bert_engine.models.huggingface.folders import TORCH_FILE, WEIGHTS_FILE
+from bert_engine.models.huggingface.folders import WEIGHTS_FILE, find_weights
 from bert_engine.models.huggingface.sentence_modules import Module
+from bert_engine.models.huggingface.weight_files import read_weight_file
 from bert_engine.models.pooling import first_places, mean_tokens, rows_of, sequence_of_tokens
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.search.recipe import Recipe
@@ -101,13 +100,11 @@ def activation_named(path: str, owner: str) -> nn.Module:
 
 
 def _load(module: nn.Module, folder: Path) -> None:
+    weights = read_weight_file(find_weights(folder, None)[0])
     try:
-        safe = (folder / WEIGHTS_FILE).is_file()
-        module.load_state_dict(
-            load_file(folder / WEIGHTS_FILE) if safe else torch.load(folder / TORCH_FILE, "cpu", weights_only=True)
-        )
-    except (OSError, RuntimeError, SafetensorError) as error:
-        raise UserError(f"cannot read the weights in {folder}: {error}") from None
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        raise UserError(f"the weights in {folder} do not fit its config.json: {error}") from None
 
 
 def split_state(recipe: Recipe, state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
