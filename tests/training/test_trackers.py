@@ -76,7 +76,7 @@ def test_a_tracker_that_fails_or_is_missing_gets_one_warning_and_the_training_go
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert new_run(**{"train.report_to": "[wandb, mlflow]"}).finish().checkpoints()[-1] == 6
     shown = capsys.readouterr().out
-    assert shown.count("cannot log to mlflow") == shown.count("pip install 'bert-engine[wandb]'") == 1
+    assert shown.count("cannot log to mlflow") == shown.count("run: pip install wandb") == 1
 
 
 def test_an_unknown_tracker_is_refused(new_run, capsys):

@@ -31,18 +31,18 @@ _TOLERANCE = 1e-3  # of the largest output. A graph that has kept the traced len
 def export_onnx(source: Path, step: int | None = None, destination: Path | None = None) -> Path:
     """Takes a run, whose kept model or `step` it exports, or the folder of a model."""
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
-        raise UserError(f"an export to ONNX needs {missing[0]}; run: pip install 'bert-engine[onnx]'")
+        raise UserError(f"an export to ONNX needs {missing[0]}; run: pip install {' '.join(missing)}")
     may_replace, destination = destination is None, destination or source / ("onnx" if step is None else f"onnx-{step}")
-    is_taken = any(destination.iterdir()) if destination.is_dir() else destination.exists()
+    taken = is_taken(destination)
     is_ours = (destination / ONNX_FILE).is_file() and (destination / KEYS_FILE).is_file()
-    if is_taken and not (may_replace and is_ours and not destination.is_symlink()):
+    if taken and not (may_replace and is_ours and not destination.is_symlink()):
         raise UserError(f"{destination} is not empty; move it away, or choose another folder with --output")
     with tempfile.TemporaryDirectory() as scratch:
         is_run = step is not None or RunFolder(source).kept_steps() or not source.is_dir()
         loaded = Model(
             str(export(source, step, Path(scratch, "model")) if is_run else source), {"engine.device": "cpu"}
         )
-        with replacing(Path(os.path.realpath(destination))) if not is_taken else _updating(destination) as draft:
+        with replacing(Path(os.path.realpath(destination))) if not taken else _updating(destination) as draft:
             draft.mkdir()
             for file in loaded.found.folder.iterdir():
                 if file.is_file() and not file.name.endswith(_LEFT_OUT) and not file.name.startswith("."):

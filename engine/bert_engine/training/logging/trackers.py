@@ -110,7 +110,7 @@ class Tracker:
         try:
             self._module = importlib.import_module(name)
         except ImportError as error:
-            raise ImportError(f"{error}; pip install 'bert-engine[{name}]'") from None
+            raise ImportError(f"{error}; run: pip install {name}") from None
         self._name, self._config, self._folder, self._resumes, self._fail = name, config, folder, resumes, fail
         self._kept_bytes = folder.metrics.stat().st_size if resumes and folder.metrics.is_file() else 0
         self._records: queue.SimpleQueue[Mapping[str, float] | str] = queue.SimpleQueue()
