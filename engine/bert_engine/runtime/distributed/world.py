@@ -62,12 +62,7 @@ class World:
 
     def any(self, flag: bool) -> bool:
         """Returns whether `flag` is set in any process."""
-        if self.size == 1:
-            return flag
-        votes = torch.tensor(int(flag))
-        with self.waiting():
-            dist.all_reduce(votes, group=self.group)
-        return bool(votes)
+        return any(self.gather(flag))
 
     def on_all(self, action: Callable[[], T], patient: bool = False) -> T:
         """Runs `action` in every process. A UserError in one is raised in all. `patient` lifts the time-out."""
