@@ -253,6 +253,7 @@ def test_no_output_lands_on_an_input_or_on_the_model(new_run, tmp_path, capsys):
         "run/metrics.jsonl",
         "tokens.jsonl",
         "run/template/",
+        "run/report/mistakes.csv",
     ):
         assert "files of the model" in refusal(capsys, "predict", run.output, "crawl/*.*", "--output", output)
     assert content(tmp_path) == before

@@ -17,6 +17,7 @@ from bert_engine.data.tokenizers import Tokenizer, load_tokenizer
 from bert_engine.migrations import first_format
 from bert_engine.support.atomic import WriteError
 from bert_engine.support.errors import UserError, printable
+from bert_engine.support.run_layout import RunLayout
 
 _TEXT, _TOKENIZER = "the text of data.train or data.valid", "the tokenizer (data.tokenizer)"
 
@@ -60,7 +61,7 @@ def prepare_corpus(
             for line in lines:
                 report(printable(line))
 
-    folder = config.cache or output / "cache"
+    folder = config.cache or RunLayout(output).cache
     version = resuming.version if resuming else VERSION
     try:
         outside = [folder, output]

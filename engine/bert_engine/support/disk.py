@@ -28,6 +28,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def is_taken(path: Path) -> bool:
+    """Returns whether there is a file, or a folder that is not empty."""
+    return any(path.iterdir()) if path.is_dir() else path.exists()
+
+
 def stamp(path: Path) -> list[int]:
     """Returns the size and the times, with that of the inode's last change, which no copy can keep."""
     status = path.stat()

@@ -20,6 +20,7 @@ from bert_engine.inference.stored_keys import write_keys
 from bert_engine.models.huggingface.folders import WEIGHTS_FILE
 from bert_engine.runtime.checkpoint import MANIFEST, read_manifest, read_weights
 from bert_engine.support.atomic import replacing
+from bert_engine.support.disk import is_taken
 from bert_engine.support.errors import UserError
 from bert_engine.tasks import task_named
 from bert_engine.training import lora
@@ -88,8 +89,7 @@ def exported_step(destination: Path, weights_file: str = WEIGHTS_FILE) -> int | 
 
 
 def check_destination(destination: Path, weights_file: str = WEIGHTS_FILE) -> None:
-    taken = any(destination.iterdir()) if destination.is_dir() else destination.exists()
-    if taken and exported_step(destination, weights_file) is None:
+    if is_taken(destination) and exported_step(destination, weights_file) is None:
         raise UserError(f"{destination} holds files that bert-engine did not write, or damaged ones; move it away")
 
 

@@ -1,4 +1,4 @@
-"""A run's output folder: what lies where, and who may write there."""
+"""A run's output folder: its checkpoints, and who may write there."""
 
 import os
 import re
@@ -9,29 +9,16 @@ from pathlib import Path
 
 from bert_engine.runtime.checkpoint import remove_checkpoint
 from bert_engine.support.atomic import flush, remove_abandoned_drafts, writing
-from bert_engine.support.disk import sync
+from bert_engine.support.disk import is_taken, sync
 from bert_engine.support.errors import UserError
 from bert_engine.support.locks import LockBusy, try_lock
+from bert_engine.support.run_layout import RunLayout
 
 
-class RunFolder:
+class RunFolder(RunLayout):
     def __init__(self, path: Path) -> None:
+        super().__init__(path)
         self._open_mark: int | None = None
-        self._locate(path)
-
-    def _locate(self, path: Path) -> None:
-        self.path = path
-        self.config = path / "config.yaml"
-        self.metrics = path / "metrics.jsonl"
-        self.plot = path / "loss.png"
-        self.tensorboard = path / "tensorboard"
-        self.checkpoints = path / "checkpoints"
-        self.template = path / "template"  # all of `model` but the trained weights
-        self.model = path / "model"
-        self.report = path / "report"  # the kept model's mistakes on the validation set
-        self.adapter = path / "adapter"
-        self._mark = path / ".bert-engine-run"  # says that the files beside it are a run's
-        self._lock = path / ".bert-engine-lock"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"
@@ -69,14 +56,14 @@ class RunFolder:
             self._refuse_other_files()
             self.path.mkdir(parents=True, exist_ok=True)
             try:
-                lock = try_lock(self._lock)
+                lock = try_lock(self.lock)
             except LockBusy:
                 raise UserError(f"another run is using {self.path}; stop it, or choose another output") from None
         with lock:
             try:
                 with writing(self.path):
                     remove_abandoned_drafts(self.path)
-                    self._open_mark = os.open(self._mark, os.O_WRONLY | os.O_CREAT, 0o666)
+                    self._open_mark = os.open(self.mark, os.O_WRONLY | os.O_CREAT, 0o666)
                 yield
             finally:
                 self._release(existed)
@@ -88,8 +75,8 @@ class RunFolder:
         self._open_mark = None
         with suppress(OSError):
             if not self._is_adopted():
-                self._mark.unlink(missing_ok=True)
-            self._lock.unlink()
+                self.mark.unlink(missing_ok=True)
+            self.lock.unlink()
             if not existed:
                 self.path.rmdir()
 
@@ -104,12 +91,12 @@ class RunFolder:
                 "With output set to where it is, the same command goes on from the last checkpoint"
             )
         report(f"{self.path} was moved to {moved}; the run goes on there")
-        self._locate(moved)
+        RunLayout.__init__(self, moved)
         return True
 
     def _holds_mark(self, folder: Path) -> bool:
         with suppress(OSError):
-            mark = folder / self._mark.name
+            mark = folder / self.mark.name
             return self._open_mark is not None and os.path.samestat(os.fstat(self._open_mark), mark.stat())
         return False
 
@@ -127,25 +114,22 @@ class RunFolder:
     def _adopt(self) -> None:
         """Marks the folder, so that from here on the files under the run's names count as its own."""
         if not self._is_adopted():
-            with writing(self.path), self._mark.open("a") as mark:
+            with writing(self.path), self.mark.open("a") as mark:
                 mark.write("bert-engine writes in this folder.\n")
                 sync(mark)
 
     def _is_adopted(self) -> bool:
-        return self._mark.is_file() and self._mark.stat().st_size > 0
+        return self.mark.is_file() and self.mark.stat().st_size > 0
 
     def refuse_as_input(self, key: str, entries: object) -> None:
         """Refuses what a new run would read and then overwrite, by whatever link it is reached."""
         for entry in entries if isinstance(entries, tuple) else [entries]:
             place = Path(os.path.realpath(os.path.expanduser(entry))) if isinstance(entry, str) else None
-            if place and any(place.is_relative_to(os.path.realpath(own)) for own in self._own_paths()):
+            if place and any(place.is_relative_to(os.path.realpath(own)) for own in self.always_written()):
                 raise UserError(f"{key} ({entry}) would be overwritten by a run in {self.path}; choose another output")
 
-    def _own_paths(self) -> tuple[Path, ...]:
-        return self.config, self.metrics, self.plot, self.tensorboard, self.checkpoints, self.template, self.model
-
     def _refuse_other_files(self) -> None:
-        taken = [path.name for path in self._own_paths() if (any(path.iterdir()) if path.is_dir() else path.exists())]
+        taken = [path.name for path in self.always_written() if is_taken(path)]
         if taken and not self._is_adopted():
             raise UserError(
                 f"the run would overwrite {', '.join(taken)} in {self.path}, which it did not write; "

@@ -17,6 +17,7 @@ from bert_engine.inference.model import Model
 from bert_engine.inference.onnx_graph import Graph
 from bert_engine.inference.stored_keys import KEYS_FILE
 from bert_engine.support.atomic import replacing, scratch_folder, writing
+from bert_engine.support.disk import is_taken
 from bert_engine.support.errors import UserError, first_line
 from bert_engine.training.export import export
 from bert_engine.training.folder import RunFolder

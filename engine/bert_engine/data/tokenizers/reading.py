@@ -13,6 +13,7 @@ from bert_engine.data.files import File
 from bert_engine.data.tokenizers.special import USUAL_NAMES
 from bert_engine.support.errors import UserError
 from bert_engine.support.hub import TOKENIZER_FILES, download, is_hub_name
+from bert_engine.support.run_layout import RunLayout
 
 _CLASS_OF_FILE = {"tokenizer.json": "TokenizersBackend", "vocab.txt": "BertTokenizer", "vocab.json": "RobertaTokenizer"}
 _SETTINGS = "tokenizer_config.json"
@@ -27,7 +28,8 @@ def find_tokenizer(source: str | Path) -> Path:
     """Returns the file or the folder to read, which for a name on the Hugging Face hub is downloaded."""
     path = Path(source).expanduser()
     if path.exists():
-        return path / "model" if path.is_dir() and not has_tokenizer(path) and has_tokenizer(path / "model") else path
+        model = RunLayout(path).model
+        return model if path.is_dir() and not has_tokenizer(path) and has_tokenizer(model) else path
     if not is_hub_name(source) or path.suffix in (".txt", ".json"):
         raise UserError(f"cannot read the tokenizer {source}: it does not exist")
     return download(str(source), TOKENIZER_FILES, ignored=["*/*"])

@@ -16,10 +16,10 @@ from bert_engine.inference.finding import FoundModel
 from bert_engine.models.huggingface.peft_folders import sources_of
 from bert_engine.support.atomic import writing
 from bert_engine.support.errors import UserError, say
+from bert_engine.support.run_layout import RunLayout
 
 _TEXT_FORMATS = (".jsonl", ".ndjson", ".csv", ".tsv")
 _RESULT_FORMATS = (*_TEXT_FORMATS, ".parquet", ".pq", ".npy")
-_OF_A_RUN = (".bert-engine-run", "config.yaml", "metrics.jsonl", "model", "adapter", "template", "checkpoints", "cache")
 
 
 def find_parts(entries: Sequence[str], reading: ReadingConfig, outside: Sequence[Path]) -> list[Part]:
@@ -72,8 +72,8 @@ def _check_outside_model(outputs: Sequence[Path], model: Path, tokenizer: str | 
     own = [path for path in (*model.glob("*"), *model.glob("*/*")) if content_suffix(path) not in _RESULT_FORMATS]
     if tokenizer:
         own += [Path(tokenizer), *(path for path in Path(tokenizer).glob("*") if path.suffix not in _RESULT_FORMATS)]
-    run = real(model).parent
-    folders = [run / name for name in _OF_A_RUN] if (run / _OF_A_RUN[0]).exists() else []
+    run = RunLayout(real(model).parent)
+    folders = run.owned() if run.mark.exists() else ()
     files = {_identity(path) for path in (*own, *folders)}
     for output in outputs:
         identity = _identity(output)

@@ -7,6 +7,7 @@ from typing import Any
 
 from bert_engine.support.errors import UserError
 from bert_engine.support.hub import TOKENIZER_FILES, download, is_hub_name
+from bert_engine.support.run_layout import RunLayout
 
 CONFIG_FILE, WEIGHTS_FILE, TORCH_FILE = "config.json", "model.safetensors", "pytorch_model.bin"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -32,10 +33,10 @@ def locate(name: str | Path) -> Path:
         if path.exists() or not is_hub_name(name):
             raise UserError(f"{name} must be a model's folder, or its name on the Hugging Face hub")
         path = _download(str(name), _SMALL_FILES)
-    for candidate in (path, path / "model"):
+    for candidate in (path, RunLayout(path).model):
         if (candidate / CONFIG_FILE).is_file() or (candidate / ADAPTER_CONFIG).is_file():
             return candidate
-    if (path / "checkpoints").is_dir():
+    if RunLayout(path).checkpoints.is_dir():
         raise UserError(f"the run in {path} has not finished; `bert-engine export {path}` makes a model of it")
     raise UserError(f"{path} holds no model: it has no {CONFIG_FILE}")
 

@@ -17,6 +17,7 @@ from bert_engine.models.huggingface.folders import (
 )
 from bert_engine.support.disk import stamp
 from bert_engine.support.errors import UserError, first_line
+from bert_engine.support.run_layout import RunLayout
 
 _PREFIX = "bert-engine-merged-"
 _NOT_COPIED = ("adapter_*", "model*.safetensors*", "pytorch_model*", ".*", "onnx", "openvino", "checkpoint*")
@@ -25,9 +26,9 @@ _HEAD_WEIGHTS = ("classifier.weight", "classifier.out_proj.weight", "score.weigh
 
 def merged_folder(folder: Path, name: str) -> Path:
     """Returns the folder of a plain model that has the adapter of `folder` in its weights. It lasts for the process."""
-    run_model = folder.absolute().with_name("model")
-    if folder.name == "adapter" and (run_model.with_name("template")).is_dir() and (run_model / CONFIG_FILE).is_file():
-        return run_model  # A run of ours has merged it already, and knows the names of its labels.
+    run = RunLayout(folder.absolute().parent)
+    if folder.absolute() == run.adapter and run.template.is_dir() and (run.model / CONFIG_FILE).is_file():
+        return run.model  # A run of ours has merged it already, and knows the names of its labels.
     stamps = tuple(tuple(stamp(path)) for path in sorted(folder.iterdir()) if path.is_file())
     return Path(_merge(folder.absolute(), name, stamps).name)
 

@@ -17,6 +17,7 @@ from bert_engine.data.tokenizers import Tokenizer
 from bert_engine.migrations import first_examples
 from bert_engine.support.atomic import replacing
 from bert_engine.support.errors import UserError
+from bert_engine.support.run_layout import RunLayout
 from bert_engine.tasks.base import Task, name_parts
 from bert_engine.training.reuse import once
 
@@ -144,7 +145,7 @@ class SplitCache:
     """Its files are named for the input and for the result, so that a stale one is never opened."""
 
     def __init__(self, config: RunConfig, inputs: Inputs) -> None:
-        self._folder, self._inputs = config.data.cache or config.output / "cache", inputs
+        self._folder, self._inputs = config.data.cache or RunLayout(config.output).cache, inputs
         # The other processes take their tokenizer from the template, so its name must not count.
         self._reading = config.model_dump(mode="json", include={"task", "data"}, exclude={"data": {"tokenizer"}})
 
