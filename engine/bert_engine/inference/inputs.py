@@ -1,20 +1,25 @@
 """The rows to predict for, from what a program gives: texts, pairs, lists of words, dicts, tables or files."""
 
 import itertools
-import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bert_engine.data.examples.cells import Column, open_columns, whole_characters
+from bert_engine.data.examples.cells import Column, open_columns
 from bert_engine.data.files import Part
-from bert_engine.data.files.parts import InMemorySplits
+from bert_engine.data.files.decoding import whole_characters
+from bert_engine.data.files.parts import InMemorySplits, arrow_column, is_empty
 from bert_engine.data.inputs import find_to_score
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.base import Row, Task
+
+
+class Input(NamedTuple):
+    part: Part
+    task: Task[Any]  # which reads it
 
 
 def rows_of(
@@ -25,7 +30,7 @@ def rows_of(
         return _of_tables(task, as_table(inputs), keep, given)
     if isinstance(inputs, bytes) or not isinstance(inputs, Iterable) or getattr(inputs, "ndim", 1) == 0:
         raise UserError(f"the input must be a list of texts or a table; got {inputs!r:.60}")
-    items: list[Any] = [inputs] if isinstance(inputs, str) else getattr(inputs, "to_pylist", lambda: list(inputs))()
+    items = [inputs] if isinstance(inputs, str) else _as_list(inputs)
     if items and isinstance(items[0], Mapping):
         return _of_tables(task, as_table(items), keep, given)
     rows = [_row(item, number, takes_words=task.head == "tag") for number, item in enumerate(items)]
@@ -45,7 +50,7 @@ def as_table(data: Any) -> Any:
     try:
         import pyarrow
 
-        return pyarrow.table({str(name): _column(cells) for name, cells in data.items()})
+        return pyarrow.table({str(name): arrow_column(_as_list(cells)) for name, cells in data.items()})
     except ImportError:
         raise UserError("a table in memory needs pyarrow; run: pip install pyarrow") from None
     except (TypeError, ValueError) as error:
@@ -75,20 +80,9 @@ def _is_columns(inputs: Any) -> bool:
     return not InMemorySplits.takes(inputs)
 
 
-def _column(cells: Iterable[Any]) -> Any:
-    """NaN is an empty cell. Cells that fit no one type all become texts, as in a CSV."""
-    import pyarrow
-
-    if isinstance(cells, Mapping):  # by row, as in `DataFrame.to_dict()`
-        return _column(cells.values())
-    cells = getattr(cells, "to_pylist", lambda: list(cells))()
-    try:
-        return pyarrow.array(cells, from_pandas=True)
-    except (pyarrow.ArrowException, OverflowError, UnicodeError):
-        texts = (json.dumps(cell, default=str) if isinstance(cell, list | tuple | dict) else cell for cell in cells)
-        return pyarrow.array(
-            [None if _is_empty(text) else whole_characters(str(text)) for text in texts], pyarrow.string()
-        )
+def _as_list(cells: Any) -> list[Any]:
+    """A mapping has them by row, as `DataFrame.to_dict()` gives."""
+    return list(cells.values()) if isinstance(cells, Mapping) else getattr(cells, "to_pylist", lambda: list(cells))()
 
 
 def _of_tables(
@@ -109,10 +103,6 @@ def _row(item: Any, number: int, takes_words: bool) -> Row:
 def _text(value: Any, number: int) -> str:
     if isinstance(value, str):
         return whole_characters(value)
-    if _is_empty(value):
+    if is_empty(value):
         return ""
     raise UserError(f"item {number} of the input must be a text; got {value!r:.60}")
-
-
-def _is_empty(cell: Any) -> bool:
-    return not isinstance(cell, str) and str(cell) in ("None", "nan", "<NA>")

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from bert_engine.data.config import ReadingConfig
 from bert_engine.data.files import Part, Record, Table, open_table, text_columns
+from bert_engine.data.files.decoding import whole_characters
 from bert_engine.support.errors import UserError
 
 R = TypeVar("R", bound=Sequence[Any])
@@ -63,11 +64,6 @@ def require_table(table: Table | None, part: Part) -> Table:
             ".csv, .tsv, .xlsx, .jsonl, .json, .parquet or .arrow"
         )
     return table
-
-
-def whole_characters(text: str) -> str:
-    """Replaces half an emoji, which JSON can spell and no tokenizer takes."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def as_text(value: Any, record: Record, key: str) -> str:

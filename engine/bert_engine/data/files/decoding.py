@@ -80,3 +80,8 @@ def _undecodable_line(file: IO[bytes], encoding: str | None) -> int:
         open_text(again, "ignore", encoding) as other,
     ):
         return next((number for number, line in enumerate(one, 1) if line != other.readline()), 1)
+
+
+def whole_characters(text: str) -> str:
+    """Replaces half an emoji, which JSON can spell and no tokenizer takes."""
+    return text if text.isascii() else text.encode(errors="replace").decode()

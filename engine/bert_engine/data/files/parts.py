@@ -1,6 +1,7 @@
 """The parts that a source of text consists of: files, and tables in memory."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from bert_engine.data.files.decoding import is_unicode, open_text
+from bert_engine.data.files.decoding import is_unicode, open_text, whole_characters
 from bert_engine.data.files.dialect import MAX_CHARS, too_long
 from bert_engine.support.errors import UserError
 
@@ -111,7 +112,7 @@ class InMemory:
                 table = value.with_format("arrow")[:]  # In the order that a shuffle or a selection has given it.
                 return cls(name, table.replace_schema_metadata(value.features.arrow_schema.metadata))
             if hasattr(value, "iloc"):
-                return cls(name, pyarrow.table([_array(cells) for _, cells in value.items()], [*map(str, value)]))
+                return cls(name, pyarrow.table([arrow_column(one) for _, one in value.items()], [*map(str, value)]))
             return cls(name, pyarrow.table(value))
         except (pyarrow.ArrowException, TypeError, ValueError, NotImplementedError, AttributeError) as error:
             raise UserError(f"{name}: cannot read this {type(value).__name__} as a table: {error}") from None
@@ -125,14 +126,19 @@ class InMemory:
         return content.hexdigest()
 
 
-def _array(cells: Any) -> Any:
-    """A column of pandas may mix numbers with texts, which then all are texts, as in a CSV."""
+def arrow_column(cells: Any) -> Any:
+    """NaN is an empty cell. Cells that fit no one type all become texts, as in a CSV."""
     import pyarrow
 
     try:
-        return pyarrow.array(cells)
-    except pyarrow.ArrowException:
-        return pyarrow.array(cells.astype("string"))
+        return pyarrow.array(cells, from_pandas=True)
+    except (pyarrow.ArrowException, OverflowError, UnicodeError):
+        texts = (json.dumps(cell, default=str) if isinstance(cell, list | tuple | dict) else cell for cell in cells)
+        return pyarrow.array([None if is_empty(one) else whole_characters(str(one)) for one in texts], pyarrow.string())
+
+
+def is_empty(cell: Any) -> bool:
+    return not isinstance(cell, str) and str(cell) in ("None", "nan", "<NA>", "NaT")
 
 
 class InMemorySplits:
