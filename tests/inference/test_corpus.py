@@ -106,32 +106,43 @@ def test_parquet_never_turns_a_text_into_a_number(classifier, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("first", "later", "fits"),
+    ("first", "later", "first_as"),
     [
-        ({"a": 1}, {"a": 1, "b": 2}, False),
-        ([1], [1.5], False),
-        ({}, {}, False),
-        ([], ["a"], True),
-        ([1.5], [2], True),
-        ({"a": 1, "b": "x"}, {"b": "y", "a": None}, True),
+        (None, 7, None),
+        (1, 2.5, 1),
+        ({"a": 1}, {"a": 1, "b": 2}, {"a": 1, "b": None}),
+        ([1], [1.5], [1]),
+        ([], ["a"], []),
+        ([1.5], [2], [1.5]),
+        ({"a": 1, "b": "x"}, {"b": "y", "a": None}, {"a": 1, "b": "x"}),
     ],
 )
-def test_parquet_holds_a_nested_cell_whole_or_refuses_it(classifier, tmp_path, capsys, first, later, fits):
+def test_parquet_holds_cells_whose_type_shows_late(classifier, tmp_path, monkeypatch, first, later, first_as):
+    monkeypatch.setattr("bert_engine.data.examples.cells._CHUNK_ROWS", 2)
     write(tmp_path / "in.jsonl", [{"text": "ba", "id": one} for one in [first] * 4 + [later]])
-    if fits:
-        assert predict(classifier, "in.jsonl", KEEP, "--output", "a.parquet") == 0
-        assert rows_in("a.parquet")[-1]["id"] == later
-    else:
-        assert "write .jsonl" in refusal(capsys, "predict", classifier, "in.jsonl", KEEP, "--output", "a.parquet")
+    assert predict(classifier, "in.jsonl", KEEP, "--output", "a.parquet") == 0
+    assert [row["id"] for row in rows_in("a.parquet")] == [first_as] * 4 + [later]
 
 
-def test_the_type_of_one_file_does_not_round_the_cells_of_another(classifier, capsys):
+@pytest.mark.parametrize("cells", [[{}, {}], [2**60 + 1, 0.5], [True, 2], [[1], ["a"]]])
+def test_parquet_refuses_cells_that_it_would_change(classifier, tmp_path, capsys, monkeypatch, cells):
+    monkeypatch.setattr("bert_engine.data.examples.cells._CHUNK_ROWS", 1)
+    write(tmp_path / "in.jsonl", [{"text": "ba", "id": one} for one in cells])
+    assert "write .jsonl" in refusal(capsys, "predict", classifier, "in.jsonl", KEEP, "--output", "a.parquet")
+
+
+def test_the_type_of_one_file_does_not_round_the_cells_of_another(classifier):
     for name, cell in (("int.parquet", 1), ("float.parquet", 1.5)):
         pyarrow.parquet.write_table(pyarrow.table({"text": ["ba"], "id": [cell]}), name)
-    arguments = (KEEP, "--output", "a.parquet")
-    assert "several types" in refusal(capsys, "predict", classifier, "int.parquet", "float.parquet", *arguments)
-    assert predict(classifier, "float.parquet", "int.parquet", *arguments) == 0
-    assert [row["id"] for row in rows_in("a.parquet")] == [1.5, 1]
+    assert predict(classifier, "int.parquet", "float.parquet", "int.parquet", KEEP, "--output", "a.parquet") == 0
+    assert {row["id"] for row in rows_in("a.parquet")} == {1, 1.5}
+
+
+def test_kept_numbers_that_json_lacks_give_strict_json(classifier, tmp_path):
+    cells = [float("inf"), float("nan"), [1.5, float("-inf"), {"a": float("nan")}]]
+    write(tmp_path / "in.jsonl", [{"text": "ba", "id": one} for one in cells])
+    assert predict(classifier, "in.jsonl", KEEP, "--output", "a.jsonl") == 0
+    assert [row["id"] for row in rows_in("a.jsonl")] == ["Infinity", None, [1.5, "-Infinity", {"a": None}]]
 
 
 def test_text_that_a_spreadsheet_would_run_stays_text(model_of, tmp_path):
@@ -220,6 +231,12 @@ def test_a_damaged_file_is_named_and_the_others_are_done(classifier, tmp_path, c
     said = refusal(capsys, "predict", classifier, "crawl/*.*", "--output", "scored/")
     assert "crawl/a.parquet is damaged" in said and "crawl/b.jsonl, line 21" in said and "2 of the 4 files" in said
     assert sorted(os.listdir("scored")) == [".bert-engine", "test.csv", "train.jsonl"]
+
+
+def test_a_file_that_cannot_be_opened_for_its_kept_columns_is_named_too(classifier, tmp_path, capsys):
+    (tmp_path / "crawl/a.parquet").write_bytes(b"PAR1")
+    assert predict(classifier, "crawl/**/*.*", KEEP, "--output", "scored/") == 1
+    assert "a.parquet is damaged" in capsys.readouterr().err and len(rows_in("scored/year=2024/c.parquet")) == 10
 
 
 def test_a_kill_between_a_record_and_its_file_is_made_up_for(classifier, tmp_path, monkeypatch):

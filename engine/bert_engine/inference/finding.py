@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bert_engine.inference.stored_keys import read_keys
+from bert_engine.inference.stored_keys import KEYS_FILE, read_keys
 from bert_engine.migrations.model_keys import keys_of_surrounding_run
 from bert_engine.models.heads import HEADS
-from bert_engine.models.huggingface.folders import CONFIG_FILE, read_json
+from bert_engine.models.huggingface.folders import CONFIG_FILE, find_weights, hub_name_of, read_json
 from bert_engine.models.huggingface.pretrained import find_folder
 from bert_engine.models.huggingface.sentence_modules import model_type
 from bert_engine.support.errors import UserError
@@ -25,6 +25,11 @@ class FoundModel:
     def find(cls, name: str) -> "FoundModel":
         folder = find_folder(name)
         return cls(name, folder, read_keys(folder) or keys_of_surrounding_run(folder) or _keys_of_cross_encoder(folder))
+
+    def files(self) -> list[Path]:
+        """Returns those of its settings and its weights, which it fetches."""
+        small = (path for pattern in ("*.json", "[0-9]*_*/*") for path in self.folder.glob(pattern))
+        return sorted({*small, *find_weights(self.folder, hub_name_of(self.name))} - {self.folder / KEYS_FILE})
 
     def task(self) -> str:
         if self.keys:

@@ -95,6 +95,15 @@ def score_chunks(
         yield from finished
 
 
+def or_raise(results: Iterable[tuple[Any, R | UserError | None]]) -> Iterator[R]:
+    """Yields the results of `score_chunks` without their keys and marks, up to the first error, which it raises."""
+    for _, result in results:
+        if isinstance(result, UserError):
+            raise result
+        if result is not None:
+            yield result
+
+
 def _stage(work: Callable[..., Any]) -> Callable[[tuple[Any, Any]], tuple[Any, Any]]:
     """Makes `work` take and give a key with its state. An error becomes the state, which later stages hand on."""
 

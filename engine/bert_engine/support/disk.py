@@ -46,3 +46,11 @@ def checksum(path: Path, start: int = 0, stop: int | None = None, crc: int = 0) 
         while block := file.read(min(left, 1 << 20)):
             crc, left = zlib.crc32(block, crc), left - len(block)
     return crc
+
+
+def signature(path: Path) -> list[int]:
+    """Returns a file's size and checksum, which a copy keeps and an edit does not, whatever its date."""
+    try:
+        return [path.stat().st_size, checksum(path)]
+    except OSError:
+        return []  # Reading it will give the cause.

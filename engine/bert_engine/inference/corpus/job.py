@@ -3,30 +3,29 @@
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from xopen import xopen
 
-from bert_engine.data.files import Part, open_table
-from bert_engine.data.files.tables import BINARY_SUFFIXES
+from bert_engine.data.files import Part
 from bert_engine.data.fingerprints import digest
 from bert_engine.inference.corpus.formats import COMPRESSIONS, writer_for
-from bert_engine.inference.corpus.ledger import Ledger, signature
+from bert_engine.inference.corpus.ledger import Ledger
 from bert_engine.inference.corpus.paths import check_outputs, find_parts, outputs_in
 from bert_engine.inference.corpus.writers import ArrayWriter, Writer
-from bert_engine.inference.inputs import task_for
+from bert_engine.inference.inputs import Input, task_for
 from bert_engine.inference.loading import FILE_KEYS
 from bert_engine.inference.model import Model
-from bert_engine.inference.pipeline import Chunk, Scored, in_chunks, score_chunks
-from bert_engine.inference.stored_keys import KEYS_FILE, keys_of
-from bert_engine.models.huggingface.folders import find_weights, hub_name_of
+from bert_engine.inference.pipeline import Chunk, Scored, in_chunks, or_raise, score_chunks
+from bert_engine.inference.stored_keys import keys_of
 from bert_engine.runtime.distributed.world import join_world
 from bert_engine.support.atomic import WriteError, replacing, writing
+from bert_engine.support.disk import signature
 from bert_engine.support.errors import UserError, say
 from bert_engine.support.progress import Screen, progress
 from bert_engine.tasks.answers import Answers, with_kept
@@ -99,7 +98,7 @@ class Job:
             results = score_chunks(model.predictor, model.lock, self._chunks(left, advance), self._encode)
             for output, group in itertools.groupby(results, lambda pair: pair[0]):
                 try:
-                    self._write(output, (result for _, result in group if result))
+                    self._write(output, or_raise(group))
                 except UserError as error:
                     if not ledger or isinstance(error, WriteError):
                         raise
@@ -113,9 +112,10 @@ class Job:
         for output in outputs:
             try:
                 output.source = signature(Path(output.parts[0].name)) if self._ledger else []
-                output.writer = writer_for(output.path, partial(self._kept_types, output.parts))
-                for part in output.parts:
-                    task, done = task_for(model.task, part, model.given_keys), 0
+                inputs = [Input(part, task_for(model.task, part, model.given_keys)) for part in output.parts]
+                output.writer = writer_for(output.path, inputs, self._keep)
+                for part, task in inputs:
+                    done = 0
                     for rows in in_chunks(task.rows_to_predict(part, self._keep), model.device):
                         yield output, (task, rows)
                         advance((position := max(part.position, done)) - done)
@@ -123,15 +123,6 @@ class Job:
                 yield output, None
             except UserError as error:
                 yield output, error
-
-    def _kept_types(self, parts: Sequence[Part]) -> Mapping[str, Any]:
-        """Returns those on which all parts agree, since one part's type could round the cells of another."""
-        first, *others = map(self._types_in, parts)
-        return {name: kind for name, kind in first.items() if all(other.get(name) == kind for other in others)}
-
-    def _types_in(self, part: Part) -> Mapping[str, Any]:
-        table = open_table(part, {}) if self._keep and part.suffix in BINARY_SUFFIXES else None
-        return {name: table.arrow_type(name) for name in self._keep} if table else {}
 
     def _encode(self, output: Output, scored: Scored) -> Encoded:
         encoded = output.writer.encode(self._answers(output, scored))
@@ -143,13 +134,12 @@ class Job:
             return {"embedding": task.arrays(scored.outputs).numpy()}
         return with_kept(task.answers(*scored), scored.rows, self._keep)
 
-    def _write(self, output: Output, chunks: Iterable[Encoded | UserError]) -> None:
+    def _write(self, output: Output, chunks: Iterator[Encoded]) -> None:
         rows = cut = 0
+        first = list(itertools.islice(chunks, 1))  # An input that cannot be opened has no writer.
         with self._opened(output) as file, ExitStack() as stack:
             output.writer.begin(file, self._answers(output, self._example), stack)
-            for chunk in chunks:
-                if isinstance(chunk, UserError):
-                    raise chunk
+            for chunk in itertools.chain(first, chunks):
                 output.writer.write(file, chunk.content)
                 rows, cut = rows + chunk.rows, cut + chunk.cut
         self.rows += rows
@@ -184,7 +174,7 @@ class Job:
 
 
 def _check_format(model: Model, output: Path) -> None:
-    if isinstance(writer_for(output, dict), ArrayWriter):
+    if isinstance(writer_for(output), ArrayWriter):
         if not hasattr(model.task, "arrays"):
             raise UserError(f"--output {output}: only embeddings go into a .npy file; name a .jsonl file")
         if model.config.data.keep_columns:
@@ -193,12 +183,10 @@ def _check_format(model: Model, output: Path) -> None:
 
 def _describe_job(model: Model) -> dict[str, Any]:
     """Returns all that decides a file's results beside its content. Where the model lies does not."""
-    folder, task = model.found.folder, model.task
-    small = [path for pattern in ("*.json", "[0-9]*_*/*") for path in folder.glob(pattern) if path.name != KEYS_FILE]
-    files = sorted({*small, *find_weights(folder, hub_name_of(model.found.name))})
+    task = model.task
     values = model.config.model_dump(mode="json") | {"data": task.data.model_dump(mode="json")}
     stored = keys_of(model.config.task.name, evaluating=False)
     names = (*stored, *task.unstored_prediction_keys, *FILE_KEYS, "data.keep_columns")
     keys = {name: values[section].get(key) for name in names for section, key in [name.split(".")]}
-    identity = digest([signature(path) for path in files], task.tokenizer.fingerprint)
+    identity = digest([signature(path) for path in model.found.files()], task.tokenizer.fingerprint)
     return {"the model": identity, **keys, "engine.precision": model.precision}

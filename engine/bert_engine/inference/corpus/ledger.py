@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bert_engine.support.atomic import remove_abandoned_drafts, replacing
-from bert_engine.support.disk import checksum, read_json
+from bert_engine.support.disk import read_json, signature
 from bert_engine.support.errors import UserError
 
 _FOLDER, _VERSION = ".bert-engine", 1
@@ -59,11 +59,3 @@ class Ledger:
 
     def _record_of(self, output: Path) -> Path:
         return self._folder / _FOLDER / f"{output.relative_to(self._folder)}.json"
-
-
-def signature(path: Path) -> list[int]:
-    """Returns a file's size and checksum, which a copy keeps and an edit does not, whatever its date."""
-    try:
-        return [path.stat().st_size, checksum(path)]
-    except OSError:
-        return []  # Reading it will give the cause.

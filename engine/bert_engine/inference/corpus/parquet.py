@@ -1,12 +1,16 @@
 """Predictions as a Parquet file."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 import numpy as np
 
+from bert_engine.data.examples.cells import in_chunks
+from bert_engine.data.files import open_table
+from bert_engine.data.files.tables import BINARY_SUFFIXES
 from bert_engine.inference.corpus.writers import Writer
+from bert_engine.inference.inputs import Input
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.answers import Answer, Answers, ByName, Chosen, Plain
 
@@ -18,35 +22,28 @@ except ImportError:
 
 
 class ParquetWriter(Writer):
-    """A column that is copied through has the type that `kept_types` gives it, or else that of its first rows."""
+    """A column that is copied through from `inputs` gets the narrowest type that holds all its cells."""
 
-    def __init__(self, kept_types: Mapping[str, Any]) -> None:
-        self._kept_types = kept_types
-        self._writer: Any = None
+    def __init__(self, inputs: Sequence[Input], keep: Sequence[str]) -> None:
+        self._kept_types = dict.fromkeys(keep, pyarrow.null())
+        for one in inputs if keep else ():
+            for name, kind in _types_in(one, keep):
+                with _one_type(name):
+                    schemas = [pyarrow.schema({name: own}) for own in (self._kept_types[name], kind)]
+                    self._kept_types[name] = pyarrow.unify_schemas(schemas, promote_options="permissive")[0].type
 
     def begin(self, file: IO[bytes], example: Answers, stack: ExitStack) -> None:
-        def close(failure: object, *_: object) -> None:
-            if self._writer is None and not failure:
-                self.write(file, self.encode(example)[:0])
-            if self._writer is not None:
-                self._writer.close()
-
-        stack.push(close)
+        schema = self.encode(example).schema
+        texts = [field.name for field in schema if field.type == pyarrow.string()]  # Numbers seldom repeat.
+        try:
+            self._writer = stack.enter_context(pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=texts))
+        except pyarrow.ArrowNotImplementedError as error:
+            raise UserError(f"Parquet cannot hold one of data.keep_columns ({error}); write .jsonl") from None
 
     def encode(self, answers: Answers) -> Any:
         return pyarrow.table({name: self._array(column) for name, column in answers.items()})
 
     def write(self, file: IO[bytes], encoded: Any) -> None:
-        if self._writer is None:
-            fields = [one.with_type(_with_texts_for_nulls(one.type)) for one in encoded.schema]
-            texts = [field.name for field in fields if field.type == pyarrow.string()]  # Numbers seldom repeat.
-            try:
-                self._writer = pyarrow.parquet.ParquetWriter(file, pyarrow.schema(fields), use_dictionary=texts)
-            except pyarrow.ArrowNotImplementedError as error:
-                raise UserError(f"Parquet cannot hold one of data.keep_columns ({error}); write .jsonl") from None
-        for place, (field, column) in enumerate(zip(self._writer.schema, encoded.columns, strict=True)):
-            if column.type != field.type:
-                encoded = encoded.set_column(place, field, _converted(column, field))
         self._writer.write_table(encoded)
 
     def _array(self, column: Answer) -> Any:
@@ -60,35 +57,29 @@ class ParquetWriter(Writer):
             if column.ndim == 1:
                 return pyarrow.array(column)
             return pyarrow.FixedSizeListArray.from_arrays(column.astype(np.float32).ravel(), column.shape[1])
-        try:
-            return pyarrow.array(column.values, self._kept_types.get(column.column))
-        except (pyarrow.ArrowException, OverflowError, UnicodeError) as error:
-            raise _mixed(column.column, error) from None
+        with _one_type(column.column):
+            return pyarrow.array(column.values, self._kept_types[column.column])
 
 
-def _with_texts_for_nulls(kind: Any) -> Any:
-    """Cells and lists that are all empty in the first rows may hold texts in later ones."""
-    if kind == pyarrow.list_(pyarrow.null()):
-        return pyarrow.list_(pyarrow.string())
-    return pyarrow.string() if kind == pyarrow.null() else kind
+def _types_in(source: Input, keep: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """Yields each column with its type. Where the format declares none, a pass over the rows yields one a chunk."""
+    if source.part.suffix in BINARY_SUFFIXES and (table := open_table(source.part, {})):
+        yield from ((name, table.arrow_type(name)) for name in keep)
+    elif source.part.suffix in (".csv", ".tsv"):
+        yield from ((name, pyarrow.string()) for name in keep)
+    else:
+        for rows in in_chunks(source.task.rows_to_predict(source.part, keep)):
+            for place, name in enumerate(keep, -len(keep)):
+                with _one_type(name):
+                    yield name, pyarrow.array([row[place] for row in rows]).type
 
 
-def _converted(column: Any, field: Any) -> Any:
-    """Converts nothing but missing cells and numbers, so that an id such as 007 never becomes 7."""
-    is_number = (pyarrow.types.is_integer, pyarrow.types.is_floating)
-    both_numbers = all(any(test(kind) for test in is_number) for kind in (column.type, field.type))
+@contextmanager
+def _one_type(name: str) -> Iterator[None]:
+    """No text is converted, so that an id such as 007 never becomes 7."""
     try:
-        if not both_numbers and column.type != pyarrow.null() and field.type != pyarrow.string():
-            schemas = [pyarrow.schema([field.with_type(kind)]) for kind in (field.type, column.type)]
-            if pyarrow.unify_schemas(schemas, promote_options="permissive") != schemas[0]:  # It would drop or round.
-                raise _mixed(field.name, f"first {field.type}, later {column.type}")
-            return pyarrow.array(column.to_pylist(), field.type)
-        return column.cast(field.type)
-    except pyarrow.ArrowException as error:
-        raise _mixed(field.name, error) from None
-
-
-def _mixed(name: str, error: Exception | str) -> UserError:
-    return UserError(
-        f"the column {name!r} has cells of several types, which Parquet cannot hold ({error}); write .jsonl"
-    )
+        yield
+    except (pyarrow.ArrowException, OverflowError, UnicodeError) as error:
+        raise UserError(
+            f"the column {name!r} has cells of several types, which Parquet cannot hold ({error}); write .jsonl"
+        ) from None

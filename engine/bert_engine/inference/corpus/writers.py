@@ -15,6 +15,7 @@ import orjson
 from bert_engine.tasks.answers import Answer, Answers, ByName, Chosen, Kept, Plain, as_list
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
+_NOT_FINITE = {"NaN": None, "Infinity": "Infinity", "-Infinity": "-Infinity"}
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
@@ -126,7 +127,10 @@ def _as_json(column: Answer) -> Sequence[bytes]:
 
 
 def _cells_as_json(values: Sequence[Any]) -> Iterator[bytes]:
-    encode = json.JSONEncoder(default=str).encode
+    """JSON has no such numbers, so NaN becomes null, and an infinity a text that `float` reads."""
+    encode = json.JSONEncoder(default=str, allow_nan=False).encode
     for value in values:
-        kind = type(value)
-        yield b"%d" % value if kind is int else b"null" if kind is float and value != value else encode(value).encode()
+        try:
+            yield b"%d" % value if type(value) is int else encode(value).encode()
+        except ValueError:
+            yield encode(json.loads(json.dumps(value, default=str), parse_constant=_NOT_FINITE.get)).encode()
