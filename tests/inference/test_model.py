@@ -1,7 +1,10 @@
 """`bert_engine.load`."""
 
 import json
+import pickle
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -81,6 +84,7 @@ def test_dicts_may_have_empty_cells_and_columns_of_any_types(classifier):
     model = bert_engine.load(classifier, CPU)
     rows = [{"text": "ba", "id": 1, "hash": 2**70}, {"text": float("nan"), "id": "a"}, {"text": "be \ud83d"}]
     assert model.predict(rows) == model.predict(["ba", "", "be ?"])
+    assert model.predict(pandas.DataFrame(rows, dtype=object)) == model.predict(rows)
     assert model.predict(rows[:2]) == model.predict(["ba", ""])
 
 
@@ -97,6 +101,37 @@ def test_a_table_keeps_its_columns_also_one_that_is_called_like_an_answer(classi
     model = bert_engine.load(classifier, CPU | {"data.keep_columns": ["id", "label"]})
     (answer,) = model.predict(pandas.DataFrame({"id": ["007"], "text": ["ba"], "label": ["mine"]}))
     assert answer == {"id": "007", "input_label": "mine", **model.predict("ba")}
+
+
+def test_a_pickle_gives_the_same_model_or_none(classifier, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(classifier, "mine")
+    model = bert_engine.load("mine", CPU | {"task.labels": ["x", "y", "z"]})
+    monkeypatch.chdir("/")
+    pickled = pickle.dumps(model)
+    assert pickle.loads(pickled).predict(TEXTS) == model.predict(TEXTS)
+    weights = bytearray((tmp_path / "mine/model.safetensors").read_bytes())
+    weights[-1] ^= 1
+    (tmp_path / "mine/model.safetensors").write_bytes(weights)
+    with pytest.raises(ValueError, match="another model than the one that was pickled"):
+        pickle.loads(pickled)
+    with pytest.raises(ValueError, match="has changed since it was loaded"):
+        pickle.dumps(model)
+
+
+IN_WORKERS = """
+import sys, bert_engine, datasets, torch
+torch.set_num_threads(2)
+model, texts = bert_engine.load(sys.argv[1], {"engine.device": "cpu"}), sys.argv[2:] * 20
+expected = [one["label"] for one in model.predict(texts)]
+label = lambda batch: {"label": [one["label"] for one in model.predict(batch)]}
+assert list(datasets.Dataset.from_dict({"text": texts}).map(label, batched=True, num_proc=2)["label"]) == expected
+"""
+
+
+@pytest.mark.slow
+def test_forked_workers_predict_after_their_parent_has(classifier):
+    subprocess.run([sys.executable, "-c", IN_WORKERS, classifier, *TEXTS], check=True, timeout=120)
 
 
 def test_a_tagger_takes_texts_and_lists_of_words(model_of):

@@ -1,5 +1,6 @@
 """A trained model, loaded once for any number of calls from any number of threads."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,19 +9,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from bert_engine.data.files import name_some
+from bert_engine.data.fingerprints import digest
 from bert_engine.data.inputs import find_to_score
 from bert_engine.inference import loading, report
 from bert_engine.inference.finding import FoundModel
 from bert_engine.inference.inputs import as_table, rows_of
-from bert_engine.inference.pipeline import Scored, check_finite, in_chunks, score_chunks
+from bert_engine.inference.pipeline import Scored, check_finite, in_chunks, or_raise, score_chunks
 from bert_engine.inference.predictor import Predictor
 from bert_engine.metrics import Scores
+from bert_engine.models.huggingface.folders import hub_name_of
 from bert_engine.runtime.config import DeviceConfig
 from bert_engine.runtime.distributed.world import choose_device
 from bert_engine.runtime.precision import resolved
+from bert_engine.support.disk import signature, stamp
 from bert_engine.support.errors import UserError, say
 from bert_engine.tasks.answers import as_dicts, with_kept
 from bert_engine.tasks.base import Row, Task, name_parts
@@ -42,6 +47,8 @@ class Model:
         self.precision = resolved(self.config.engine.precision, self.device)
         self.lock = threading.RLock()  # for the model, whose graphs have one set of inputs
         self._predictor: Predictor | None = None
+        self._name = hub_name_of(name) or os.path.abspath(os.path.expanduser(name))  # in any working folder
+        self._stamps: dict[Path, list[int]] = {}  # of its files, when they were read
         self._prompted: dict[str | None, Task[Any]] = {}
 
     def predict(self, inputs: Any) -> Any:
@@ -110,18 +117,40 @@ class Model:
             if self._predictor is None:
                 parts = (self.found, self.architecture, self.task, self.device, self.precision)
                 self._predictor = loading.make_predictor(*parts)
+                self._stamps = {path.absolute(): stamp(path) for path in self.found.files()}
+                _keep_forks_to_one_thread()
             return self._predictor
 
     def _scored(self, task: Task[Any], rows: Iterable[Row]) -> Iterator[Scored]:
         chunks = ((None, (task, chunk)) for chunk in in_chunks(rows, self.device))
-        for _, result in score_chunks(self.predictor, self.lock, chunks, lambda _, scored: scored):
-            if isinstance(result, UserError):
-                raise result
-            if result:
-                yield result
+        return or_raise(score_chunks(self.predictor, self.lock, chunks, lambda _, scored: scored))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle names the model's files, with their checksums, so another process loads the same model or none."""
+        if any(not path.exists() or stamp(path) != then for path, then in self._stamps.items()):
+            raise UserError(f"{self._name} has changed since it was loaded, so it cannot be pickled; load it again")
+        return _unpickle, (self._name, dict(self.given_keys), _identity(self.found, list(self._stamps)))
 
     def __repr__(self) -> str:
         return f"<{self.config.task.name} model {self.found.name!r}, in {self.precision} on {self.device}>"
+
+
+def _identity(found: FoundModel, files: Sequence[Path]) -> str:
+    return digest(list(map(signature, files)), dict(found.keys))
+
+
+def _unpickle(name: str, keys: Mapping[str, Any], identity: str) -> Model:
+    model = Model(name, keys)
+    if _identity(model.found, model.found.files()) != identity:
+        raise UserError(f"{name} holds another model than the one that was pickled; put that back, or load this one")
+    model.predictor  # noqa: B018
+    return model
+
+
+@functools.cache
+def _keep_forks_to_one_thread() -> None:
+    """OpenMP's threads do not survive a fork, so a worker of `multiprocessing` that asked for them would hang."""
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def loader(engine: DeviceConfig) -> Callable[[str, Mapping[str, Any]], Model]:
