@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.tasks.search.toys import cross_encoder, judged_pairs, scored_pairs, trec_eval, with_negatives
-from tests.tasks.toys import evaluate, labelled, predict, write
+from tests.tasks.toys import evaluate, labelled, predict, refusal, write
 
 
 def about_sport(count, seed=0):
@@ -46,6 +46,17 @@ def test_each_query_is_ranked_once_among_its_own_documents(reranker, tmp_path, c
     file = write(tmp_path / "a.csv", sorted(rows + rows[:5], key=lambda row: row["passage"]))
     ours, expected = evaluate(capsys, reranker, file, "task.name=rerank"), trec_eval(qrels, run)
     assert {name: ours[name] for name in expected} == pytest.approx(expected)
+
+
+def test_a_query_that_any_order_would_rank_right_is_not_scored(reranker, tmp_path, capsys):
+    matches = [{"query": "ba", "passage": text, "label": 1} for text in ("be", "bi")]
+    alone, beside = (
+        evaluate(capsys, reranker, write(tmp_path / "a.csv", judged_pairs(15) + more), "task.name=rerank")
+        for more in ([], matches)
+    )
+    assert beside["ndcg_at_10"] == pytest.approx(alone["ndcg_at_10"]) and alone["ndcg_at_10"] < 1
+    file = write(tmp_path / "b.csv", matches)
+    assert "any order of them is right" in refusal(capsys, "evaluate", reranker, file, "task.name=rerank")
 
 
 def test_labelled_pairs_form_the_lists_that_rows_with_negatives_do(reranker, tmp_path, capsys):

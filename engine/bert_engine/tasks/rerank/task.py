@@ -20,7 +20,7 @@ from bert_engine.models.config import EncoderConfig
 from bert_engine.support.errors import UserError
 from bert_engine.support.progress import progress
 from bert_engine.tasks.answers import Answers, rounded
-from bert_engine.tasks.base import Row, WeightFiles
+from bert_engine.tasks.base import Row, WeightFiles, name_parts
 from bert_engine.tasks.rerank import candidates, objective, scoring
 from bert_engine.tasks.rerank.chat import ChatFramer
 from bert_engine.tasks.rerank.config import RerankConfig
@@ -103,7 +103,13 @@ class Rerank(SearchTask[RerankConfig]):
     def read(self, parts: Sequence[Part]) -> Examples:
         if self._outputs != 1:
             raise UserError(f"{self.source.name} has {self._outputs} outputs, and ranking needs one; use `predict`")
-        return super().read(parts)
+        examples = super().read(parts)
+        if not is_corpus(examples) and not scoring.can_score(examples):
+            raise UserError(
+                f"all pairs of {name_parts(parts)} match equally well, so any order of them is right; name their "
+                "labels as data.label_column, or add negatives with `bert-engine mine`"
+            )
+        return examples
 
     def read_corpus(self, corpus: JudgedCorpus) -> Examples:
         return candidates.read_candidates(self, corpus)
@@ -144,8 +150,8 @@ class Rerank(SearchTask[RerankConfig]):
 
     def score_set(self, examples: Examples, outputs: Tensor, signal: Signal) -> Scores:
         logits = outputs.cpu()
-        metrics = scoring.score_rows(examples, logits[:, 0].numpy(), signal)
-        return Scores({"loss": objective.mean_loss(examples, logits), **metrics})
+        scores = scoring.score_rows(examples, logits[:, 0].numpy(), signal)
+        return scores._replace(metrics={"loss": objective.mean_loss(examples, logits), **scores.metrics})
 
     def evaluate(self, data: Any, outputs_of: Callable[[Any], Tensor]) -> Scores:
         """On a corpus the logits rank, since a sigmoid would make ties of the best."""
