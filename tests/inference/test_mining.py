@@ -66,3 +66,10 @@ def test_it_writes_over_no_input_and_refuses_what_has_no_effect(embedder, rerank
     assert "at least 12" in refusal(capsys, "mine", embedder, folder, *output, "task.min_rank=8", "task.max_rank=9")
     assert "task.teacher" in refusal(capsys, "mine", embedder, folder, *output, f"task.teacher={embedder}")
     assert "needs an embedder" in refusal(capsys, "mine", reranker, folder, *output)
+
+
+@pytest.mark.parametrize(("column", "cells"), [("label", [0, 1, 2]), ("score", [1, 5, 3]), ("score", [0.5, 1, 0])])
+def test_grades_and_classes_are_not_taken_for_matches(embedder, tmp_path, capsys, column, cells):
+    rows = [{"sentence1": "ba", "sentence2": f"be {at}", column: cell} for at, cell in enumerate(cells)]
+    arguments = (write(tmp_path / "a.csv", rows), "--output", tmp_path / "b.jsonl")
+    assert "do not tell the pairs that match" in refusal(capsys, "mine", embedder, *arguments)

@@ -95,8 +95,7 @@ class Model:
             report.check_folder(output, source.parts)
         if source.passed_over:
             say(f"Not read: {name_some(source.passed_over)}")
-        if idle := [key for key in self.task.unread_keys(source.parts) if key in self.given_keys]:
-            raise UserError(f"{idle[0]} has no effect on {name_parts(source.parts)}; leave it out")
+        self.task.check_keys(source.parts, self.given_keys)
         labelled = self.task.read(source.parts)
         scores = self.task.evaluate(labelled, self.outputs)
         if hasattr(labelled, "token_offsets"):  # A corpus that is read in pieces has told its own size.

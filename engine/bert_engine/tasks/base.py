@@ -110,9 +110,8 @@ class Task(ABC, Generic[T]):
         """Returns the keys that can have no effect, given what it has learned, each with the words that say why."""
         return {f"data.{key}": f"in the task {self.config.name}" for key in _OPTIONAL_KEYS if key not in self.data_keys}
 
-    def unread_keys(self, parts: Sequence[Part]) -> Sequence[str]:
-        """Returns the keys of a loaded model that have no effect when it is scored on `parts`."""
-        return ()
+    def check_keys(self, parts: Sequence[Part], given: Collection[str]) -> None:
+        """Refuses those of the keys `given` to a loaded model that have no effect when it reads `parts`."""
 
     def refuse_idle_keys(self, given: Collection[str] | None = None) -> None:
         """A key at its default does not count as given, since a run's own config.yaml spells out every key."""

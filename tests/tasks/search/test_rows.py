@@ -12,7 +12,7 @@ from bert_engine.data.files import File
 from bert_engine.data.search.columns import find_columns
 from bert_engine.data.search.rows import Signal, TableRows
 from tests.tasks.search.toys import judged_pairs, scored_pairs, with_negatives
-from tests.tasks.toys import paired, read, task_of, write
+from tests.tasks.toys import paired, read, refusal, task_of, write
 
 Q, A, B, C = "the query", "first text", "second text", "third text"
 
@@ -130,6 +130,12 @@ def renamed(rows, old, new):
         ("embed", [row | {"score": 2} for row in judged_pairs(9)], "auto", ["data.ignore_columns=[score]"]),
         ("embed", [row | {"label": n % 3} for n, row in enumerate(paired(9))], "auto", ["task.loss=cosent"]),
         ("embed", [SCORED_PASSAGES] * 2, "in_batch", ["task.loss=kl", "data.ignore_columns=[score]"]),
+        (
+            "embed",
+            [{"query": Q, "positive": A, "negative": B, "label": n % 2} for n in range(4)],
+            "auto",
+            ["task.loss=margin_mse", "data.ignore_columns=[label]"],
+        ),
         ("rerank", scored_pairs(9), "bce", ["task.loss=mse"]),
     ],
 )
@@ -140,6 +146,45 @@ def test_a_column_that_would_go_unused_is_refused_with_remedies_that_work(bert, 
     for key, value in (remedy.split("=") for remedy in remedies):
         assert key in str(error.value) and value in str(error.value)
         assert read(task_of(task, bert, **{"task.loss": loss, key: value.strip("[]")}), file).count == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("document", "column", "cells", "asks"),
+    [
+        ("positive", "ok", [1, -1, 1], True),
+        ("positive", "ok", ["yes", None, "no"], True),
+        ("sentence2", "y", ["same", "different"], True),
+        ("sentence2", "y", [0.25, 0.5], True),
+        ("passage", "stars", [1, 5, 3], True),
+        ("passage", "esci_label", ["E", "S"], True),
+        ("passage", "bm25_score", [17.5, 40.1], True),
+        ("passage", "year", [1, 2019], False),
+        ("passage", "source", ["web", "no", "book"], False),
+        ("passage", "qid1", [0, 1], False),
+        ("passage", "human_label", [1, 1.0], False),
+        ("positive", "hops", [1, 2, 3], False),
+        ("positive", "intent_label", ["card", "loan"], False),
+    ],
+)
+def test_a_label_by_another_name_is_asked_about(tmp_path, document, column, cells, asks):
+    rows = [{"query": Q, document: A, column: cell} for cell in cells]
+    if asks:
+        with pytest.raises(ValueError, match=f"data.label_column={column}"):
+            rows_of(tmp_path / "a.jsonl", rows)
+    signal, found, _ = rows_of(tmp_path / "a.jsonl", rows, ignore_columns=[column] * asks)
+    assert (signal, len(found)) == (Signal.POSITIVES, len(cells))
+
+
+@pytest.mark.parametrize("key", ["data.label_column=grde", "task.negative_columns=[grde]"])
+@pytest.mark.parametrize("command", ["evaluate", "mine"])
+def test_a_column_that_is_named_for_a_file_must_be_in_it(embedder, tmp_path, capsys, command, key):
+    output = ["--output", tmp_path / "b.jsonl"] * (command == "mine")
+    assert "no column 'grde'" in refusal(capsys, command, embedder, write(tmp_path / "a.csv", paired(9)), key, *output)
+
+
+def test_a_limit_on_negatives_needs_some(new_run, capsys):
+    arguments = new_run("embed", paired(20), **{"task.negatives": 3}).arguments()
+    assert "task.negatives has no effect without negatives" in refusal(capsys, *arguments)
 
 
 def test_a_reranker_needs_negatives_and_takes_as_many_as_it_is_told(bert, tmp_path):

@@ -16,7 +16,8 @@ QUERY_NAMES = (
 )
 DOCUMENT_NAMES = (
     *("positive", "document", "passage", "answer", "pair"),
-    *("pos", "positives", "positive_passages", "positive_ctxs", "documents", "docs", "passages", "answers", "doc"),
+    *("pos", "positives", "positive_passages", "positive_ctxs", "documents", "docs", "passages", "doc"),
+    *("context", "answers"),
     *("sentence2", "sentence_2", "sentence_b", "question2", "text2", "text_b", "text_pair", "sent1", "sent2", "text"),
 )
 _NEGATIVES = re.compile(r"(hard[_ -]?)?neg(atives?|s)?([_ -]?([0-9]+|passages?|ctxs|doc(ument)?s?|texts?|answers?))?")

@@ -11,7 +11,8 @@ from bert_engine.data.files import Record
 from bert_engine.data.files.records import fold
 from bert_engine.data.search.columns import Columns, ask_about
 from bert_engine.data.search.corpus import JudgedCorpus
-from bert_engine.data.search.values import Passage, as_flag, read_numbers, read_passages
+from bert_engine.data.search.other_labels import refuse_other_labels
+from bert_engine.data.search.values import Passage, read_numbers, read_passages
 from bert_engine.support.errors import UserError
 
 NONE = math.nan  # in place of a label or a score
@@ -62,7 +63,7 @@ class TableRows:
         wanted = {"data.text_column": columns.query, "data.pair_column": columns.document}
         wanted |= {f"task.negative_columns[{index}]": name for index, name in enumerate(columns.negatives)}
         wanted |= columns.roles
-        self._refuse_flags()
+        refuse_other_labels(columns)
         for record in self._reader.records(columns.table, wanted, optional=list(wanted)[2:]):
             cells = dict(zip(wanted, record.values, strict=False))
             rows = self._rows(cells, record)
@@ -72,19 +73,6 @@ class TableRows:
             yield from rows
         if self.signal and not has_words:
             raise UserError(f"{columns.table.name} has ids in place of texts; name the folder of its corpus instead")
-
-    def _refuse_flags(self) -> None:
-        """An unused column of 0 and 1, or of true and false, may be the label by another name."""
-        unused = [] if self.target_columns else [name for name in self.columns.unused if not _names_an_id(name)]
-        seen = {name: set[bool | None]() for name in unused}
-        wanted = {name: name for name in seen}
-        for record in self.columns.table.records(wanted, optional=wanted) if seen else ():
-            for flags, value in zip(seen.values(), record.values, strict=True):
-                flags.add(as_flag(value))
-            if all(None in flags for flags in seen.values()):
-                return
-        if label := next((name for name, flags in seen.items() if flags == {True, False}), None):
-            raise ask_about(self.columns.table, label)
 
     def _rows(self, cells: dict[str, Any], record: Record) -> list[QueryRow]:
         if as_list(cells["data.text_column"], quoted=True):
@@ -169,11 +157,6 @@ class TableRows:
                 f"{record.place}: {column!r:.60} must have a number for each of its {texts} texts; got {len(values)}. "
                 f"Mend the row, or leave such columns out with data.ignore_columns=[{','.join(self.target_columns)}]"
             )
-
-
-def _names_an_id(column: str) -> bool:
-    """The first two rows of such a column may be 0 and 1 too."""
-    return fold(column).endswith(("id", "idx", "index")) or column.startswith("Unnamed: ")
 
 
 def rows_of_corpus(corpus: JudgedCorpus) -> Iterator[QueryRow]:

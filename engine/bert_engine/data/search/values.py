@@ -11,8 +11,8 @@ from bert_engine.data.files import Record
 from bert_engine.support.errors import UserError
 
 _MATCH = r"relevant|match|duplicate|similar|equivalent|paraphrase|entail(ment|s|ed)|correct"
-_YES = re.compile(rf"true|yes|pos(itive)?|{_MATCH}")
-_NO = re.compile(rf"false|no|neg(ative)?|(not|non|no|ir|in|dis|mis)[_ -]?({_MATCH})")
+_YES = re.compile(rf"true|yes|same|pos(itive)?|{_MATCH}")
+_NO = re.compile(rf"false|no|different|neg(ative)?|(not|non|no|ir|in|dis|mis)[_ -]?({_MATCH})")
 _LARGEST = 1e15  # whose square fp32 still holds
 
 
@@ -59,11 +59,7 @@ def read_numbers(value: Any, record: Record, column: str, classes: Sequence[str]
 def _number(value: Any, record: Record, column: str, classes: Sequence[str] | None) -> float:
     if classes and isinstance(value, int):
         value = classes[value] if 0 <= value < len(classes) else None
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        word = str(value).strip().casefold()
-        number = 1.0 if _YES.fullmatch(word) else 0.0 if _NO.fullmatch(word) else math.nan
+    number = as_grade(value)
     if not abs(number) < _LARGEST:
         raise UserError(
             f"{record.place}: the column {column!r:.60} must have numbers, or true and false; got {value!r:.60}. "
@@ -72,7 +68,10 @@ def _number(value: Any, record: Record, column: str, classes: Sequence[str] | No
     return number
 
 
-def as_flag(value: Any) -> bool | None:
-    """Returns what a cell says if it is 0 or 1, true or false, yes or no."""
-    word = str(value).strip().casefold() if isinstance(value, str | int | float) else ""
-    return True if word in ("1", "1.0", "true", "yes") else False if word in ("0", "0.0", "false", "no") else None
+def as_grade(value: Any) -> float:
+    """Returns a cell's number, 1 or 0 for a word such as `relevant` or `no`, and NaN for anything else."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        word = str(value).strip().casefold()
+        return 1.0 if _YES.fullmatch(word) else 0.0 if _NO.fullmatch(word) else math.nan

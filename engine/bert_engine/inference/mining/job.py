@@ -34,6 +34,7 @@ def mine(name: str, data: str, output: Path, keys: Mapping[str, Any]) -> None:
         raise UserError(f"--output {output}: mined rows are JSON Lines; name a .jsonl file")
     parts = find_source(data, "DATA", "train", [output], encoding=task.data.encoding).parts
     check_dialect(parts, task.data.dialect)
+    task.check_keys(parts, model.given_keys)
     check_outputs([output], _files_of(parts), model.found, task.data.tokenizer)
     teacher = load_teacher(task, own.teacher) if own.teacher else None
     pairs = read_pairs(task, parts)

@@ -37,8 +37,11 @@ def read_pairs(task: Task[Any], parts: Sequence[Part]) -> MiningPairs:
             continue
         for row in TableRows(find_columns(part, task.data, task.config.negative_columns, False, False), reader):
             for text, label in zip(row.documents, row.labels, strict=True):
-                if not float(label).is_integer():
-                    raise UserError(f"{part.name} has scores and no positives; mining needs the pairs that match")
+                if label not in (-1, 0, 1):
+                    raise UserError(
+                        f"{part.name} has grades, classes or scores, which do not tell the pairs that match; label "
+                        "those 1 and the others 0, or keep only those rows and leave out that column"
+                    )
                 document = pairs.add_document(text)
                 if label > 0:
                     pairs.add_match(row.query, document)

@@ -52,7 +52,6 @@ class Embed(SearchTask[EmbedConfig]):
         self.similarity = "cosine" if self.trains else self.recipe.model.get("similarity_fn_name") or "cosine"
         self._limits = {role: self.recipe.length_of(role, self.data.seq_length) for role in ROLES}
         self._truncate_dim = config.truncate_dim or self.recipe.model.get("truncate_dim")
-        self._has_negatives = False
 
     @classmethod
     def default_seq_length(cls, folder: Path) -> int | None:
@@ -92,7 +91,6 @@ class Embed(SearchTask[EmbedConfig]):
             raise UserError("the rows have prompts; leave out task.query_prompt, or set data.ignore_columns=[prompt]")
         if len(prompts) == 1 and (prompt := next(iter(prompts))):
             self.prompts = encoding.Prompts(self.config.model_copy(update={"query_prompt": prompt}), self.recipe)
-        self._has_negatives = any(one.has_lists for one in sets)
 
     def idle_keys(self) -> dict[str, str]:
         unscaled = all(one.loss == "contrastive" for one in self.learned)

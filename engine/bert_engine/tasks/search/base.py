@@ -3,7 +3,7 @@
 import copy
 import itertools
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -13,13 +13,14 @@ from bert_engine.data.batches import BatchShape, Padded
 from bert_engine.data.examples.examples import Examples, Ragged, runs
 from bert_engine.data.examples.holdout import copy_keys
 from bert_engine.data.files import Part, Qrels
+from bert_engine.data.search.columns import open_pairs
 from bert_engine.data.search.corpus import JudgedCorpus, Judgements
 from bert_engine.data.search.rows import QueryRow, Signal
 from bert_engine.data.search.runs import Run, check_run_file, write_run
 from bert_engine.metrics import Scores
 from bert_engine.metrics.ranking import run_loss, score_run
 from bert_engine.support.errors import UserError
-from bert_engine.tasks.base import Task
+from bert_engine.tasks.base import Task, name_parts
 from bert_engine.tasks.search.config import SearchConfig, SetConfig
 from bert_engine.tasks.search.judged import is_corpus
 from bert_engine.tasks.search.reading import SetReader
@@ -43,7 +44,7 @@ class SearchTask(Task[T]):
     takes_prompts: ClassVar[bool]  # from a column of the rows
     sequences_a_pair: ClassVar[int]
     recipe: Recipe
-    _has_tables = True
+    _has_tables = _has_negatives = True  # as far as is known of its training data
     learned: Sequence[DataSet] = ()  # without their examples; none in a resumed run
 
     # The reader
@@ -71,6 +72,7 @@ class SearchTask(Task[T]):
         task = copy.copy(self)
         task.learned = [one._replace(examples=one.examples.take(np.zeros(0, int))) for one in sets]
         task._has_tables = not all(isinstance(part, Qrels) for parts in entries for part in parts)
+        task._has_negatives = any(one.has_lists for one in sets)
         task.take_on(sets, reader.prompts)
         return task, join_sets(sets, set_numbers)
 
@@ -140,12 +142,22 @@ class SearchTask(Task[T]):
             examples.get("groups")
         )
 
-    def unread_keys(self, parts: Sequence[Part]) -> Sequence[str]:
-        return _TABLE_KEYS if all(isinstance(part, Qrels) for part in parts) else ()
+    def check_keys(self, parts: Sequence[Part], given: Collection[str]) -> None:
+        """A file may lack the columns that a model was trained with, but not those that are named for it."""
+        tables = [part for part in parts if not isinstance(part, Qrels)]
+        if not tables and (idle := [key for key in _TABLE_KEYS if key in given]):
+            raise UserError(f"{idle[0]} has no effect on {name_parts(parts)}; leave it out")
+        named = {"data.label_column": [self.data.label_column], "task.negative_columns": self.config.negative_columns}
+        for key, part in itertools.product([key for key in named if key in given], tables):
+            table = open_pairs(part, self.data)[0]
+            table.all_columns()
+            for name in named[key] or ():
+                table.find(str(name), key)
 
     def idle_keys(self) -> dict[str, str]:
         has_tables = self._has_tables or getattr(self.data, "valid_sources", None)
-        return super().idle_keys() | ({} if has_tables else dict.fromkeys(_COLUMN_KEYS, "on a corpus"))
+        idle = {} if has_tables else dict.fromkeys(_COLUMN_KEYS, "on a corpus")
+        return super().idle_keys() | idle | ({} if self._has_negatives else {"task.negatives": "without negatives"})
 
     def lowered(self, texts: Sequence[str]) -> Sequence[str]:
         return [text.lower() for text in texts] if self.recipe.encoder.get("do_lower_case") else texts

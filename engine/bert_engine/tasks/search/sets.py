@@ -61,6 +61,11 @@ def choose_loss(found: DataSet, fitting: Fitting, asked: str, trains: bool) -> s
             f"{found.name}: the labels 0, 1 and 2 may be grades or classes, as in NLI. If a higher one is a better "
             f"match, set task.loss={options[0]}; classes are for `finetune classify`"
         )
+    if asked == "auto" and found.signal == Signal.MARGINS and np.isin(found.examples["scores"].values, (0, -1)).all():
+        raise UserError(
+            f"{found.name}: {columns} has only 0 and 1, which may be no teacher's margins. If they are, set "
+            f"task.loss={options[0]}. If every positive is the better match, {leave_out}"
+        )
     return options[0] if asked == "auto" else asked
 
 
