@@ -77,6 +77,7 @@ def test_the_schema_decides_what_a_value_is(load):
         ("train: 5", "train must hold keys with values"),
         ("engine:\n  optimizer:\n    lr: 0,001", "engine.optimizer.lr must be a number; got '0,001'"),
         ("engine: {optimizer: {betas: [0.9, 2]}}", "engine.optimizer.betas must be less than 1; got 2"),
+        ("task: {name: classify, class_weights: [1, 0]}", "task.class_weights must be greater than 0; got 0"),
         ("engine: {accumulation_steps: 2}", "cannot be set in a run: it follows from train.batch_size"),
         ("  mask_ratio: 15", "data.mask_ratio must be less than or equal to 1; got 15"),
         ("  seq_length: 1024", r"data.seq_length \(1024\) must be at most model.max_position_embeddings \(512\)"),

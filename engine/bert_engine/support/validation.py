@@ -120,7 +120,7 @@ def _dotted_key(schema: type[Settings], error: Mapping[str, Any]) -> str:
 
 
 def _describe(schema: type[Settings], key: str, errors: list[Mapping[str, Any]]) -> str:
-    error = errors[0]
+    error = max(errors, key=lambda one: len(one["loc"]))  # Of a union, the member that came furthest.
     if error["type"] in ("extra_forbidden", "invalid_key"):
         return f"unknown key {key}; {_suggest(key, list(dotted_keys(schema)))}"
     if error["type"] == "missing" and isinstance(error["loc"][-1], str):
