@@ -125,6 +125,12 @@ def test_a_sweep_spares_a_summary_that_it_did_not_write(run, capsys):
     assert "would overwrite" in refusal(capsys, *sweep(run, "engine.seed=[0]"))
 
 
+def test_a_sweeps_folder_is_told_from_a_model(run):
+    assert main(sweep(run, "engine.seed=[0]")) == 0
+    with pytest.raises(ValueError, match="holds a sweep; name one of its runs"):
+        bert_engine.load(run.output)
+
+
 def test_patience_ends_a_run_which_goes_on_if_given_more(run, capsys):
     run.settings |= {"train.steps": 40, "engine.optimizer.lr": 0.03, "train.patience": 2}
     result = bert_engine.train("classify", run.settings)

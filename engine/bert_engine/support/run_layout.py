@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+SWEEP_SUMMARY = "summary.csv"  # beside the folders of its runs
+
 
 class RunLayout:
     def __init__(self, path: Path) -> None:

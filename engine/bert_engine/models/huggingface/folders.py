@@ -7,7 +7,7 @@ from typing import Any
 
 from bert_engine.support.errors import UserError
 from bert_engine.support.hub import TOKENIZER_FILES, download, is_hub_name
-from bert_engine.support.run_layout import RunLayout
+from bert_engine.support.run_layout import SWEEP_SUMMARY, RunLayout
 
 CONFIG_FILE, WEIGHTS_FILE, TORCH_FILE = "config.json", "model.safetensors", "pytorch_model.bin"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -38,6 +38,8 @@ def locate(name: str | Path) -> Path:
             return candidate
     if RunLayout(path).checkpoints.is_dir():
         raise UserError(f"the run in {path} has not finished; `bert-engine export {path}` makes a model of it")
+    if (path / SWEEP_SUMMARY).is_file():
+        raise UserError(f"{path} holds a sweep; name one of its runs, which {SWEEP_SUMMARY} lists with the best first")
     raise UserError(f"{path} holds no model: it has no {CONFIG_FILE}")
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from bert_engine.runtime.distributed.world import join_world
 from bert_engine.runtime.reports import Diverged
 from bert_engine.support.errors import UserError
+from bert_engine.support.run_layout import SWEEP_SUMMARY
 from bert_engine.training.logging.display import Display
 from bert_engine.training.reuse import reusing
 from bert_engine.training.run import OutOfMemory, run
@@ -17,7 +18,7 @@ def sweep(trials: Sequence[Trial]) -> None:
     """Under torchrun every process calls it, and all take part in each run."""
     first = trials[0].config
     world = join_world(first.engine.device, timeout=first.engine.peer_timeout)
-    say, summary = Display(quiet=not world.is_main).say, first.output.parent / "summary.csv"
+    say, summary = Display(quiet=not world.is_main).say, first.output.parent / SWEEP_SUMMARY
     world.on_main(lambda: check_summary(summary))
     outcomes, metric = [Outcome(trial, "waiting", {}) for trial in trials], None
     with reusing():
