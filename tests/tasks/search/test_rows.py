@@ -192,3 +192,12 @@ def test_a_reranker_needs_negatives_and_takes_as_many_as_it_is_told(bert, tmp_pa
         read(task_of("rerank", bert), write(tmp_path / "a.jsonl", paired(9)))
     examples = read(task_of("rerank", bert, **{"task.negatives": 1}), tmp_path / "b.jsonl", json.dumps(GOOD))
     assert examples["scores"].values.tolist() == [3, 2]
+
+
+@pytest.mark.parametrize(
+    ("same", "message"),
+    [({"anchor": "ba"}, "the same query"), ({"positive": "ba"}, "the same positive"), ({"label": 0}, "the label 0")],
+)
+def test_rows_that_every_model_would_score_alike_are_refused(embedder, tmp_path, capsys, same, message):
+    file = write(tmp_path / "a.csv", [row | same for row in paired(9)])
+    assert message in refusal(capsys, "evaluate", embedder, file)

@@ -100,6 +100,13 @@ class SearchTask(Task[T]):
                 )
             if self.batch_size < 2:
                 raise UserError("train.batch_size must be at least 2, since a pair's negatives are the other pairs")
+        if found.signal == Signal.POSITIVES and not found.has_lists and found.examples.count > 1:
+            for name, texts in zip(("query", "positive"), found.examples["texts"].values.reshape(-1, 2).T, strict=True):
+                if not np.ptp(texts):
+                    raise UserError(
+                        f"all rows of {found.name} have the same {name}, so no document competes with another; "
+                        "check data.text_column and data.pair_column"
+                    )
         scores = found.examples["scores"].values
         if trains and found.signal != Signal.MARGINS and (np.abs(scores) <= 1).all():
             self.report(

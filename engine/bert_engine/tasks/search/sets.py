@@ -45,16 +45,16 @@ def choose_loss(found: DataSet, fitting: Fitting, asked: str, trains: bool) -> s
             f"{found.name} has {found.signal.value}, and no loss of this task can use both; leave one out, as with "
             f"data.ignore_columns=[{found.target_columns[-1]}]"
         )
+    if found.signal in (Signal.BINARY, Signal.LABELLED) and len(labels) == 1:
+        raise UserError(
+            f"{found.name}: every pair has the label {labels[0]:g}; check data.label_column, or {leave_out}"
+        )
     if not trains:
         return asked if asked in options else options[0]
     if asked not in (*options, "auto"):
         raise UserError(
             f"{found.name} has {found.signal.value}{f' ({columns})' * bool(columns)}, which task.loss={asked} cannot "
             f"use; set task.loss to {' or '.join(options)}{f', or {leave_out}' * bool(leave_out)}"
-        )
-    if found.signal in (Signal.BINARY, Signal.LABELLED) and len(labels) == 1:
-        raise UserError(
-            f"{found.name}: every pair has the label {labels[0]:g}; check data.label_column, or {leave_out}"
         )
     if asked == "auto" and set(labels.tolist()) - {-1} == {0, 1, 2} and "label" in columns.casefold():
         raise UserError(
