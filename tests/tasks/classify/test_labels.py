@@ -106,6 +106,7 @@ def test_a_label_that_cannot_be_read_is_named_with_its_line(read_cells, suffix, 
         (WHOLE, [WHOLE, list(map(int, WHOLE))]),
         ([f"${cell}" for cell in WHOLE], [[f"${cell}" for cell in WHOLE]]),
         (["x y", "y x", "x", "y"], [["x y", "y x", "x", "y"], [["x", "y"], ["x", "y"], ["x"], ["y"]]]),
+        (["x#y", "x", "y"], [["x#y", "x", "y"], [["x", "y"], ["x"], ["y"]]]),
         (["a", "", "b"], [["a", "b"]]),
     ],
 )

@@ -13,7 +13,7 @@ SEPARATORS = "|;,"
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
 _DECIMAL = re.compile(r"[0-9]+\.([0-9]+)")
 _AMOUNT = re.compile(r"[-+]?[$€£¥]? ?[-+]?[0-9][0-9,.' ]*[%$€£¥]?")
-_UNUSUAL_SEPARATORS = "/+& "
+_UNUSUAL_SEPARATORS = "#/+& "
 _MANY = 10  # different numbers, beyond which they may be amounts; and the rows of each, below which they may
 _STRAY = 0.1  # Cells of another sort in fewer than this share of the rows are more likely faults than a kind.
 
@@ -101,7 +101,7 @@ def _ask_about_words(cells: Tally, words: Sequence[str]) -> None:
         joined = [
             cell for cell in words if sign in cell and alone.issuperset(meaning(spell(one)) for one in cell.split(sign))
         ]
-        if joined[1:]:
+        if joined[sign != "#" :]:  # doccano joins labels by #, so one such cell is evidence enough.
             raise UserError(
                 f"{cells[joined[0]].place}: {joined[0]!r:.60} may be one label or several; set task.kind=single, or "
                 f"""'task.separator="{sign}"'"""
