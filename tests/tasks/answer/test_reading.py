@@ -41,6 +41,7 @@ def test_every_form_gives_the_same_examples(bert, tmp_path):
         ("😀😀😀 ba be ba", [{"text": "ba", "answer_start": 13}], [6, 6], ""),  # UTF-16 units count otherwise.
         (CONTEXT, {"text": ["ba"], "answer_start": [5]}, [5, 5], "not at its answer_start"),
         (CONTEXT, "ba", [3, 3], "in its context twice"),
+        ("bebi be bo", "be", [5, 5], ""),
         (CONTEXT, ["bo", "be"], [4, 4], ""),
         ("ba [be] bi", "[be]", [4, 6], ""),
     ],

@@ -74,6 +74,10 @@ def as_text(value: Any, record: Record, key: str) -> str:
     return "" if value is None or value != value else str(value)
 
 
+def is_within_word(text: str, at: int) -> bool:
+    return 0 < at < len(text) and text[at - 1 : at + 1].isalnum()
+
+
 def as_list(value: Any, quoted: bool = False) -> list[Any] | None:
     """A list, or the text that JSON, Python or numpy writes for one into a CSV. With `quoted`, only one of texts."""
     if isinstance(value, list):

@@ -2,11 +2,12 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from bert_engine.data.config import ReadingConfig
-from bert_engine.data.examples.cells import Column, as_text, open_columns, require_table
+from bert_engine.data.examples.cells import Column, as_text, is_within_word, open_columns, require_table
 from bert_engine.data.examples.labels import as_number, spell
 from bert_engine.data.examples.reading import Reader
 from bert_engine.data.files import Part, Record, Table
@@ -15,6 +16,7 @@ from bert_engine.support.errors import UserError
 
 MAX_CHARACTERS = 1_000_000  # of a context, whose tokens with their offsets take some hundred bytes a character
 _QUESTION, _CONTEXT, _ANSWERS = "data.text_column", "data.pair_column", "data.label_column"
+_ANSWER_COLUMNS = ("answers", "answer", "answer_text", "label")
 _OPTIONAL = ("answer_start", "is_impossible")
 
 
@@ -29,7 +31,7 @@ class Question(NamedTuple):
 
 def read_questions(reader: Reader, parts: Sequence[Part]) -> Iterator[Question]:
     for part in parts:
-        table, wanted = _open(part, reader.data, Column(reader.data, "label_column", "answers", "answer", "label"))
+        table, wanted = _open(part, reader.data, Column(reader.data, "label_column", *_ANSWER_COLUMNS))
         wanted |= {name: name for name in _OPTIONAL if table.sources_of(name)}
         for record in reader.records(table, wanted, _OPTIONAL):
             if question := _question(reader, record, dict(zip(wanted, record.values, strict=False))):
@@ -130,8 +132,8 @@ def _locate(reader: Reader, record: Record, context: str, answer: str, start: in
     """Returns the answer's characters, without blanks at its edges. Its own text counts for more than `start`."""
     text = answer.strip()
     if start is None:
-        place = context.find(text)
-        if place >= 0 and context.find(text, place + 1) >= 0:
+        place, again = _first_two_places(context, text)
+        if again >= 0:
             reader.note(record.place, "the answer has no answer_start and is in its context twice, so the first counts")
     elif not context.startswith(text, place := start + answer.index(text)):
         in_utf16 = len(context.encode("utf-16-le")[: 2 * place].decode("utf-16-le", "ignore"))  # as JavaScript counts
@@ -140,3 +142,10 @@ def _locate(reader: Reader, record: Record, context: str, answer: str, start: in
         if place not in (-1, in_utf16):
             reader.note(record.place, "the answer is not at its answer_start, so the nearest place that has it counts")
     return (place, place + len(text)) if place >= 0 else None
+
+
+def _first_two_places(context: str, text: str) -> list[int]:
+    """Returns -1 for one that is missing. A place within a word counts only where there is no other."""
+    places = [match.start() for match in re.finditer(re.escape(text), context)]
+    whole = [at for at in places if not is_within_word(context, at) and not is_within_word(context, at + len(text))]
+    return [*(whole or places), -1, -1][:2]
