@@ -33,6 +33,7 @@ def test_a_second_text_is_used_or_refused_and_both_remedies_work(bert, tmp_path,
     [
         ({"data.ignore_columns": ["nothing"]}, "names nothing, which data.train does not have"),
         ({"data.ignore_columns": ["label"]}, "which data.label_column needs"),
+        ({"data.text_column": ["text", "label"]}, "which is the label"),
         ({"data.weight_column": "text"}, "line 2: the weight must be a number"),
     ],
 )
@@ -63,6 +64,28 @@ def test_a_key_for_another_kind_of_label_is_refused_in_a_run_and_for_a_model(new
     ).refusal(capsys)
     with pytest.raises(UserError, match=r"task\.threshold has no effect"):
         bert_engine.load(model_of("Bert", "ForSequenceClassification", ("a", "b", "c")), {"task.threshold": 0.3})
+
+
+def test_a_column_of_groups_that_is_empty_is_refused(bert, tmp_path):
+    file = write(tmp_path / "a.csv", [row | {"user": ""} for row in labelled(9)])
+    with pytest.raises(UserError, match="empty in every row"):
+        read(task_of("classify", bert, **{"data.group_column": "user"}), file)
+
+
+@pytest.mark.parametrize(
+    ("answers", "settings", "count"),
+    [
+        (["accept", "reject", "ignore"], {}, 4),
+        (["accept", "reject", "ignore"], {"data.ignore_columns": ["answer"]}, 12),
+        (["accept", "reject", "ignore"], {"data.label_column": "answer"}, 12),
+        (["call back", "reject", "ignore"], {}, 12),
+    ],
+)
+def test_a_label_that_its_annotator_rejected_is_not_learned(bert, tmp_path, answers, settings, count):
+    rows = [{"text": "ba", "label": "xy"[at % 2], "answer": answers[at % 3]} for at in range(12)]
+    task = task_of("classify", bert, **settings)
+    assert read(task, write(tmp_path / "a.jsonl", rows)).count == count
+    assert ("line 2: left out, as its answer is reject (4 such" in said(task)) == (count == 4)
 
 
 def test_a_table_without_a_header_takes_no_name_for_a_column(bert, tmp_path):

@@ -1,6 +1,7 @@
 """Reads labelled rows for any task, so that each column and each row is either used or accounted for."""
 
 import hashlib
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 
 from bert_engine.data.config import ReadingConfig
@@ -10,7 +11,9 @@ from bert_engine.data.files import Part, Record, Table, name_some
 from bert_engine.data.files.records import fold
 from bert_engine.support.errors import Report, UserError
 
-_GROUP, _WEIGHT = "data.group_column", "data.weight_column"
+REJECTIONS = ("reject", "ignore")  # Prodigy writes one of these, or `accept`, under `answer`.
+
+_GROUP, _WEIGHT, _VERDICT = "data.group_column", "data.weight_column", "whether it was accepted"
 _HEAVIEST = 1e30
 _COLUMNS_SHOWN = 20
 _LONGEST_FOLDED = 1 << 20  # characters
@@ -36,6 +39,7 @@ class Reader:
         self._described: set[str] = set()
         self._unseen = {fold(name): name for name in data.ignore_columns}
         self._extra: dict[str, int] = {}  # where the present table's records have their group and their weight
+        self._has_groups = False
 
     def open(self, part: Part, *columns: Column, keep_blank: bool = False) -> tuple[Table, dict[str, str]]:
         """Returns the table, and the column that each key names in it."""
@@ -58,20 +62,24 @@ class Reader:
         """Yields records whose values begin with the wanted ones, and says which columns are used.
 
         `refused` has the columns that would change the meaning of a row, each with the advice that puts it to use.
-        A row of weight 0 is left out.
+        A row of weight 0 is left out, and so is one that its annotator has rejected.
         """
         asked, present = dict(wanted), {fold(name): name for name in table.all_columns()}
         if (group := self.data.group_column) and (self.trains or fold(group) in present):
             asked[_GROUP] = group
         if self.data.weight_column and self.trains:
             asked[_WEIGHT] = self.data.weight_column
+        if "answer" in present and self._has_verdicts(table, asked):
+            asked[_VERDICT] = present["answer"]
         self._extra = {key: index for index, key in enumerate(asked) if key not in wanted}
         described = False
-        for record in table.records(asked, optional):
+        for record in table.records(asked, [*optional, _VERDICT]):
             if not described:  # Only now, since a missing column has the better message.
                 self._account_for(table, asked, present, refused or {})
                 described = True
-            if self.weight(record):
+            if _VERDICT in asked and (verdict := record.values[-1]) in REJECTIONS:
+                self.leave_out(record.place, f"its answer is {verdict}")
+            elif self.weight(record):
                 yield record
             else:
                 self.leave_out(record.place, "the weight is 0")
@@ -82,7 +90,9 @@ class Reader:
             return []
         value = record.values[self._extra[_GROUP]]
         names = map(spell, value if isinstance(value, list) else [value])
-        return [group_key(_GROUP, name) for name in names if name]
+        keys = [group_key(_GROUP, name) for name in names if name]
+        self._has_groups = self._has_groups or bool(keys)
+        return keys
 
     def weight(self, record: Record) -> float:
         if _WEIGHT not in self._extra:
@@ -117,15 +127,27 @@ class Reader:
         """Counts something about a row that is used."""
         self._noted.code(what, place)
 
+    def times_noted(self, what: str) -> int:
+        return self._noted[what].count if what in self._noted else 0
+
     def finish(self) -> None:
         if self.trains and self._unseen:
             raise UserError(
                 f"data.ignore_columns names {name_some(list(self._unseen.values()))}, which data.train does not have; "
                 "take that out"
             )
+        if self.trains and _GROUP in self._extra and self._described and not self._has_groups:
+            raise UserError(f"{_GROUP} ({self.data.group_column!r:.60}) is empty in every row; name another")
         for lead, tally in (("left out, as ", self._left_out), ("", self._noted)):
             for what, sighting in tally.items():
                 self.report(f"{sighting.place}: {lead}{what} ({sighting.count:,} such in all)")
+
+    def _has_verdicts(self, table: Table, asked: Mapping[str, str]) -> bool:
+        taken = [own for name in asked.values() for own in table.sources_of(name)]
+        if "answer" in map(fold, (*taken, *self.data.ignore_columns)):
+            return False
+        cells = (record.values[0] for record in table.records({_VERDICT: "answer"}, [_VERDICT]))
+        return all(cell in ("accept", *REJECTIONS, "", None) for cell in cells)
 
     def _account_for(
         self, table: Table, asked: Mapping[str, str], present: Mapping[str, str], refused: Mapping[str, str]
@@ -135,6 +157,10 @@ class Reader:
         for key, name in asked.items():
             if fold(name) in ignored:
                 raise UserError(f"{table.name}: data.ignore_columns has {name!r:.60}, which {key} needs; take it out")
+        labels = [name for key, name in asked.items() if key.startswith("data.label_column")]
+        for key, name in itertools.product(("data.text_column", "data.pair_column"), labels):
+            if key in asked and set(table.sources_of(name)) & set(table.sources_of(asked[key])):
+                raise UserError(f"{table.name}: {key} has {name!r:.60}, which is the label; name another column")
         for name, advice in refused.items():
             if fold(name) in present and fold(name) not in taken | ignored:
                 raise UserError(
