@@ -44,6 +44,34 @@ def test_each_tools_export_gives_the_same_tags(bert, tmp_path, name, row):
     assert examples["entities"].values[:, :2].tolist() == [[0, 5], [12, 14]]
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize("emoji", [1, 2])
+def test_line_breaks_count_as_the_files_tool_counted_them(bert, tmp_path, name, width, emoji):
+    start = 5 + emoji + 2 * width
+    row = {"text": "ba\r\nbe 😀\r\nbi bo.", "label": json.dumps([(start, start + 5, "X")])}
+    task = task_of("tag", bert)
+    assert tags_of(task, read(task, write(tmp_path / name, [row]))) == ["O", "O", "O", "B-X", "I-X", "O"]
+
+
+def test_one_row_that_another_counting_fits_by_chance_is_not_converted(bert, tmp_path):
+    rows = [{"text": "😀 ba bebi", "label": [(2, 4, "X")]}] * 3 + [{"text": "😀 bebi", "label": [(3, 6, "X")]}]
+    examples = read(task_of("tag", bert), write(tmp_path / "a.jsonl", rows))
+    assert examples["entities"].values[-1, :2].tolist() == [3, 6]
+
+
+@pytest.mark.parametrize("spans", [[(0, 1, "X"), (3, 4, "X")], [(0, 1, "X"), (1, 2, "X")]])
+def test_offsets_of_another_kind_are_refused(bert, tmp_path, spans):
+    with pytest.raises(UserError, match="offsets must count characters"):
+        read(task_of("tag", bert), write(tmp_path / "a.jsonl", [{"text": "ba be", "label": spans}] * 20))
+
+
+def test_a_rejected_span_is_no_entity(bert, tmp_path):
+    spans = [{"start": at, "end": at + 2, "label": "X", "answer": one} for at, one in ((0, "reject"), (3, "accept"))]
+    task = task_of("tag", bert)
+    assert tags_of(task, read(task, write(tmp_path / "a.jsonl", [{"text": "ba be", "spans": spans}]))) == ["O", "B-X"]
+
+
 def test_rejected_rows_and_spans_that_cannot_be_learned_are_counted(bert, tmp_path):
     spans = [[], [(0, 2)], [(0, 5), (3, 5)], [(0, 1)], *[[(0, 2)]] * 60]
     rows = [{"text": "ba be", "spans": [{"start": s, "end": e, "label": "X"} for s, e in some]} for some in spans]

@@ -14,6 +14,7 @@ from bert_engine.tasks.tag.windows import in_windows, sentence_windows
 from bert_engine.tasks.tag.words import FIRST, LAST, MIDDLE, WHOLE, Words, as_text
 
 PARTS = 4  # A word's target is its tag's code times this, plus the part of the given word that it is.
+INSIDE_A_WORD = "a span begins or ends inside a word or token, so the model cannot match it"
 _ROLES = {"B": "BII", "I": "III", "E": "IIE", "S": "BIE"}  # of the first, middle and last part
 
 
@@ -72,7 +73,7 @@ def _tags_of_spans(sentence: Sentence, words: np.ndarray, outside: int, reader: 
             reader.note(sentence.place, "a span overlaps a longer one, so it is scored but not trained on")
             continue
         if first >= stop or words[first, 0] != start or words[stop - 1, 1] != end:
-            reader.note(sentence.place, "a span begins or ends inside a word or token, so the model cannot match it")
+            reader.note(sentence.place, INSIDE_A_WORD)
         if first < stop:
             codes[first:stop], taken[first:stop] = inside, True
             codes[first] = begins

@@ -13,10 +13,12 @@ from bert_engine.data.examples.reading import Reader
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.tag.config import TagConfig
 from bert_engine.tasks.tag.entities import Scheme, parse_tag
-from bert_engine.tasks.tag.examples import PARTS, make_examples, tag_of_part
+from bert_engine.tasks.tag.examples import INSIDE_A_WORD, PARTS, make_examples, tag_of_part
 from bert_engine.tasks.tag.sentences import Sentence, Sentences
 from bert_engine.tasks.tag.splitting import WordRules, rules_for_spans, rules_for_words
 from bert_engine.tasks.tag.words import find_words
+
+_LEAST_MISFITS = 20  # spans. Fewer may be slips.
 
 
 class TaggedFiles:
@@ -49,6 +51,12 @@ class TaggedFiles:
             self.rules = rules_for_spans(rules, spans).unless_given(self._config)
         yield from map(self._examples, in_chunks(texts))
         self._reader.finish()
+        misfits, count = self._reader.times_noted(INSIDE_A_WORD), sum(len(text.codes) for text in texts)
+        if texts and misfits >= max(_LEAST_MISFITS, count / 2):
+            raise UserError(
+                f"{misfits:,} of the {count:,} spans begin or end inside a word or token. Their offsets must count "
+                "characters from 0, and not bytes or words, with the end just after the last character"
+            )
 
     def learned_labels(self, examples: Examples) -> Labeller:
         config, tags = self._config, self.sentences.tags

@@ -3,25 +3,19 @@
 import ast
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from bert_engine.data.examples.cells import Column, as_text
 from bert_engine.data.examples.labels import spell
-from bert_engine.data.examples.reading import Reader
+from bert_engine.data.examples.reading import REJECTIONS, Reader
 from bert_engine.data.files import Record, Table
 from bert_engine.support.errors import UserError
+from bert_engine.tasks.tag.offsets import LabelledSpan, LabelledText, in_characters
 from bert_engine.tasks.tag.words import MAX_CHARACTERS, check_length
 
-_TEXT, _SPANS, _ANSWER = "data.text_column", "data.label_column", "whether it was accepted"
+_TEXT, _SPANS = "data.text_column", "data.label_column"
 _OWN_COLUMNS = ("spans", "entities", "ents", "annotations")
 _FORMS = 'a list such as [0, 5, "PER"], or a mapping with start, end and label'
-
-
-class LabelledSpan(NamedTuple):
-    start: int
-    end: int
-    kind: str
-    text: str | None = None  # as the tool saw it
 
 
 def find_span_column(table: Table, reader: Reader) -> str | None:
@@ -42,16 +36,13 @@ def find_span_column(table: Table, reader: Reader) -> str | None:
 
 
 def read_spans(table: Table, column: str, reader: Reader) -> Iterator[tuple[Record, str, list[LabelledSpan]]]:
-    """Yields each row that was labelled and not rejected, with its text and its spans."""
+    """Returns each row that was labelled and not rejected, with its text and its spans."""
     name = reader.data.text_column
     is_nested = not table.sources_of(name) and bool(table.sources_of("data"))
     wanted = {_TEXT: "data" if is_nested else name, _SPANS: column}
-    wanted |= {_ANSWER: "answer"} if "answer" in table.all_columns() else {}
-    for record in reader.records(table, wanted, optional=(_SPANS, _ANSWER)):
+    records, rows = [], []
+    for record in reader.records(table, wanted, optional=[_SPANS]):
         given, cell = record.values[:2]
-        if _ANSWER in wanted and (answer := record.values[2]) in ("reject", "ignore"):
-            reader.leave_out(record.place, f"its answer is {answer}")
-            continue
         if is_nested and isinstance(given, dict):
             if name not in given:
                 raise UserError(
@@ -64,8 +55,12 @@ def read_spans(table: Table, column: str, reader: Reader) -> Iterator[tuple[Reco
             raise UserError(f"{record.place}: {column} must be a list of spans; got {cell!r:.60}. Mend the row")
         items = _annotation(items or [], record, reader) if is_nested and column == "annotations" else items or []
         if items is not None:
-            spans = [span for item in items for span in _as_spans(item, record.place)]
-            yield record, text, _checked(text, spans, record.place, reader)
+            accepted = [one for one in items if not (isinstance(one, Mapping) and one.get("answer") in REJECTIONS)]
+            if len(accepted) < len(items):
+                reader.note(record.place, "a span that was rejected is not used")
+            records.append(record)
+            rows.append(LabelledText(record.place, text, [s for one in accepted for s in _as_spans(one, record.place)]))
+    return zip(records, (row.text for row in rows), in_characters(rows, reader), strict=True)
 
 
 def _as_items(value: Any) -> list[Any] | None:
@@ -109,51 +104,3 @@ def _as_spans(item: Any, place: str) -> list[LabelledSpan]:
     return [
         LabelledSpan(int(str(start)), int(str(end)), name, text if isinstance(text, str) else None) for name in names
     ]
-
-
-def _checked(text: str, spans: list[LabelledSpan], place: str, reader: Reader) -> list[LabelledSpan]:
-    """Returns them in characters, without blanks at their ends. A tool in a browser counts an emoji as two."""
-    converted = _from_utf16(text, spans) if not text.isascii() and max(text) > "\uffff" else None
-    if converted and _faults(text, converted) < _faults(text, spans):
-        reader.note(place, "the spans count an emoji as two characters, and are converted")
-        spans = converted
-    trimmed = []
-    for span in spans:
-        own = text[span.start : span.end]
-        if not _fits(text, span):
-            theirs = "" if span.text is None else f", which is to be {span.text!r:.60},"
-            raise UserError(
-                f"{place}: the span from {span.start} to {span.end}{theirs} does not fit the text, which has "
-                f"{len(text):,} characters and there {own!r:.60}; mend the row"
-            )
-        start = span.end - len(own.lstrip())
-        if own.strip():
-            trimmed.append(LabelledSpan(start, start + len(own.strip()), span.kind))
-        else:
-            reader.note(place, "a span of nothing but blanks is not used")
-    return list(dict.fromkeys(trimmed))
-
-
-def _fits(text: str, span: LabelledSpan) -> bool:
-    """Label Studio spells a line break within a span as two characters."""
-    if not span.start < span.end <= len(text):
-        return False
-    own = text[span.start : span.end].replace("\\n", " ").split()
-    return span.text is None or own == span.text.replace("\\n", " ").split()
-
-
-def _faults(text: str, spans: list[LabelledSpan]) -> tuple[int, int]:
-    """Returns how many spans do not fit, and how many of their ends lie within a word or on a blank."""
-    within = sum(text[max(at - 1, 0) : at + 1].isalnum() and 0 < at < len(text) for span in spans for at in span[:2])
-    on_blanks = sum((own := text[span.start : span.end]) != own.strip() for span in spans)
-    return sum(not _fits(text, span) for span in spans), within + on_blanks
-
-
-def _from_utf16(text: str, spans: list[LabelledSpan]) -> list[LabelledSpan] | None:
-    places, units = {0: 0}, 0
-    for index, character in enumerate(text, 1):
-        units += 1 + (character > "\uffff")
-        places[units] = index
-    if any(span.start not in places or span.end not in places for span in spans):
-        return None
-    return [span._replace(start=places[span.start], end=places[span.end]) for span in spans]
