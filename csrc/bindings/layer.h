@@ -73,7 +73,8 @@ inline void bind_layer(pybind11::module_& module) {
       .def(py::init(&layer_binding::call_of))
       .def_readonly("fp8", &Call::fp8)
       .def_readwrite("fp8_copies", &Call::fp8_copies)
-      .def_readwrite("handover", &Call::handover);
+      .def_readwrite("handover", &Call::handover)
+      .def_readwrite("rows", &Call::rows);
   py::class_<Slot>(module, "Slot", py::module_local())
       .def_readonly_static("TOKENS", &Slot::kTokens)
       .def_readonly_static("PADDED_TOKENS", &Slot::kPaddedTokens)

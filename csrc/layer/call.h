@@ -33,6 +33,7 @@ struct Call {
   // Empty, or for each row of the table what an Engine keeps of it: the bytes and the range of an Fp8Copy.
   std::vector<std::optional<std::pair<Tensor, Tensor>>> fp8_copies;
   std::shared_ptr<Handover> handover;  // may be null
+  Tensor rows;  // int64: the tokens that the output is for, in a forward without dropout that no backward follows
 
   template <class Visit>
   void each_tensor(const Visit& visit) {

@@ -12,7 +12,7 @@ ops::Normed attention_block(ForwardOps& op) {
   const ops::Operand input = op.config.has_input_norm() ? op.input_norm() : op.input();
   const Tensor qkv = op.project_qkv(input);
   const ops::Operand attended = op.attend(qkv);
-  return op.project_add_norm(kAttentionOutput, attended, op.x, kAttentionNorm);
+  return op.project_add_norm(kAttentionOutput, attended, op.residual(), kAttentionNorm);
 }
 
 Tensor feed_forward_block(ForwardOps& op, const ops::Normed& middle) {

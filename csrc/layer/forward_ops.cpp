@@ -5,6 +5,7 @@
 namespace engine {
 
 ForwardOps::ForwardOps(const Setting& setting, bool for_backward) : Pass(setting), for_backward(for_backward) {
+  TORCH_INTERNAL_ASSERT(!call.rows.defined() || !(for_backward || call.dropout_key.defined()));
   if (call.fp8) fp8.emplace(config, call, weights, for_backward ? &saved.fp8 : nullptr, fresh, scratch);
 }
 
@@ -33,9 +34,10 @@ Tensor ForwardOps::project_qkv(const ops::Operand& input) {
 }
 
 ops::Operand ForwardOps::attend(const Tensor& qkv) {
-  const ops::Fp8 rounded = fp8 && attention.rounds_output() ? fp8->estimate_attended() : ops::Fp8();
+  const bool rounds = fp8 && attention.rounds_output() && !call.rows.defined();
+  const ops::Fp8 rounded = rounds ? fp8->estimate_attended() : ops::Fp8();
   saved.attended = ops::attention(qkv, attention, kept(), rounded.estimate());
-  return {saved.attended.output, rounded};
+  return {picked(saved.attended.output), rounded};
 }
 
 ops::Operand ForwardOps::project_activate(const ops::Operand& input) {
@@ -46,7 +48,7 @@ ops::Operand ForwardOps::project_activate(const ops::Operand& input) {
     return fp8->linear_activation(input, activated.kept);
   }
   if (fp8 || adapters.are_on(kIntermediate)) {
-    activated = {for_output.take({x.size(0), config.intermediate_size}, call.type),
+    activated = {for_output.take({picked_tokens(), config.intermediate_size}, call.type),
                  project(kIntermediate, input, fresh)};
     const ops::Fp8 rounded = fp8 ? fp8->estimate_activated() : ops::Fp8();
     ops::activate(config.activation, ops::operands_in(activated.kept, config.activation), activated.output, {},
@@ -69,7 +71,7 @@ ops::Normed ForwardOps::project_add_norm(Step step, const ops::Operand& input, c
 }
 
 ForwardResult ForwardOps::finish(const Tensor& rows) {
-  const Tensor output = rows.view(call.x.sizes());
+  const Tensor output = call.rows.defined() ? rows : rows.view(call.x.sizes());
   if (call.handover && !config.pre_layer_norm) *call.handover = {output, saved.outer_norm.fp8};
   if (!for_backward) return {output, {}};
   saved.drop_unneeded(config);

@@ -17,7 +17,6 @@ class ForwardOps : Pass {
   ForwardOps(const Setting& setting, bool for_backward);
 
   using Pass::config;
-  using Pass::x;
 
   // Scratch memory that is taken while this lives is given back at its end.
   Scope scratch_scope() { return Scope(lease); }
@@ -27,7 +26,11 @@ class ForwardOps : Pass {
   ops::Operand input_norm();
 
   Tensor project_qkv(const ops::Operand& input);
+
+  // Only attention mixes tokens. So these two, and all that follows them, have only the call's `rows` if it has any.
   ops::Operand attend(const Tensor& qkv);
+  Tensor residual() const { return picked(x); }
+
   ops::Operand project_activate(const ops::Operand& input);
 
   // The end of a block: the linear op `step`, its dropout, the residual sum and, for the second, the step `norm`.
@@ -39,6 +42,9 @@ class ForwardOps : Pass {
  private:
   // For a result that only backward reads after its block.
   const ops::Context& kept() const { return for_backward ? fresh : scratch; }
+
+  Tensor picked(const Tensor& all) const { return call.rows.defined() ? all.index_select(0, call.rows) : all; }
+  int64_t picked_tokens() const { return (call.rows.defined() ? call.rows : x).size(0); }
 
   // The norm `step`, with the forms of its output that the next linear op reads.
   ops::Norm norm_of(Step step) const;

@@ -35,6 +35,7 @@ def run(
     parts: list[int],
     dtype: torch.dtype,
     *rest: Any,
+    rows: Tensor | None = None,
 ) -> Tensor:
     """The arguments from `x` on are a `Call`, spread out so that `torch.utils.checkpoint` sees its tensors."""
     # A tracer or a tangent sees nothing of a bare call into C++, and would give a wrong result without a word.
@@ -49,6 +50,8 @@ def run(
         call.handover = _handover.get()
         if dtype == torch.bfloat16 and amp.are_active():
             call.fp8_copies = amp.fp8_copies(parameters, parts)
+    if rows is not None:
+        call.rows = rows
     if not grad and not forward_mode:
         return native.layer_forward(handle.id, call, False)[0]
     return native.layer(handle.id, call, parameters, amp.destinations_of(parameters))

@@ -91,6 +91,12 @@ def run_layer(
     return checkpoint(eager.run, handle, True, *call, use_reentrant=False, preserve_rng_state=draws)
 
 
+def infer_rows(handle: LayerHandle, parameters: Weights, x: Tensor, rows: Tensor, **arguments: Any) -> Tensor:
+    """Returns `rows` of the output, with neither dropout nor a gradient. Past attention, no other row is computed."""
+    call = with_usable_offsets(call_of(handle, parameters, x, **arguments))
+    return eager.run(handle, False, *call, rows=rows.long())
+
+
 def _compiled_output(*given: object) -> Tensor:
     return compiled.layer(*given)[0]
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bert_engine.layer.adapters import Adapter
 from bert_engine.layer.config import DTYPES, TransformerConfig, read_config
-from bert_engine.layer.functional import explain_layer, run_layer
+from bert_engine.layer.functional import explain_layer, infer_rows, run_layer
 from bert_engine.layer.handle import LayerHandle
 from bert_engine.support.torch_private import own_parameters
 
@@ -100,6 +100,10 @@ class TransformerLayer(nn.Module):
         """Which kernels a call with these arguments takes, and why."""
         batch = {"causal": causal, "cu_seqlens": cu_seqlens, "max_seqlen": max_seqlen}
         return explain_layer(self._handle, self._weights(), x, attention_mask, **batch, **others)
+
+    def infer_rows(self, x: Tensor, rows: Tensor, **arguments: Any) -> Tensor:
+        """For a model's last layer, in inference: the output for some of the tokens of a packed `x`."""
+        return infer_rows(self._handle, self._weights(), x, rows, **arguments)
 
     def parameter_blocks(self) -> list[tuple[Tensor | None, tuple[int, ...]]]:
         """For the Engine: each parameter, with the rows of each matrix that is stacked in it."""

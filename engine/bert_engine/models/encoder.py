@@ -148,11 +148,11 @@ class Encoder(nn.Module):
             raise ValueError(f"this model takes sequences of up to {most} tokens; got {tokens.longest}")
         x = self._embed(tokens)
         if self.relative_bias is None:
-            x = self._stack(x, cu_seqlens=tokens.cu_seqlens, max_seqlen=tokens.longest)
+            x = self._stack(x, rows, cu_seqlens=tokens.cu_seqlens, max_seqlen=tokens.longest)
         else:
             dense = DenseLayout.of(tokens.cu_seqlens, len(x), tokens.longest)
             x = dense.gather(self._stack(dense.spread(x), attention_mask=dense.score_bias(self.relative_bias)))
-        x = x if rows is None else rows_of(x, rows)
+            x = x if rows is None else rows_of(x, rows)
         return self.norm(x, compute_dtype(self.words)) if self.config.layer.pre_layer_norm else x
 
     def _embed(self, tokens: Tokens) -> Tensor:
@@ -175,18 +175,24 @@ class Encoder(nn.Module):
         x = self._dropout(x, self.family.embedding_dropout(config))
         return self.projection(x) if self.projection else x
 
-    def _stack(self, x: Tensor, **batch: Any) -> Tensor:
+    def _stack(self, x: Tensor, rows: Tensor | None = None, **batch: Any) -> Tensor:
         if self.frequencies is not None:
             batch["frequencies"] = self.frequencies.float()
         if (table := self.relative_embeddings) is not None:
             batch["relative_embeddings"] = self.relative_norm(table) if self.relative_norm else table
         if self.family.causal:
             batch["causal"] = True
-        with nullcontext() if torch.compiler.is_compiling() else back_to_back():
-            for layer in self.layers:
+        compiles = torch.compiler.is_compiling()
+        infers = not (compiles or self.training or torch.is_grad_enabled())
+        layer: Any
+        with nullcontext() if compiles else back_to_back():
+            for number, layer in enumerate(self.layers, 1):
                 lora = own_modules(layer).get("lora")
-                x = layer(x, **batch) if lora is None else layer(x, **batch, adapters=lora())
-        return x
+                arguments = batch if lora is None else {**batch, "adapters": lora()}
+                if infers and number == len(self.layers) and rows is not None and len(rows) and len(x):
+                    return layer.infer_rows(x, rows, **arguments)
+                x = layer(x, **arguments)
+        return x if rows is None else rows_of(x, rows)
 
     def _dropout(self, x: Tensor, rate: float) -> Tensor:
         return dropout(x, rate) if self.training else x
