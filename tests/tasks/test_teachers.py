@@ -1,12 +1,15 @@
 """A teacher labels the rows, and a student starts from some of a source's layers."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
 import bert_engine
-from tests.tasks.toys import Run, evaluate, labelled, tagged, write
+from bert_engine.inference.stored_keys import write_keys
+from tests.tasks.toys import Run, evaluate, labelled, read, tagged, task_of, write
 
 LEARNS = {"train.epochs": 8, "train.batch_size": 16}
 
@@ -42,6 +45,21 @@ def test_training_takes_the_teachers_outputs_and_validation_the_files_labels(
     ).finish()
     assert run.values("gradient_norm")[0] < 1e-4  # The student is its teacher already.
     assert evaluate(capsys, run.model, valid)["loss"] == pytest.approx(run.values("valid_loss")[-1], rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["single", "multi"])
+def test_a_teacher_labels_the_rows_by_its_own_threshold(bert, model_of, tmp_path, kind):
+    name = shutil.copytree(model_of("Bert", "ForSequenceClassification", ("a", "b")), tmp_path / "teacher")
+    texts, keys = [row["text"] for row in labelled(40)], {"task.name": "classify", "task.kind": kind}
+    chances = [
+        one["probabilities"]["b"] for one in bert_engine.load(name, keys | {"engine.device": "cpu"}).predict(texts)
+    ]
+    threshold = sum(sorted(chances)[29:31]) / 2
+    write_keys(name, keys | {"task.threshold": threshold})
+    task = task_of("classify", bert, **{"task.teacher": name})
+    task.load = lambda name, keys: bert_engine.load(name, {"engine.device": "cpu", **keys})
+    taught = read(task, write(tmp_path / "a.jsonl", [{"text": text} for text in texts]))["taught"].values
+    assert (taught[:, 1] > 0.5).tolist() == [chance > threshold for chance in chances]
 
 
 def test_a_teacher_that_does_not_fit_is_refused(new_run, teacher, bert, capsys):

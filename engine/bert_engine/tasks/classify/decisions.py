@@ -45,6 +45,13 @@ class Decisions:
         above = self._margins(logits) > as_logits(np.array(self.threshold))
         return above if self.several else above[:, 0].astype(np.int64)
 
+    def centred(self, logits: Tensor) -> Tensor:
+        """Returns logits that give the same labels under thresholds of 0.5."""
+        shifts = np.zeros(len(self.labels), np.float32)
+        if self.names:
+            shifts[-len(self.names) :] = as_logits(np.array(self.threshold))
+        return logits - logits.new_tensor(shifts)
+
     def tuned(self, logits: Tensor, actual: np.ndarray) -> "Decisions":
         """Returns these with the best thresholds for some rows, if they are to be tuned."""
         if self.threshold != "auto" or not self.names:

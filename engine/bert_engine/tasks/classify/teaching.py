@@ -32,14 +32,17 @@ class Teacher:
             )
 
     def targets(self, rows: Sequence[Row], labels: Sequence[str]) -> np.ndarray:
-        """Returns for each row the probability of each of `labels`, or its number."""
+        """Returns for each row the probability of each of `labels`, or its number.
+
+        The teacher's thresholds are moved to 0.5, so that the student learns its decisions.
+        """
         logits = self._model.outputs(self._task.prepare(rows)).cpu()
         if self.kind == "number":
             return self._task.objective.in_user_units(logits).numpy().astype(np.float32)[:, None]
         places = {name: place for place, name in enumerate(self.labels)}  # A student's own head may have another order.
-        return (logits.softmax(1) if self.kind == "single" else logits.sigmoid()).numpy()[
-            :, [places[n] for n in labels]
-        ]
+        logits = self._task.decisions.centred(logits)
+        chances = logits.softmax(1) if self.kind == "single" else logits.sigmoid()
+        return chances.numpy()[:, [places[name] for name in labels]]
 
 
 def labelled_by_teacher(examples: Examples, kind: Kind) -> Examples:
