@@ -67,6 +67,14 @@ def test_the_rows_of_a_query_or_a_group_stay_on_one_side(split, name, rows, sett
     assert valid and not train & valid
 
 
+def test_a_pair_and_its_reverse_stay_on_one_side(split):
+    pairs = [(row["anchor"], row["positive"]) for row in paired(40)]
+    rows = [{"text1": a, "text2": b, "score": n % 5} for n, one in enumerate(pairs) for a, b in (one, one[::-1])]
+    _, *sides = split("embed", rows)
+    train, valid = ({tuple(sorted(text.split())) for text in side} for side in sides)
+    assert valid and not train & valid
+
+
 def test_texts_that_the_tokenizer_cannot_tell_apart_are_no_copies(split):
     task, train, valid = split("classify", [{"text": f"x{number} y", "label": number % 2} for number in range(40)])
     assert (len(train), len(valid)) == (32, 8) and "50% of the tokens of data.train are unknown" in said(task)

@@ -76,6 +76,24 @@ def test_a_run_validates_on_the_dev_split_and_keeps_its_best(new_run, embedder, 
     run.finish(**{"train.epochs": 2})  # which takes the corpus from the cache
 
 
+def test_queries_that_are_trained_on_are_not_validated_on(new_run, embedder, corpus, capsys):
+    folder, queries, _ = corpus
+    rows = [{"query": queries[f"q{number}"].upper(), "positive": f"ba {'be ' * number}"} for number in range(48)]
+    assert "all queries of" in new_run("embed", rows, "all", embedder, **{"data.valid": folder}).refusal(capsys)
+    run = new_run("embed", rows[:45], model=embedder, **{"data.valid": folder}).finish()
+    assert "5 of its queries are also in data.train, so the score is that of the other 3" in capsys.readouterr().out
+    lines = (folder / "qrels/dev.tsv").read_text().splitlines(keepends=True)
+    (folder / "qrels/dev.tsv").write_text("".join(line for line in lines if line[:3] in ("que", "q45", "q46", "q47")))
+    ours = evaluate(capsys, run.model, folder / "qrels/dev.tsv")
+    assert ours["ndcg_at_10"] == pytest.approx(max(run.values("valid_ndcg_at_10")))
+
+
+def test_queries_that_a_first_stage_lacks_are_counted(reranker, corpus, tmp_path, capsys):
+    (run := tmp_path / "run.txt").write_text("q48 Q0 048 1 2.5 bm25\n")
+    assert main(["evaluate", str(reranker), str(corpus[0]), f"task.first_stage={run}"]) == 0
+    assert "lacks 11 of the 12 queries" in capsys.readouterr().err
+
+
 def small(folder, qrels, name="qrels/test.tsv", corpus=None):
     (folder / "qrels").mkdir(parents=True, exist_ok=True)
     write(folder / "corpus.jsonl", corpus or [{"_id": "007", "text": "ba"}, {"_id": 7, "title": "da", "text": "fa"}])
@@ -165,8 +183,9 @@ def test_what_is_for_tables_is_refused_on_a_corpus(embedder, new_run, corpus, tm
 def test_two_processes_validate_on_a_corpus_as_one_does(new_run, embedder, reranker, corpus, tmp_path):
     def runs(name):
         keys = {"data.valid": corpus[0], "engine.optimizer.lr": 0}
-        reranking = new_run("rerank", None, f"rerank-{name}", reranker, **keys, **{"task.first_stage": embedder})
-        return new_run("embed", None, f"embed-{name}", embedder, **keys), reranking
+        rows = with_negatives(30)
+        reranking = new_run("rerank", rows, f"rerank-{name}", reranker, **keys, **{"task.first_stage": embedder})
+        return new_run("embed", rows, f"embed-{name}", embedder, **keys), reranking
 
     with Forks.in_turn([run.arguments() for run in runs("two")], log := tmp_path / "log", 2) as processes:
         assert processes.wait() == 0, log.read_text()

@@ -1,9 +1,10 @@
 """Reads a corpus with its queries and judgements. Ids are text, so 007 and 7 are two."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from bert_engine.data.examples.cells import as_text, require_table
+from bert_engine.data.examples.reading import text_key
 from bert_engine.data.examples.unlabelled import texts_of
 from bert_engine.data.files import Dialect, File, Qrels, open_table
 from bert_engine.data.files.records import fold
@@ -37,6 +38,21 @@ class JudgedCorpus:
             report(f"{self.name}: left out {len(missing):,} judged queries that have no text, as {missing[0]!r:.60}")
         report(f"{self.name}: {len(self.queries):,} queries; {unjudged:,} more have no judgement and are left out")
         self.judgements: Judgements = {query: judged[query] for query in self.queries}
+
+    def leave_out_trained(self, trained: Collection[int]) -> None:
+        """Takes the `text_key` of each query that a run trains on."""
+        others = {query: text for query, text in self.queries.items() if text_key(text) not in trained}
+        if not others:
+            raise UserError(
+                f"all queries of {self.name} are also in data.train; name another split as data.valid, or leave that "
+                "key out to hold out a sample"
+            )
+        if shared := len(self.queries) - len(others):
+            self.report(
+                f"{self.name}: {shared:,} of its queries are also in data.train, so the score is that of the other "
+                f"{len(others):,}"
+            )
+        self.queries, self.judgements = others, {query: self.judgements[query] for query in others}
 
     def documents(self) -> Iterator[tuple[str, str]]:
         """Yields each once, after its id. A document is its title, a space and its text."""

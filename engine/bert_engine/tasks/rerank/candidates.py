@@ -73,4 +73,6 @@ def _first_stage(task: Task[Any], corpus: JudgedCorpus) -> Run:
         run[query] = {document: given[query][document] for document in best}
     if not any(run.values()):
         raise UserError(f"task.first_stage: {path} has none of the queries of {corpus.name}; check the split")
+    if lacking := [query for query, found in run.items() if not found]:
+        task.report(f"{path} lacks {len(lacking):,} of the {len(run):,} queries, as {lacking[0]!r:.60}. They score 0")
     return run

@@ -45,6 +45,7 @@ class SearchTask(Task[T]):
     sequences_a_pair: ClassVar[int]
     recipe: Recipe
     _has_tables = _has_negatives = True  # as far as is known of its training data
+    _trained_queries: Collection[int] = ()
     learned: Sequence[DataSet] = ()  # without their examples; none in a resumed run
 
     # The reader
@@ -71,6 +72,7 @@ class SearchTask(Task[T]):
                 self.report(f"{one.name}: {one.examples.count:,} rows of {one.signal.value}. The loss is {one.loss}")
         task = copy.copy(self)
         task.learned = [one._replace(examples=one.examples.take(np.zeros(0, int))) for one in sets]
+        task._trained_queries = reader.queries
         task._has_tables = not all(isinstance(part, Qrels) for parts in entries for part in parts)
         task._has_negatives = any(one.has_lists for one in sets)
         task.take_on(sets, reader.prompts)
@@ -84,7 +86,9 @@ class SearchTask(Task[T]):
                 )
             if self.config.run_file:
                 check_run_file(self.config.run_file)
-            return self.read_corpus(JudgedCorpus(corpora[0], self.report))
+            corpus = JudgedCorpus(corpora[0], self.report)
+            corpus.leave_out_trained(self._trained_queries)
+            return self.read_corpus(corpus)
         for key in ("run_file", "ignore_identical_ids", "first_stage"):
             if getattr(self.config, key, None):
                 raise UserError(f"task.{key} is for scoring on a corpus, and {parts[0].name} is none; leave it out")
@@ -136,8 +140,11 @@ class SearchTask(Task[T]):
         return examples.get("sets") or super().classes(examples)
 
     def groups(self, examples: Examples) -> Ragged:
+        """Rows of one query stay together, and so do a pair and the same two texts in the other order."""
         texts = examples["texts"]
-        return Ragged.cut(texts.values[texts.offsets[:-1]]).beside(examples.get("groups"))
+        queries, firsts = (texts.values[texts.offsets[:-1] + place] for place in (0, 1))
+        pairs = -1 - (np.minimum(queries, firsts) << 32 | np.maximum(queries, firsts))
+        return Ragged.cut(np.column_stack([queries, pairs]).ravel(), 2).beside(examples.get("groups"))
 
     def identities(self, examples: Examples) -> Ragged | None:
         """A row is known by its query and first document, whatever negatives it has."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from bert_engine.data.examples.cells import in_chunks
 from bert_engine.data.examples.examples import Examples, Ragged
-from bert_engine.data.examples.reading import Reader
+from bert_engine.data.examples.reading import Reader, text_key
 from bert_engine.data.files import Part, Qrels
 from bert_engine.data.search.columns import find_columns
 from bert_engine.data.search.corpus import JudgedCorpus
@@ -31,6 +31,7 @@ class SetReader:
     trains: bool
     takes_prompts: bool
     prompts: set[str | None] = field(default_factory=set)  # those of the rows
+    queries: set[int] = field(default_factory=set)  # their `text_key`s
     _numbers: dict[bytes, int] = field(default_factory=dict)
     _teacher: Any = None
 
@@ -83,4 +84,5 @@ class SetReader:
             if self.task.data.group_column:
                 examples["groups"] = Ragged.of([row.groups for row in own], np.int64)
             self.prompts.update(row.prompt for row in own)
+            self.queries.update(text_key(row.query) for row in own)
             yield examples
