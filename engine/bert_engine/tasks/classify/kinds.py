@@ -14,6 +14,7 @@ _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
 _DECIMAL = re.compile(r"[0-9]+\.([0-9]+)")
 _AMOUNT = re.compile(r"[-+]?[$€£¥]? ?[-+]?[0-9][0-9,.' ]*[%$€£¥]?")
 _UNUSUAL_SEPARATORS = "#/+& "
+_OTHER_LIST = re.compile(r"""\{(?!(["']).*?\1 ?:).*\}|\((["'].*)?\)""")
 _MANY = 10  # different numbers, beyond which they may be amounts; and the rows of each, below which they may
 _STRAY = 0.1  # Cells of another sort in fewer than this share of the rows are more likely faults than a kind.
 
@@ -23,14 +24,26 @@ def find_lists(cells: Collection[str], several: bool = False) -> dict[str, list[
 
     Such a cell is a list only where the rest of the column bears that out, or where it is known to have `several`.
     """
-    found = {cell: [spell(item) for item in items] for cell in cells if (items := as_list(cell)) is not None}
-    bare = {cell: items for cell, items in found.items() if as_list(cell, quoted=True) is None}
+    found = {cell: items for cell in cells if (items := _items_of(cell)) is not None}
+    bare = {cell: items for cell, items in found.items() if as_list(_in_brackets(cell), quoted=True) is None}
     plain = {meaning(cell) for cell in cells if cell and cell not in found}
     numeric = {cell for cell, items in bare.items() if all(as_number(item) is not None for item in items)}
     if several or (not plain and (len(bare) < len(found) or numeric or any("," in cell for cell in bare))):
         return found | {cell: [spell(cell[1:-1])] for cell in bare if "," not in cell and cell not in numeric}
     joined = {cell for cell, items in bare.items() if "," in cell and plain.issuperset(map(meaning, items))}
     return {cell: items for cell, items in found.items() if cell not in bare or cell in joined}
+
+
+def _items_of(cell: str) -> list[str] | None:
+    items = as_list(_in_brackets(cell))
+    if items is not None and cell.startswith("{"):  # PostgreSQL quotes only the items that have a blank.
+        items = [item.strip('"') for item in items]
+    return None if items is None else list(map(spell, items))
+
+
+def _in_brackets(cell: str) -> str:
+    """Spells Python's sets and tuples, and PostgreSQL's arrays, as lists."""
+    return "[]" if cell == "set()" else f"[{cell[1:-1]}]" if _OTHER_LIST.fullmatch(cell) else cell
 
 
 def find_kind(cells: Tally, declared: Sequence[str], report: Report) -> Kind:

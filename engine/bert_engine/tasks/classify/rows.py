@@ -42,6 +42,7 @@ _SECOND_TEXTS = {
 }
 _FIRST_OF_TWO = re.compile(r"(.*?)(1|(?<=[_ ])a)")
 _FLAGS, _ROWS_TO_TELL = {"0", "1", "0.0", "1.0", "true", "false", "True", "False", "TRUE", "FALSE"}, 100
+_CHOICES = re.compile(r'\{"choices": ?(\[.*\])\}')
 _MAY_BE_SEVERAL = re.compile(r"[\[{|;,]")
 
 
@@ -145,6 +146,10 @@ class LabelledRows:
                 f"{place}: a cell of labels may have {MAX_CELL:,} characters and {MAX_CLASSES:,} labels, and this has "
                 f"{len(value):,}; mend the row, or check {_LABEL}"
             )
+        if isinstance(value, dict) and isinstance(value.get("choices"), list):  # Label Studio's, for several labels
+            value = value["choices"]
+        elif isinstance(value, str) and (choices := _CHOICES.fullmatch(value)):
+            value = choices[1]
         if isinstance(value, list):
             return json.dumps([named(item, class_names, place) for item in value])
         if isinstance(value, dict):
