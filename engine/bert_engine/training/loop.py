@@ -161,7 +161,8 @@ class Loop:
         progress = Progress(
             self._journal.seconds, health.first_loss, validation.last_step, found, validation.tuned, self._ended_early
         )
-        self._saver.save(replace(self._plan.notes, progress=progress), save_best, tidy_up, in_background=goes_on)
+        meanwhile = self._logs.prepare_plot if self._logs else lambda: None
+        self._saver.save(replace(self._plan.notes, progress=progress), save_best, tidy_up, goes_on, meanwhile)
 
     def _finish_and_plot(self, finish: Callable[[], None]) -> None:
         """Does both at once, since the first mostly waits for the disk."""

@@ -28,8 +28,11 @@ class Saver:
             self._pinned = PinnedMemory.if_possible(trainer.checkpoint_sizes(frozen=False), trainer.device)
         self.last_step = trainer.steps  # of the checkpoint that was begun last, which `wait` makes sure of
 
-    def save(self, notes: Notes, before: Action, after: Action, in_background: bool) -> None:
-        """`before` and `after` run in the writing thread, and `after` only once the checkpoint is whole."""
+    def save(self, notes: Notes, before: Action, after: Action, in_background: bool, meanwhile: Action) -> None:
+        """`before` and `after` run in the writing thread, and `after` only once the checkpoint is whole.
+
+        A call that waits for the write runs `meanwhile` first.
+        """
         self.wait()
         if in_background and self._trainer.device.type == "cpu":  # A copy would add to what the next steps need.
             has_room = psutil.virtual_memory().available > 4 * sum(self._trainer.checkpoint_sizes(frozen=False))
@@ -43,6 +46,7 @@ class Saver:
             self._writing = self._thread.submit(self._write, contents, before, after)
         self.last_step = contents.step
         if not in_background:
+            meanwhile()
             self.wait()
 
     def has_failed(self) -> bool:

@@ -47,6 +47,10 @@ class Logs:
             with self._guarded(self._metrics_name):
                 self._file.sync()
 
+    def prepare_plot(self) -> None:
+        with self._guarded(self._plot_name):
+            self._plot.prepare()
+
     def plot(self) -> None:
         with self._guarded(self._plot_name):
             self._plot.draw()
