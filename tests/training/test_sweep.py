@@ -95,6 +95,13 @@ def test_folds_keep_groups_whole_and_spread_each_class():
     assert (folds[:100:2] == folds[1:100:2]).all()
 
 
+def test_folds_of_one_class_are_refused_and_fewer_folds_run(run, tmp_path, capsys):
+    rows = [row | {"label": "rare" if at < 2 else "usual"} for at, row in enumerate(labelled(30))]
+    write(tmp_path / "train.csv", rows)
+    assert "has only one class" in refusal(capsys, *sweep(run, "--folds", "3"))
+    assert main(sweep(run, "--folds", "2")) == 0
+
+
 def test_a_tried_value_stays_text_and_names_no_other_folder(run):
     write(run.settings["data.train"], [row | {"=1+1": "", "../../x": ""} for row in labelled(90)])
     assert main(sweep(run, "data.ignore_columns=['=1+1','../../x']")) == 0

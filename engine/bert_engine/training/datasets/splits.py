@@ -78,7 +78,16 @@ def _fold(task: Task[Any], examples: Examples, fold: int, folds: int, where: str
     groups = connect(task.groups(examples))
     if (count := int(groups.max()) + 1) < folds:
         raise UserError(f"{where} has {count} examples or groups of them, which is too few for {folds} folds")
-    return assign_folds(task.classes(examples), groups, folds) == fold - 1
+    classes = task.classes(examples)
+    chosen = assign_folds(classes, groups, folds)
+    if task.metric == "macro_f1" and len(np.unique(classes.values)) > 1:
+        for number in range(folds):
+            if not np.ptp(classes.values[chosen[classes.owners] == number]):
+                raise UserError(
+                    f"fold {number + 1} of {where} has only one class, so always guessing that would score 1; use "
+                    f"fewer than {folds} folds, or add examples of the others"
+                )
+    return chosen == fold - 1
 
 
 def _warn_of_unknown_tokens(task: Task[Any], examples: Examples) -> None:
