@@ -62,6 +62,12 @@ def test_a_teacher_labels_the_rows_by_its_own_threshold(bert, model_of, tmp_path
     assert (taught[:, 1] > 0.5).tolist() == [chance > threshold for chance in chances]
 
 
+def test_plain_text_has_no_column_of_groups(bert, teacher, tmp_path, capsys):
+    (tmp_path / "texts.txt").write_text("".join(row["text"] + "\n" for row in labelled(20)))
+    run = Run("classify", bert, tmp_path / "texts.txt", tmp_path / "run", {"task.teacher": teacher})
+    assert "data.group_column is for tables" in run.refusal(capsys, **{"data.group_column": "user"})
+
+
 def test_a_teacher_that_does_not_fit_is_refused(new_run, teacher, bert, capsys):
     assert "task.teacher: " in new_run("classify", **{"task.teacher": bert}).refusal(capsys)
     assert "leave task.kind out" in new_run("classify", **{"task.teacher": teacher, "task.kind": "multi"}).refusal(

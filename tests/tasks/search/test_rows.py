@@ -153,6 +153,7 @@ def test_a_column_that_would_go_unused_is_refused_with_remedies_that_work(bert, 
     [
         ("positive", "ok", [1, -1, 1], True),
         ("positive", "ok", ["yes", None, "no"], True),
+        ("passage", "valid", [1, 0], True),
         ("sentence2", "y", ["same", "different"], True),
         ("sentence2", "y", [0.25, 0.5], True),
         ("passage", "stars", [1, 5, 3], True),

@@ -84,6 +84,12 @@ class Reader:
             else:
                 self.leave_out(record.place, "the weight is 0")
 
+    def refuse_columns(self, file: Part, kind: str, *more: str) -> None:
+        """Refuses the keys that name further columns, for a file that is no table."""
+        for key in ("group_column", "weight_column", *more) if self.trains else ():
+            if getattr(self.data, key):
+                raise UserError(f"data.{key} is for tables, and {file.name} is {kind}; leave it out")
+
     def groups(self, record: Record) -> list[int]:
         """Returns the keys of the record's cell under `data.group_column`. An empty cell ties no rows together."""
         if _GROUP not in self._extra:

@@ -8,6 +8,7 @@ from bert_engine.data.search.columns import Columns, ask_about
 from bert_engine.data.search.values import as_grade
 
 _TELLING_NAME = re.compile(r"label|score|relevan|judg|similar|rating|verdict|duplicate|(^|[^a-z])(grade|match)")
+_ID = re.compile(r"(.*[^a-z]|[a-z]?|doc|query)(id|idx|index)[0-9]*|unnamed: .*")  # It may have small numbers too.
 _LOWEST, _HIGHEST = -1, 5  # of the usual grades and similarities
 
 
@@ -16,7 +17,7 @@ def refuse_other_labels(columns: Columns) -> None:
     if columns.roles.keys() - {"prompt"}:
         return
     says_positive = bool(columns.negatives) or fold(columns.document).startswith("pos")
-    seen = {name: set[object]() for name in columns.unused if not _names_an_id(name)}
+    seen = {name: set[object]() for name in columns.unused if not _ID.fullmatch(fold(name))}
     telling = [] if says_positive else [name for name in seen if _TELLING_NAME.search(fold(name))]
     wanted = {name: name for name in seen}
     for record in columns.table.records(wanted, optional=wanted) if seen else ():
@@ -32,8 +33,3 @@ def refuse_other_labels(columns: Columns) -> None:
             return
     if label := next((name for name, values in seen.items() if len(values) > 1), None):
         raise ask_about(columns.table, label)
-
-
-def _names_an_id(column: str) -> bool:
-    """The first rows of such a column may have small numbers too."""
-    return fold(column).rstrip("0123456789").endswith(("id", "idx", "index")) or column.startswith("Unnamed: ")

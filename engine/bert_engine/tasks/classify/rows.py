@@ -112,6 +112,7 @@ class LabelledRows:
             yield from self._rows(table, wanted)
 
     def _lines(self, file: File) -> Iterator[LabelledRow]:
+        self._reader.refuse_columns(file, "plain text")
         for number, line in file.lines():
             if line.strip():
                 yield LabelledRow(line, None, UNLABELLED, f"{file.name}, line {number}", [], 1.0)

@@ -58,9 +58,7 @@ class Sentences:
         return [(s[0], s[1], self.code(f"B-{s[2]}", place), self.code(f"I-{s[2]}", place, 0)) for s in spans]
 
     def _of_conll(self, file: File) -> Iterator[Sentence]:
-        for key in ("sentence_column", "group_column", "weight_column") if self._reader.trains else ():
-            if getattr(self._data, key):
-                raise UserError(f"data.{key} is for tables, and {file.name} is a CoNLL file; leave it out")
+        self._reader.refuse_columns(file, "a CoNLL file", "sentence_column")
         for words in ConllFile(file, self._data).tagged(self._reader, self._entities):
             codes = [self._word_code(spell(tag), text, f"{file.name}, line {line}") for line, text, tag in words]
             if words:
