@@ -138,6 +138,12 @@ def test_the_type_of_one_file_does_not_round_the_cells_of_another(classifier):
     assert {row["id"] for row in rows_in("a.parquet")} == {1, 1.5}
 
 
+def test_a_categorical_column_goes_with_one_of_texts(classifier):
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["ba"], "id": pyarrow.array(["x"]).dictionary_encode()}), "c.pq")
+    assert predict(classifier, "c.pq", "crawl/test.csv", KEEP, "--output", "a.parquet") == 0
+    assert {row["id"] for row in rows_in("a.parquet")} == {"x", *(row["id"] for row in ROWS[10:20])}
+
+
 def test_kept_numbers_that_json_lacks_give_strict_json(classifier, tmp_path):
     cells = [float("inf"), float("nan"), [1.5, float("-inf"), {"a": float("nan")}]]
     write(tmp_path / "in.jsonl", [{"text": "ba", "id": one} for one in cells])

@@ -29,8 +29,7 @@ class ParquetWriter(Writer):
         for one in inputs if keep else ():
             for name, kind in _types_in(one, keep):
                 with _one_type(name):
-                    schemas = [pyarrow.schema({name: own}) for own in (self._kept_types[name], kind)]
-                    self._kept_types[name] = pyarrow.unify_schemas(schemas, promote_options="permissive")[0].type
+                    self._kept_types[name] = _widened(self._kept_types[name], kind)
 
     def begin(self, file: IO[bytes], example: Answers, stack: ExitStack) -> None:
         schema = self.encode(example).schema
@@ -72,6 +71,14 @@ def _types_in(source: Input, keep: Sequence[str]) -> Iterator[tuple[str, Any]]:
             for place, name in enumerate(keep, -len(keep)):
                 with _one_type(name):
                     yield name, pyarrow.array([row[place] for row in rows]).type
+
+
+def _widened(one: Any, other: Any) -> Any:
+    """A categorical column stays one only where every input has the same type for it."""
+    if one in (other, pyarrow.null()):
+        return other
+    kinds = (kind.value_type if pyarrow.types.is_dictionary(kind) else kind for kind in (one, other))
+    return pyarrow.unify_schemas([pyarrow.schema({"": kind}) for kind in kinds], promote_options="permissive")[0].type
 
 
 @contextmanager
