@@ -68,10 +68,10 @@ class Bench:
         teacher = self._train("classify", self._write(rows), {})
         yield "Banking77, accuracy: the teacher", teacher.evaluate(test)["accuracy"]
         texts = self._write([{"text": row["text"]} for row in rows])
-        for epochs in (3, 8):
-            keys = {"task.teacher": teacher.found.name, "model.keep_layers": 3, "train.epochs": epochs}
-            score = self._train("classify", texts, keys).evaluate(test)["accuracy"]
-            yield f"Its student of 3 layers, on the texts alone, {epochs} epochs", score
+        for epochs, rate in ((3, 1e-4), (8, 1e-4), (3, 3e-4)):
+            keys = {"task.teacher": teacher.found.name, "model.keep_layers": 3}
+            student = self._train("classify", texts, keys | {"train.epochs": epochs, "engine.optimizer.lr": rate})
+            yield f"Its student of 3 layers, {epochs} epochs at {rate:g}", student.evaluate(test)["accuracy"]
 
     def rare(self) -> Figures:
         """Four of the 77 intents, or 5% of the rows, are the rare class."""
