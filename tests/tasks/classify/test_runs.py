@@ -71,7 +71,8 @@ def test_every_family_trains_on_pairs_that_are_cut_and_predicts_as_transformers(
 
 
 def test_a_model_of_one_token_type_takes_pairs_from_a_tokenizer_with_two(new_run, model_of):
-    run = new_run("classify", model=model_of("Bert", type_vocab_size=1), **{"data.pair_column": "label"}).finish()
+    rows, model = [row | {"second": "ba"} for row in labelled(90)], model_of("Bert", type_vocab_size=1)
+    run = new_run("classify", rows, model=model, **{"data.pair_column": "second"}).finish()
     assert 0 < run.values("valid_loss")[-1] < 2
 
 

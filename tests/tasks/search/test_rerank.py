@@ -49,7 +49,7 @@ def test_each_query_is_ranked_once_among_its_own_documents(reranker, tmp_path, c
 
 
 def test_a_query_that_any_order_would_rank_right_is_not_scored(reranker, tmp_path, capsys):
-    matches = [{"query": "ba", "passage": text, "label": 1} for text in ("be", "bi")]
+    matches = [{"query": query, "passage": text, "label": 1} for query in ("ba", "bo") for text in ("be", "bi")]
     alone, beside = (
         evaluate(capsys, reranker, write(tmp_path / "a.csv", judged_pairs(15) + more), "task.name=rerank")
         for more in ([], matches)
