@@ -130,6 +130,8 @@ def _cells_as_json(values: Sequence[Any]) -> Iterator[bytes]:
     """JSON has no such numbers, so NaN becomes null, and an infinity a text that `float` reads."""
     encode = json.JSONEncoder(default=str, allow_nan=False).encode
     for value in values:
+        if type(value) is float and value != value:  # A column may be full of these, and an exception is slow.
+            value = None
         try:
             yield b"%d" % value if type(value) is int else encode(value).encode()
         except ValueError:
