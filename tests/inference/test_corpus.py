@@ -144,6 +144,13 @@ def test_a_categorical_column_goes_with_one_of_texts(classifier):
     assert {row["id"] for row in rows_in("a.parquet")} == {"x", *(row["id"] for row in ROWS[10:20])}
 
 
+@pytest.mark.parametrize("task", ["classify", "rerank"])
+def test_a_kept_column_that_no_record_has_is_refused(reranker, tmp_path, capsys, task):
+    write(tmp_path / "in.jsonl", [{"text": "ba", "passage": "be", "id": 1}])
+    keys = (f"task.name={task}", "data.keep_columns=[idd]")
+    assert "no column 'idd'" in refusal(capsys, "predict", reranker, "in.jsonl", *keys, "--output", "a.jsonl")
+
+
 def test_kept_numbers_that_json_lacks_give_strict_json(classifier, tmp_path):
     cells = [float("inf"), float("nan"), [1.5, float("-inf"), {"a": float("nan")}]]
     write(tmp_path / "in.jsonl", [{"text": "ba", "id": one} for one in cells])

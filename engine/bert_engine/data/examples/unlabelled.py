@@ -6,7 +6,7 @@ from typing import Any
 
 from bert_engine.data.config import ReadingConfig
 from bert_engine.data.examples.cells import Column, as_list, as_text, open_columns, require_table
-from bert_engine.data.files import File, Part, Record
+from bert_engine.data.files import File, Part, Record, Table
 from bert_engine.data.files.records import RecordBatch, find_column
 
 _ROWS_AT_ONCE = 512
@@ -22,11 +22,8 @@ def cells_to_predict(
     found, wanted = open_columns(part, data, *columns, keep_blank=True)
     if found is None and len(columns) == 1 and isinstance(part, File) and not keep:
         return itertools.chain.from_iterable(zip(lines) for _, lines in part.blocks())
-    table, kept = require_table(found, part), {f"data.keep_columns[{index}]": name for index, name in enumerate(keep)}
-    if table.columns and not set(keep) <= set(table.columns):  # A JSON record may lack one, but not all of them.
-        present = table.all_columns()
-        for key, name in kept.items():
-            find_column(present, name, key, table.name)
+    table = require_table(found, part)
+    kept = kept_columns(table, keep)
 
     def rows_of(batch: RecordBatch) -> Iterator[Sequence[Any]]:
         cells = [column if isinstance(column, list) else column.to_pylist() for column in batch.columns]
@@ -34,6 +31,16 @@ def cells_to_predict(
         return zip(*texts, *cells[len(wanted) :], strict=True)
 
     return itertools.chain.from_iterable(map(rows_of, table.batches(wanted | kept, _ROWS_AT_ONCE, optional=kept)))
+
+
+def kept_columns(table: Table, keep: Sequence[str]) -> dict[str, str]:
+    """Returns what to ask of the table for `keep`. A JSON record may lack such a column, but not all of them."""
+    kept = {f"data.keep_columns[{index}]": name for index, name in enumerate(keep)}
+    if table.columns and not set(keep) <= set(table.columns):
+        present = table.all_columns()
+        for key, name in kept.items():
+            find_column(present, name, key, table.name)
+    return kept
 
 
 def texts_of(batch: RecordBatch, cells: list[Any], key: str, lists: bool = False) -> list[Any]:

@@ -10,6 +10,7 @@ from bert_engine.data.config import ReadingConfig
 from bert_engine.data.examples.cells import Column, as_text, is_within_word, open_columns, require_table
 from bert_engine.data.examples.labels import as_number, spell
 from bert_engine.data.examples.reading import Reader
+from bert_engine.data.examples.unlabelled import kept_columns
 from bert_engine.data.files import Part, Record, Table
 from bert_engine.data.files.squad import by_question
 from bert_engine.support.errors import UserError
@@ -42,11 +43,7 @@ def read_questions(reader: Reader, parts: Sequence[Part]) -> Iterator[Question]:
 def questions_to_predict(part: Part, data: ReadingConfig, keep: Sequence[str]) -> Iterator[Sequence[Any]]:
     """Yields each question and its context, and then its cells under `keep`."""
     table, wanted = _open(part, data, keep_blank=True)
-    kept = {f"data.keep_columns[{index}]": name for index, name in enumerate(keep)}
-    if table.columns and not set(keep) <= set(table.columns):  # A JSON record may lack one, but not all of them.
-        table.all_columns()
-        for key, name in kept.items():
-            table.find(name, key)
+    kept = kept_columns(table, keep)
     for record in table.records(wanted | kept, kept):
         question, context, *cells = record.values
         yield as_text(question, record, _QUESTION), _context(context, record), *cells

@@ -11,6 +11,7 @@ from bert_engine.data.batches import BatchShape, PackedBatch, Padded
 from bert_engine.data.config import DataConfig
 from bert_engine.data.examples.cells import as_text
 from bert_engine.data.examples.examples import Examples, Ragged, offsets_of
+from bert_engine.data.examples.unlabelled import kept_columns
 from bert_engine.data.files import Part
 from bert_engine.data.search.columns import open_pairs
 from bert_engine.data.search.corpus import JudgedCorpus
@@ -172,7 +173,7 @@ class Rerank(SearchTask[RerankConfig]):
 
     def rows_to_predict(self, part: Part, keep: Sequence[str] = ()) -> Iterator[Row]:
         table, wanted = open_pairs(part, self.data, keep_blank=True)
-        kept = {f"data.keep_columns[{index}]": name for index, name in enumerate(keep)}
+        kept = kept_columns(table, keep)
         for record in table.records(wanted | kept, optional=kept):
             if record.values[1] is None:
                 raise UserError(
