@@ -101,7 +101,7 @@ inline void bind_layer(pybind11::module_& module) {
 
   module.def(
       "layer",
-      [](int64_t id, const Call& call, const std::vector<Tensor>& parameters, ops::Destinations destinations) {
+      [](int64_t id, const Call& call, const std::vector<Tensor>& parameters, LayerDestinations destinations) {
         return differentiable_layer(registry.find(id), call, parameters, std::move(destinations));
       },
       WithoutGil());

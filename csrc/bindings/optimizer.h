@@ -30,7 +30,8 @@ inline void bind_optimizer(pybind11::module_& module) {
       .def("round_copies", &ops::Optimizer::round_copies, WithoutGil())
       .def("measure", &ops::Optimizer::measure, WithoutGil())
       .def("decide", &ops::Optimizer::decide, WithoutGil())
-      .def("apply_AdamW_to", &ops::Optimizer::apply_adamw_to, "first"_a, "end"_a, "in_background"_a, WithoutGil())
+      .def("apply_AdamW_to", &ops::Optimizer::apply_adamw_to, "first"_a, "end"_a, "in_background"_a,
+           "clears_gradients"_a, WithoutGil())
       .def("slot_sums", &ops::Optimizer::slot_sums)
       .def("finish", &ops::Optimizer::finish, WithoutGil());
 #define BIND_PASS(Pass) optimizer.def("apply_" #Pass, &ops::Optimizer::apply<kernels::Pass>, WithoutGil());

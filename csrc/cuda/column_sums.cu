@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kWarps * 32) partial_sums(PartialSums args) {
 }
 
 // Small blocks all fit on the GPU at once. Each vector has its own count, so its sum does not depend on the others.
-HOST_DEVICE int warps_for(int64_t parts) { return parts <= 64 ? 8 : 32; }
+HOST_DEVICE int warps_for(int64_t parts) { return parts <= 96 ? 8 : 32; }
 
 // A block takes 32 columns.
 template <class Real>

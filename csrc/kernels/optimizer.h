@@ -193,6 +193,7 @@ struct ApplyAdamWTo {
   Update update;
   int64_t first_chunk, end_chunk;
   bool in_background;
+  bool clears_gradients;  // false where the next backward overwrites them
 
   void on_cuda(const Gpu& gpu) const;
 };

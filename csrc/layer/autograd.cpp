@@ -39,7 +39,7 @@ class Relay {
 
 struct Pending {
   std::shared_ptr<BertTransformerLayer> layer;
-  ops::Destinations destinations;
+  LayerDestinations destinations;
   Call call;                     // without its tensors, once forward has saved them
   std::unique_ptr<Relay> relay;  // null where backward has no use for one
 };
@@ -72,7 +72,9 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
                             *next,
                             Saved::from({next + 1, saved.data() + saved.size()}),
                             context->needs_input_grad(0),
-                            {{}, pending.destinations ? pending.destinations() : OptionalTensors(), true}};
+                            {{}, {}, true}};
+    if (pending.destinations)
+      std::tie(request.weights.destinations, request.weights.overwrites) = pending.destinations();
     for (size_t i = 0; i < call.parameters.tensors.size(); ++i) {
       request.weights.wanted.push_back(context->needs_input_grad((call.bias.defined() ? 2 : 1) + i));
     }
@@ -101,7 +103,7 @@ Relay* FusedLayer::relay_below(const Call& call) {
 }  // namespace
 
 Tensor differentiable_layer(std::shared_ptr<BertTransformerLayer> layer, const Call& call,
-                            const std::vector<Tensor>& differentiated, ops::Destinations destinations) {
+                            const std::vector<Tensor>& differentiated, LayerDestinations destinations) {
   Pending pending{std::move(layer), std::move(destinations), call};
   return FusedLayer::apply(call.x, ops::present(call.bias), at::TensorList(differentiated), pending);
 }

@@ -47,7 +47,7 @@ ops::Gradient WeightGradients::destination_of(size_t tensor, const char* name) c
                         into.device() == context_.device,
                     "the gradient of ", name, " must be a contiguous torch.float32 ", shape, " on ", context_.device,
                     "; got ", into.toString(), " ", into.sizes());
-  return {into, true};
+  return {into, request_.overwrites.empty() || !request_.overwrites.at(tensor)};
 }
 
 ops::Gradient WeightGradients::place_for(size_t tensor, const char* name) {

@@ -11,6 +11,7 @@ struct GradientRequest {
   std::vector<bool> wanted;
   OptionalTensors destinations;  // fp32, to add into; the list may be empty
   bool may_share;                // whether several may lie in one allocation; the results of a compiled op may not
+  std::vector<bool> overwrites;  // which destinations are written, and not added into; the list may be empty
 };
 
 struct GradientPair {

@@ -117,9 +117,10 @@ void Optimizer::plan_fp8_copies(std::vector<kernels::Slot>& slots) {
   }
 }
 
-void Optimizer::apply_adamw_to(size_t first, size_t end, bool in_background) const {
+void Optimizer::apply_adamw_to(size_t first, size_t end, bool in_background, bool clears_gradients) const {
   TORCH_CHECK_VALUE(scalars_.is_cuda() && fp8_copies_.empty(), "AdamW runs in parts on a GPU only, and not in FP8");
-  const kernels::ApplyAdamWTo kernel{update_, first_chunks_.at(first), first_chunks_.at(end), in_background};
+  const kernels::ApplyAdamWTo kernel{update_, first_chunks_.at(first), first_chunks_.at(end), in_background,
+                                     clears_gradients};
   if (kernel.first_chunk >= kernel.end_chunk) return;
 #ifdef WITH_CUDA
   const c10::DeviceGuard guard(scalars_.device());

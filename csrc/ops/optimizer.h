@@ -34,7 +34,7 @@ class Optimizer {
     run(kernels::ApplyPass<Pass>{update_});
   }
   // In place of `apply<AdamW>`, for the parameters from `first` up to `end`. Only on a GPU, and without FP8 copies.
-  void apply_adamw_to(size_t first, size_t end, bool in_background) const;
+  void apply_adamw_to(size_t first, size_t end, bool in_background, bool clears_gradients) const;
   void finish() const;
 
   // [slots, 2] in fp64: each slot's sums, of `measure` or the last pass. Processes that share a parameter add them up.

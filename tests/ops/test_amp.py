@@ -2,14 +2,17 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
 import bert_engine
+from bert_engine.ops import amp
 from bert_engine.ops.cross_entropy import linear_cross_entropy
 from bert_engine.ops.embedding import embedding_sum
 from bert_engine.ops.norm import layer_norm
-from tests.layer.reference import make_layer
+from tests.layer.reference import MODERN, make_layer
+from tests.layer.test_heads import QWEN
 
 
 class EveryOp(nn.Module):
@@ -39,3 +42,45 @@ def test_autograd_grad_inside_a_forward_gives_the_gradients_and_leaves_grad_alon
     plain(ids).backward()
     torch.testing.assert_close(model.inner, plain.inner)
     torch.testing.assert_close(*([parameter.grad for parameter in one.parameters()] for one in (model, plain)))
+
+
+def gradients_of(layer, loss, stale):
+    parameters = list(layer.parameters())
+    buffers = {id(p): torch.full_like(p, torch.nan if stale else amp.NO_GRADIENT) for p in parameters}
+    with amp.use_buffers({key: amp.ParameterBuffers(None, buffer) for key, buffer in buffers.items()}):
+        with torch.autocast(parameters[0].device.type, torch.bfloat16):
+            value = loss().float().sin().sum()
+        with amp.overwriting(buffers if stale else {}):
+            value.backward()
+    return list(buffers.values())
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+@pytest.mark.parametrize(
+    "fields", [{}, MODERN, QWEN, {"max_relative_positions": 8}], ids=["BERT", "ModernBERT", "Qwen3", "DeBERTa"]
+)
+def test_stale_gradients_give_the_bits_of_cleared_ones(backend, fields, calls):
+    layer = make_layer(backend, **fields)
+    x, table = torch.randn(2, 16, layer.config.hidden_size, device=backend)
+    more = {"relative_embeddings": table} if "max_relative_positions" in fields else {}
+
+    def loss():
+        first = layer(x[None], **more)
+        return layer(first, **more) if calls == 2 else first
+
+    torch.testing.assert_close(*(gradients_of(layer, loss, stale) for stale in (True, False)), rtol=0, atol=0)
+
+
+def test_another_op_that_comes_first_clears_a_stale_gradient():
+    layer, x = make_layer(), torch.randn(1, 5, 128)
+
+    def loss():
+        return layer_norm(layer(x), layer.norm_w, layer.norm_b, 1e-5)
+
+    torch.testing.assert_close(*(gradients_of(layer, loss, stale) for stale in (True, False)), rtol=0, atol=0)
+
+
+def test_a_stale_gradient_that_nothing_reaches_is_an_error():
+    layers = nn.ModuleList([make_layer(), make_layer()])
+    with pytest.raises(RuntimeError, match="has not reached a parameter"):
+        gradients_of(layers, lambda: layers[0](torch.randn(1, 5, 128)), stale=True)

@@ -30,16 +30,14 @@ __device__ __forceinline__ const Operands& operands_of(const GroupOperands& oper
   return operands.of[tile.product];
 }
 
-HOST_DEVICE bool adds_in_fp32(const Destination& to) { return to.type == Type::fp32 && to.accumulate; }
-
 constexpr int kFp32Columns = kBoxColumns / 2;  // of a piece
 
 struct WeightGradientArguments : WeightGradientGemms {
-  CUtensorMap buffers[kMost];  // of the products that `adds_in_fp32`
+  CUtensorMap buffers[kMost];  // of the gradients that are fp32
 };
 
-// The copy engine adds to an fp32 buffer, so no warp waits for its old values. Any other gradient is written straight
-// from the registers, since its type is known only at run time.
+// The copy engine writes an fp32 buffer or adds to it, so no warp waits for its old values. A gradient in half
+// precision is written straight from the registers.
 template <class T>
 struct WeightGradient {
   static constexpr int kSlabs = kCluster;
@@ -62,11 +60,12 @@ struct WeightGradient {
 
   __device__ __forceinline__ void finish(TileOfGroup tile, const Accumulators<kSlabs>& sums) const {
     const WeightGradientGemms::Product& product = arguments.products[tile.product];
-    if (adds_in_fp32(product.d_weight)) return add(arguments.buffers[tile.product], tile, sums);
-    product.d_weight.type == Type::fp32 ? write<float>(product, tile, sums) : write<T>(product, tile, sums);
+    if (product.d_weight.type != Type::fp32) return write_half(product, tile, sums);
+    write_fp32(arguments.buffers[tile.product], product.d_weight.accumulate, tile, sums);
   }
 
-  __device__ __forceinline__ void add(const CUtensorMap& buffer, Corner tile, const Accumulators<kSlabs>& sums) const {
+  __device__ __forceinline__ void write_fp32(const CUtensorMap& buffer, bool adds, Corner tile,
+                                             const Accumulators<kSlabs>& sums) const {
     UNROLLED(piece, kSlabs * kAcross) {
       const int slab = piece / kAcross, slot = piece % kAcross;
       Piece<T>& values = shared.slots[warp][slot];
@@ -74,27 +73,27 @@ struct WeightGradient {
       await_stores<kAcross - 1>();
       UNROLLED(i, kFp32Columns / 4) values.fp32_pair(i) = {own[2 * i], own[2 * i + 1]};
       start_stores([&] {
-        cute::SM90_TMA_REDUCE_ADD_2D::copy(&buffer, &values, tile.column + slot * kFp32Columns,
-                                           corner_of<kSlabs>(tile, slab, warp).row);
+        const Corner corner{corner_of<kSlabs>(tile, slab, warp).row, tile.column + slot * kFp32Columns};
+        adds ? cute::SM90_TMA_REDUCE_ADD_2D::copy(&buffer, &values, corner.column, corner.row)
+             : values.store(buffer, corner);
       });
     }
   }
 
-  template <class Out>
-  __device__ __forceinline__ void write(const WeightGradientGemms::Product& product, Corner tile,
-                                        const Accumulators<kSlabs>& sums) const {
+  __device__ __forceinline__ void write_half(const WeightGradientGemms::Product& product, Corner tile,
+                                             const Accumulators<kSlabs>& sums) const {
     const Corner own = first_of_thread(tile);
     UNROLLED(i, 2 * kSlabs) {
       const int row = own.row + i / 2 * kSlabRows + i % 2 * 8, left = row < product.out ? product.in - own.column : 0;
-      auto* into = static_cast<Pair<Out>*>(product.d_weight.data) + (int64_t(row) * product.in + own.column) / 2;
-      Pair<Out> before[kTileColumns / 8] = {};
+      auto* into = static_cast<Pair<T>*>(product.d_weight.data) + (int64_t(row) * product.in + own.column) / 2;
+      Pair<T> before[kTileColumns / 8] = {};
       if (product.d_weight.accumulate) {
         UNROLLED(j, kTileColumns / 8)
           if (8 * j < left) before[j] = into[4 * j];
       }
       UNROLLED(j, kTileColumns / 8) {
         const float* pair = &sums[i / 2][4 * j + i % 2 * 2];
-        if (8 * j < left) into[4 * j] = {Out(pair[0] + float(before[j].at[0])), Out(pair[1] + float(before[j].at[1]))};
+        if (8 * j < left) into[4 * j] = {T(pair[0] + float(before[j].at[0])), T(pair[1] + float(before[j].at[1]))};
       }
     }
   }
@@ -114,7 +113,7 @@ void WeightGradientGemms::on_cuda(const Gpu& gpu) const {
     const auto& [d_output, x, out, in, d_weight] = products[i];
     operands.of[i] = {sm90::matrix_map(d_output, tokens, out, out, kTileDepth),
                       sm90::matrix_map(x, tokens, in, in, kTileDepth)};
-    if (adds_in_fp32(d_weight)) {
+    if (d_weight.type == Type::fp32) {
       arguments.buffers[i] = sm90::tensor_map<2>(d_weight.data, {uint64_t(in), uint64_t(out)}, {in * sizeof(float)},
                                                  {kFp32Columns, kPieceRows}, CU_TENSOR_MAP_DATA_TYPE_FLOAT32);
     }

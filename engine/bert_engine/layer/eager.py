@@ -54,4 +54,4 @@ def run(
         call.rows = rows
     if not grad and not forward_mode:
         return native.layer_forward(handle.id, call, False)[0]
-    return native.layer(handle.id, call, parameters, amp.destinations_of(parameters))
+    return native.layer(handle.id, call, parameters, amp.destinations_of(parameters, amp.layer_destinations))

@@ -4,7 +4,7 @@ These buffers are in use only while the Engine runs a forward or a backward. At 
 parameters themselves, and their gradients go through autograd.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
@@ -34,9 +34,12 @@ class ParameterBuffers(NamedTuple):
     fp8: Fp8Copy | None = None
 
 
+# What a gradient buffer rests at. The optimizer tells an unused parameter by it: see csrc/kernels/optimizer.h.
+NO_GRADIENT = -0.0
 _NO_BUFFERS = ParameterBuffers(None, None)
 # Not thread-local, since autograd runs a GPU's backward on a thread of its own.
 _active: dict[int, ParameterBuffers] = {}
+_stale: dict[int, Tensor] = {}  # gradient buffers that still hold an earlier step's values
 
 
 @contextmanager
@@ -48,6 +51,28 @@ def use_buffers(buffers: Mapping[int, ParameterBuffers]) -> Iterator[None]:
     finally:
         for key in buffers:
             _active.pop(key, None)
+
+
+@contextmanager
+def overwriting(gradients: Mapping[int, Tensor]) -> Iterator[None]:
+    """Goes around a backward whose buffers, by `id(parameter)`, were not cleared. Only our ops may reach those.
+
+    A fused layer that is the first to reach one overwrites it. Any other op clears it before it adds.
+    """
+    _stale.update(gradients)
+    try:
+        yield
+        if not _stale.keys().isdisjoint(gradients):  # It is too late to clear one, whose sum may be on its way.
+            raise RuntimeError("a backward has not reached a parameter whose gradient it had to overwrite")
+    finally:
+        for key in gradients:
+            _stale.pop(key, None)
+
+
+def _clear_stale(keys: Iterable[int]) -> None:
+    for key in keys if _stale else ():
+        if key in _stale:
+            _stale.pop(key).fill_(NO_GRADIENT)
 
 
 def are_active() -> bool:
@@ -75,6 +100,24 @@ def gradient_destinations(parameters: Sequence[Tensor]) -> list[Tensor | None]:
 
     A gradient that a hook must see, or that `torch.autograd.grad` must return, goes through autograd.
     """
+    _clear_stale(map(id, parameters))
+    return _buffers_of(parameters)
+
+
+def layer_destinations(parameters: Sequence[Tensor]) -> tuple[list[Tensor | None], list[bool]]:
+    """Returns `gradient_destinations` for a layer, and which of them it overwrites."""
+    places = _buffers_of(parameters)
+    if not _stale:
+        return places, []
+    overwrites = [
+        place is not None and p.requires_grad and _stale.pop(id(p), None) is not None
+        for p, place in zip(parameters, places, strict=True)
+    ]
+    _clear_stale(map(id, parameters))
+    return places, overwrites
+
+
+def _buffers_of(parameters: Sequence[Tensor]) -> list[Tensor | None]:
     if not _active or not backward_fills_every_grad():
         return [None] * len(parameters)
     places = [_active.get(id(parameter), _NO_BUFFERS).gradient for parameter in parameters]
@@ -83,9 +126,9 @@ def gradient_destinations(parameters: Sequence[Tensor]) -> list[Tensor | None]:
     ]
 
 
-def destinations_of(parameters: Sequence[Any]) -> Callable[[], list[Tensor | None]] | None:
-    """Binds `gradient_destinations` for an autograd function in C++, which calls it at each backward."""
-    return partial(gradient_destinations, parameters) if _active else None
+def destinations_of(parameters: Sequence[Any], find: Callable[..., Any] = gradient_destinations) -> Any:
+    """Binds `find` for an autograd function in C++, which calls it at each backward. Returns None outside an Engine."""
+    return partial(find, parameters) if _active else None
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bert_engine.native import extension
-from bert_engine.ops.amp import use_buffers
+from bert_engine.ops.amp import overwriting, use_buffers
 from bert_engine.runtime import checkpoint, checks, preparation, state
 from bert_engine.runtime.accumulation import Accumulation
 from bert_engine.runtime.config import ConfigSource, read_config
@@ -74,17 +74,18 @@ class Engine:
         """`train_step` for a run's short steps, whose forward starts beside the update of the step before.
 
         It does not wait for the caller's stream. So the inputs must come from the host, and nothing but a fused layer's
-        own forward may read that layer's parameters.
+        own forward may read that layer's parameters. Their `.grad`s are not cleared until another call needs that.
         """
-        self._follow_module(untraceable_edits=not self.owns_weights)
+        self._follow_module(untraceable_edits=not self.owns_weights, keep_stale=True)
         overlap = self._optimizer.overlap if self.precision in HALF_TYPES else None  # Only copies show an edit.
         if not overlap or self._progress.begun or weight <= 0 or not self._uses_graph(graph, inputs):
             return self.train_step(loss_of, *inputs, weight=weight, graph=graph)
-        with overlap.early((self.steps, self._parameters.roundings)):
+        with overlap.early((self.steps, self._parameters.rewrites)):
             self._run_micro_batch(loss_of, inputs, weight, graph, last=True, updates=False, overlap=overlap)
         self._optimizer.set_step(self.steps)
         self._optimizer.launch(overlap)
-        overlap.allow_early_start((self.steps + 1, self._parameters.roundings))
+        self._parameters.stale = overlap.uncleared.values()
+        overlap.allow_early_start((self.steps + 1, self._parameters.rewrites))
         return self._end_step()
 
     def accumulate(
@@ -279,7 +280,8 @@ class Engine:
         def work(*inputs: Any) -> None:
             with self._computing(), overlap.awaiting_weights() if overlap else nullcontext():
                 loss = loss_of(*inputs)
-            self._progress.backward([checks.checked_loss(loss)], self._weight, last)
+            with overwriting(overlap.uncleared if overlap else {}):
+                self._progress.backward([checks.checked_loss(loss)], self._weight, last)
             if updates:
                 self._optimizer.launch()
 
@@ -315,8 +317,8 @@ class Engine:
         identity = function if graph is True else _code_of(function)
         return self._graphs.run(graph, work, inputs, family=(kind, identity, self._modes()))
 
-    def _follow_module(self, *, untraceable_edits: bool) -> None:
-        self._parameters.follow_module()
+    def _follow_module(self, *, untraceable_edits: bool, keep_stale: bool = False) -> None:
+        self._parameters.follow_module(keep_stale)
         self._parameters.round_copies(always=untraceable_edits)
         if self._graphs_generation != self._parameters.generation:
             self._graphs = Graphs(self.device, always_warm_up=bool(self.config.test_gemm))

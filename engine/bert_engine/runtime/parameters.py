@@ -1,18 +1,20 @@
 """A module's parameters with what the Engine keeps for each, following whatever the user does to the module."""
 
 import math
+from collections.abc import Collection
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from bert_engine.ops.amp import NO_GRADIENT
 from bert_engine.runtime import checks, fp8_copies, preparation
 from bert_engine.runtime.distributed import replicas
 from bert_engine.runtime.distributed.reduction import Reduction
 from bert_engine.runtime.distributed.world import World
 from bert_engine.runtime.optimizers.optimizer import Optimizer
 from bert_engine.runtime.precision import HALF_TYPES
-from bert_engine.runtime.slots import NO_GRADIENT, Slot
+from bert_engine.runtime.slots import Slot
 from bert_engine.support.torch_private import own_modules, own_parameters, versions_of
 
 # The weight of gradients that were zeroed in place: nothing beside any other, but the step is taken, as torch takes it.
@@ -28,7 +30,8 @@ class Parameters:
         self.slots: list[Slot] = []
         self.reduction: Reduction | None = None
         self.generation = 0
-        self.roundings = 0  # how often the copies were rounded anew, as they are after any edit that shows
+        self.rewrites = 0  # how often `stale` was cleared, or the copies were rounded anew after an edit
+        self.stale: Collection[Tensor] = ()  # the gradients that the last update has not cleared
         self._versions: list[int] = []  # the parameters', when the copies were last rounded
         self._gradient_versions: list[int] | None = None  # after the last backward; None between steps
         self._leaving: list[Slot] = []  # frozen since a backward of this step reached them; torch updates those too
@@ -41,7 +44,7 @@ class Parameters:
         for gradient in self._gradients:
             gradient.fill_(NO_GRADIENT)
         self.totals.zero_()
-        self._gradient_versions = None
+        self._gradient_versions, self.stale = None, ()
 
     def scale_gradients(self, factor: Tensor) -> None:
         for gradient in self._gradients:
@@ -53,8 +56,10 @@ class Parameters:
         """Notes that the Engine has added to the gradients, so that any further change is the user's."""
         self._gradient_versions = versions_of(self._gradients)
 
-    def follow_module(self) -> None:
+    def follow_module(self, keep_stale: bool = False) -> None:
         """Takes in replaced, frozen and unfrozen parameters, and `.grad`s that were dropped, zeroed or replaced."""
+        if not keep_stale:
+            self._clear_stale()
         within_step = self._gradient_versions is not None
         edited = within_step and self._gradient_versions != versions_of(self._gradients)
         replaced = self._take_gradients()
@@ -69,7 +74,7 @@ class Parameters:
         """An edit through `.data` or NumPy leaves no trace, so only `always` is safe after code of the user's."""
         if self._has_copies and (always or self._versions != versions_of(self._all)):
             self._optimizer.round_copies()
-            self.roundings += 1
+            self.rewrites += 1
             self._versions = versions_of(self._all)
 
     def mark_updated(self) -> None:
@@ -81,6 +86,12 @@ class Parameters:
             replicas.broadcast_buffers(self._module_buffers, self._world)
         if self._leaving:
             self._bind()
+
+    def _clear_stale(self) -> None:
+        self.rewrites += bool(self.stale)
+        for gradient in self.stale:
+            gradient.fill_(NO_GRADIENT)
+        self.stale = ()
 
     def _take_gradients(self) -> int:
         """Puts each buffer back in the place of a `.grad` that is another. Returns how many were."""
@@ -110,6 +121,7 @@ class Parameters:
     @torch.inference_mode(False)
     def _bind(self) -> None:
         checks.check_module(self.module)
+        self._clear_stale()
         leaving = self._find_leaving()
         if self._optimizer.sharding:
             self._optimizer.sharding.restore_weights(self.slots)

@@ -7,11 +7,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from bert_engine.ops.amp import Fp8Copy, ParameterBuffers
+from bert_engine.ops.amp import NO_GRADIENT, Fp8Copy, ParameterBuffers
 from bert_engine.runtime.gradient import Gradient
-
-# What a gradient buffer rests at. The optimizer tells an unused parameter by it: see csrc/kernels/optimizer.h.
-NO_GRADIENT = -0.0
 
 
 def aligned(elements: int) -> int:

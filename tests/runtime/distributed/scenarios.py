@@ -7,6 +7,7 @@ import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -252,6 +253,27 @@ def graphs_of_unequal_sizes(world, folder, shard):
     return results
 
 
+@mock.patch("bert_engine.runtime.overlap.LEAST_ELEMENTS", 1)
+def overlapped_steps(world, folder, shard):
+    """Each process takes such a step when it has a single micro-batch, whatever the rest do."""
+    results = []
+    for overlapped in (True, False):
+        trainer = initialize(layer_stack(0.1), {"device": world.device, "shard": shard, "precision": "bf16"})
+        trainer.owns_weights, counts, reports = True, random.Random(world.rank), []
+        step = trainer.overlapped_step if overlapped else trainer.train_step
+
+        def loss_of(x, model=trainer.module):
+            return model(x).float().sin().mean()
+
+        for _ in range(16 if world.device.type == "cuda" else 2):
+            parts = [torch.randn(2, 8, 128) for _ in range(counts.choice([0, 1, 1, 1, 2]))]
+            for x in parts[:-1]:
+                trainer.accumulate(loss_of, x, graph=True)
+            reports.append(step(loss_of, parts[-1], weight=1, graph=True) if parts else trainer.update())
+        results.append(outcome(trainer, [report.result() for report in reports]))
+    return results
+
+
 def master_weights(world, folder, shard):
     """As in a run: from a checkpoint of its own, with a layer that is then frozen for a step."""
     config = {"device": world.device, "shard": shard, **RECIPES["fp8"], "gradient_clipping": 0}
@@ -312,7 +334,7 @@ def lose_a_process(world):
 
 BOTH_WAYS = [even_shares, uneven_shares, two_backwards_or_none, half_precision, real_layers, resume, save_within_a_step]
 BOTH_WAYS += [refusals, frozen_within_a_step, recipes, state_elements, changes, resume_the_other_way]
-BOTH_WAYS += [graphs_of_unequal_sizes, master_weights]
+BOTH_WAYS += [graphs_of_unequal_sizes, overlapped_steps, master_weights]
 ONCE = [first_step, dropout, overlap, reentrant, other_parameters]
 ONCE_ON_TWO_OR_THREE = [buffers, fsdp, hung_peer]  # torch's own wrappers take seconds to import.
 

@@ -104,6 +104,11 @@ def test_graphs_of_any_sizes_give_the_bits_of_a_run_without(ranks):
         assert_identical(rank["graphs_of_unequal_sizes"][0], ranks[0]["graphs_of_unequal_sizes"][1])
 
 
+def test_steps_beside_the_last_update_give_the_bits_of_plain_ones(ranks):
+    for rank in ranks:
+        assert_identical(rank["overlapped_steps"][0], ranks[0]["overlapped_steps"][1])
+
+
 def test_reentrant_checkpointing_gives_the_same_gradients(group):
     for rank in group.ranks:
         torch.testing.assert_close(*rank["reentrant"])

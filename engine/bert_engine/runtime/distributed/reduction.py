@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bert_engine.runtime.slots import NO_GRADIENT, Slot, aligned
+from bert_engine.ops.amp import NO_GRADIENT
+from bert_engine.runtime.slots import Slot, aligned
 
 # Of what is left. Each bucket costs the host a launch, and the last ones have little backward to overlap.
 _BUCKET_SHARE = 1 / 5

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from bert_engine.ops.amp import NO_GRADIENT
 from bert_engine.runtime.distributed.sharding import Sharding
-from bert_engine.runtime.slots import NO_GRADIENT
 
 
 class ShardedKernels:
