@@ -103,7 +103,24 @@ for hopper, dtype, head_size in [("1", "bf16", 64), ("0", "fp16", 40), ("1", "fp
 torch.cuda.synchronize()
 print("finished")
 """
-ONLY_OURS = ("--kernel-name", "kns=engine")
+
+# The same two without cuBLAS: on Hopper, with frozen weights, and with enough rows in the batch and in the table.
+FAMILY_KERNELS = """
+import torch
+from tests.layer.reference import make_layer, offsets, random_input
+from tests.layer.test_heads import QWEN
+
+lengths = [3, 0, 200, 70, *[64] * 13]
+starts = offsets(lengths, "cuda")
+relative = {"position_buckets": 560, "max_relative_positions": 600, "intermediate_size": 64}
+layer = make_layer("cuda", 64, 1, 0.1, dtype="bf16", **relative).requires_grad_(False)
+table = torch.randn(1120, 64).to(layer.attn_qkvw).requires_grad_()
+layer(random_input(layer, sum(lengths)), cu_seqlens=starts, relative_embeddings=table).sum().backward()
+layer = make_layer("cuda", **QWEN | {"head_size": 64, "heads": 2, "kv_heads": 1}, dtype="bf16")
+layer(random_input(layer, sum(lengths)), causal=True, cu_seqlens=starts).sum().backward()
+torch.cuda.synchronize()
+print("finished")
+"""
 
 
 @pytest.mark.parametrize(
@@ -112,8 +129,9 @@ ONLY_OURS = ("--kernel-name", "kns=engine")
         (["memcheck"], LAYERS),
         (["racecheck"], KERNELS),
         (["memcheck"], FAMILIES),
+        (["racecheck"], FAMILY_KERNELS),
     ],
-    ids=["memcheck", "racecheck", "memcheck-families"],
+    ids=["memcheck", "racecheck", "memcheck-families", "racecheck-families"],
 )
 def test_a_small_run_is_clean(options, program):
     command = ["compute-sanitizer", "--tool", *options, "--error-exitcode", "9", sys.executable, "-c", program]
