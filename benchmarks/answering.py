@@ -82,7 +82,7 @@ def train_theirs(options: argparse.Namespace, train: list[Any], test: list[Any],
     torch.backends.cuda.enable_cudnn_sdp(False)  # It would make a plan for the new length of nearly each batch.
     transformers.set_seed(options.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.train)
-    model = transformers.AutoModelForQuestionAnswering.from_pretrained(options.train)
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(options.train, dtype=torch.float32)
     recipe = {"learning_rate": options.lr, "weight_decay": 0.01, "warmup_steps": options.steps // 10}
     recipe |= {"per_device_train_batch_size": BATCH, "max_steps": options.steps, "bf16": on_gpu, "seed": options.seed}
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": [], "disable_tqdm": True}

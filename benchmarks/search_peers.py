@@ -25,6 +25,7 @@ from sentence_transformers.sentence_transformer import losses
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
 
 Rows = Sequence[Mapping[str, Any]]
+_FP32 = {"dtype": torch.float32}  # A source that is stored in fp16 would otherwise train in it, and diverge.
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -94,7 +95,7 @@ def _train(model: Any, rows: Rows, loss: Any, output: Path, **settings: Any) -> 
 
 
 def reranker_step(name: Path | str, pairs: Rows, batch_size: int, steps: int, output: Path) -> float:
-    model = CrossEncoder(str(name), num_labels=1)
+    model = CrossEncoder(str(name), num_labels=1, model_kwargs=dict(_FP32))
     loss = reranker_losses.BinaryCrossEntropyLoss(model)
     return _train(model, pairs, loss, output, per_device_train_batch_size=batch_size, max_steps=steps)
 
@@ -113,7 +114,8 @@ class _InBatchAndKl(torch.nn.Module):
 
 def train_embedder(name: Path | str, rows: Rows, output: Path, **settings: Any) -> None:
     """Its columns must be equally many in every row, so rows with fewer negatives than the others are left out."""
-    model, most, table = SentenceTransformer(str(name)), max(len(row["negatives"]) for row in rows), []
+    model = SentenceTransformer(str(name), model_kwargs=dict(_FP32))
+    most, table = max(len(row["negatives"]) for row in rows), []
     for row in (row for row in rows if len(row["negatives"]) == most):
         negatives = {f"negative_{number}": text for number, text in enumerate(row["negatives"])}
         taught = {"label": row["scores"]} if "scores" in row else {}
@@ -125,7 +127,7 @@ def train_embedder(name: Path | str, rows: Rows, output: Path, **settings: Any) 
 
 def train_reranker(name: Path | str, rows: Rows, output: Path, **settings: Any) -> None:
     """ListNet takes the softmax of its labels, so the logarithms of our listwise target give that target."""
-    model, table = CrossEncoder(str(name)), []
+    model, table = CrossEncoder(str(name), model_kwargs=dict(_FP32)), []
     for row in rows:
         target = torch.eye(1 + len(row["negatives"]))[0]
         target = (target + torch.tensor(row["scores"]).softmax(0)) / 2 if "scores" in row else target
