@@ -118,7 +118,7 @@ def test_parquet_never_turns_a_text_into_a_number(classifier, tmp_path, capsys):
     ],
 )
 def test_parquet_holds_cells_whose_type_shows_late(classifier, tmp_path, monkeypatch, first, later, first_as):
-    monkeypatch.setattr("bert_engine.data.examples.cells._CHUNK_ROWS", 2)
+    monkeypatch.setattr("bert_engine.data.examples.chunks._ROWS", 2)
     write(tmp_path / "in.jsonl", [{"text": "ba", "id": one} for one in [first] * 4 + [later]])
     assert predict(classifier, "in.jsonl", KEEP, "--output", "a.parquet") == 0
     assert [row["id"] for row in rows_in("a.parquet")] == [first_as] * 4 + [later]
@@ -126,7 +126,7 @@ def test_parquet_holds_cells_whose_type_shows_late(classifier, tmp_path, monkeyp
 
 @pytest.mark.parametrize("cells", [[{}, {}], [2**60 + 1, 0.5], [True, 2], [[1], ["a"]]])
 def test_parquet_refuses_cells_that_it_would_change(classifier, tmp_path, capsys, monkeypatch, cells):
-    monkeypatch.setattr("bert_engine.data.examples.cells._CHUNK_ROWS", 1)
+    monkeypatch.setattr("bert_engine.data.examples.chunks._ROWS", 1)
     write(tmp_path / "in.jsonl", [{"text": "ba", "id": one} for one in cells])
     assert "write .jsonl" in refusal(capsys, "predict", classifier, "in.jsonl", KEEP, "--output", "a.parquet")
 

@@ -1,21 +1,18 @@
 """The columns of a table, and its cells as texts and as lists."""
 
 import ast
-import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from bert_engine.data.config import ReadingConfig
 from bert_engine.data.files import Part, Record, Table, open_table, text_columns
 from bert_engine.data.files.decoding import whole_characters
+from bert_engine.data.files.records import fold
 from bert_engine.support.errors import UserError
 
-R = TypeVar("R", bound=Sequence[Any])
-
 _ITEM = re.compile(r"""("[^"\\]*(?:\\.[^"\\]*)*"|'[^'\\]*(?:\\.[^'\\]*)*')[\s,]*""")
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 1 << 19
 
 
 class Column:
@@ -66,6 +63,17 @@ def require_table(table: Table | None, part: Part) -> Table:
     return table
 
 
+def refuse_unused(table: Table, columns: Iterable[str], refused: Mapping[str, str], known: Collection[str]) -> None:
+    """Refuses any of `columns` that `refused` has advice for, unless it is `known` as used or as ignored."""
+    unused = {fold(name): name for name in columns if fold(name) not in map(fold, known)}
+    for name, advice in refused.items():
+        if fold(name) in unused:
+            raise UserError(
+                f"{table.name}: the column {unused[fold(name)]!r:.60} would go unused; {advice}, or set "
+                f"data.ignore_columns=[{name}]"
+            )
+
+
 def as_text(value: Any, record: Record, key: str) -> str:
     if isinstance(value, str):
         return whole_characters(value)
@@ -99,18 +107,3 @@ def as_list(value: Any, quoted: bool = False) -> list[Any] | None:
         return [ast.literal_eval(item) if "\\" in item else item[1:-1] for item in items]
     except (SyntaxError, ValueError):
         return None
-
-
-def in_chunks(rows: Iterable[R]) -> Iterator[list[R]]:
-    """Enough rows to keep a tokenizer's threads busy, and few enough that their memory does not count."""
-    rows = iter(rows)
-    while True:
-        chunk, characters = [], 0
-        for row in itertools.islice(rows, _CHUNK_ROWS):
-            chunk.append(row)
-            characters += sum(len(cell) if isinstance(cell, str | list) else 0 for cell in row)
-            if characters > _CHUNK_CHARACTERS:
-                break
-        if not chunk:
-            return
-        yield chunk

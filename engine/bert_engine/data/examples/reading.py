@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping
 
 from bert_engine.data.config import ReadingConfig
-from bert_engine.data.examples.cells import Column, open_columns, require_table
+from bert_engine.data.examples.cells import Column, open_columns, refuse_unused, require_table
 from bert_engine.data.examples.labels import Tally, as_number, spell
 from bert_engine.data.files import Part, Record, Table, name_some
 from bert_engine.data.files.records import fold
@@ -167,12 +167,7 @@ class Reader:
         for key, name in itertools.product(("data.text_column", "data.pair_column"), labels):
             if key in asked and set(table.sources_of(name)) & set(table.sources_of(asked[key])):
                 raise UserError(f"{table.name}: {key} has {name!r:.60}, which is the label; name another column")
-        for name, advice in refused.items():
-            if fold(name) in present and fold(name) not in taken | ignored:
-                raise UserError(
-                    f"{table.name}: the column {present[fold(name)]!r:.60} would go unused; {advice}, or set "
-                    f"data.ignore_columns=[{name}]"
-                )
+        refuse_unused(table, present.values(), refused, taken | ignored)
         self._unseen = {folded: name for folded, name in self._unseen.items() if folded not in present}
         used = [f"{name!r:.40} ({key.partition('[')[0]})" for key, name in asked.items()]
         unused = [f"{name!r:.40}" for folded, name in present.items() if folded not in taken]

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from bert_engine.data.examples.cells import in_chunks
+from bert_engine.data.examples.chunks import chunked
 from bert_engine.data.files import open_table
 from bert_engine.data.files.tables import BINARY_SUFFIXES
 from bert_engine.inference.corpus.writers import Writer
@@ -67,7 +67,7 @@ def _types_in(source: Input, keep: Sequence[str]) -> Iterator[tuple[str, Any]]:
     elif source.part.suffix in (".csv", ".tsv"):
         yield from ((name, pyarrow.string()) for name in keep)
     else:
-        for rows in in_chunks(source.task.rows_to_predict(source.part, keep)):
+        for rows in chunked(source.task.rows_to_predict(source.part, keep)):
             for place, name in enumerate(keep, -len(keep)):
                 with _one_type(name):
                     yield name, pyarrow.array([row[place] for row in rows]).type

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bert_engine.data.examples.cells import in_chunks, require_table
+from bert_engine.data.examples.cells import require_table
+from bert_engine.data.examples.chunks import chunked
 from bert_engine.data.examples.examples import Examples, Ragged
 from bert_engine.data.examples.labels import as_number, spell
 from bert_engine.data.files import Part
@@ -31,7 +32,7 @@ def read(task: Any, parts: Sequence[Part], trains: bool) -> list[Examples]:
             _framed(task.framer, list(zip(*chunk, strict=True))[:-1]),
             targets=Ragged.of([targets[row[-1]] for row in chunk], np.float32 if kind == "regression" else np.int32),
         )
-        for chunk in in_chunks(rows)
+        for chunk in chunked(rows)
     ]
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bert_engine.data.examples.cells import in_chunks, require_table
+from bert_engine.data.examples.cells import require_table
+from bert_engine.data.examples.chunks import chunked
 from bert_engine.data.examples.examples import Examples, Ragged, runs
 from bert_engine.data.files import Part
 from bert_engine.migrations.first_examples.cells import as_list, as_text, open_columns
@@ -23,7 +24,7 @@ _NEGATIVE_COLUMN = re.compile(r"(hard_)?negatives?(_?[0-9]+)?", re.IGNORECASE)
 def read(task: Any, parts: Sequence[Part], trains: bool) -> list[Examples]:
     numbers: dict[bytes, int] = {}
     rows = (row for part in parts for row in _rows(task, part, trains))
-    return [_examples(task, chunk, numbers) for chunk in in_chunks(rows)]
+    return [_examples(task, chunk, numbers) for chunk in chunked(rows)]
 
 
 def classes(task: Any, examples: Examples) -> Ragged:

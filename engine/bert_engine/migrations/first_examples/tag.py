@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bert_engine.data.examples.cells import in_chunks
+from bert_engine.data.examples.chunks import chunked
 from bert_engine.data.examples.examples import Examples, Ragged, offsets_of, runs
 from bert_engine.data.examples.framing import Framer
 from bert_engine.data.examples.labels import spell
@@ -28,7 +28,7 @@ def read(task: Any, parts: Sequence[Part], trains: bool) -> list[Examples]:
     names, tags = {tag for _, tags in sentences for tag in tags}, _tags_by_id(task.source.labels)
     ids = label_ids(names, task.source.labels, task.config.labels)
     ids |= {name: tags.index(tag) for name in names - ids.keys() if (tag := _parse(name)) in tags and tag}
-    return [_windows(task.framer, chunk, ids) for chunk in in_chunks(sentences)]
+    return [_windows(task.framer, chunk, ids) for chunk in chunked(sentences)]
 
 
 def classes(task: Any, examples: Examples) -> Ragged:

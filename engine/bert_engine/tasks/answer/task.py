@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bert_engine.data.batches import BatchShape, PackedBatch, Padded
-from bert_engine.data.examples.cells import in_chunks
+from bert_engine.data.examples.chunks import chunked
 from bert_engine.data.examples.examples import Examples, Ragged
 from bert_engine.data.examples.reading import Reader, group_key, text_key
 from bert_engine.data.files import Part
@@ -73,11 +73,16 @@ class Answering(Task[AnswerConfig]):
         examples = self._read(parts, trains=False)
         if not self.trains and self.config.unanswerable is None and not _is_answered(examples).all():
             self.report(f"{self.source.name} always answers; if it has learned not to, set task.unanswerable=true")
+        if not self.trains and (count := np.count_nonzero(_answer_lengths(examples) > self._longest_answer)):
+            self.report(
+                f"task.max_answer_length allows {self._longest_answer} tokens, which is fewer than the answer of "
+                f"{count:,} of the questions has"
+            )
         return examples
 
     def _read(self, parts: Sequence[Part], trains: bool) -> Examples:
         chunks, count, without = [], 0, 0
-        for questions in in_chunks(read_questions(Reader(self.data, self.report, trains), parts)):
+        for questions in chunked(read_questions(Reader(self.data, self.report, trains), parts)):
             chunks.append(self._labelled(questions, count))
             count, without = count + len(questions), without + sum(not one.answers for one in questions)
         examples = self.join(chunks, parts)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bert_engine.data.examples.balance import describe_counts
-from bert_engine.data.examples.cells import in_chunks
+from bert_engine.data.examples.chunks import chunked
 from bert_engine.data.examples.examples import Examples, Ragged
 from bert_engine.data.examples.labels import Labeller, Labels
 from bert_engine.data.examples.reading import Reader
@@ -33,7 +33,7 @@ class LabelledFiles:
         self._task, self._parts, self._teacher, self._names = task, parts, teacher, labeller.labels.names
         reader, learns = Reader(task.data, task.report, trains), trains and not teacher
         rows = LabelledRows(reader, labeller, task.config)
-        chunks = list(map(self._tokenize, in_chunks(rows.read(parts))))
+        chunks = list(map(self._tokenize, chunked(rows.read(parts))))
         known = Labels(task.config.labels or rows.class_names or (), "") if learns else labeller.labels
         self._column = column = LabelColumn(rows.cells, task.config, known, kind, reader)
         reader.finish()

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from bert_engine.data.examples.chunks import cut
 from bert_engine.data.examples.examples import Examples
 from bert_engine.data.search.corpus import JudgedCorpus, Judgements
 from bert_engine.data.search.runs import Run
@@ -22,15 +23,7 @@ _THREADS = 3
 
 
 def in_pieces(texts: Iterable[str]) -> Iterator[list[str]]:
-    piece, characters = [], 0
-    for text in texts:
-        piece.append(text)
-        characters += len(text)
-        if len(piece) == _PIECE_TEXTS or characters > _PIECE_CHARACTERS:
-            yield piece
-            piece, characters = [], 0
-    if piece:
-        yield piece
+    return cut(texts, len, _PIECE_TEXTS, _PIECE_CHARACTERS)
 
 
 def tokenized(tokenize: Tokenize, pieces: Iterable[list[str]], role: str) -> Iterator[Examples]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from bert_engine.data.examples.cells import in_chunks
+from bert_engine.data.examples.chunks import chunked
 from bert_engine.data.examples.examples import Examples, Ragged
 from bert_engine.data.examples.reading import Reader, text_key
 from bert_engine.data.files import Part, Qrels
@@ -72,7 +72,7 @@ class SetReader:
 
     def _chunks(self, rows: Iterable[QueryRow]) -> Iterator[Examples]:
         config = self.task.config
-        for chunk in cast(Iterator[list[QueryRow]], in_chunks(rows)):
+        for chunk in chunked(rows):
             own = [row.with_negatives(config.negatives) for row in chunk] if config.negatives else chunk
             counts = np.array([len(row.documents) for row in own])
             examples = self.tokenize(own, self._numbers)

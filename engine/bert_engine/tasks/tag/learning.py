@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bert_engine.data.examples.cells import in_chunks
+from bert_engine.data.examples.chunks import chunked
 from bert_engine.data.examples.examples import Examples
 from bert_engine.data.examples.framing import Framer
 from bert_engine.data.examples.labels import Labeller, as_number
@@ -44,12 +44,12 @@ class TaggedFiles:
                     words.update(sentence.given if self._reader.trains else ())
                     yield sentence
 
-        yield from map(self._examples, in_chunks(at_once()))
+        yield from map(self._examples, chunked(at_once()))
         if self._reader.trains:
             rules = rules_for_words(words) if words else WordRules(whole_words=())
             spans = [(str(text.given), [span[:2] for span in text.codes]) for text in texts]
             self.rules = rules_for_spans(rules, spans).unless_given(self._config)
-        yield from map(self._examples, in_chunks(texts))
+        yield from map(self._examples, chunked(texts))
         self._reader.finish()
         misfits, count = self._reader.times_noted(INSIDE_A_WORD), sum(len(text.codes) for text in texts)
         if texts and misfits >= max(_LEAST_MISFITS, count / 2):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bert_engine.data.examples.cells import in_chunks
+from bert_engine.data.examples.chunks import chunked
 from bert_engine.data.files import Part
 from bert_engine.tasks.answers import as_dicts
 from bert_engine.tasks.base import Task
@@ -15,7 +15,7 @@ def taught_sentences(student: Task[Any], name: str, parts: Sequence[Part], sente
     teacher = student.load_other("task.teacher", name, {"task.name": "tag"})
     student.report(f"{name} labels the texts of data.train; any tags that they have are not used")
     for part in parts:
-        for chunk in in_chunks(_rows(student, part)):
+        for chunk in chunked(_rows(student, part)):
             examples = teacher.task.prepare(chunk)
             answers = as_dicts(teacher.task.answers(chunk, examples, teacher.outputs(examples).cpu()))
             for (given, place), answer in zip(chunk, answers, strict=True):
