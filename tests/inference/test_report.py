@@ -63,7 +63,7 @@ def test_a_run_reports_on_the_model_that_it_keeps_also_after_a_stop(new_run, tmp
     file = write(tmp_path / "valid.jsonl", [row for row in valid if len(row["text"]) > 12])
     settings = {"train.steps": 4, "train.valid_every": 1, "train.checkpoint_every": 1, "train.keep_checkpoints": 1}
     run = new_run("classify", rows, **settings, **{"data.valid": file})
-    monkeypatch.setattr(Best, "_merit", lambda *_: (0, 0))  # The first step stays the best.
+    monkeypatch.setattr(Best, "_beats", lambda *_: False)  # The first step stays the best.
     run.finish(**{"train.steps": 2}).finish()
     evaluate(capsys, run.model, file, "--output", str(tmp_path / "again"))
     ours, again = (table(folder / "mistakes.csv") for folder in (run.output / "report", tmp_path / "again"))

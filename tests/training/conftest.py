@@ -27,7 +27,6 @@ def stopped(new_run, monkeypatch):
 def _no_plot(request, monkeypatch):
     """Drawing takes longer than a whole run of this size."""
     if "plots" not in request.fixturenames:
-        monkeypatch.setattr(Plot, "prepare", lambda self: None)
         monkeypatch.setattr(Plot, "draw", lambda self: None)
 
 

@@ -273,6 +273,10 @@ class Task(ABC, Generic[T]):
         """Returns `metric`, unless that depends on the kind of validation data."""
         return self.metric
 
+    def tie_margin(self, valid: Any) -> float:
+        """Returns by how much two values of `metric_for` must differ for the better to win, whatever the loss."""
+        return 0
+
     def source_competes(self, metrics: Mapping[str, float]) -> bool:
         """Returns whether the source, with these scores before the first step, may end as the best model."""
         return self.keeps_head

@@ -80,10 +80,10 @@ class RunFolder(RunLayout):
             if not existed:
                 self.path.rmdir()
 
-    def follow(self, report: Callable[[str], None]) -> bool:
-        """Finds a claimed folder again after someone has moved it. Returns whether they had."""
+    def follow(self, report: Callable[[str], None]) -> None:
+        """Finds a claimed folder again after someone has moved it."""
         if self._open_mark is None or self._holds_mark(self.path):
-            return False
+            return
         moved = Path(f"/proc/self/fd/{self._open_mark}").resolve().parent
         if not self._holds_mark(moved):
             raise UserError(
@@ -92,7 +92,6 @@ class RunFolder(RunLayout):
             )
         report(f"{self.path} was moved to {moved}; the run goes on there")
         RunLayout.__init__(self, moved)
-        return True
 
     def _holds_mark(self, folder: Path) -> bool:
         with suppress(OSError):

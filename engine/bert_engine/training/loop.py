@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Literal
 
@@ -66,18 +65,20 @@ class Loop:
             with self._display.training(self._trainer.steps, self._config.total_steps):
                 self._train()
             weights = self.validation.kept_weights()
-            self._on_folder(lambda: self._finish_and_plot(lambda: finish(weights)))
+            self._on_folder(self.validation.write_mistakes)  # beside the write of the last checkpoint, as is the plot
+            self._plot_and_wait()
+            self._on_folder(lambda: finish(weights))
             outcome = "FINISHED"
         except Stopped as stop:
             self._trainer.abandon_step()
             self._save(stopping=True)
-            self._plot()
+            self._plot_and_wait()
             self._display.say(f"Stopped by {stop}. {self._describe_last_checkpoint()}")
             outcome = "KILLED"
             raise
         except Diverged as error:
             self._journal.catch_up()
-            self._plot()
+            self._plot_and_wait()
             raise Diverged(f"{error}. {self._describe_last_checkpoint()}") from None
         finally:
             self._saver.close()
@@ -161,19 +162,12 @@ class Loop:
         progress = Progress(
             self._journal.seconds, health.first_loss, validation.last_step, found, validation.tuned, self._ended_early
         )
-        meanwhile = self._logs.prepare_plot if self._logs else lambda: None
-        self._saver.save(replace(self._plan.notes, progress=progress), save_best, tidy_up, goes_on, meanwhile)
+        self._saver.save(replace(self._plan.notes, progress=progress), save_best, tidy_up, goes_on)
 
-    def _finish_and_plot(self, finish: Callable[[], None]) -> None:
-        """Does both at once, since the first mostly waits for the disk."""
-        with ThreadPoolExecutor(1) as pool:
-            if self._logs:
-                pool.submit(self._logs.plot)
-            self.validation.write_mistakes()
-            finish()
-
-    def _plot(self) -> None:
+    def _plot_and_wait(self) -> None:
+        """Plots beside the write of a checkpoint, which is whole once this returns."""
         self._on_folder(self._logs.plot if self._logs else lambda: None)
+        self._saver.wait()
 
     def _on_folder(self, action: Callable[[], None]) -> None:
         """Runs `action` in the first process. The others wait, since torchrun ends all once one has failed."""
@@ -182,7 +176,6 @@ class Loop:
             self._folder.follow(self._display.say)
             action()
 
-        self._saver.wait()
         self._world.on_main(wherever_it_is)
 
     def _describe_last_checkpoint(self) -> str:

@@ -37,7 +37,7 @@ class Validation:
         self.last_step, self.tuned = progress.validated_step, progress.tuned
         self.best: Best | None = None
         if data.metric and train.keep_best:
-            best = self.best = Best(f"valid_{data.metric}", trainer, folder)
+            best = self.best = Best(f"valid_{data.metric}", data.tie_margin, trainer, folder)
             world.on_all(lambda: best.restore(progress.best, trainer.steps))
 
     def run(self, journal: Journal, health: Health, logs: bool = True) -> None:

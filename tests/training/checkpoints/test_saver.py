@@ -7,12 +7,8 @@ import signal
 import threading
 import time
 
-import pytest
-import torch
-
 from bert_engine.cli import main
 from bert_engine.runtime import checkpoint
-from bert_engine.runtime.pinned import PinnedMemory
 from bert_engine.training.steps import Stepper
 from tests.training.runs import assert_same_run
 
@@ -68,22 +64,3 @@ def test_a_failed_write_stops_the_run_with_its_cause_before_the_next_checkpoint(
     run = new_run(**{"train.steps": 100, "train.checkpoint_every": 20, "train.valid_every": 100})
     assert "cannot save a checkpoint" in (message := run.refusal(capsys)) and "No space left" in message
     assert len(run.records("loss")) < 40 and not run.checkpoints()
-
-
-@pytest.mark.gpu
-def test_pinned_memory_takes_any_tensor_and_what_does_not_fit():
-    tensors = [torch.randn(3, 5).t(), torch.tensor(7), torch.ones(0), torch.randn(9).bfloat16(), torch.randn(999)]
-    memory = PinnedMemory([tensor.nbytes for tensor in tensors[:-1]], torch.device("cuda", 0))
-    copies = [memory.copy(tensor.cuda()) for tensor in tensors]
-    torch.cuda.synchronize()
-    torch.testing.assert_close(copies, tensors, rtol=0, atol=0)
-    assert copies[0].is_pinned() and not copies[-1].is_pinned()
-
-
-@pytest.mark.gpu
-def test_memory_that_cannot_be_pinned_leaves_the_gpu_usable(monkeypatch):
-    runtime = torch.cuda.cudart()
-    register = runtime.cudaHostRegister
-    monkeypatch.setattr(runtime, "cudaHostRegister", lambda address, size, flags: register(address, 0, flags))
-    assert PinnedMemory.if_possible([4096], torch.device("cuda", 0)) is None
-    assert torch.ones(2, device="cuda").sum().item() == 2

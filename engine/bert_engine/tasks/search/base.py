@@ -195,6 +195,10 @@ class SearchTask(Task[T]):
         names = {self.metric_of(valid.take(rows), signal) for _, rows, signal in split_sets(valid)}
         return names.pop() if len(names) == 1 else _MEAN
 
+    def tie_margin(self, valid: Examples) -> float:
+        """Returns one row's share of a mean over ranks. A smaller difference may be a single row's luck."""
+        return 1 / valid.count if self.metric_for(valid) in ("mrr", "ndcg_at_10") and not is_corpus(valid) else 0
+
     @abstractmethod
     def metric_of(self, examples: Examples, signal: Signal) -> str: ...
 

@@ -4,13 +4,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from bert_engine.metrics import Scores, merit
 from bert_engine.runtime.engine import Engine
+from bert_engine.runtime.host_memory import HostMemory
 from bert_engine.support.atomic import writing
 from bert_engine.support.errors import UserError
 from bert_engine.training.checkpoints.notes import BestStep, read_notes
@@ -44,9 +44,11 @@ def kept_metrics(folder: RunFolder) -> dict[str, Any]:
 class Best:
     """Every process knows the step. The first holds its weights, which reach the disk only along with a checkpoint."""
 
-    def __init__(self, metric: str, trainer: Engine, folder: RunFolder) -> None:
-        self._metric, self._trainer, self._folder = metric, trainer, folder
+    def __init__(self, metric: str, tie_margin: float, trainer: Engine, folder: RunFolder) -> None:
+        self._metric, self._tie_margin, self._trainer, self._folder = metric, tie_margin, trainer, folder
         self._weights: dict[str, Tensor] = {}
+        on_gpu = trainer.world.is_main and trainer.device.type == "cuda"
+        self._memory = HostMemory(4 * p.numel() for p in trainer.module.parameters() if on_gpu and p.requires_grad)
         self._filed_step: int | None = None
         self.found: BestStep | None = None
         self.outputs: Tensor | None = None  # of its validation, for the table of its mistakes
@@ -64,7 +66,7 @@ class Best:
 
     def consider(self, step: int, scores: Scores) -> None:
         """Of equals, as on a small validation set that is soon all right, the one with the lower loss."""
-        if self.found is None or self._merit(scores.metrics) > self._merit(self.found.metrics):
+        if self.found is None or self._beats(scores.metrics, self.found.metrics):
             self.found = BestStep(step, scores.metrics, list(scores.details), dict(scores.tuned))
             self.outputs = scores.outputs
             self._copy_weights()
@@ -89,13 +91,16 @@ class Best:
                 for file in set(self._folder.checkpoints.glob(f"{name}-*.safetensors")) - set(map(file_of, steps)):
                     file.unlink()
 
-    def _merit(self, metrics: dict[str, float]) -> tuple[float, float]:
-        return merit(self._metric, metrics[self._metric]), -metrics["valid_loss"]
+    def _beats(self, new: dict[str, float], old: dict[str, float]) -> bool:
+        first, second = (merit(self._metric, metrics[self._metric]) for metrics in (new, old))
+        is_tie = first == second or abs(first - second) < self._tie_margin
+        return new["valid_loss"] < old["valid_loss"] if is_tie else first > second
 
     def _copy_weights(self) -> None:
         """Over those of the last best, so that the host holds them once."""
         for name, tensor in self._trainer.trained_weights().items():
-            self._weights.setdefault(name, torch.empty_like(tensor, device="cpu")).copy_(tensor)
+            kept = self._weights.get(name)
+            self._weights[name] = self._memory.copy(tensor) if kept is None else kept.copy_(tensor)
 
     def _file(self, step: int) -> Path:
         return best_file(self._folder, step)

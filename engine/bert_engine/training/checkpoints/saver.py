@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bert_engine.runtime.checkpoint import Contents, write_checkpoint
 from bert_engine.runtime.engine import Engine
-from bert_engine.runtime.pinned import PinnedMemory, copy_to_host
+from bert_engine.runtime.host_memory import HostMemory, copy_to_host
 from bert_engine.support.errors import Report, UserError
 from bert_engine.training.checkpoints.notes import Notes
 from bert_engine.training.folder import RunFolder
@@ -23,30 +23,32 @@ class Saver:
         self._trainer, self._folder, self._report = trainer, folder, report
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None  # in the first process
-        self._pinned: PinnedMemory | None = None
-        if saves_between_steps and trainer.world.is_main and trainer.device.type == "cuda":
-            self._pinned = PinnedMemory.if_possible(trainer.checkpoint_sizes(frozen=False), trainer.device)
+        self._memory: HostMemory | None = None
+        if trainer.world.is_main and trainer.device.type == "cuda":
+            self._memory = HostMemory(trainer.checkpoint_sizes(frozen=False))
+            if saves_between_steps:
+                self._memory.pin(trainer.device)
         self.last_step = trainer.steps  # of the checkpoint that was begun last, which `wait` makes sure of
 
-    def save(self, notes: Notes, before: Action, after: Action, in_background: bool, meanwhile: Action) -> None:
+    def save(self, notes: Notes, before: Action, after: Action, goes_on: bool) -> None:
         """`before` and `after` run in the writing thread, and `after` only once the checkpoint is whole.
 
-        A call that waits for the write runs `meanwhile` first.
+        Unless training `goes_on`, nothing may change the weights until `wait`.
         """
         self.wait()
-        if in_background and self._trainer.device.type == "cpu":  # A copy would add to what the next steps need.
+        has_room = True
+        if goes_on and self._trainer.device.type == "cpu":  # A copy would add to what the next steps need.
             has_room = psutil.virtual_memory().available > 4 * sum(self._trainer.checkpoint_sizes(frozen=False))
-            in_background = self._trainer.world.gather(has_room)[0]
-        copy = copy_to_host if in_background else Tensor.cpu
-        if self._pinned:
-            self._pinned.reset()
-            copy = self._pinned.copy
+            has_room = self._trainer.world.gather(has_room)[0]
+        copy = copy_to_host if goes_on and has_room else Tensor.cpu
+        if self._memory:
+            self._memory.reset()
+            copy = self._memory.copy
         contents = self._trainer.checkpoint_contents(notes.as_json(), frozen=False, copy=copy)
         if self._trainer.world.is_main:
             self._writing = self._thread.submit(self._write, contents, before, after)
         self.last_step = contents.step
-        if not in_background:
-            meanwhile()
+        if not has_room:
             self.wait()
 
     def has_failed(self) -> bool:
@@ -61,7 +63,7 @@ class Saver:
     def close(self) -> None:
         """Lets a write finish while the run still holds its folder. It needs no other process."""
         self._thread.shutdown()
-        self._pinned = None
+        self._memory = None
 
     def _write(self, contents: Contents, before: Action, after: Action) -> None:
         self._wherever_the_folder_is(before)
@@ -71,9 +73,11 @@ class Saver:
     def _wherever_the_folder_is(self, action: Action) -> None:
         """Runs `action` once more if the folder was moved meanwhile."""
         self._folder.follow(self._report)
+        place = self._folder.path
         try:
             action()
         except UserError:
-            if not self._folder.follow(self._report):
+            self._folder.follow(self._report)
+            if self._folder.path == place:
                 raise
             self._wherever_the_folder_is(action)

@@ -50,6 +50,11 @@ class TrainingData(ABC):
         """The one that chooses the best model, if any does."""
         return self.config.train.best_metric or self.task.metric
 
+    @property
+    def tie_margin(self) -> float:
+        """Values of `metric` that differ by less are a tie, which the loss decides."""
+        return 0
+
     @abstractmethod
     def keep(self) -> None:
         """Leaves the tokenized data where the other processes and a resumed run find it."""

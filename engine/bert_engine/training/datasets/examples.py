@@ -74,6 +74,10 @@ class ExampleData(TrainingData):
         earlier = first_examples.best_metric(self.task) if self._began_earlier else None
         return self.config.train.best_metric or earlier or self._usual_metric
 
+    @property
+    def tie_margin(self) -> float:
+        return 0 if self.config.train.best_metric or self._began_earlier else self.task.tie_margin(self.valid)
+
     def keep(self) -> None:
         if not self._is_cached:
             self._cache.save(self._splits, self._fingerprints)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -19,6 +20,7 @@ class Logs:
 
     def __init__(self, config: RunConfig, folder: RunFolder, step: int, warn: Callable[[str], None]) -> None:
         self._warn, self._plot = warn, Plot(folder)
+        self._plotting = threading.Lock()  # The thread that writes checkpoints plots too.
         self._metrics_name, self._plot_name = str(folder.metrics), str(folder.plot)
         self._failed: set[str] = set()
         self._file: MetricsFile | None = None
@@ -47,12 +49,8 @@ class Logs:
             with self._guarded(self._metrics_name):
                 self._file.sync()
 
-    def prepare_plot(self) -> None:
-        with self._guarded(self._plot_name):
-            self._plot.prepare()
-
     def plot(self) -> None:
-        with self._guarded(self._plot_name):
+        with self._plotting, self._guarded(self._plot_name):
             self._plot.draw()
 
     def close(self, outcome: str) -> None:

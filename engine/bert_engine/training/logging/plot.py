@@ -1,6 +1,5 @@
 """loss.png: both losses against the step and against the seconds, in bounded time and memory."""
 
-import importlib
 from typing import Any
 
 import numpy as np
@@ -43,10 +42,6 @@ class Plot:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._read = folder, 0
         self._training, self._validation = _Curve("loss", "training", "-"), _Curve("valid_loss", "validation", ".-")
-
-    def prepare(self) -> None:
-        """The import takes a second, which is most of a first drawing."""
-        importlib.import_module("matplotlib.figure")
 
     def draw(self) -> None:
         from matplotlib.figure import Figure
