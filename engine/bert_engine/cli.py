@@ -195,6 +195,11 @@ def _doctor(_: argparse.Namespace) -> int:
     return doctor()
 
 
+def _path(text: str) -> Path:
+    """A shell leaves the ~ of --output=~/a as it is."""
+    return Path(os.path.expanduser(text))
+
+
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number above 0; got {text}")
@@ -221,7 +226,7 @@ def _parser() -> argparse.ArgumentParser:
     names = ", ".join(sorted(path.stem for path in shipped("configs").glob("*.yaml")))
     for with_config in (
         command("pretrain", _train, "train a model on text, or go on from the last checkpoint"),
-        command("finetune", _train, "train a model for classes, tags, embeddings or reranking, or go on likewise"),
+        command("finetune", _train, "train a model for classes, tags, answers or search, or go on likewise"),
         command("prepare", _prepare, "only fetch what a run needs, and tokenize its pretraining text"),
         sweep := command("sweep", _sweep, "make a run for each combination of some values, and rank them"),
     ):
@@ -236,7 +241,7 @@ def _parser() -> argparse.ArgumentParser:
         with_file.add_argument("model", metavar="FOLDER", help="a run's output, a model, or a Hugging Face name")
         with_file.add_argument("file", metavar="FILE", help="in any form that data.train takes")
     evaluate.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in data.text_column=q")
-    evaluate.add_argument("--output", type=Path, metavar="FOLDER", help="for the scores by class, and the mistakes")
+    evaluate.add_argument("--output", type=_path, metavar="FOLDER", help="for the scores by class, and the mistakes")
     predict.add_argument("overrides", metavar="FILE|KEY=VALUE", nargs="*", default=[], help="more files, and keys")
     predict.add_argument(
         "--output", required=True, metavar="OUT", help="a .jsonl, .csv, .parquet or .npy file, or FOLDER/ for one each"
@@ -246,12 +251,12 @@ def _parser() -> argparse.ArgumentParser:
     mine.add_argument("model", metavar="FOLDER", help="an embedder: a run's output, a model, or a Hugging Face name")
     mine.add_argument("data", metavar="DATA", help="pairs in any form that data.train takes, or a corpus")
     mine.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in task.negatives=5")
-    mine.add_argument("--output", type=Path, required=True, metavar="OUT", help="a .jsonl file")
+    mine.add_argument("--output", type=_path, required=True, metavar="OUT", help="a .jsonl file")
 
     export = command("export", _export, "write a run's model for Hugging Face or as ONNX, and print its path")
-    export.add_argument("folder", metavar="RUN", type=Path, help="a run's output folder")
+    export.add_argument("folder", metavar="RUN", type=_path, help="a run's output folder")
     export.add_argument("--step", type=int, metavar="N", help="default: that of the model that the run keeps")
-    export.add_argument("--output", type=Path, metavar="FOLDER", help="default: RUN/model-N, or RUN/onnx")
+    export.add_argument("--output", type=_path, metavar="FOLDER", help="default: RUN/model-N, or RUN/onnx")
     export.add_argument("--format", choices=("safetensors", "onnx"), default="safetensors", help="default: safetensors")
 
     fill_mask = command("fill-mask", _fill_mask, "show a model's guesses for each [MASK]")

@@ -4,14 +4,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
-from bert_engine.config.files import dump_config
+from bert_engine.config.files import dump_config, parse_overrides
 from bert_engine.config.run import TrainConfig
 from bert_engine.support.errors import UserError
 from bert_engine.support.validation import validate
 from bert_engine.tasks import load_config
+from bert_engine.training.sweep.grid import plan_trials
 
 MINIMAL = "data:\n  train: corpus\n"
 CLEAN = MINIMAL + "engine:\n  optimizer:\n    lr: 0.0001\ntrain:\n  steps: 10000\nmodel:\n  pre_layer_norm: true\n"
@@ -135,6 +137,30 @@ def test_overrides_replace_single_values(load):
             load(CLEAN, override)
 
 
+@pytest.mark.parametrize(
+    ("override", "value"),
+    [
+        ("task.query_prompt=query: ", "query: "),
+        ('task.query_prompt="query: "', "query: "),
+        ("task.document_prompt=", ""),
+        ("task.document_prompt=null", None),
+        ("task.separator= ", " "),
+        ("task.separator = ,", ","),
+        ("data.delimiter=\t", "\t"),
+        ("data.valid=a.csv ", "a.csv"),
+        ("data.valid=", None),
+    ],
+)
+def test_an_override_keeps_its_blanks_where_they_count(override, value):
+    assert list(parse_overrides([override]).values()) == [value]
+
+
+def test_the_values_of_numpy_are_read_as_pythons():
+    keys = {"data.train": "a.csv", "data.valid": np.float32(0.25), "task.labels": np.array(["ham", "spam"])}
+    config = load_config("classify", keys)
+    assert (config.data.valid, config.task.labels) == (0.25, ("ham", "spam"))
+
+
 def test_the_model_keys_that_were_given_stay_known(load):
     config = load(MINIMAL + "model: {init_from: somewhere, heads: 7}", "model.hidden_size=768")
     assert config.updated({"train.steps": 3}).model.model_fields_set == {"init_from", "heads", "hidden_size"}
@@ -174,3 +200,31 @@ def test_the_reference_lists_every_key_with_its_default(load):
     assert (rows.pop("data.train"), rows.pop("output")) == ("required", "`runs/NAME`")
     for key, default in rows.items():
         assert load(MINIMAL, f"{key}={default.strip('`')}").flat() == defaults, key
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["engine.optimizer.momentum=0.5"],
+        ["engine.schedule.decay_ratio=0.5"],
+        ["engine.schedule.final_ratio=0.5", "engine.schedule.name=constant"],
+        ["engine.schedule.warmup_ratio=0.5", "engine.schedule.warmup_steps=3"],
+        ["model.position_init=normal", "model.init_from=somewhere"],
+    ],
+)
+def test_an_override_without_effect_is_refused(load, overrides):
+    with pytest.raises(UserError, match=f"{overrides[0].partition('=')[0]} has no effect"):
+        load(MINIMAL, *overrides)
+
+
+def test_an_override_may_leave_a_key_of_the_file_without_effect():
+    config = load_config("speedrun", ["data.train=x", "engine.optimizer.name=adamw", "engine.schedule.name=linear"])
+    assert {"engine.optimizer.momentum", "engine.schedule.decay_ratio"} <= config.idle_keys().keys()
+
+
+def test_a_sweep_needs_a_key_to_have_an_effect_in_one_of_its_runs(tmp_path):
+    keys = ["data.train=x", "model.init_from=y", f"output={tmp_path}"]
+    tries = ["engine.optimizer.momentum=[0.8,0.9]", "engine.optimizer.name=[adamw,muon]"]
+    assert len(plan_trials("classify", keys, tries, None)) == 4
+    with pytest.raises(UserError, match="momentum has no effect with adamw"):
+        plan_trials("classify", keys, tries[:1], None)

@@ -1,6 +1,8 @@
 """`bert-engine mine`, beside a plain search with sentence-transformers."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,3 +75,11 @@ def test_grades_and_classes_are_not_taken_for_matches(embedder, tmp_path, capsys
     rows = [{"sentence1": "ba", "sentence2": f"be {at}", column: cell} for at, cell in enumerate(cells)]
     arguments = (write(tmp_path / "a.csv", rows), "--output", tmp_path / "b.jsonl")
     assert "do not tell the pairs that match" in refusal(capsys, "mine", embedder, *arguments)
+
+
+def test_an_output_may_begin_with_the_home_folder(embedder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file, output = write(tmp_path / "a.jsonl", paired(9)), tmp_path / "mined.jsonl"
+    from_home = os.path.relpath(output, Path.home().resolve())
+    assert main(["mine", str(embedder), str(file), f"--output=~/{from_home}", "engine.device=cpu"]) == 0
+    assert output.is_file()

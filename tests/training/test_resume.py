@@ -27,6 +27,13 @@ def test_a_signal_saves_the_last_finished_step_and_the_rest_is_exact(new_run, mo
     assert_same_run(run.finish(), new_run("unbroken", **settings).finish())
 
 
+def test_a_run_goes_on_without_a_key_that_had_no_effect(new_run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("bert_engine.tasks.refuse_idle_overrides", lambda *_: None)  # as in 0.2
+        stop(new_run(**{"engine.optimizer.momentum": 0.5}), monkeypatch, micro_batch=4)
+    assert_same_run(new_run().finish(), new_run("unbroken").finish())
+
+
 def test_a_validation_that_a_signal_broke_off_is_made_up_for(new_run, monkeypatch):
     run, run_model = new_run(), task.run_model
 

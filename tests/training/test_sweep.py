@@ -132,6 +132,14 @@ def test_a_sweep_spares_a_summary_that_it_did_not_write(run, capsys):
     assert "would overwrite" in refusal(capsys, *sweep(run, "engine.seed=[0]"))
 
 
+def test_a_sweep_keeps_the_rows_of_an_earlier_one(run):
+    assert main(sweep(run, "engine.seed=[0]")) == 0
+    (first,) = summary(run)
+    assert main(sweep(run, "engine.optimizer.lr=[1e-3,1e-2]")) == 0
+    *own, last = summary(run)
+    assert len(own) == 2 and last == first | {"status": "earlier sweep", "engine.optimizer.lr": ""}
+
+
 def test_a_sweeps_folder_is_told_from_a_model(run):
     assert main(sweep(run, "engine.seed=[0]")) == 0
     with pytest.raises(ValueError, match="holds a sweep; name one of its runs"):

@@ -14,6 +14,7 @@ from bert_engine.support.yaml_mapping import parse, read_mapping
 
 _ALTERNATIVES = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 _ALTERNATIVES |= {"engine.schedule.warmup_ratio": "engine.schedule.warmup_steps"}
+_BLANKS_COUNT = ("_prompt", ".separator", ".delimiter")  # the ends of the keys whose value may be or end in a blank
 
 
 def read_values(config: str | Path | Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,6 +34,14 @@ def read_values(config: str | Path | Mapping[str, Any], changes: Mapping[str, An
     if values.get("data") is None:
         values["data"] = {}  # So that the message names data.train.
     return values
+
+
+def refuse_idle_overrides(configs: Sequence[RunConfig], overrides: Mapping[str, Any]) -> None:
+    """Refuses one that has an effect in none of `configs`. A file may hold such keys, for overrides to choose among."""
+    for key, why in configs[0].idle_keys().items():
+        is_given = key in overrides and any(one.flat()[key] != one.flat_defaults()[key] for one in configs)
+        if is_given and all(key in one.idle_keys() for one in configs):
+            raise UserError(f"{key} has no effect {why}; leave it out")
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
@@ -63,10 +72,13 @@ def _find(path: Path) -> Path:
 
 
 def _parse_override(override: str) -> tuple[str, Any]:
-    key, equals, text = (part.strip() for part in override.partition("="))
+    before, equals, typed = override.partition("=")
+    key, text = before.strip(), typed.strip()
     if not key or not equals:
         raise UserError(f"an override looks like train.steps=200; got {override!r}")
-    if text in ("", "null", "~"):
+    if text in ("null", "~"):
         return key, None
+    if text.startswith(tuple("[{\"'")):
+        return key, parse(text, f"the value of {key}")
     # Anything else is taken as typed: to YAML, *.txt is an alias and "a #1" has a comment.
-    return key, parse(text, f"the value of {key}") if text[0] in "[{\"'" else text
+    return key, typed if before.endswith(_BLANKS_COUNT) else text or None

@@ -31,6 +31,11 @@ ActivationName = Literal[
 class TaskConfig(Settings):
     name: str
 
+    @property
+    def has_keys_by_entry(self) -> bool:
+        """Whether each entry of `data.train` is read in its own way, so that a file may serve several."""
+        return False
+
 
 class LoraConfig(Settings):
     rank: int = Field(default=16, gt=0)
@@ -156,6 +161,19 @@ class RunConfig(Settings):
         assert self.train.steps is not None
         return self.train.steps
 
+    def idle_keys(self) -> dict[str, str]:
+        """Returns the keys of the model and the Engine that can have no effect, each with the words that say why."""
+        model, optimizer, schedule = self.model, self.engine.optimizer, self.engine.schedule
+        rules, of_schedule = {optimizer.name, *(group.name for group in optimizer.groups)}, f"with {schedule.name}"
+        reasons = {
+            "model.position_init": model.init_from and "with model.init_from",
+            "engine.optimizer.momentum": "muon" not in rules and f"with {optimizer.name}, which has betas",
+            "engine.schedule.decay_ratio": schedule.name != "wsd" and of_schedule,
+            "engine.schedule.final_ratio": schedule.name == "constant" and of_schedule,
+            "engine.schedule.warmup_ratio": schedule.warmup_steps is not None and "beside warmup_steps",
+        }
+        return {key: why for key, why in reasons.items() if why}
+
     def flat(self) -> dict[str, Any]:
         """Every value as plain JSON data, by dotted key."""
         return {key: value for key, value in _flatten(self.model_dump(mode="json")).items() if key not in DERIVED_KEYS}
@@ -191,7 +209,9 @@ def set_key(values: dict[str, Any], key: str, value: Any) -> None:
             raise UserError(f"cannot set {key}: {'.'.join(sections[:depth])} has a value, not keys of its own")
     if isinstance(value, Mapping) and not value:
         value = values.get(name) or {}
-    values[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    values[name] = value.tolist() if hasattr(type(value), "tolist") else value  # as of numpy's arrays and numbers
 
 
 def _with_defaults(settings: Settings) -> Settings:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bert_engine.config.files import parse_overrides, read_values
+from bert_engine.config.files import parse_overrides, read_values, refuse_idle_overrides
 from bert_engine.config.run import RunConfig, TaskConfig
 from bert_engine.support.errors import UserError
 from bert_engine.support.validation import validate
@@ -20,7 +20,17 @@ def load_config(
     config: str | Path | Mapping[str, Any], overrides: Sequence[str] | Mapping[str, Any] = (), needs_task: bool = False
 ) -> RunConfig:
     """From a YAML file, a shipped config's name or nested mappings, with `key=value` texts or dotted keys on top."""
-    values = read_values(config, overrides if isinstance(overrides, Mapping) else parse_overrides(overrides))
+    changes = overrides if isinstance(overrides, Mapping) else parse_overrides(overrides)
+    loaded = config_with(config, changes, needs_task)
+    refuse_idle_overrides([loaded], changes)
+    return loaded
+
+
+def config_with(
+    config: str | Path | Mapping[str, Any], changes: Mapping[str, Any], needs_task: bool = False
+) -> RunConfig:
+    """Is `load_config` for one run of several, in which a change may have no effect."""
+    values = read_values(config, changes)
     source = "the config" if isinstance(config, Mapping) else str(config)
     section = values.get("task")
     given, data = section.get("name") if isinstance(section, Mapping) else section, values["data"]

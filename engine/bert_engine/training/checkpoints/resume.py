@@ -42,10 +42,11 @@ class Resumption:
         then, now = config.flat_defaults() | self.notes.config, config.flat()
         if {then["engine.precision"], now["engine.precision"]} == {"bf16", "fp8"}:  # FP8 has no state of its own
             then["engine.precision"] = now["engine.precision"]
+        may_differ = {*_MAY_CHANGE, *_PATHS, *config.idle_keys()}
         changes = [
             f"{key} was {then.get(key)} and is now {now.get(key)}"
             for key in now | then
-            if key not in _MAY_CHANGE | _PATHS and then.get(key) != now.get(key)
+            if key not in may_differ and then.get(key) != now.get(key)
         ]
         if changes:
             raise self.refusal(config, "; ".join(changes))

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bert_engine.config.files import parse_overrides
+from bert_engine.config.files import parse_overrides, refuse_idle_overrides
 from bert_engine.config.run import RunConfig
 from bert_engine.data.fingerprints import digest
 from bert_engine.support.errors import UserError
-from bert_engine.tasks import load_config
+from bert_engine.tasks import config_with
 
 MAX_RUNS = 10_000
 FOLD_KEY = "data.fold"
@@ -41,13 +41,14 @@ def plan_trials(config: str, overrides: Sequence[str], tries: Sequence[str], fol
     trials: dict[str, Trial] = {}
     for combination in combinations:
         tried = dict(zip(lists, combination, strict=True))
-        own, values = load_config(config, fixed | tried), {key: _spell(value) for key, value in tried.items()}
+        own, values = config_with(config, fixed | tried), {key: _spell(value) for key, value in tried.items()}
         if same := trials.get(identity := json.dumps([own.flat(), sorted(own.model.model_fields_set)])):
             key = next((key for key in values if values[key] != same.values[key]), None)
             raise UserError(f"--try {key or 'lists'}: two of the values are the same; leave one out")
         _check_output(own)
         places = {"output": own.output / _folder_name(values), "data.cache": own.data.cache or own.output / "cache"}
         trials[identity] = Trial(values, own.updated(places))
+    refuse_idle_overrides([trial.config for trial in trials.values()], fixed | lists)
     return list(trials.values())
 
 

@@ -3,7 +3,7 @@
 import csv
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from bert_engine.support.errors import UserError
 from bert_engine.training.sweep.grid import FOLD_KEY, Trial
 
 _REPEATS = ("engine.seed", FOLD_KEY)  # Runs that differ only in these are samples of one setting.
+_EARLIER = "earlier sweep"
 
 
 class Outcome(NamedTuple):
@@ -40,12 +41,26 @@ def ranked(outcomes: Sequence[Outcome], metric: str) -> list[Outcome]:
 def write_summary(path: Path, outcomes: Sequence[Outcome], metric: str) -> None:
     names = [name for one in outcomes for name in one.metrics if name.startswith("valid_")]
     columns = list(dict.fromkeys([metric, *names, "step"]))
+    header, rows = ["run", "status", *outcomes[0].trial.values, *columns], []
+    for trial, status, metrics in ranked(outcomes, metric):
+        cells = [trial.config.output.name, status, *trial.values.values(), *map(metrics.get, columns)]
+        rows.append(dict(zip(header, map(as_text, cells), strict=True)))
+    rows += _earlier_rows(path, {row["run"] for row in rows})
     with replacing(path) as draft, draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(as_text, ["run", "status", *outcomes[0].trial.values, *columns]))
-        for trial, status, metrics in ranked(outcomes, metric):
-            cells = [trial.config.output.name, status, *trial.values.values(), *map(metrics.get, columns)]
-            writer.writerow(map(as_text, cells))
+        writer = csv.DictWriter(file, list({name: None for row in rows for name in row if name}), extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def _earlier_rows(path: Path, present: Collection[str]) -> list[dict[str, str]]:
+    """Returns the runs that other sweeps finished in this folder. They may have had other data, and are not ranked."""
+    if not path.exists():
+        return []
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        rows = [row for row in csv.DictReader(file) if row["status"] in ("finished", _EARLIER)]
+    return [
+        row | {"status": _EARLIER} for row in rows if row["run"] not in present and (path.parent / row["run"]).is_dir()
+    ]
 
 
 def describe_settings(outcomes: Sequence[Outcome], metric: str) -> Iterator[str]:
