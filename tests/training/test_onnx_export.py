@@ -87,3 +87,16 @@ def test_a_padded_batch_is_pooled_as_a_packed_one(mode, skipped):
     torch.testing.assert_close(
         _pool(mode, states, mask, skipped), head(states[mask.bool()], batch | {"skipped": skipped})
     )
+
+
+def test_what_was_edited_in_a_model_is_exported_and_an_edited_card_stays(model_of, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("bert_engine.training.onnx_export._write_graph", lambda _, path, __: path.touch())
+    file = write(tmp_path / "a.jsonl", ROWS["classify"])
+    run = Run("classify", model_of("Bert"), file, tmp_path / "run", {"train.steps": 1}).finish()
+    config, served = run.model / "config.json", run.output / "onnx"
+    config.write_text(config.read_text().replace("sport", "games"))
+    assert main(["export", str(run.output), "--format", "onnx"]) == 0
+    assert "games" in (served / "config.json").read_text()
+    (served / "README.md").write_text("mine")
+    assert main(["export", str(run.output), "--format", "onnx"]) == 0
+    assert (served / "README.md").read_text() == "mine"

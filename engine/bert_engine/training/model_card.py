@@ -28,17 +28,21 @@ _MAY_BE_PATHS = ("teacher", "first_stage", "_file")
 
 
 def write_card(folder: Path, notes: Notes, metrics: Mapping[str, Any]) -> None:
-    """Leaves a README.md alone that someone else wrote or has edited, which its last line's checksum tells."""
-    path = folder / CARD_FILE
-    if path.exists():
-        earlier = path.read_text(encoding="utf-8", errors="replace")
-        if earlier != _signed(earlier.rpartition("<!--")[0]):
-            return
+    if is_edited(path := folder / CARD_FILE):
+        return
     scores = {key.removeprefix("valid_"): round(value, 4) for key, value in _scores(metrics)}
     front = yaml.safe_dump(_front_matter(notes, scores), sort_keys=False)
     body = "\n\n".join(_paragraphs(notes, read_json(folder / CONFIG_FILE), scores, metrics.get("step")))
     with replacing(path) as draft:
         draft.write_text(_signed(f"---\n{front}---\n\n{body}\n\n"), encoding="utf-8", errors="replace")
+
+
+def is_edited(card: Path) -> bool:
+    """Returns whether someone else wrote it or has edited it, which its last line's checksum tells."""
+    if not card.exists():
+        return False
+    text = card.read_text(encoding="utf-8", errors="replace")
+    return text != _signed(text.rpartition("<!--")[0])
 
 
 def _scores(metrics: Mapping[str, Any]) -> Iterator[tuple[str, float]]:

@@ -19,8 +19,9 @@ from bert_engine.inference.stored_keys import KEYS_FILE
 from bert_engine.support.atomic import replacing, scratch_folder, writing
 from bert_engine.support.disk import is_taken
 from bert_engine.support.errors import UserError, first_line
-from bert_engine.training.export import export
+from bert_engine.training.export import export, exported_step
 from bert_engine.training.folder import RunFolder
+from bert_engine.training.model_card import CARD_FILE, is_edited
 
 ONNX_FILE = "model.onnx"
 _OPSET = 18
@@ -39,10 +40,8 @@ def export_onnx(source: Path, step: int | None = None, destination: Path | None 
     if taken and not (may_replace and is_ours and not destination.is_symlink()):
         raise UserError(f"{destination} is not empty; move it away, or choose another folder with --output")
     with tempfile.TemporaryDirectory() as scratch:
-        is_run = step is not None or RunFolder(source).kept_steps() or not source.is_dir()
-        loaded = Model(
-            str(export(source, step, Path(scratch, "model")) if is_run else source), {"engine.device": "cpu"}
-        )
+        folder = source if step is None and _has_model(source) else export(source, step, Path(scratch, "model"))
+        loaded = Model(str(folder), {"engine.device": "cpu"})
         with replacing(Path(os.path.realpath(destination))) if not taken else _updating(destination) as draft:
             draft.mkdir()
             for file in loaded.found.folder.iterdir():
@@ -52,13 +51,21 @@ def export_onnx(source: Path, step: int | None = None, destination: Path | None 
     return destination
 
 
+def _has_model(source: Path) -> bool:
+    """A finished run has its model/, with any labels, thresholds or card that its owner has edited there."""
+    run = RunFolder(source)
+    kept = run.kept_steps()
+    return exported_step(run.model) == kept[-1] if kept else source.is_dir()
+
+
 @contextmanager
 def _updating(folder: Path) -> Iterator[Path]:
-    """Yields a path for a new folder, whose files then replace those of `folder`. Other files there stay."""
+    """Yields a path for a new folder, whose files then replace those of `folder`, but for an edited card."""
     with writing(folder), scratch_folder(folder, "onnx") as scratch:
         yield scratch / "new"
         for file in sorted((scratch / "new").iterdir(), key=lambda file: file.name == ONNX_FILE):
-            file.replace(folder / file.name)
+            if file.name != CARD_FILE or not is_edited(folder / CARD_FILE):
+                file.replace(folder / file.name)
 
 
 def _write_graph(graph: Graph, path: Path, longest: int) -> None:
