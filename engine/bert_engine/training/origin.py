@@ -20,21 +20,21 @@ from bert_engine.support.errors import UserError
 
 
 @contextmanager
-def _about_init_from() -> Iterator[None]:
+def _about(key: str = "model.init_from") -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"model.init_from: {error}") from None
+        raise UserError(f"{key}: {error}") from None
 
 
 def find_source(name: str) -> Pretrained:
-    with _about_init_from():
+    with _about():
         return Pretrained.find(name)
 
 
 def weight_files(source: Pretrained) -> list[Path]:
     """Returns the source's weight files, and downloads them if they are on the hub."""
-    with _about_init_from():
+    with _about():
         return source.weight_files()
 
 
@@ -46,9 +46,9 @@ def local_weight_files(name: str) -> list[Path]:
     return []
 
 
-def fetch(name: str) -> Path:
+def fetch(name: str, key: str) -> Path:
     """Returns the folder with all that a run needs. Unlike `find_source`, it does not need the extension built."""
-    with _about_init_from():
+    with _about(key):
         folder = find_folder(name)
         if not Path(name).expanduser().is_dir():
             find_weights(folder, name)
@@ -97,7 +97,7 @@ def take_weights(
     source: Pretrained, described: EncoderConfig, report: Callable[[str], None], keep_head: bool = True
 ) -> tuple[Any, dict[str, Tensor]]:
     """Returns the model, and the weights that the run does not train and hands on as they are."""
-    with _about_init_from():
+    with _about():
         model, imported = source.build(described, keep_head)
     for notice in notices(imported, source.name):
         report(notice)

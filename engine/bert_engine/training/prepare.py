@@ -12,7 +12,7 @@ from bert_engine.training.logging.display import Display
 
 
 def prepare(config: RunConfig) -> None:
-    say, source = Display().say, _fetch_source(config)
+    say, source = Display().say, _fetch(config.model.init_from, "model.init_from")
     if config.task.name == "masked_lm":
         corpus = prepare_corpus(
             config.data, config.output, default_tokenizer=source, report=say, show_progress=True, show_sample=True
@@ -22,14 +22,18 @@ def prepare(config: RunConfig) -> None:
     # Fine-tuning tokenizes as it starts. Finding its tokenizer and its data sets downloads them.
     if config.data.tokenizer:
         load_tokenizer(config.data.tokenizer, masked_lm=False)
+    for key in ("teacher", "first_stage"):
+        name = getattr(config.task, key, None)
+        if name and not Path(name).expanduser().is_file():  # A first stage may be a run file.
+            _fetch(name, f"task.{key}")
     for line in describe_inputs(find_inputs(config.data, [config.output]), in_full=True):
         say(line)
     say("The model and the data are on this machine")
 
 
-def _fetch_source(config: RunConfig) -> Path | None:
-    if not config.model.init_from:
+def _fetch(name: str | None, key: str) -> Path | None:
+    if not name:
         return None
     from bert_engine.training import origin  # It imports torch, which tokenizing alone does not wait for.
 
-    return origin.fetch(config.model.init_from)
+    return origin.fetch(name, key)
