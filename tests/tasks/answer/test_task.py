@@ -7,13 +7,14 @@ import transformers
 
 import bert_engine
 from benchmarks import answering_peer as peer
+from bert_engine.cli import main
 from bert_engine.data.examples.holdout import connect
 from bert_engine.data.examples.packing import Buckets
 from bert_engine.metrics.answers import score_answers
 from bert_engine.models.huggingface.pretrained import Pretrained
 from bert_engine.support.errors import UserError
 from tests.tasks.answer.questions import asked, nested
-from tests.tasks.toys import LIMIT, evaluate, predict, read, task_of, wordpiece, write
+from tests.tasks.toys import LIMIT, WORDS, evaluate, predict, read, task_of, wordpiece, write
 
 STRIDE = 13
 HEAD = "ForQuestionAnswering"
@@ -99,3 +100,15 @@ def test_the_questions_on_one_context_stay_on_one_side_of_a_split(bert, tmp_path
     examples = read(task, write(tmp_path / "a.jsonl", rows))
     groups, contexts = connect(task.groups(examples)), examples["question"].values // 2
     assert len(set(zip(groups, contexts, strict=True))) == len(np.unique(groups)) == 10
+
+
+def test_a_model_may_give_answers_as_long_as_those_it_learned(new_run, model_of, tmp_path, capsys):
+    answer = " ".join(["ko", *["be"] * 38, "la"])
+    rows = [
+        {"question": word, "context": f"{'bi ' * (n % 5)}{answer} bi", "answer": answer} for n, word in enumerate(WORDS)
+    ]
+    source, settings = model_of("Bert", max_position_embeddings=64), {"train.steps": 30, "data.seq_length": 64}
+    run = new_run("answer", rows, model=source, **settings).finish()
+    assert predict(run.model, file := write(tmp_path / "a.jsonl", rows[:1]))[0]["answer"] == answer
+    assert main(["evaluate", str(run.model), str(file), "task.max_answer_length=30", "engine.device=cpu"]) == 0
+    assert "fewer than the answer of 1 of the questions" in "".join(capsys.readouterr())

@@ -11,7 +11,7 @@ from bert_engine.config.run import TaskConfig
 class AnswerConfig(TaskConfig):
     name: Literal["answer"] = "answer"
     stride: int | None = Field(default=None, ge=0)
-    max_answer_length: int = Field(default=30, ge=1)
+    max_answer_length: int | None = Field(default=None, ge=1)
     unanswerable: bool | None = None
 
 

@@ -28,6 +28,8 @@ from bert_engine.tasks.answers import Answers, Plain
 from bert_engine.tasks.base import TABLE_KEYS, Row, Task, name_parts
 
 _USUAL_LENGTH = 384  # Published models were trained with it.
+_USUAL_ANSWER = 30  # tokens, as in transformers' examples
+_ANSWERS_THAT_FIT = 0.99  # of a run's. A few long ones would let the model give long spans for all.
 
 
 class Answering(Task[AnswerConfig]):
@@ -53,7 +55,7 @@ class Answering(Task[AnswerConfig]):
         return _USUAL_LENGTH
 
     def learned_keys(self) -> dict[str, Any]:
-        return {"task.unanswerable": self.config.unanswerable}
+        return {f"task.{key}": getattr(self.config, key) for key in ("unanswerable", "max_answer_length")}
 
     def learn(self, parts: Sequence[Part]) -> tuple["Answering", Examples]:
         examples, task = self._read(parts, trains=True), copy.copy(self)
@@ -63,10 +65,10 @@ class Answering(Task[AnswerConfig]):
         return task, examples
 
     def fitted(self, train: Examples) -> "Answering":
-        if self.config.unanswerable is not None:
-            return self
-        task = copy.copy(self)
-        task.config = self.config.model_copy(update={"unanswerable": not _is_answered(train).all()})
+        task, config = copy.copy(self), self.config
+        longest = int(np.quantile(_answer_lengths(train), _ANSWERS_THAT_FIT, method="higher"))
+        learned = {"unanswerable": not _is_answered(train).all(), "max_answer_length": max(longest, _USUAL_ANSWER)}
+        task.config = config.model_copy(update={key: learned[key] for key in learned if getattr(config, key) is None})
         return task
 
     def read(self, parts: Sequence[Part]) -> Examples:
@@ -163,8 +165,12 @@ class Answering(Task[AnswerConfig]):
         losses = log_sum_exp(logits, examples.token_offsets[:-1]) - logits[_target_places(examples), [0, 1]]
         return scores._replace(metrics={"loss": float(losses.mean()), **scores.metrics})
 
+    @property
+    def _longest_answer(self) -> int:
+        return self.config.max_answer_length or _USUAL_ANSWER
+
     def _choose(self, examples: Examples, logits: np.ndarray) -> Choices:
-        return choose(examples, logits, self.config.max_answer_length, bool(self.config.unanswerable))
+        return choose(examples, logits, self._longest_answer, bool(self.config.unanswerable))
 
     def with_texts(self, count: int) -> "Answering":
         if count != 2:
@@ -192,6 +198,12 @@ class Answering(Task[AnswerConfig]):
 
 def _is_answered(examples: Examples) -> np.ndarray:
     return examples["answers"].lengths > 0
+
+
+def _answer_lengths(examples: Examples) -> np.ndarray:
+    """Returns the tokens of the answer of each question, or 1 where no window holds one."""
+    firsts = np.flatnonzero(np.diff(examples["question"].values, prepend=-1))
+    return np.maximum.reduceat(np.diff(examples["targets"].values.reshape(-1, 2))[:, 0] + 1, firsts)
 
 
 def _target_places(examples: Examples) -> np.ndarray:
