@@ -154,3 +154,10 @@ def test_a_file_of_nothing_but_copies_is_refused_and_other_rows_to_validate_on_m
     with pytest.raises(UserError, match="20 examples form only 2 groups"):
         split("classify", rows)
     assert len(split("classify", rows, [{"text": "ba", "label": "a"}])[1]) == 20
+
+
+def test_models_that_take_other_rows_for_copies_are_validated_on_nearly_the_same(split):
+    rows = [{"text": f"{a} {b}", "label": n % 2} for a in WORDS[:20] for n, b in enumerate(WORDS[:20])]
+    rows.insert(1, {"text": f"{rows[0]['text']} ko", "label": 0})  # It is a copy once it is cut.
+    whole, cut = (set(split("classify", rows, **{"data.seq_length": length})[2]) for length in (8, 4))
+    assert len(whole) >= 50 and len(whole - cut) <= 2

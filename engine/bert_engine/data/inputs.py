@@ -15,7 +15,7 @@ from bert_engine.support.errors import UserError
 
 @dataclass(frozen=True)
 class Inputs:
-    train: list[Source]  # One for each entry of data.train. No part is in two of them, or in `valid` too.
+    train: list[Source]  # One for each entry of data.train. No part is in `valid` too.
     valid: list[Part]
     options: TextOptions
     passed_over: list[str]
@@ -46,7 +46,10 @@ def find_to_score(entries: Any, config: ReadingConfig, outside: Sequence[Path] =
     return source
 
 
-def find_inputs(config: DataConfig, outside: list[Path], rules: FileFilter = BY_SUFFIX) -> Inputs:
+def find_inputs(
+    config: DataConfig, outside: list[Path], rules: FileFilter = BY_SUFFIX, repeats: bool = False
+) -> Inputs:
+    """With `repeats`, an entry that names only files of earlier ones keeps them, since it reads them in its own way."""
     rules = ANY_TEXT if config.documents == "files" else rules
     given = config.valid_sources
     named = [find_source(given, "data.valid", "validation", outside, rules, config.encoding)] if given else []
@@ -55,8 +58,9 @@ def find_inputs(config: DataConfig, outside: list[Path], rules: FileFilter = BY_
     passed_over = [name for source in train + named for name in source.passed_over]
     seen: set[object] = set()
     valid = unseen(named[0].parts, seen) if named else []
+    scored = set(seen)
     for source in train:
-        source.parts = unseen(source.parts, seen)
+        source.parts = unseen(source.parts, seen) or (unseen(source.parts, set(scored)) if repeats else [])
     if config.valid:
         passed_over += [part.name for part in unseen(own_validation, set(seen))]
     else:

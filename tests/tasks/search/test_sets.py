@@ -85,3 +85,12 @@ def test_a_pair_that_was_trained_on_is_not_scored_under_other_negatives(new_run,
     valid = write(tmp_path / "valid.jsonl", [*(row | {"negatives": ["ba"]} for row in rows[:4]), *with_negatives(3, 7)])
     new_run(task, rows, **{"data.valid": valid}).finish()
     assert "the score is that of the other 3" in capsys.readouterr().out
+
+
+def test_one_file_may_give_two_sets(new_run, capsys):
+    rows = [row | {"title": row["anchor"][:5]} for row in paired(40)]
+    run = new_run("embed", rows, **{"task.sets": "[{}, {text_column: title}]"})
+    file = run.settings["data.train"]
+    run.finish(**{"data.train": f"[{file}, {file}]"})
+    said = capsys.readouterr().out
+    assert "using 'anchor'" in said and "using 'title'" in said and "Data set 2: " in said

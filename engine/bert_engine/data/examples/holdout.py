@@ -43,11 +43,14 @@ def connect(keys: Ragged) -> np.ndarray:
     return np.unique([root(row) for row in range(len(keys))], return_inverse=True)[1]
 
 
-def hold_out(classes: Ragged, groups: np.ndarray | None = None, share: float | None = None) -> np.ndarray:
+def hold_out(
+    classes: Ragged, groups: np.ndarray | None = None, share: float | None = None, texts: np.ndarray | None = None
+) -> np.ndarray:
     """Returns whether each example is held out, given its distinct classes and its group from `connect`.
 
     Each class gives its share in whole groups, and at least one group, but keeps an example to train on. Rare classes
-    choose first.
+    choose first. A group takes its turn by its first example's number in `texts`, which no tokenizer has a part in. So
+    where a tokenizer joins two groups, the others keep their turns.
     """
     count = len(classes)
     groups = np.arange(count) if groups is None else groups
@@ -62,7 +65,9 @@ def hold_out(classes: Ragged, groups: np.ndarray | None = None, share: float | N
     cells, in_cell = np.unique(members * len(sizes) + of_member, return_counts=True)
     group_of, class_of = np.divmod(cells, len(sizes))
     by_group = Ragged.cut(np.arange(len(cells)), np.bincount(group_of))
-    order = np.lexsort((shuffled(len(group_sizes), _SEED, 0)[group_of], class_of))
+    texts = np.arange(count) if texts is None else texts
+    turns = shuffled(int(texts.max()) + 1, _SEED, 0)[texts[np.unique(groups, return_index=True)[1]]]
+    order = np.lexsort((turns[group_of], class_of))
     by_class = Ragged.cut(order, np.bincount(class_of, minlength=len(sizes)))
     held, left, taken = np.zeros(len(group_sizes), bool), sizes.copy(), 0
 

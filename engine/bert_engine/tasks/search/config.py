@@ -28,3 +28,7 @@ class SearchConfig(TaskConfig):
     sets: tuple[SetConfig, ...] | None = None
     run_file: Folder | None = None
     ignore_identical_ids: bool = False
+
+    @property
+    def has_keys_by_entry(self) -> bool:
+        return bool(self.sets)

@@ -41,6 +41,10 @@ class SetReader:
         changes = own.model_dump(exclude_none=True, exclude={"loss", "negative_columns"})
         reader = Reader(task.data.model_copy(update=changes), task.report, self.trains)
         negatives = task.config.negative_columns if own.negative_columns is None else own.negative_columns
+        if all(isinstance(part, Qrels) for part in parts) and (
+            idle := own.model_dump(exclude_none=True, exclude={"loss"})
+        ):
+            raise UserError(f"task.sets: {min(idle)} has no effect on the corpus of {name_parts(parts)}; leave it out")
         for part in parts:
             if found := self._read_part(part, reader, negatives):
                 by_signal.setdefault(found.signal, []).append(found)

@@ -32,7 +32,8 @@ class ExampleData(TrainingData):
         self.config = config = opening.config
         kind = task_named(config.task.name).for_model(opening.source.folder if opening.source else None)
         resuming, load = opening.resuming, loader(config.engine)
-        inputs, tokenizer = find_inputs(config.data, [config.output]), _tokenizer(opening)
+        inputs = find_inputs(config.data, [config.output], repeats=config.task.has_keys_by_entry)
+        tokenizer = _tokenizer(opening)
         self._cache = SplitCache(config, inputs)
         cached = self._cache.load(resuming) if resuming else None
         source, batch_size = SourceModel.of(opening.source, kind.head), config.train.batch_size

@@ -105,7 +105,8 @@ def _rows(examples: Examples, chosen: np.ndarray) -> Examples:
 
 def _held_out(task: Task[Any], examples: Examples, share: float | None, where: str) -> np.ndarray:
     groups = connect(task.groups(examples))
-    held, count = hold_out(task.classes(examples), groups, share), int(groups.max()) + 1
+    texts = connect(examples["groups"]) if "groups" in examples else None
+    held, count = hold_out(task.classes(examples), groups, share, texts), int(groups.max()) + 1
     if not held.any() and hold_out(task.classes(examples)).any():
         raise UserError(
             f"{where} has no example to spare for validation: as copies, or rows of one query or group, its "
