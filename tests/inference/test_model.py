@@ -207,3 +207,45 @@ def test_a_gpu_replays_short_calls_with_the_results_of_the_cpu(model_of, family,
         examples = on_cpu.task.prepare([[text] for text in texts])
         torch.testing.assert_close(on_gpu.outputs(examples).cpu(), on_cpu.outputs(examples), atol=1e-4, rtol=0)
     assert on_gpu.predictor.model._graphs._recordings
+
+
+@pytest.mark.parametrize("second", ["text_pair", "hypothesis"])
+def test_a_second_text_is_used_or_refused(classifier, second):
+    rows = [{"text": "ba", second: "be"}]
+    with pytest.raises(ValueError, match=f"the column '{second}' would go unused"):
+        bert_engine.load(classifier, CPU).predict(rows)
+    for key, same in (("data.pair_column", ("ba", "be")), ("data.ignore_columns", "ba")):
+        model = bert_engine.load(classifier, CPU | {key: second})
+        assert model.predict(rows) == bert_engine.load(classifier, CPU).predict([same])
+
+
+def test_labels_and_a_prompt_that_would_be_passed_over_are_refused(classifier, model_of, embedder):
+    for model in (classifier, model_of("Bert", "ForTokenClassification", ("O", "B-a", "I-a"))):
+        with pytest.raises(ValueError, match=r"task\.labels has no effect unless it has a name for each of the 3"):
+            bert_engine.load(model, CPU | {"task.labels": ["x", "y"]})
+    with pytest.raises(ValueError, match=r"task\.prompt_name has no effect on scores"):
+        bert_engine.load(embedder, CPU | {"task.prompt_name": "query"}).evaluate(paired(4))
+
+
+def test_an_embedder_is_scored_at_a_given_scale(embedder):
+    usual, flat = (bert_engine.load(embedder, CPU | keys).evaluate(paired(4)) for keys in ({}, {"task.scale": 1e-6}))
+    assert flat == usual | {"loss": pytest.approx(np.log(4), abs=1e-4)} != usual
+
+
+def test_a_loaded_model_needs_its_folder_no_more(new_run, embedder, tmp_path):
+    regression = new_run("classify", [row | {"label": 2000.5 + n} for n, row in enumerate(ROWS)]).finish().model
+    calls = [
+        (regression, lambda model: model.predict([("ba", "be")])),
+        (embedder, lambda model: model.encode("ba", prompt="query").tolist()),
+        (embedder, lambda model: model.encode([{"passage": "ba"}], prompt="document").tolist()),
+    ]
+    for source, call in calls:
+        model = bert_engine.load(folder := shutil.copytree(source, tmp_path / "copy"), CPU)
+        shutil.rmtree(folder)
+        assert call(model) == call(bert_engine.load(source, CPU))
+
+
+def test_labels_that_were_renamed_in_the_config_keep_their_new_names(new_run):
+    config = new_run("classify", **{"task.labels": "[sport,news,art]"}).finish().model / "config.json"
+    config.write_text(config.read_text().replace("sport", "games"))
+    assert list(bert_engine.load(config.parent, CPU).predict("ba")["probabilities"]) == ["games", "news", "art"]

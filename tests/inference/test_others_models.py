@@ -11,8 +11,11 @@ import tokenizers
 import torch
 import transformers
 from huggingface_hub import errors
+from safetensors.torch import load_file, save_file
 
 import bert_engine
+from bert_engine.support.errors import UserError
+from tests.models.families import edit_config
 from tests.tasks.toys import TOPICS, WORDS, labelled, refusal, wordpiece, write
 
 CPU = {"engine.device": "cpu"}
@@ -54,18 +57,23 @@ def test_no_output_lands_on_an_adapter_or_on_its_model(classifier, tmp_path, cap
         assert "files of the model" in refusal(capsys, "predict", adapter, file, "--output", output)
 
 
-def test_an_adapter_brings_its_own_head_to_a_pretrained_model(model_of, tmp_path):
-    model = with_adapter(model_of("Bert", "ForPreTraining"), num_labels=5)
+@pytest.mark.parametrize("base", [("Bert", "ForPreTraining"), ("DistilBert", "ForMaskedLM")])
+def test_an_adapter_brings_its_own_head_to_a_pretrained_model(model_of, tmp_path, base):
+    model = with_adapter(model_of(*base), num_labels=5)
     model.save_pretrained(tmp_path)
     assert_classifies_as(tmp_path, model, wordpiece())
 
 
-def test_the_adapter_of_a_run_predicts_as_its_model(new_run, tmp_path):
-    run = new_run("classify", **{"model.lora": "{rank: 2}"}).finish()
-    expected = bert_engine.load(run.model, CPU).predict(TEXTS)
-    assert bert_engine.load(run.output / "adapter", CPU).predict(TEXTS) == expected
-    alone = bert_engine.load(shutil.copytree(run.output / "adapter", tmp_path / "alone"), CPU).predict(TEXTS)
-    assert [one["score"] for one in alone] == pytest.approx([one["score"] for one in expected], abs=1e-5)
+@pytest.mark.parametrize(
+    ("task", "keys"),
+    [("classify", {"data.seq_length": 4}), ("embed", {"task.pooling": "cls", "task.query_prompt": "ko "})],
+)
+def test_the_adapter_of_a_run_predicts_as_its_model_and_so_does_a_copy(new_run, tmp_path, task, keys):
+    run = new_run(task, **{"model.lora": "{rank: 2}"}, **keys).finish()
+    copy, file = shutil.copytree(run.output / "adapter", tmp_path / "alone"), run.settings["data.train"]
+    expected = bert_engine.load(run.model, CPU)
+    assert bert_engine.load(run.output / "adapter", CPU).predict(TEXTS) == expected.predict(TEXTS)
+    assert bert_engine.load(copy, CPU).evaluate(file) == pytest.approx(expected.evaluate(file), abs=1e-4)
 
 
 def test_an_adapter_that_cannot_give_its_result_is_refused_by_name(classifier, bert, tmp_path):
@@ -137,3 +145,62 @@ def test_a_gated_or_private_model_asks_to_log_in(monkeypatch, kind, status):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     with pytest.raises(ValueError, match="hf auth login"):
         bert_engine.load("someone/model")
+
+
+def test_quantized_weights_are_not_taken_for_plain_ones(classifier, new_run, tmp_path, capsys):
+    folder = shutil.copytree(classifier, tmp_path / "model")
+    edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4})
+    with pytest.raises(ValueError, match="transformers cannot"):
+        bert_engine.load(folder, CPU)
+    assert "quantization_config is set" in new_run("classify", model=folder).refusal(capsys)
+
+
+def test_weights_that_a_classifier_has_no_place_for_are_named(classifier, tmp_path, capsys):
+    file = shutil.copytree(classifier, tmp_path / "model") / "model.safetensors"
+    save_file({"extra.weight": torch.ones(2), **load_file(classifier / file.name)}, file)
+    bert_engine.load(file.parent, CPU)
+    assert "no place for, such as extra.weight" in capsys.readouterr().err
+
+
+def test_another_family_is_cut_to_its_positions_or_refused_by_name(tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    models = {
+        "text": transformers.Data2VecTextModel(transformers.Data2VecTextConfig(max_position_embeddings=18, **sizes)),
+        "vit": transformers.ViTModel(transformers.ViTConfig(**sizes)),
+        "dpr": transformers.DPRQuestionEncoder(transformers.DPRConfig(**sizes)),
+    }
+    for name, model in models.items():
+        model.save_pretrained(tmp_path / name)
+        wordpiece().save_pretrained(tmp_path / name)
+    assert np.array_equal(*bert_engine.load(tmp_path / "text", CPU).encode(["ba " * 14, "ba " * 40]))
+    for name, cause in (("vit", "no model of text"), ("dpr", "no state for each token")):
+        with pytest.raises(ValueError, match=cause):
+            bert_engine.load(tmp_path / name, CPU | {"task.name": "embed"}).encode("ba")
+
+
+def test_a_tokenizer_with_other_ids_than_the_models_own_is_refused(model_of, bert):
+    with pytest.raises(ValueError, match="has other ids than that of"):
+        bert_engine.load(model_of("Roberta", "Model"), CPU | {"data.tokenizer": bert})
+    assert bert_engine.load(model_of("Bert", "Model"), CPU | {"data.tokenizer": bert}).encode("ba").any()
+
+
+def test_a_token_that_the_model_lacks_is_named(classifier, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder := shutil.copytree(classifier, tmp_path / "model"))
+    tokenizer.add_tokens(["newword"])
+    tokenizer.save_pretrained(folder)
+    model = bert_engine.load(folder, {"engine.device": "cpu"})
+    assert model.predict(TEXTS) == bert_engine.load(classifier, {"engine.device": "cpu"}).predict(TEXTS)
+    with pytest.raises(UserError, match=r"'newword', for which .* has no embedding"):
+        model.predict(["a newword"])
+
+
+def test_classes_of_one_name_each_keep_their_probability(model_of):
+    folder = model_of("Bert", "ForSequenceClassification", labels=("bad", "good", "bad"))
+    found = bert_engine.load(folder, {"engine.device": "cpu"}).predict("a text")["probabilities"]
+    assert list(found) == ["bad", "good", "bad#2"] and sum(found.values()) == pytest.approx(1)
+
+
+def test_an_adapter_is_not_trained_on_top_of_another(classifier, new_run, tmp_path, capsys):
+    with_adapter(classifier).save_pretrained(tmp_path / "adapter")
+    run = new_run("classify", model=tmp_path / "adapter", **{"model.lora.rank": 2})
+    assert "has an adapter already" in refusal(capsys, *run.arguments())

@@ -96,6 +96,14 @@ def test_a_tagger_is_taught_the_entities_of_its_teacher(model_of, tmp_path, as_w
     assert firsts and all(starts.count(one) >= firsts.count(one) for one in firsts)
 
 
+def test_a_tagger_without_a_scheme_teaches_its_own_tags_on_running_text(new_run, model_of):
+    teacher = model_of("Bert", "ForTokenClassification", ("NOUN", "VERB"))
+    rows = [{"text": " ".join(row["tokens"])} for row in tagged(20)]
+    run = new_run("tag", rows, **{"task.teacher": teacher, "task.entities": False}).finish()
+    found = bert_engine.load(run.model, {"engine.device": "cpu"}).predict(rows[0]["text"])["entities"]
+    assert found and {one["label"] for one in found} <= {"NOUN", "VERB"}
+
+
 @pytest.mark.parametrize(("family", "wanted", "kept"), [("Bert", 2, [0, 3]), ("ModernBert", "[0,2,3]", [0, 2, 3])])
 def test_some_layers_of_a_source_make_a_smaller_model(new_run, model_of, family, wanted, kept):
     source = model_of(family, "ForSequenceClassification", ("art", "news", "sport"), num_hidden_layers=4)
@@ -113,3 +121,18 @@ def test_some_layers_of_a_source_make_a_smaller_model(new_run, model_of, family,
 @pytest.mark.parametrize("wanted", [0, 9, "[1,0]", "[0,9]"])
 def test_layers_that_the_source_lacks_are_refused(new_run, capsys, wanted):
     assert "model.keep_layers must be" in new_run("classify", **{"model.keep_layers": wanted}).refusal(capsys)
+
+
+def test_a_reranker_teaches_only_pairs(new_run, capsys):
+    teacher, rows = new_run("rerank", name="teacher").finish().model, [{"text": row["text"]} for row in labelled(30)]
+    assert "takes a pair of texts" in new_run("classify", rows, **{"task.teacher": teacher}).refusal(capsys)
+    pairs = [row | {"second": "ba"} for row in rows]
+    new_run("classify", pairs, "pairs", **{"task.teacher": teacher, "data.pair_column": "second"}).finish()
+
+
+def test_a_student_reads_integers_as_its_teacher_did(new_run, model_of):
+    rows = [row | {"label": int(row["label"] == "art")} for row in labelled(30)]
+    source = model_of("Bert", "ForSequenceClassification", ("art", "other"))
+    teacher = new_run("classify", rows, "teacher", source, **{"task.labels": "[other,art]"}).finish().model
+    student = new_run("classify", rows, **{"task.teacher": teacher}).finish().model
+    assert bert_engine.load(student, {"engine.device": "cpu"}).task.labels == ("other", "art")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from bert_engine.migrations.model_keys import keys_of_surrounding_run
 from bert_engine.models.heads import HEADS
 from bert_engine.models.huggingface.folders import CONFIG_FILE, find_weights, hub_name_of, read_json
 from bert_engine.models.huggingface.pretrained import find_folder
-from bert_engine.models.huggingface.sentence_modules import model_type
+from bert_engine.models.huggingface.sentence_modules import model_type, read_settings
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.search.cross_encoders import cross_encoder_task
 
@@ -26,10 +27,18 @@ class FoundModel:
         folder = find_folder(name)
         return cls(name, folder, read_keys(folder) or keys_of_surrounding_run(folder) or _keys_of_cross_encoder(folder))
 
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """It fetches them, which for a name on the hub may take a request even where they are here."""
+        return find_weights(self.folder, hub_name_of(self.name))
+
     def files(self) -> list[Path]:
         """Returns those of its settings and its weights, which it fetches."""
         small = (path for pattern in ("*.json", "[0-9]*_*/*") for path in self.folder.glob(pattern))
-        return sorted({*small, *find_weights(self.folder, hub_name_of(self.name))} - {self.folder / KEYS_FILE})
+        return sorted({*small, *self.weight_files} - {self.folder / KEYS_FILE})
+
+    def label_names(self) -> set[str]:
+        return set(map(str, (read_settings(self.folder / CONFIG_FILE).get("id2label") or {}).values()))
 
     def task(self) -> str:
         if self.keys:

@@ -48,8 +48,10 @@ class Foreign(nn.Module):
             self.model, found = getattr(transformers, kind).from_pretrained(
                 location, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
-        except (OSError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError, RuntimeError, ImportError) as error:
             raise UserError(f"transformers cannot load {location}: {first_line(error)}") from None
+        if self.model.main_input_name != "input_ids":
+            raise UserError(f"{location} is a {config.model_type}, which is no model of text")
         if missing := [name for name in found["missing_keys"] if head != "none" or "pooler" not in name]:
             raise UserError(f"{location} lacks weights of this task, such as {min(missing)}")
         if getattr(self.model.config, "pad_token_id", None) is None:
@@ -67,5 +69,7 @@ class Foreign(nn.Module):
                 found = (
                     torch.stack([output.start_logits, output.end_logits], 2) if self._head == "answer" else output[0]
                 )
+                if found.dim() != (2 if per_sequence else 3):
+                    raise UserError(f"a {self.model.config.model_type} gives no state for each token, as pooling needs")
                 results[rows if per_sequence else places] = found.float()
         return results

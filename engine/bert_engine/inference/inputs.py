@@ -3,13 +3,11 @@
 import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bert_engine.data.examples.cells import Column, open_columns
-from bert_engine.data.files import Part
+from bert_engine.data.files import Part, name_some, open_table
 from bert_engine.data.files.decoding import whole_characters
 from bert_engine.data.files.parts import InMemorySplits, arrow_column, is_empty
 from bert_engine.data.inputs import find_to_score
@@ -58,17 +56,18 @@ def as_table(data: Any) -> Any:
 
 
 def task_for(task: Task[Any], part: Part, given: Mapping[str, Any]) -> Task[Any]:
-    """Returns the task that reads `part`: new texts often come under `text`, whatever the training data called them."""
-    data = task.data
-    if data.text_column == "text" or "data.text_column" in given or (data.pair_column or "").casefold() == "text":
+    """Returns the task that reads `part`, whose texts may have another name than those of the training data had."""
+    data, choices = task.data, list(dict.fromkeys(task.text_choices()))
+    if "data.text_column" in given or not choices[1:]:
         return task
-    plain = data.model_copy(update={"text_column": "text"})
-    columns = own, usual = Column(data, "text_column"), Column(plain, "text_column")
-    table, _ = open_columns(part, data, *columns)
-    if table is None or own.found_in(table) or not usual.found_in(table):
+    table = open_table(part, {name: name for name in choices}, data.dialect)
+    if table is None or not (found := [name for name in choices if table.sources_of(name)]):
         return task
-    task.report(f"{part.name} has no column {data.text_column!r}, so the texts are those of 'text'")
-    return replace(task, data=plain)
+    others = [name for name in found if not set(table.sources_of(name)) <= set(table.sources_of(found[0]))]
+    if others or data.text_column not in (found[0], "text"):
+        unused = f", and not of {name_some(list(map(repr, others)))}" * bool(others)
+        task.report(f"{part.name}: the texts are those of {found[0]!r}{unused}; data.text_column names others")
+    return task if found[0] == data.text_column else task.with_columns(text_column=found[0])
 
 
 def _is_columns(inputs: Any) -> bool:

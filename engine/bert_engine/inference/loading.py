@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +11,13 @@ from torch import nn
 
 from bert_engine.config.inference import InferenceConfig, inference_config
 from bert_engine.data.files.records import JOIN
-from bert_engine.data.tokenizers import load_tokenizer
+from bert_engine.data.tokenizers import has_tokenizer, load_tokenizer
 from bert_engine.inference import foreign
 from bert_engine.inference.finding import FoundModel
 from bert_engine.inference.predictor import BATCH_TOKENS, Predictor
 from bert_engine.inference.replay import Replayed
 from bert_engine.inference.stored_keys import keys_of
 from bert_engine.models.heads import HEADS
-from bert_engine.models.huggingface.folders import find_weights, hub_name_of
 from bert_engine.models.huggingface.hf_config import UnsupportedModel
 from bert_engine.models.huggingface.pretrained import Pretrained
 from bert_engine.runtime.distributed.world import World
@@ -59,6 +59,10 @@ def settle_config(found: FoundModel, keys: Mapping[str, Any], uses: Sequence[str
             hint = f"did you mean {close[0]}?" if close else f"leave it out. The keys are {', '.join(known)}"
             raise UserError(f"{key} has no effect here; {hint}")
     stored = {key: found.keys[key] for key in keys_of(task) if key in found.keys and found.task() == task}
+    if stored.get("task.labels") and set(map(str, stored["task.labels"])) != found.label_names():
+        del stored["task.labels"]  # They have been renamed in config.json, and would be given their old names.
+    if task == "classify" and found.keys.get("task.name") == "rerank":  # as a teacher is, which still needs two texts
+        stored["data.pair_column"] = "pair"
     if "data.mask_ratio" in keys:
         stored.pop("data.valid_mask_ratio", None)
     config = inference_config(task_schema(task), {**stored, **keys, "task.name": task})
@@ -82,9 +86,12 @@ def read_architecture(found: FoundModel, task: str) -> Architecture:
             raise
         say(f"{reason}. It runs through transformers instead, which is slower")
         theirs = foreign.read_config(found.folder, found.name)
+        if not hasattr(theirs, "hidden_size"):  # as for CLIP, which has one for each tower
+            raise UserError(f"{found.name} is a {theirs.model_type}, which is no model of text alone") from None
         labels = tuple(str(label) for _, label in sorted(theirs.id2label.items()))
         source = SourceModel(found.name, found.folder, labels, getattr(theirs, "problem_type", None))
         positions = max(getattr(theirs, "max_position_embeddings", None) or 0, 0)  # XLNet has -1, and T5 none.
+        positions -= 2 * (positions % 8 == 2)  # A table of 514 is like RoBERTa's, whose positions begin at 2.
         result = Architecture(None, source, theirs.hidden_size, positions or None, getattr(theirs, "vocab_size", None))
     if HEADS[head].has_labels and not result.source.labels:
         raise UserError(f"{found.name} has no head for the task {task}; fine-tune it first")
@@ -100,6 +107,10 @@ def make_task(
     kind, data, longest = task_named(config.task.name).for_model(found.folder), config.data, architecture.longest
     pretrains = kind.head == "masked_lm"
     tokenizer = load_tokenizer(data.tokenizer or found.folder, masked_lm=pretrains)
+    if data.tokenizer and has_tokenizer(found.folder):
+        own = load_tokenizer(found.folder, masked_lm=pretrains)
+        if not own.get_vocab().items() <= tokenizer.get_vocab().items():
+            raise UserError(f"data.tokenizer ({data.tokenizer}) has other ids than that of {found.name}; leave it out")
     if (pretrains or data.tokenizer) and tokenizer.vocab_size > (architecture.words or tokenizer.vocab_size):
         raise UserError(f"the tokenizer has {tokenizer.vocab_size} tokens; {found.name} has {architecture.words}")
     if "seq_length" not in data.model_fields_set:
@@ -116,10 +127,10 @@ def make_predictor(
 ) -> Predictor:
     """Reads the weights."""
     model: nn.Module
+    files = found.weight_files  # transformers needs them fetched too.
     if architecture.native:
-        model = architecture.native.load(task.head)
+        model = replace(architecture.native, files=files).load(task.head)
     else:
-        find_weights(found.folder, hub_name_of(found.name))  # which fetches them
         model = foreign.Foreign(found.folder, task.head, "token_type_ids" in task.tokenizer.model_input_names)
     model = task.complete(model, architecture.hidden).to(device).eval().requires_grad_(False)
     set_precision(model, precision, device)
@@ -133,10 +144,12 @@ def make_predictor(
         with torch.no_grad(), torch.autocast(device.type, half, enabled=half is not None):
             yield
 
+    words = architecture.words if task.tokenizer.vocab_size > (architecture.words or 0) else None
+    predictor = Predictor(task, model, World(device), evaluating, vocab_size=words)
     if not architecture.native:
-        return Predictor(task, model, World(device), evaluating, batch_tokens=foreign.BATCH_TOKENS[device.type])
+        return replace(predictor, batch_tokens=foreign.BATCH_TOKENS[device.type])
     if device.type != "cuda":
-        return Predictor(task, model, World(device), evaluating)
+        return predictor
     # A narrow model needs more tokens to hide its launches. A bias by distance takes memory for every pair of tokens.
     more = 1 if architecture.native.config.relative_buckets else min(max(_WIDE // architecture.hidden, 1), 4)
-    return Predictor(task, Replayed(model, device), World(device), evaluating, batch_tokens=more * BATCH_TOKENS["cuda"])
+    return replace(predictor, model=Replayed(model, device), batch_tokens=more * BATCH_TOKENS["cuda"])

@@ -4,7 +4,6 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +48,6 @@ class Model:
         self._predictor: Predictor | None = None
         self._name = hub_name_of(name) or os.path.abspath(os.path.expanduser(name))  # in any working folder
         self._stamps: dict[Path, list[int]] = {}  # of its files, when they were read
-        self._prompted: dict[str | None, Task[Any]] = {}
 
     def predict(self, inputs: Any) -> Any:
         """Returns a dict for each text, pair of texts or row of a table, as `bert-engine predict` writes them.
@@ -69,11 +67,8 @@ class Model:
         """
         if not hasattr(self.task, "arrays"):
             raise UserError(f"{self.found.name} is a model of the task {self.config.task.name}; call predict")
-        if prompt not in self._prompted:
-            named = self.task.config.model_copy(update={"prompt_name": prompt})
-            self._prompted[prompt] = self.task if prompt is None else replace(self.task, config=named)
-        task: Any
-        task, rows, _ = rows_of(self._prompted[prompt], texts, (), self.given_keys)
+        task: Any = self.task
+        task, rows, _ = rows_of(task if prompt is None else task.with_prompt(prompt), texts, (), self.given_keys)
         pieces = [task.arrays(scored.outputs).numpy() for scored in self._scored(task, rows)]
         vectors = np.concatenate(pieces) if pieces else self.encode([""], prompt)[:0]
         return vectors[0] if isinstance(texts, str) else vectors

@@ -15,6 +15,7 @@ from bert_engine.data.batches.feeding import made_ahead, micro_batches
 from bert_engine.data.examples.examples import Examples
 from bert_engine.metrics import Scores
 from bert_engine.runtime.distributed.world import World
+from bert_engine.support.errors import UserError
 from bert_engine.tasks.answers import Answers
 from bert_engine.tasks.base import Row, Task
 
@@ -39,13 +40,14 @@ class Predictor:
     batch_rows: int | None = None  # in a run, whose memory is not ours to fill; else a batch is measured in tokens
     stop: Stoppable | None = None
     batch_tokens: int | None = None
+    vocab_size: int | None = None  # the model's, where its tokenizer has more tokens
 
     def outputs(self, data: Any) -> Tensor:
         """Returns the task's outputs for what it has read or prepared, on the device."""
         parts, device, stop, own = self._parts(data.token_offsets), self.world.device, self.stop, []
         if len(parts) == self.world.size == 1 and not stop:  # A thread would take longer than a short text does.
-            return self.run([self.task.pack(data, parts[0])])
-        with made_ahead(self.task.pack, ((data, part) for part in parts if part), device) as ready, self.evaluating():
+            return self.run([self._pack(data, parts[0])])
+        with made_ahead(self._pack, ((data, part) for part in parts if part), device) as ready, self.evaluating():
             for part in parts:
                 if stop:
                     stop.check()
@@ -59,7 +61,7 @@ class Predictor:
 
     def batches(self, data: Any) -> list[PackedBatch]:
         """Returns all that `run` needs for `data`. Any thread may call it."""
-        batches, device = [self.task.pack(data, part) for part in self._parts(data.token_offsets)], self.world.device
+        batches, device = [self._pack(data, part) for part in self._parts(data.token_offsets)], self.world.device
         if device.type != "cuda":
             return batches
         with torch.cuda.device(device):  # A new thread's device is the first.
@@ -76,6 +78,13 @@ class Predictor:
 
     def answers(self, rows: Sequence[Row], examples: Examples) -> Answers:
         return self.task.answers(rows, examples, self.outputs(examples).cpu())
+
+    def _pack(self, data: Any, rows: range) -> PackedBatch:
+        batch = self.task.pack(data, rows)
+        if self.vocab_size and (token := int(batch["input_ids"].max())) >= self.vocab_size:
+            word = next(word for word, number in self.task.tokenizer.get_vocab().items() if number == token)
+            raise UserError(f"a text has the token {word!r:.60}, for which {self.task.source.name} has no embedding")
+        return batch
 
     def _parts(self, token_offsets: np.ndarray) -> list[range]:
         count, world = len(token_offsets) - 1, self.world

@@ -20,6 +20,13 @@ class ByName(NamedTuple):
     names: Sequence[str]
     values: np.ndarray
 
+    @classmethod
+    def of(cls, names: Sequence[str], values: np.ndarray) -> "ByName":
+        """A name that comes again, as in some published models, gets its place from 0 as a suffix."""
+        if len(set(names)) < len(names):
+            names = [name if names.index(name) == at else f"{name}#{at}" for at, name in enumerate(names)]
+        return cls(names, values)
+
 
 class Plain(NamedTuple):
     """For each row, anything that JSON holds, or None to leave the key out. `example` shows a table their type."""

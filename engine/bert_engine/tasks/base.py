@@ -1,8 +1,9 @@
 """A task is a reader, a head, a loss and metrics. Training and prediction are each written once, against this."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
@@ -157,6 +158,11 @@ class Task(ABC, Generic[T]):
         """Returns those of each example, all of which a held-out sample should have."""
         return Ragged.cut(np.zeros(examples.count, np.int32))
 
+    @property
+    def has_one_class_a_row(self) -> bool:
+        """Whether a sample with only one of the `classes` would give a constant guess a perfect score."""
+        return False
+
     def identities(self, examples: Examples) -> Ragged | None:
         """Returns keys for each example. One that shares a key with a training example tells nothing by its score.
 
@@ -295,14 +301,24 @@ class Task(ABC, Generic[T]):
 
     # Predictions
 
+    def with_columns(self, **columns: str) -> "Task[T]":
+        """Returns a copy that reads other columns. A new task would read the model's files, which may have changed."""
+        task = copy.copy(self)
+        task.data = self.data.model_copy(update=columns)
+        return task
+
     def with_texts(self, count: int) -> "Task[T]":
         """Returns this task for rows that a program gives as `count` texts each, without naming columns."""
         if count == (2 if self.data.pair_column and "data.pair_column" in self.prediction_keys else 1):
             return self
         if count == 2 and "data.pair_column" in self.prediction_keys:
-            return replace(self, data=self.data.model_copy(update={"pair_column": "pair"}))
+            return self.with_columns(pair_column="pair")
         wanted = "a pair of texts, as a tuple," if count == 1 else "one text"
         raise UserError(f"{self.source.name} takes {wanted} for each row; got {count} text{'s' * (count != 1)}")
+
+    def text_choices(self) -> Sequence[str]:
+        """Returns the columns that may hold the texts to predict for, unless a key names one. The first one counts."""
+        return (self.data.text_column, *["text"] * ((self.data.pair_column or "").casefold() != "text"))
 
     @abstractmethod
     def rows_to_predict(self, part: Part, keep: Sequence[str] = ()) -> Iterator[Row]:

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from bert_engine.inference.stored_keys import write_keys
-from bert_engine.models.huggingface.folders import WEIGHTS_FILE
+from bert_engine.models.huggingface.folders import ADAPTER_SETTINGS, WEIGHTS_FILE
 from bert_engine.runtime.checkpoint import MANIFEST, read_manifest, read_weights
 from bert_engine.support.atomic import replacing
 from bert_engine.support.disk import is_taken
@@ -45,10 +45,11 @@ def carry(template: Path, tensors: Mapping[str, Tensor]) -> None:
 def finish(folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], step: int) -> None:
     """The model comes last, since it marks the run as finished."""
     if adapters := lora.lora_of(notes):
-        check_template(folder.template, {lora.FROZEN_FILE: notes.template[lora.FROZEN_FILE]})
+        check_template(folder.template, notes.template)
         metadata, source = {_STEP_KEY: str(step)}, notes.config["model.init_from"]
         finished = task_named(notes.task).finished(folder.template, state)
         lora.write_adapter(finished, adapters, folder.template, folder.adapter, metadata, source)
+        _write_settings(folder.template, notes, folder.adapter / ADAPTER_SETTINGS)
     write_model(folder, notes, state, step, Path(os.path.realpath(folder.model)), kept_metrics(folder))
 
 
@@ -69,14 +70,19 @@ def write_model(
     carried, files = folder.template / _CARRIED_FILE, task_named(notes.task).export(folder.template, state)
     weights = {**(load_file(carried) if carried.exists() else {}), **files.pop(WEIGHTS_FILE)}
     with replacing(destination) if exported_step(destination) is None else nullcontext(destination) as target:
-        for file in [folder.template / name for name in notes.template] or files_under(folder.template):
-            if file not in (carried, folder.template / lora.FROZEN_FILE):
-                _copy(file, target / file.relative_to(folder.template))
-        write_keys(target, notes.config | notes.learned)
+        _write_settings(folder.template, notes, target)
         write_card(target, notes, metrics)
         for name, tensors in files.items():
             save_tensors(tensors, target / name)
         save_tensors(weights, target / WEIGHTS_FILE, {_STEP_KEY: str(step)})
+
+
+def _write_settings(template: Path, notes: Notes, target: Path) -> None:
+    """Writes all that a model needs beside the weights that the run has."""
+    for file in [template / name for name in notes.template] or files_under(template):
+        if file not in (template / _CARRIED_FILE, template / lora.FROZEN_FILE):
+            _copy(file, target / file.relative_to(template))
+    write_keys(target, notes.config | notes.learned)
 
 
 def exported_step(destination: Path, weights_file: str = WEIGHTS_FILE) -> int | None:

@@ -10,6 +10,7 @@ from torch import nn
 from bert_engine.config.run import RunConfig
 from bert_engine.inference.report import check_folder
 from bert_engine.models.config import Lora
+from bert_engine.models.huggingface.peft_folders import is_merged
 from bert_engine.models.huggingface.pretrained import Pretrained
 from bert_engine.support.disk import stamp
 from bert_engine.support.errors import Report, UserError
@@ -60,6 +61,11 @@ def _plan_from_the_start(config: RunConfig, folder: RunFolder, report: Report) -
         folder.refuse_as_input(f"data.{key}", getattr(config.data, key))
     folder.refuse_as_input("model.init_from", config.model.init_from)
     source = origin.find_source(config.model.init_from) if config.model.init_from else None
+    if source and config.model.lora and is_merged(source.folder):
+        raise UserError(
+            f"{source.name} has an adapter already, so the run's would fit no stored model. Leave model.lora out, or "
+            "save the model that PEFT's merge_and_unload gives, and start from that"
+        )
     if source and config.model.keep_layers is not None:
         source = source.with_layers(config.model.keep_layers)
         report(f"Keeping the layers {', '.join(map(str, source.kept_layers or ()))} of {source.name}")

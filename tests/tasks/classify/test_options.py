@@ -148,3 +148,21 @@ def test_a_head_without_a_bias_gives_numbers_in_the_users_units(new_run, model_o
     run = new_run("classify", rows, model=model_of("Qwen3", "Model"), **LEARNS).finish()
     theirs = transformers.pipeline("text-classification", str(run.model), device="cpu")([row["text"] for row in rows])
     assert np.abs([one["score"] - row["label"] for one, row in zip(theirs, rows, strict=True)]).mean() < 100
+
+
+@pytest.mark.parametrize(("kind", "threshold"), [("single", "0.001"), ("multi", "[0.999,0.001]")])
+def test_thresholds_go_by_the_declared_labels_whatever_the_order_of_a_kept_head(new_run, model_of, kind, threshold):
+    rows = [row for row in labelled(30) if row["label"] != "news"]
+    keys = {"task.labels": "[sport,art]", "task.kind": kind, "task.threshold": threshold, "train.steps": 1}
+    run = new_run("classify", rows, model=model_of("Bert", "ForSequenceClassification", ("art", "sport")), **keys)
+    for steps in (1, 2):
+        answer = bert_engine.load(run.finish(**{"train.steps": steps}).model, {"engine.device": "cpu"}).predict("ba")
+        assert (answer["labels"] if kind == "multi" else [answer["label"]]) == ["art"]
+
+
+def test_weights_and_thresholds_go_by_the_listed_columns_whatever_the_order_of_a_kept_head(new_run, model_of, capsys):
+    rows = [{"text": row["text"], "sport": n % 2, "art": n % 3 // 2} for n, row in enumerate(labelled(30))]
+    keys = {"data.label_column": "[sport,art]", "task.class_weights": "[5,2]", "task.threshold": "[0.999,0.001]"}
+    run = new_run("classify", rows, model=model_of("Bert", "ForSequenceClassification", ("art", "sport")), **keys)
+    assert bert_engine.load(run.finish().model, {"engine.device": "cpu"}).predict("ba")["labels"] == ["art"]
+    assert "Class weights: art 2, sport 5" in capsys.readouterr().out

@@ -141,3 +141,30 @@ def test_a_run_that_turns_the_prompts_off_exports_no_default_prompt(new_run, ber
     run = new_run("embed", model=source, **{"task.query_prompt": "''", "task.document_prompt": "''"}).finish()
     (ours,) = predict(run.model, write(tmp_path / "a.csv", [{"text": "ba"}]), "task.prompt_name=query")
     assert ours["embedding"] == pytest.approx(sentence_transformer(run.model).encode("ba", prompt=""), abs=1e-5)
+
+
+@pytest.mark.parametrize("prompt", ["", "ko "])
+def test_a_new_prompt_for_documents_replaces_the_sources_passage_prompt(new_run, bert, tmp_path, prompt):
+    source = with_recipe(bert, tmp_path / "source", prompts={"query": "query: ", "passage": "passage: "})
+    run = new_run("embed", model=source, **{"task.document_prompt": prompt}).finish()
+    file, expected = write(tmp_path / "a.csv", [{"text": "ba"}]), sentence_transformer(run.model).encode(f"{prompt}ba")
+    for name in ("document", "passage"):
+        (ours,) = predict(run.model, file, f"task.prompt_name={name}")
+        assert ours["embedding"] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "text", "unused"),
+    [
+        ({"question": "ba", "passage": "be"}, "query", "ba", "'passage'"),
+        ({"question": "ba", "passage": "be"}, "document", "be", "'question'"),
+        ({"_id": "7", "title": "ba", "text": "be"}, "document", "ba be", None),
+        ({"_id": "7", "title": "ba", "text": "be"}, "query", "be", "'title + text'"),
+        ({"question": "ba"}, "document", "ba", None),
+    ],
+)
+def test_the_texts_are_those_of_their_role(embedder, tmp_path, capsys, row, prompt, text, unused):
+    (ours,) = predict(embedder, write(tmp_path / "a.jsonl", [row]), f"task.prompt_name={prompt}")
+    said = "".join(capsys.readouterr())
+    assert f"and not of {unused}" in said if unused else "and not of" not in said
+    assert ours["embedding"] == pytest.approx(sentence_transformer(embedder).encode(text, prompt_name=prompt), abs=1e-5)

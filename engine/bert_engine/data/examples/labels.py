@@ -147,6 +147,12 @@ class Labeller:
         if self._declared and len(self._declared) == len(head) and not self._declared.in_order_of(head):
             self.labels = self._declared  # Other names for a trained model's labels.
 
+    def idle_keys(self) -> dict[str, str]:
+        """A trained model takes other names for all its labels, or some of its own for the ids in a file."""
+        if self._trains or not self._declared or None not in map(self.labels.find, map(spell, self._declared.names)):
+            return {}
+        return {"task.labels": f"unless it has a name for each of the {len(self.labels):,} classes of the model"}
+
     def learned(
         self, tally: Tally, class_names: Sequence[str] | None, order: Callable[[str], Any] | None = None
     ) -> "Labeller":

@@ -1,11 +1,11 @@
 """The rows to predict for. They are read by column, since a GPU leaves a few microseconds for each."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from bert_engine.data.config import ReadingConfig
-from bert_engine.data.examples.cells import Column, as_list, as_text, open_columns, require_table
+from bert_engine.data.examples.cells import Column, as_list, as_text, open_columns, refuse_unused, require_table
 from bert_engine.data.files import File, Part, Record, Table
 from bert_engine.data.files.records import RecordBatch, find_column
 
@@ -13,16 +13,23 @@ _ROWS_AT_ONCE = 512
 
 
 def cells_to_predict(
-    part: Part, data: ReadingConfig, columns: Sequence[Column], keep: Sequence[str] = (), lists: bool = False
+    part: Part,
+    data: ReadingConfig,
+    columns: Sequence[Column],
+    keep: Sequence[str] = (),
+    lists: bool = False,
+    refused: Mapping[str, str] | None = None,
 ) -> Iterator[Sequence[Any]]:
     """Yields the texts of every row, the empty ones too, and then its cells under `keep` as they are.
 
-    Plain text has one text a line. With `lists`, a text may be a list of words.
+    Plain text has one text a line. With `lists`, a text may be a list of words. `refused` is as in
+    `Reader.records`.
     """
     found, wanted = open_columns(part, data, *columns, keep_blank=True)
     if found is None and len(columns) == 1 and isinstance(part, File) and not keep:
         return itertools.chain.from_iterable(zip(lines) for _, lines in part.blocks())
     table = require_table(found, part)
+    refuse_unused(table, table.columns, refused or {}, data.ignore_columns)
     kept = kept_columns(table, keep)
 
     def rows_of(batch: RecordBatch) -> Iterator[Sequence[Any]]:

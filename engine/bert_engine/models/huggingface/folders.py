@@ -11,8 +11,10 @@ from bert_engine.support.run_layout import SWEEP_SUMMARY, RunLayout
 
 CONFIG_FILE, WEIGHTS_FILE, TORCH_FILE = "config.json", "model.safetensors", "pytorch_model.bin"
 ADAPTER_CONFIG = "adapter_config.json"
+# A run's adapter has its model's small files in this folder. Beside it, transformers would take them for a model.
+ADAPTER_SETTINGS = "settings"
 # Settings and tokenizers; the modules of sentence-transformers, as in 2_Dense/; and an adapter's weights.
-_SMALL_FILES = (*TOKENIZER_FILES, "[0-9]*_*/*", "adapter_model.*")
+_SMALL_FILES = (*TOKENIZER_FILES, "[0-9]*_*/*", "adapter_model.*", f"{ADAPTER_SETTINGS}/*")
 
 
 def read_json(path: Path) -> Any:

@@ -60,6 +60,8 @@ def _family(values: Values) -> Family:
 
 def _read(values: Values) -> EncoderConfig:
     family = _family(values)
+    if values.get("quantization_config"):
+        raise UserError("quantization_config is set, and the fused layers take only weights that are not quantized")
     for key, needed in family.fixed.items():
         if values.get(key) not in (None, needed):
             raise UserError(f"{key} must be {needed}; got {values[key]}")

@@ -9,6 +9,7 @@ from typing import Any
 from bert_engine.models.heads import HEADS
 from bert_engine.models.huggingface.folders import (
     ADAPTER_CONFIG,
+    ADAPTER_SETTINGS,
     CONFIG_FILE,
     find_weights,
     hub_name_of,
@@ -21,7 +22,7 @@ from bert_engine.support.run_layout import RunLayout
 
 _PREFIX = "bert-engine-merged-"
 _NOT_COPIED = ("adapter_*", "model*.safetensors*", "pytorch_model*", ".*", "onnx", "openvino", "checkpoint*")
-_HEAD_WEIGHTS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
+_HEAD_WEIGHTS = (".classifier.weight", ".classifier.out_proj.weight", ".score.weight")
 
 
 def merged_folder(folder: Path, name: str) -> Path:
@@ -60,7 +61,8 @@ def _merge(folder: Path, name: str, stamps: object) -> "tempfile.TemporaryDirect
     if base.absolute() != folder and (base / ADAPTER_CONFIG).is_file():
         raise UserError(f"{name} is an adapter of {base_name}, which has an adapter itself; merge that one first")
     target, weights = Path(merged.name), find_weights(base, hub_name_of(base_name))
-    for source in dict.fromkeys((base.absolute(), folder)):
+    own = folder / ADAPTER_SETTINGS
+    for source in [own] if (own / CONFIG_FILE).is_file() else dict.fromkeys((base.absolute(), folder)):
         _copy_small_files(source, target)
     with tempfile.TemporaryDirectory() as plain:  # Without the adapter's files, which transformers would apply itself.
         for file in (*weights, *base.glob("*.index.json"), target / CONFIG_FILE):

@@ -24,7 +24,7 @@ from bert_engine.models.huggingface.hf_weights import Imported, load_hugging_fac
 from bert_engine.models.huggingface.layer_choice import choose_layers, config_with_layers, weights_with_layers
 from bert_engine.models.huggingface.peft_folders import is_merged, merged_folder
 from bert_engine.models.huggingface.weight_files import read_weight_file
-from bert_engine.support.errors import UserError
+from bert_engine.support.errors import UserError, say
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Pretrained:
     hub_name: str | None = None
     given: str = ""  # the name that it was asked for by
     kept_layers: tuple[int, ...] | None = None  # of those in its files, where `config` has only some
+    files: list[Path] | None = None  # those of its weights, where they have been found already
 
     @classmethod
     def find(cls, name: str | Path, folder: Path | None = None) -> "Pretrained":
@@ -56,7 +57,7 @@ class Pretrained:
         return replace(self, settings=settings, config=config_with_layers(self.config, kept), kept_layers=kept)
 
     def weight_files(self) -> list[Path]:
-        return find_weights(self.folder, self.hub_name)
+        return self.files or find_weights(self.folder, self.hub_name)
 
     def read_weights(self) -> dict[str, Tensor]:
         weights: dict[str, Tensor] = {}
@@ -80,6 +81,9 @@ class Pretrained:
         model, imported = self.build(self.config if head == self.config.head else self.config.with_head(head))
         if imported.new_heads:
             raise UserError(f"{self.name} has no {imported.new_heads[0]}")
+        # A bare encoder leaves out whatever head its source has, and most heads leave out BERT's pooler.
+        if unused := [name for name in imported.dropped if HEADS[head].has_labels and "pooler" not in name]:
+            say(f"Warning: {self.name} has weights that its config.json has no place for, such as {unused[0]}")
         return model.eval()
 
 

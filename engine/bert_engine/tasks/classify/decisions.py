@@ -13,7 +13,20 @@ from bert_engine.metrics.thresholds import as_logits, best_threshold
 from bert_engine.support.errors import UserError, printable
 from bert_engine.tasks.answers import Answers, ByName, Chosen, Plain, rounded
 
+Threshold = float | str | tuple[float, ...]
+
 _SHOWN = 8
+
+
+def reordered(threshold: Threshold, order: Sequence[str], labels: Sequence[str], several: bool) -> Threshold:
+    """Returns for `labels` the thresholds that were given for the same names in another `order`."""
+    if isinstance(threshold, str) or tuple(order) == tuple(labels):
+        return threshold
+    if not several:  # The other class is the second now.
+        return tuple(1 - one for one in threshold) if isinstance(threshold, tuple) else 1 - threshold
+    if isinstance(threshold, tuple) and len(threshold) == len(order):
+        return tuple(threshold[order.index(name)] for name in labels)
+    return threshold
 
 
 @dataclass(frozen=True)
@@ -22,7 +35,7 @@ class Decisions:
 
     labels: Sequence[str]
     several: bool
-    threshold: float | str | tuple[float, ...]
+    threshold: Threshold
 
     @property
     def names(self) -> Sequence[str]:
@@ -73,7 +86,7 @@ class Decisions:
         return rounded(logits.sigmoid() if self.several else logits.softmax(1))
 
     def answers(self, logits: Tensor) -> Answers:
-        chances, chosen = ByName(self.labels, self.probabilities(logits)), self.choose(logits)
+        chances, chosen = ByName.of(self.labels, self.probabilities(logits)), self.choose(logits)
         if self.several:
             names = [list(itertools.compress(self.labels, row)) for row in chosen.tolist()]
             return {"labels": Plain(names, [""]), "probabilities": chances}

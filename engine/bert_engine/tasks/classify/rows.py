@@ -36,7 +36,7 @@ _LABEL = "data.label_column"
 _SECOND_TEXTS = {
     "premise": ("hypothesis",),
     "claim": ("evidence",),
-    "text": ("text_pair", "text2"),
+    "text": ("text_pair", "text2", "hypothesis"),
     "query": ("passage", "document"),
     "question": ("passage", "sentence"),
 }
@@ -122,7 +122,7 @@ class LabelledRows:
         has_classes = _LABEL in wanted and table.class_names(wanted[_LABEL]) is not None
         class_names = self._labeller.class_names(table, wanted[_LABEL]) if has_classes else None
         self.class_names = self.class_names or class_names
-        refused = _second_texts(wanted["data.text_column"]) if count == 1 else {}
+        refused = second_texts(wanted["data.text_column"]) if count == 1 else {}
         for record in reader.records(table, wanted, [_LABEL] * self._is_taught, refused):
             texts = [as_text(value, record, key.key) for value, key in zip(record.values, self._texts, strict=False)]
             values, place = record.values[count : len(wanted)], record.place
@@ -191,7 +191,7 @@ def _offer_flags(table: Table) -> None:
         )
 
 
-def _second_texts(first: str) -> dict[str, str]:
+def second_texts(first: str) -> dict[str, str]:
     """Returns the columns that make a pair with `first`, by their usual names."""
     match = _FIRST_OF_TWO.fullmatch(fold(first))
     names = [match[1] + ("2" if match[2] == "1" else "b")] if match and match[1] else _SECOND_TEXTS.get(fold(first), ())

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from bert_engine.data.batches import BatchShape, PackedBatch, Padded
+from bert_engine.data.config import DataConfig
 from bert_engine.data.examples.balance import class_weights, describe_counts
 from bert_engine.data.examples.examples import Examples, Ragged
 from bert_engine.data.examples.labels import Labeller, Labels, Tally
@@ -25,10 +26,10 @@ from bert_engine.tasks.answers import Answers
 from bert_engine.tasks.base import TABLE_KEYS, Row, Task, name_parts
 from bert_engine.tasks.classify import mistakes, windows
 from bert_engine.tasks.classify.config import ClassifyConfig, Kind
-from bert_engine.tasks.classify.decisions import Decisions
+from bert_engine.tasks.classify.decisions import Decisions, reordered
 from bert_engine.tasks.classify.learning import LabelledFiles
 from bert_engine.tasks.classify.objective import Objective, soft_targets
-from bert_engine.tasks.classify.rows import text_columns
+from bert_engine.tasks.classify.rows import second_texts, text_columns
 from bert_engine.tasks.classify.scale import Scale, has_bias
 from bert_engine.tasks.classify.teaching import Teacher
 
@@ -48,14 +49,16 @@ class Classify(Task[ClassifyConfig]):
 
     head = "classify"
     data_keys = (*TABLE_KEYS, "pair_column", "weight_column", "skip_labels")
-    prediction_keys = ("data.pair_column", "task.kind", "task.labels", "task.threshold", "task.long_texts")
-    evaluation_keys = ("data.label_column", "data.skip_labels", "data.ignore_columns", "task.separator")
+    prediction_keys = (
+        *("data.pair_column", "data.ignore_columns"),
+        *("task.kind", "task.labels", "task.threshold", "task.long_texts"),
+    )
+    evaluation_keys = ("data.label_column", "data.skip_labels", "task.separator")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         config, source = self.config, self.source
         self._labeller = Labeller(config.labels, Labels(source.labels, source.name), self.trains, self.report)
-        self._texts = text_columns(self.data)
         self._teacher: Teacher | None = None  # while the data is read
         own: Kind = "multi" if source.problem_type == _PROBLEM_TYPES["multi"] else "single"
         own = "number" if own == "single" and len(source.labels) == 1 else own
@@ -71,24 +74,34 @@ class Classify(Task[ClassifyConfig]):
     def _settle(self, kind: Kind, scale: Scale) -> None:
         self.kind, self.labels = kind, ("score",) if kind == "number" else self._labeller.labels.names
         self.objective = Objective(kind, len(self.labels), scale if kind == "number" else Scale())
-        self.decisions = Decisions(self.labels, kind == "multi", self.config.threshold)
+        order = self.given_order if isinstance(self.data, DataConfig) else self.labels  # model/ has the head's order.
+        threshold = reordered(self.config.threshold, order, self.labels, kind == "multi")
+        self.decisions = Decisions(self.labels, kind == "multi", threshold)
+
+    @property
+    def given_order(self) -> tuple[str, ...]:
+        """The labels as the keys list them, which a head that was kept may not."""
+        columns = self.data.label_column
+        names = self.config.labels or (columns if isinstance(columns, tuple) else ())
+        return names if set(names) == set(self.labels) else self.labels
 
     def idle_keys(self) -> dict[str, str]:
-        idle, why = super().idle_keys(), f"where the labels are of task.kind={self.kind}"
+        idle, why = super().idle_keys() | self._labeller.idle_keys(), f"where the labels are of task.kind={self.kind}"
         idle |= {} if self.kind == "multi" else {"task.separator": why}
         idle |= {} if self.decisions.names else {"task.threshold": f"{why}, unless there are two classes"}
         return idle | (dict.fromkeys(("task.labels", "task.class_weights"), why) if self.kind == "number" else {})
 
     def learned_keys(self) -> dict[str, Any]:
-        return {"task.threshold": 0.5} if self.config.threshold == "auto" else {}  # until a validation has tuned it
+        threshold = self.decisions.threshold
+        return {"task.threshold": 0.5 if threshold == "auto" else threshold}  # until a validation has tuned it
 
     def learn(self, parts: Sequence[Part]) -> tuple["Classify", Examples]:
         task, config, labeller = copy.copy(self), self.config, self._labeller
         kind = None if config.kind == "auto" else config.kind
         if config.teacher:
-            task._teacher = teacher = Teacher(self, config.teacher, len(self._texts))
+            task._teacher = teacher = Teacher(self, config.teacher, len(text_columns(self.data)))
             head, kind = Labels(self.source.labels, self.source.name), teacher.kind
-            labeller = Labeller(teacher.labels, head, True, self.report).learned(Tally(), None)
+            labeller = Labeller(teacher.given_order, head, True, self.report).learned(Tally(), None)
         files = LabelledFiles(self, parts, labeller, kind, task._teacher, trains=True)
         task._labeller = files.labeller
         task._settle(files.kind, Scale())
@@ -109,6 +122,10 @@ class Classify(Task[ClassifyConfig]):
     def classes(self, examples: Examples) -> Ragged:
         return super().classes(examples) if self.kind == "number" else examples["targets"]
 
+    @property
+    def has_one_class_a_row(self) -> bool:
+        return self.kind == "single"
+
     def fitted(self, train: Examples) -> "Classify":
         task, given, soft = copy.copy(self), self.config.class_weights, soft_targets(train)
         task._teacher = None
@@ -117,7 +134,7 @@ class Classify(Task[ClassifyConfig]):
             task.objective = replace(self.objective, scale=scale)
         elif given is not None:
             hard = np.bincount(train["targets"].values, minlength=len(self.labels))
-            counts, order = hard if soft is None else soft.sum(0), self.config.labels or self.labels
+            counts, order = hard if soft is None else soft.sum(0), self.given_order
             weights = class_weights(given, counts, order, self.labels, train.count if self.kind == "multi" else None)
             task.objective = replace(self.objective, class_weights=weights)
             self.report(f"Class weights: {describe_counts(self.labels, weights, '.3g')}")
@@ -197,10 +214,11 @@ class Classify(Task[ClassifyConfig]):
         return mistakes.of_classes(examples, actual, outputs, self.decisions)
 
     def rows_to_predict(self, part: Part, keep: Sequence[str] = ()) -> Iterator[Row]:
-        return cells_to_predict(part, self.data, self._texts, keep)
+        refused = {} if self.data.pair_column else second_texts(self.data.text_column)
+        return cells_to_predict(part, self.data, text_columns(self.data), keep, refused=refused)
 
     def prepare(self, rows: Sequence[Row]) -> Examples:
-        columns = [[row[text] for row in rows] for text in range(len(self._texts))]
+        columns = [[row[text] for row in rows] for text in range(2 if self.data.pair_column else 1)]
         if self.config.long_texts == "windows":
             return windows.in_windows(self.framer, columns)
         return self.framer.frame_texts(*columns)

@@ -23,6 +23,7 @@ class Teacher:
         self._task = task
         self.kind: Kind = task.kind
         self.labels: tuple[str, ...] = task.labels
+        self.given_order: tuple[str, ...] = task.given_order  # that of the integers in its data
         if config.kind not in ("auto", self.kind):
             raise UserError(f"task.kind is {config.kind}, but that of task.teacher is {self.kind}; leave task.kind out")
         if config.labels and self.kind != "number" and len(config.labels) != len(self.labels):

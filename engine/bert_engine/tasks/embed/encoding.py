@@ -16,13 +16,10 @@ class Prompts:
         given = zip(ROLES, (config.query_prompt, config.document_prompt), strict=True)
         self._given = {role: prompt for role, prompt in given if prompt is not None}
         self.of_role = recipe.role_prompts() | self._given
-        self._name, self._named, self._default = (
-            config.prompt_name,
-            recipe.prompts | self.of_role,
-            recipe.default_prompt,
-        )
-        if self._name is not None and self._name not in self._named:
-            raise UserError(f"task.prompt_name must be one of {', '.join(self._named)}; got {self._name!r:.60}")
+        self.named = recipe.prompts_with(self.of_role)
+        self._name, self._default = config.prompt_name, recipe.default_prompt
+        if self._name is not None and self._name not in self.named:
+            raise UserError(f"task.prompt_name must be one of {', '.join(self.named)}; got {self._name!r:.60}")
 
     def to_predict(self) -> str:
         if self._name is None and self._given:
@@ -31,7 +28,7 @@ class Prompts:
                 f"task.{role}_prompt is put before a {role}, and nothing says that these texts are; "
                 f"add task.prompt_name={role}"
             )
-        return self._named[self._name] if self._name else self._default
+        return self.named[self._name] if self._name else self._default
 
     def check_all_used(self) -> None:
         """A file's texts all get one prompt, so any other that was given would have no effect."""

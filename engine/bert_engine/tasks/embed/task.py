@@ -1,6 +1,7 @@
 """Embeds texts."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from bert_engine.data.examples import cells
 from bert_engine.data.examples.examples import Examples, Ragged, runs
 from bert_engine.data.examples.unlabelled import cells_to_predict
 from bert_engine.data.files import Part
-from bert_engine.data.search.columns import QUERY_NAMES
+from bert_engine.data.files.records import JOIN
+from bert_engine.data.search.columns import DOCUMENT_NAMES, QUERY_NAMES
 from bert_engine.data.search.corpus import JudgedCorpus
 from bert_engine.data.search.rows import QueryRow, Signal
 from bert_engine.data.search.runs import Run
@@ -29,7 +31,7 @@ from bert_engine.tasks.embed.searching import OutputsOf, Searchable
 from bert_engine.tasks.search.base import FILE_KEYS, ROW_KEYS, SearchTask, describe_metrics, number_texts
 from bert_engine.tasks.search.head import SentenceHead, split_state
 from bert_engine.tasks.search.judged import is_corpus
-from bert_engine.tasks.search.recipe import ROLES, Recipe
+from bert_engine.tasks.search.recipe import DOCUMENT_PROMPTS, ROLES, Recipe
 from bert_engine.tasks.search.sets import DataSet, Fitting
 
 
@@ -46,7 +48,7 @@ class Embed(SearchTask[EmbedConfig]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        config, self.recipe = self.config, Recipe.of_embedder(self.source.folder, self.config.pooling)
+        config, self.recipe = self.config, Recipe.of_embedder(self.source.folder, self.config.pooling, self.source.name)
         self.objective = objective.Objective(config.scale, sorted(set(config.matryoshka), reverse=True))
         self.prompts = encoding.Prompts(config, self.recipe)
         self.similarity = "cosine" if self.trains else self.recipe.model.get("similarity_fn_name") or "cosine"
@@ -93,8 +95,16 @@ class Embed(SearchTask[EmbedConfig]):
             self.prompts = encoding.Prompts(self.config.model_copy(update={"query_prompt": prompt}), self.recipe)
 
     def idle_keys(self) -> dict[str, str]:
-        unscaled = all(one.loss == "contrastive" for one in self.learned)
+        unscaled = {one.loss for one in self.learned} == {"contrastive"}
         return super().idle_keys() | ({"task.scale": "with the contrastive loss"} if unscaled else {})
+
+    def check_keys(self, parts: Sequence[Part], given: Collection[str]) -> None:
+        if "task.prompt_name" in given and self.config.prompt_name:
+            raise UserError(
+                "task.prompt_name has no effect on scores, for which queries and documents get their own prompts; "
+                "leave it out, or set task.query_prompt and task.document_prompt"
+            )
+        super().check_keys(parts, given)
 
     def source_competes(self, metrics: Mapping[str, float]) -> bool:
         """Mined negatives are those that the source ranks below the positive, so their ranking would flatter it."""
@@ -126,10 +136,9 @@ class Embed(SearchTask[EmbedConfig]):
         return model
 
     def write_files(self, folder: Path, config: EncoderConfig) -> Mapping[str, Any]:
-        own: dict[str, Any] = {"prompts": self.recipe.prompts | self.prompts.of_role, "similarity_fn_name": "cosine"}
-        own |= (
-            {} if any(self.prompts.of_role.values()) else {"default_prompt_name": None}
-        )  # It would stand in for them.
+        own: dict[str, Any] = {"prompts": self.prompts.named, "similarity_fn_name": "cosine"}
+        if not any(self.prompts.of_role.values()):
+            own["default_prompt_name"] = None  # It would stand in for them.
         own |= {"truncate_dim": self._truncate_dim} if self._truncate_dim else {}
         self.recipe.write(folder, config.layer.hidden_size, self.data.seq_length, own)
         return {}
@@ -186,10 +195,22 @@ class Embed(SearchTask[EmbedConfig]):
         self.report_cuts(f"The corpus of {len(corpus.names):,} documents", corpus.cut)
         return found
 
+    def with_prompt(self, name: str) -> "Embed":
+        """Returns a copy that predicts under the prompt of that name."""
+        task = copy.copy(self)
+        task.config = self.config.model_copy(update={"prompt_name": name})
+        task.prompts = encoding.Prompts(task.config, self.recipe)
+        return task
+
+    def text_choices(self) -> Sequence[str]:
+        """The model's `data.text_column` is that of its queries. A document has its title, as in a corpus."""
+        queries = (self.data.text_column, "text", *QUERY_NAMES)
+        documents = (*filter(None, [self.data.pair_column]), f"title{JOIN}text", *DOCUMENT_NAMES)
+        return (*documents, *queries) if self.config.prompt_name in DOCUMENT_PROMPTS else (*queries, *documents)
+
     def rows_to_predict(self, part: Part, keep: Sequence[str] = ()) -> Iterator[Row]:
         self.prompts.check_all_used()
-        column = cells.Column(self.data, "text_column", "text", *QUERY_NAMES)
-        return cells_to_predict(part, self.data, [column], keep)
+        return cells_to_predict(part, self.data, [cells.Column(self.data, "text_column")], keep)
 
     def prepare(self, rows: Sequence[Row]) -> Examples:
         limits = np.full(len(rows), self._limits.get(self.config.prompt_name or "", self.framer.limit))

@@ -22,7 +22,7 @@ from bert_engine.models.huggingface.sentence_modules import (
 from bert_engine.support.errors import UserError
 
 ROLES = ("query", "document")
-_DOCUMENT_PROMPTS = ("document", "passage", "corpus")
+DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 _NO_LIMIT = 1 << 20
 
 
@@ -37,12 +37,12 @@ class Recipe:
     model: Mapping[str, Any] = field(default_factory=dict)  # the content of config_sentence_transformers.json
 
     @classmethod
-    def of_embedder(cls, folder: Path | None, pooling: str | None = None) -> "Recipe":
+    def of_embedder(cls, folder: Path | None, pooling: str | None = None, name: str = "it") -> "Recipe":
         """`pooling` is `task.pooling`. A cross-encoder's modules are passed over, as in sentence-transformers."""
         own = cls() if folder is None or model_type(folder) in (None, "CrossEncoder") else cls._read(folder)
         mode = "lasttoken" if pooling == "last" else pooling
         if own.pooling and mode and own.pooling != (mode,):
-            raise UserError(f"task.pooling is for a source that has none; {folder} pools by {own.describe_pooling()}")
+            raise UserError(f"task.pooling is for a source that has none; {name} pools by {own.describe_pooling()}")
         if own.pooling:
             return own
         if own.folder and not mode:
@@ -131,8 +131,14 @@ class Recipe:
     def role_prompts(self) -> dict[str, str]:
         """A model that tells neither a query nor a document from any other text gives both its default prompt."""
         prompts = self.prompts
-        pair = prompts.get("query", ""), next(filter(None, map(prompts.get, _DOCUMENT_PROMPTS)), "")
+        pair = prompts.get("query", ""), next(filter(None, map(prompts.get, DOCUMENT_PROMPTS)), "")
         return dict(zip(ROLES, pair, strict=True)) if any(pair) else dict.fromkeys(ROLES, self.default_prompt)
+
+    def prompts_with(self, of_role: Mapping[str, str]) -> dict[str, str]:
+        """A new prompt for documents takes each of their names, or the old one would stand in for an empty one."""
+        is_new = of_role["document"] != self.role_prompts()["document"]
+        renamed = {name: of_role["document"] for name in DOCUMENT_PROMPTS if is_new and name in self.prompts}
+        return self.prompts | renamed | dict(of_role)
 
     def describe_pooling(self) -> str:
         return " and ".join(self.pooling)

@@ -55,7 +55,10 @@ class Sentences:
     def span_codes(self, spans: Sequence[Sequence[Any]], place: str) -> list[tuple[int, int, int, int]]:
         """Takes each span's start, end and kind."""
         self.code("O", place, 0)
-        return [(s[0], s[1], self.code(f"B-{s[2]}", place), self.code(f"I-{s[2]}", place, 0)) for s in spans]
+        begins, inside = ("B-", "I-") if self._entities else ("", "")
+        return [
+            (s[0], s[1], self.code(f"{begins}{s[2]}", place), self.code(f"{inside}{s[2]}", place, 0)) for s in spans
+        ]
 
     def _of_conll(self, file: File) -> Iterator[Sentence]:
         self._reader.refuse_columns(file, "a CoNLL file", "sentence_column")

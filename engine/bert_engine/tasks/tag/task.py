@@ -61,7 +61,7 @@ class Tagging(Task[TagConfig]):
         keys = ("task.joiners", "task.whole_words") if self.config.splitting not in (None, "text", "words") else ()
         idle = super().idle_keys() | dict.fromkeys(keys, f"with task.splitting={self.config.splitting}")
         of_rows = ("data.group_column", "data.weight_column") if self.config.teacher else ()
-        return idle | dict.fromkeys(of_rows, "with the task.teacher of a tagger")
+        return idle | self._labeller.idle_keys() | dict.fromkeys(of_rows, "with the task.teacher of a tagger")
 
     def learned_keys(self) -> dict[str, Any]:
         return {f"task.{name}": value for name, value in asdict(self._rules).items()}

@@ -80,7 +80,7 @@ def _fold(task: Task[Any], examples: Examples, fold: int, folds: int, where: str
         raise UserError(f"{where} has {count} examples or groups of them, which is too few for {folds} folds")
     classes = task.classes(examples)
     chosen = assign_folds(classes, groups, folds)
-    if task.metric == "macro_f1" and len(np.unique(classes.values)) > 1:
+    if task.has_one_class_a_row and len(np.unique(classes.values)) > 1:
         for number in range(folds):
             if not np.ptp(classes.values[chosen[classes.owners] == number]):
                 raise UserError(
