@@ -249,3 +249,23 @@ def test_labels_that_were_renamed_in_the_config_keep_their_new_names(new_run):
     config = new_run("classify", **{"task.labels": "[sport,news,art]"}).finish().model / "config.json"
     config.write_text(config.read_text().replace("sport", "games"))
     assert list(bert_engine.load(config.parent, CPU).predict("ba")["probabilities"]) == ["games", "news", "art"]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "negatives", "fits"),
+    [
+        ("task.loss", "in_batch", 0, True),
+        ("task.loss", "cosent", 1, True),
+        ("task.loss", "in_batch+kl", 1, False),
+        ("task.loss", "margin_mse", 0, False),
+        ("task.negatives", 1, 2, True),
+        ("task.negatives", 1, 0, False),
+    ],
+)
+def test_a_key_of_search_fits_the_rows_or_is_refused(embedder, key, value, negatives, fits):
+    model, rows = bert_engine.load(embedder, CPU | {key: value}), paired(6, negatives=negatives)
+    if fits:
+        assert np.isfinite(model.evaluate(rows)["loss"])
+    else:
+        with pytest.raises(ValueError, match=key):
+            model.evaluate(rows)

@@ -92,6 +92,7 @@ class Model:
             say(f"Not read: {name_some(source.passed_over)}")
         self.task.check_keys(source.parts, self.given_keys)
         labelled = self.task.read(source.parts)
+        self.task.check_keys_on(labelled, self.given_keys)
         scores = self.task.evaluate(labelled, self.outputs)
         if hasattr(labelled, "token_offsets"):  # A corpus that is read in pieces has told its own size.
             say(f"Scored {len(labelled.token_offsets) - 1:,} examples from {name_parts(source.parts)}")

@@ -114,6 +114,9 @@ class Task(ABC, Generic[T]):
     def check_keys(self, parts: Sequence[Part], given: Collection[str]) -> None:
         """Refuses those of the keys `given` to a loaded model that have no effect when it reads `parts`."""
 
+    def check_keys_on(self, data: Any, given: Collection[str]) -> None:
+        """Refuses those of the keys `given` to a loaded model that have no effect on what it has read."""
+
     def refuse_idle_keys(self, given: Collection[str] | None = None) -> None:
         """A key at its default does not count as given, since a run's own config.yaml spells out every key."""
         for key, why in self.idle_keys().items():

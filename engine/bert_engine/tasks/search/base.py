@@ -25,7 +25,7 @@ from bert_engine.tasks.search.config import SearchConfig, SetConfig
 from bert_engine.tasks.search.judged import is_corpus
 from bert_engine.tasks.search.reading import SetReader
 from bert_engine.tasks.search.recipe import Recipe
-from bert_engine.tasks.search.sets import DataSet, Fitting, choose_loss, join_sets, split_sets
+from bert_engine.tasks.search.sets import DataSet, Fitting, choose_loss, has_only_loss, join_sets, split_sets
 
 T = TypeVar("T", bound=SearchConfig)
 ROW_KEYS = ("data.label_column", "task.negative_columns", "task.negatives", "task.loss")
@@ -167,6 +167,15 @@ class SearchTask(Task[T]):
             table.all_columns()
             for name in named[key] or ():
                 table.find(str(name), key)
+
+    def check_keys_on(self, data: Any, given: Collection[str]) -> None:
+        """The loss that a model was trained with gives way to that of other rows, but one that is asked for may not."""
+        if "task.loss" in given and self.config.loss != "auto" and not has_only_loss(data, self.config.loss):
+            raise UserError(
+                f"task.loss={self.config.loss} cannot use these rows; leave it out, to get their usual loss"
+            )
+        if "task.negatives" in given and self.config.negatives and data["texts"].lengths.max() <= 2:
+            raise UserError("task.negatives has no effect on rows without negatives; leave it out")
 
     def idle_keys(self) -> dict[str, str]:
         has_tables = self._has_tables or getattr(self.data, "valid_sources", None)

@@ -89,6 +89,13 @@ def join_sets(sets: Sequence[DataSet], numbers: Sequence[int]) -> Examples:
     return examples
 
 
+def has_only_loss(examples: Examples, loss: str) -> bool:
+    """Returns whether every data set that `join_sets` has joined takes `loss`."""
+    if "signals" not in examples:
+        return loss == "in_batch"
+    return all(name in examples and examples[name].values.all() for name in map(loss_column, loss.split("+")))
+
+
 def split_sets(examples: Examples) -> list[tuple[int, np.ndarray, Signal]]:
     """Returns the number, the rows and the signal of each data set that `join_sets` has joined."""
     numbers = examples["sets"].values if "sets" in examples else np.zeros(examples.count, np.int16)

@@ -64,7 +64,7 @@ def _earlier_rows(path: Path, present: Collection[str]) -> list[dict[str, str]]:
 
 
 def describe_settings(outcomes: Sequence[Outcome], metric: str) -> Iterator[str]:
-    """Yields a line for each setting, the best mean first. One with a run that failed comes after all others."""
+    """Yields a line for each setting, the best mean first. One with a run that has no score comes after all others."""
     settings: dict[str, list[float | None]] = {}
     for trial, _, metrics in outcomes:
         name = "  ".join(f"{key}={value}" for key, value in trial.values.items() if key not in _REPEATS)
