@@ -44,16 +44,16 @@ def carry(template: Path, tensors: Mapping[str, Tensor]) -> None:
 
 def finish(folder: RunFolder, notes: Notes, state: Mapping[str, Tensor], step: int) -> None:
     """The model comes last, since it marks the run as finished."""
+    check_template(folder.template, notes.template)
     if adapters := lora.lora_of(notes):
-        check_template(folder.template, notes.template)
         metadata, source = {_STEP_KEY: str(step)}, notes.config["model.init_from"]
         finished = task_named(notes.task).finished(folder.template, state)
         lora.write_adapter(finished, adapters, folder.template, folder.adapter, metadata, source)
         _write_settings(folder.template, notes, folder.adapter / ADAPTER_SETTINGS)
-    write_model(folder, notes, state, step, Path(os.path.realpath(folder.model)), kept_metrics(folder))
+    _write_model(folder, notes, state, step, Path(os.path.realpath(folder.model)), kept_metrics(folder))
 
 
-def write_model(
+def _write_model(
     folder: RunFolder,
     notes: Notes,
     state: Mapping[str, Tensor],
@@ -63,7 +63,6 @@ def write_model(
 ) -> None:
     """A new folder appears whole. In one that was exported before, files that someone has added stay."""
     check_destination(destination)
-    check_template(folder.template, notes.template)
     state = task_named(notes.task).finished(folder.template, state)
     if adapters := lora.lora_of(notes):
         state = lora.merged(state, adapters, folder.template)
@@ -114,12 +113,13 @@ def export(run: Path, step: int | None = None, destination: Path | None = None) 
     may_replace, destination = destination is None, destination or run / f"model-{step}"
     if exported_step(destination) is not None and (destination.is_symlink() or not may_replace):
         raise UserError(f"{destination} holds a model already; move it away, or choose another folder")
+    check_template(folder.template, notes.template)
     is_own = checkpoint == folder.checkpoint(step)
     state = read_weights(checkpoint) if is_own else read_best(folder, step, f"export --step {kept[-1]}")
     of_step = notes.progress.best if notes.progress.best and step == best else notes.progress
     logged = last_metrics(folder.metrics, up_to=step)
     metrics = logged if logged.get("step") == step else {}
-    write_model(folder, notes.with_tuned(of_step.tuned), state, step, Path(os.path.realpath(destination)), metrics)
+    _write_model(folder, notes.with_tuned(of_step.tuned), state, step, Path(os.path.realpath(destination)), metrics)
     return destination
 
 
