@@ -174,3 +174,11 @@ def test_the_example_of_optuna_runs(run, monkeypatch, capsys):
     study = runpy.run_path(str(ROOT / "examples/optuna_search.py"))["study"]
     assert [len(trial.intermediate_values) for trial in study.trials] == [4, 4]
     assert f"Macro F1 {study.best_value:.4f}" in capsys.readouterr().out
+
+
+def test_a_run_with_other_metrics_has_not_failed(run, tmp_path, capsys):
+    rows = [row | {"length": len(row["text"]) + 0.5} for row in labelled(90)]
+    run.settings["data.train"] = write(tmp_path / "both.csv", rows)
+    assert main(sweep(run, "data.label_column=[label,length]")) == 0
+    shown = capsys.readouterr().out
+    assert "(1 of 1 finished without macro_f1)  data.label_column=length" in shown and "failed" not in shown

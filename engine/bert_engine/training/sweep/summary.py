@@ -65,18 +65,19 @@ def _earlier_rows(path: Path, present: Collection[str]) -> list[dict[str, str]]:
 
 def describe_settings(outcomes: Sequence[Outcome], metric: str) -> Iterator[str]:
     """Yields a line for each setting, the best mean first. One with a run that has no score comes after all others."""
-    settings: dict[str, list[float | None]] = {}
-    for trial, _, metrics in outcomes:
-        name = "  ".join(f"{key}={value}" for key, value in trial.values.items() if key not in _REPEATS)
-        value = metrics.get(metric)
-        settings.setdefault(name, []).append(value if value is not None and math.isfinite(value) else None)
-    lines = []
-    for name, values in settings.items():
-        scores = [value for value in values if value is not None]
+    settings: dict[str, list[Outcome]] = {}
+    for one in outcomes:
+        name = "  ".join(f"{key}={value}" for key, value in one.trial.values.items() if key not in _REPEATS)
+        settings.setdefault(name, []).append(one)
+    lines, shown = [], metric.removeprefix("valid_")
+    for name, runs in settings.items():
+        scores = [run.metrics[metric] for run in runs if math.isfinite(merit(metric, run.metrics.get(metric)))]
+        failed = sum(run.status != "finished" for run in runs)
+        lacking = {"failed": failed, f"finished without {shown}": len(runs) - failed - len(scores)}
         mean = statistics.fmean(scores) if scores else None
         spread = f" ± {statistics.stdev(scores):.4f} over {len(scores)} runs" if len(scores) > 1 else ""
-        failed = f" ({len(values) - len(scores)} of {len(values)} failed)" if None in values else ""
+        why = "".join(f" ({count} of {len(runs)} {words})" for words, count in lacking.items() if count)
         score = "no score" if mean is None else f"{mean:.4f}{spread}"
-        lines.append((None in values, -merit(metric, mean), f"  {score}{failed}  {name}".rstrip()))
-    yield f"{metric.removeprefix('valid_')} in validation, as the mean ± the standard deviation over seeds and folds:"
+        lines.append((bool(why), -merit(metric, mean), f"  {score}{why}  {name}".rstrip()))
+    yield f"{shown} in validation, as the mean ± the standard deviation over seeds and folds:"
     yield from (line for *_, line in sorted(lines, key=lambda entry: entry[:2]))
