@@ -182,3 +182,11 @@ def test_a_run_with_other_metrics_has_not_failed(run, tmp_path, capsys):
     assert main(sweep(run, "data.label_column=[label,length]")) == 0
     shown = capsys.readouterr().out
     assert "(1 of 1 finished without macro_f1)  data.label_column=length" in shown and "failed" not in shown
+
+
+def test_a_sweep_asks_the_hub_for_its_source_once(run, bert, monkeypatch):  # noqa: F811
+    asked = []
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: asked.append(name) or str(bert))
+    run.settings["model.init_from"] = "someone/model"
+    assert main(sweep(run, "engine.seed=[0,1,2]")) == 0
+    assert asked == ["someone/model"]

@@ -1,5 +1,6 @@
 """The model that a run starts from: a new one, or that of `model.init_from`."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,11 +13,12 @@ from torch import Tensor
 from bert_engine.config.run import DROPOUT_KEYS, RunConfig
 from bert_engine.data.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 from bert_engine.models.config import EncoderConfig
-from bert_engine.models.huggingface.folders import find_weights
+from bert_engine.models.huggingface.folders import find_weights, hub_name_of
 from bert_engine.models.huggingface.hf_weights import notices
 from bert_engine.models.huggingface.pretrained import Pretrained, find_folder
 from bert_engine.models.keys import config_from_keys
 from bert_engine.support.errors import UserError
+from bert_engine.training.reuse import once
 
 
 @contextmanager
@@ -28,8 +30,10 @@ def _about(key: str = "model.init_from") -> Iterator[None]:
 
 
 def find_source(name: str) -> Pretrained:
+    """The runs of a sweep ask the hub once, so that all start from one revision."""
+    find = functools.partial(Pretrained.find, name)
     with _about():
-        return Pretrained.find(name)
+        return once(("source", name), find) if hub_name_of(name) else find()
 
 
 def weight_files(source: Pretrained) -> list[Path]:
