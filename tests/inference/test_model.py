@@ -38,6 +38,9 @@ def dataset(rows):
         lambda file: pandas.DataFrame(ROWS, index=range(50, 29, -1)),
         lambda file: pandas.DataFrame(ROWS).to_dict(),
         lambda file: pandas.Series(TEXTS),
+        lambda file: pandas.DataFrame(ROWS).itertuples(),
+        lambda file: pandas.DataFrame(ROWS).itertuples(index=False),
+        lambda file: [row for _, row in pandas.DataFrame(ROWS).iterrows()],
         lambda file: dataset(ROWS),
         lambda file: dataset(ROWS)["text"],
         lambda file: file,
@@ -72,6 +75,7 @@ def test_texts_pairs_and_empty_cells_give_what_pipeline_does(classifier):
         ([{"text": "ba"}, "be"], "item 1 of the input must be a dict"),
         ({}, "each must be a list"),
         ({"text": "ba"}, "put a single row into a list"),
+        (pandas.DataFrame(ROWS).iloc[0], "put a single row into a list"),
         (pandas.DataFrame({"body": ["ba"]}), "no column 'text'"),
     ],
 )
@@ -93,6 +97,12 @@ def test_evaluate_takes_a_dict_of_columns_and_names_bad_arguments(classifier):
     assert model.evaluate({key: [row[key] for row in ROWS] for key in ROWS[0]}) == model.evaluate(ROWS)
     with pytest.raises(ValueError, match="no examples"):
         model.evaluate([])
+    with pytest.raises(ValueError, match="must name their cells"):
+        model.evaluate([("ba", "art")])
+    with pytest.raises(ValueError, match="the labels a column of the data"):
+        model.evaluate(TEXTS, ["art"] * len(TEXTS))
+    with pytest.raises(ValueError, match="is a stream"):
+        model.evaluate(dataset(ROWS).to_iterable_dataset())
     with pytest.raises(ValueError, match="must be a mapping"):
         bert_engine.load(classifier, "cpu")
 
@@ -235,7 +245,7 @@ def test_an_embedder_is_scored_at_a_given_scale(embedder):
 def test_a_loaded_model_needs_its_folder_no_more(new_run, embedder, tmp_path):
     regression = new_run("classify", [row | {"label": 2000.5 + n} for n, row in enumerate(ROWS)]).finish().model
     calls = [
-        (regression, lambda model: model.predict([("ba", "be")])),
+        (regression, lambda model: model.predict(["ba"])),
         (embedder, lambda model: model.encode("ba", prompt="query").tolist()),
         (embedder, lambda model: model.encode([{"passage": "ba"}], prompt="document").tolist()),
     ]
@@ -269,3 +279,10 @@ def test_a_key_of_search_fits_the_rows_or_is_refused(embedder, key, value, negat
     else:
         with pytest.raises(ValueError, match=key):
             model.evaluate(rows)
+
+
+def test_a_run_on_single_texts_takes_no_label_for_a_second_text(new_run):
+    folder = new_run("classify").finish().model
+    with pytest.raises(ValueError, match="was trained on single texts"):
+        bert_engine.load(folder, CPU).predict([("ba", "art")])
+    assert bert_engine.load(folder, CPU | {"data.pair_column": "second"}).predict([("ba", "be")])

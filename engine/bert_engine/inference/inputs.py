@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from bert_engine.data.files import Part, name_some, open_table
 from bert_engine.data.files.decoding import whole_characters
 from bert_engine.data.files.parts import InMemorySplits, arrow_column, is_empty
+from bert_engine.data.files.records import JOIN
 from bert_engine.data.inputs import find_to_score
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.base import Row, Task
@@ -28,7 +29,12 @@ def rows_of(
         return _of_tables(task, as_table(inputs), keep, given)
     if isinstance(inputs, bytes) or not isinstance(inputs, Iterable) or getattr(inputs, "ndim", 1) == 0:
         raise UserError(f"the input must be a list of texts or a table; got {inputs!r:.60}")
+    if name := _text_column_among(getattr(inputs, "keys", tuple)(), task):
+        raise UserError(
+            f"this Series has {name!r:.60} in its index, as a table's row does; put a single row into a list"
+        )
     items = [inputs] if isinstance(inputs, str) else _as_list(inputs)
+    items = _as_dicts(items, task)
     if items and isinstance(items[0], Mapping):
         return _of_tables(task, as_table(items), keep, given)
     rows = [_row(item, number, takes_words=task.head == "tag") for number, item in enumerate(items)]
@@ -77,6 +83,19 @@ def _is_columns(inputs: Any) -> bool:
     if not inputs or any(isinstance(column, str) or not isinstance(column, Iterable) for column in inputs.values()):
         raise UserError("a dict is read as columns, and each must be a list; put a single row into a list")
     return not InMemorySplits.takes(inputs)
+
+
+def _text_column_among(names: Container[Any], task: Task[Any]) -> str | None:
+    return next((name for choice in task.text_choices() for name in choice.split(JOIN) if name in names), None)
+
+
+def _as_dicts(items: list[Any], task: Task[Any]) -> list[Any]:
+    """Named tuples and pandas' rows are read by their names, or a label beside a text would make a pair with it."""
+    if items and hasattr(items[0], "iloc"):
+        return [item.to_dict() if hasattr(item, "iloc") else item for item in items]
+    if items and _text_column_among(getattr(items[0], "_fields", ()), task):
+        return [item._asdict() if hasattr(item, "_asdict") else item for item in items]
+    return items
 
 
 def _as_list(cells: Any) -> list[Any]:

@@ -80,6 +80,12 @@ class Model:
         """
         if isinstance(data, list | tuple) and not data:
             raise UserError("the list holds no examples to evaluate on")
+        if isinstance(data, list | tuple) and isinstance(data[0], list | tuple):
+            raise UserError("rows to evaluate on must name their cells; give dicts, as {'text': ..., 'label': ...}")
+        if not isinstance(output, str | os.PathLike | None):
+            raise UserError(
+                f"the output must be a folder's name, and the labels a column of the data; got {output!r:.60}"
+            )
         return self.score(as_table(data), None if output is None else Path(output).expanduser()).metrics
 
     def score(self, data: Any, output: Path | None = None) -> Scores:

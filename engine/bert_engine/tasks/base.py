@@ -315,6 +315,11 @@ class Task(ABC, Generic[T]):
         if count == (2 if self.data.pair_column and "data.pair_column" in self.prediction_keys else 1):
             return self
         if count == 2 and "data.pair_column" in self.prediction_keys:
+            if "pair_column" in self.data.model_fields_set:  # A run has stored that it had none.
+                raise UserError(
+                    f"{self.source.name} was trained on single texts, and got two for each row; give it one, or "
+                    "load it with a data.pair_column"
+                )
             return self.with_columns(pair_column="pair")
         wanted = "a pair of texts, as a tuple," if count == 1 else "one text"
         raise UserError(f"{self.source.name} takes {wanted} for each row; got {count} text{'s' * (count != 1)}")

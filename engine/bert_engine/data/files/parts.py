@@ -107,6 +107,8 @@ class InMemory:
         """Converts a `datasets.Dataset`, or a table of pandas or pyarrow."""
         import pyarrow
 
+        if hasattr(value, "with_format") and not hasattr(value, "__len__"):
+            raise UserError(f"{name} is a stream; load the data set without streaming, or name its files")
         try:
             if hasattr(value, "with_format"):
                 table = value.with_format("arrow")[:]  # In the order that a shuffle or a selection has given it.
