@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import yaml
 
@@ -157,7 +158,8 @@ def test_an_override_keeps_its_blanks_where_they_count(override, value):
 
 def test_the_values_of_numpy_are_read_as_pythons():
     keys = {"data.train": "a.csv", "data.valid": np.float32(0.25), "task.labels": np.array(["ham", "spam"])}
-    config = load_config("classify", keys)
+    config = load_config("classify", keys | {"task.class_weights": pandas.Series([1, 3])})
+    assert config.task.class_weights == (1, 3)
     assert (config.data.valid, config.task.labels) == (0.25, ("ham", "spam"))
 
 
@@ -228,3 +230,16 @@ def test_a_sweep_needs_a_key_to_have_an_effect_in_one_of_its_runs(tmp_path):
     assert len(plan_trials("classify", keys, tries, None)) == 4
     with pytest.raises(UserError, match="momentum has no effect with adamw"):
         plan_trials("classify", keys, tries[:1], None)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("task.class_weights", pandas.Series(["b", "b", "a"]).value_counts(), "goes by position"),
+        ("task.labels", pandas.Series({1: "spam", 0: "ham"}), "goes by position"),
+        ("task.labels", {"ham", "spam"}, "must be a list"),
+    ],
+)
+def test_values_without_the_order_of_a_list_are_refused(key, value, message):
+    with pytest.raises(UserError, match=message):
+        load_config("classify", {"data.train": "a.csv", key: value})

@@ -103,6 +103,8 @@ def test_evaluate_takes_a_dict_of_columns_and_names_bad_arguments(classifier):
         model.evaluate(TEXTS, ["art"] * len(TEXTS))
     with pytest.raises(ValueError, match="is a stream"):
         model.evaluate(dataset(ROWS).to_iterable_dataset())
+    with pytest.raises(ValueError, match="has a transform"):
+        model.evaluate(dataset(ROWS).with_transform(lambda batch: batch | {"text": ["ba"] * len(batch["text"])}))
     with pytest.raises(ValueError, match="must be a mapping"):
         bert_engine.load(classifier, "cpu")
 

@@ -1,6 +1,7 @@
 """What the schemas of the fine-tuning tasks have in common."""
 
 from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -12,7 +13,8 @@ def _as_names(value: Any) -> list[str]:
     """YAML reads the 1 of [1, 2] as a number."""
     given = value if isinstance(value, list | tuple) else [value]
     names = [str(name).lower() if isinstance(name, bool) else str(name).strip() for name in given]
-    if not all(names) or len(set(names)) < len(names) or any(isinstance(name, dict | list | None) for name in given):
+    is_nested = any(name is None or (isinstance(name, Iterable) and not isinstance(name, str)) for name in given)
+    if not all(names) or len(set(names)) < len(names) or is_nested:
         raise ValueError(f"must be a list of different names; got {value!r:.80}")
     return names
 

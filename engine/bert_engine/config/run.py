@@ -211,7 +211,14 @@ def set_key(values: dict[str, Any], key: str, value: Any) -> None:
         value = values.get(name) or {}
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    values[name] = value.tolist() if hasattr(type(value), "tolist") else value  # as of numpy's arrays and numbers
+    values[name] = _as_list(key, value) if hasattr(type(value), "tolist") else value
+
+
+def _as_list(key: str, array: Any) -> Any:
+    """Converts numpy's arrays and numbers, and their like. A Series' index, as of `value_counts`, would be lost."""
+    if hasattr(array, "keys") and list(array.keys()) != list(range(len(array))):
+        raise UserError(f"{key} goes by position, and not by this Series' index; give a list in the right order")
+    return array.tolist()
 
 
 def _with_defaults(settings: Settings) -> Settings:

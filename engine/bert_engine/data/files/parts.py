@@ -109,6 +109,10 @@ class InMemory:
 
         if hasattr(value, "with_format") and not hasattr(value, "__len__"):
             raise UserError(f"{name} is a stream; load the data set without streaming, or name its files")
+        if hasattr(value, "with_format") and value.format["type"] == "custom":
+            raise UserError(
+                f"{name} has a transform, which would not run; apply it with map, or call with_format(None)"
+            )
         try:
             if hasattr(value, "with_format"):
                 table = value.with_format("arrow")[:]  # In the order that a shuffle or a selection has given it.
