@@ -167,6 +167,12 @@ def test_a_callback_gets_each_validation_and_may_end_the_run(run):
     assert run.checkpoints() == [2] and (result.model / "model.safetensors").is_file()
 
 
+@pytest.mark.parametrize(("returned", "last"), [(17, 4), ({"step": 1}, 4), (np.True_, 1)])
+def test_only_true_from_a_callback_ends_the_run(run, returned, last):
+    bert_engine.train("classify", run.settings, callback=lambda one: one["step"] and returned)
+    assert run.checkpoints() == [last]
+
+
 def test_the_example_of_optuna_runs(run, monkeypatch, capsys):
     pytest.importorskip("optuna")
     arguments = [run.settings["model.init_from"], run.settings["data.train"], "--trials=2", f"--output={run.output}"]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from bert_engine.inference.predictor import Predictor
@@ -57,7 +58,7 @@ class Validation:
         step, world, patience = self._trainer.steps, self._trainer.world, self._data.config.train.patience
         if callback and self._scores:
             metrics = {"step": step, **self._scores.metrics}
-            if world.on_main(lambda: bool(callback(metrics))):
+            if world.on_main(lambda: _is_true(callback(metrics))):
                 return "the callback has asked for that"
         if patience and self.best and self.best.found and step - self.best.found.step >= patience * interval:
             return f"{self._data.metric} has not improved since step {self.best.found.step}"
@@ -120,3 +121,8 @@ class Validation:
         """Returns what the same weights score without FP8's rounding, as `model/` will."""
         with without_fp8(self._trainer.module):
             return self._score()
+
+
+def _is_true(result: object) -> bool:
+    """A callback that only logs may return anything, as `file.write` does a count."""
+    return isinstance(result, bool | np.bool_) and bool(result)
