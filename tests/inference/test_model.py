@@ -76,6 +76,8 @@ def test_texts_pairs_and_empty_cells_give_what_pipeline_does(classifier):
         ({}, "each must be a list"),
         ({"text": "ba"}, "put a single row into a list"),
         (pandas.DataFrame(ROWS).iloc[0], "put a single row into a list"),
+        (next(pandas.DataFrame(ROWS).itertuples(index=False)), "put a single row into a list"),
+        ({"text": {0: "ba", 1: "be"}, "id": {1: "b", 0: "a"}}, "differ in their index"),
         (pandas.DataFrame({"body": ["ba"]}), "no column 'text'"),
     ],
 )
@@ -288,3 +290,14 @@ def test_a_run_on_single_texts_takes_no_label_for_a_second_text(new_run):
     with pytest.raises(ValueError, match="was trained on single texts"):
         bert_engine.load(folder, CPU).predict([("ba", "art")])
     assert bert_engine.load(folder, CPU | {"data.pair_column": "second"}).predict([("ba", "be")])
+
+
+def test_named_tuples_are_read_by_name_in_any_order(new_run):
+    model, table = bert_engine.load(new_run("rerank").finish().model, CPU), pandas.DataFrame(paired(4))
+    assert model.predict(table[["positive", "anchor"]].itertuples(index=False)) == model.predict(table)
+
+
+def test_the_splits_that_are_not_scored_are_named(classifier, capsys):
+    splits = {"train": pandas.DataFrame(ROWS), "test": pandas.DataFrame(ROWS[:2])}
+    assert len(bert_engine.load(classifier, CPU).predict(splits)) == 2
+    assert "Not read: the train split" in capsys.readouterr().err

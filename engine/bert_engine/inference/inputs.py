@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,17 +25,14 @@ def rows_of(
     task: Task[Any], inputs: Any, keep: Sequence[str], given: Mapping[str, Any]
 ) -> tuple[Task[Any], Iterable[Row], Sequence[str]]:
     """Returns the task that suits the rows, the rows, and the names of the cells that end each: `keep`, for a table."""
-    if isinstance(inputs, os.PathLike | Mapping) or hasattr(inputs, "columns") or hasattr(inputs, "with_format"):
+    if isinstance(inputs, os.PathLike | Mapping) or _is_table(inputs):
         return _of_tables(task, as_table(inputs), keep, given)
     if isinstance(inputs, bytes) or not isinstance(inputs, Iterable) or getattr(inputs, "ndim", 1) == 0:
         raise UserError(f"the input must be a list of texts or a table; got {inputs!r:.60}")
-    if name := _text_column_among(getattr(inputs, "keys", tuple)(), task):
-        raise UserError(
-            f"this Series has {name!r:.60} in its index, as a table's row does; put a single row into a list"
-        )
+    if _is_one_row(inputs, task):
+        raise UserError(f"this {type(inputs).__name__} has the names of a table's row; put a single row into a list")
     items = [inputs] if isinstance(inputs, str) else _as_list(inputs)
-    items = _as_dicts(items, task)
-    if items and isinstance(items[0], Mapping):
+    if items and isinstance(_as_dict(items[0]), Mapping):
         return _of_tables(task, as_table(items), keep, given)
     rows = [_row(item, number, takes_words=task.head == "tag") for number, item in enumerate(items)]
     if len(counts := set(map(len, rows))) > 1:
@@ -45,12 +42,19 @@ def rows_of(
 
 def as_table(data: Any) -> Any:
     """Returns a pyarrow table for a list of dicts or a dict of columns, and anything else as it is."""
-    if isinstance(data, list | tuple) and data and isinstance(data[0], Mapping):
+    if isinstance(data, list | tuple) and data and isinstance(_as_dict(data[0]), Mapping):
+        data = list(map(_as_dict, data))
         if strays := [number for number, row in enumerate(data) if not isinstance(row, Mapping)]:
             raise UserError(f"item {strays[0]} of the input must be a dict, as the first is")
         data = {key: [row.get(key) for row in data] for key in dict.fromkeys(itertools.chain(*data))}
     if not _is_columns(data):
         return data
+    indexes = {name: list(cells.keys()) for name, cells in data.items() if hasattr(cells, "keys")}
+    for (first, index), (second, other) in itertools.pairwise(indexes.items()):
+        if index != other:
+            raise UserError(
+                f"the columns {first!r:.60} and {second!r:.60} differ in their index; put them in one table"
+            )
     try:
         import pyarrow
 
@@ -59,6 +63,14 @@ def as_table(data: Any) -> Any:
         raise UserError("a table in memory needs pyarrow; run: pip install pyarrow") from None
     except (TypeError, ValueError) as error:
         raise UserError(f"cannot read these columns as a table: {error}") from None
+
+
+def find_parts(data: Any, task: Task[Any]) -> list[Part]:
+    """Returns what is scored of `data`, and reports the files and splits that are not."""
+    source = find_to_score(data, task.data)
+    if source.passed_over:
+        task.report(f"Not read: {name_some(source.passed_over)}")
+    return source.parts
 
 
 def task_for(task: Task[Any], part: Part, given: Mapping[str, Any]) -> Task[Any]:
@@ -76,6 +88,14 @@ def task_for(task: Task[Any], part: Part, given: Mapping[str, Any]) -> Task[Any]
     return task if found[0] == data.text_column else task.with_columns(text_column=found[0])
 
 
+def _is_table(value: Any) -> bool:
+    return hasattr(value, "columns") or hasattr(value, "with_format")
+
+
+def _is_series(value: Any) -> bool:
+    return hasattr(value, "iloc") and value.ndim == 1
+
+
 def _is_columns(inputs: Any) -> bool:
     """A batch of `datasets.Dataset.map` is a mapping of lists, whereas a `DatasetDict` is one of tables."""
     if not isinstance(inputs, Mapping):
@@ -85,17 +105,15 @@ def _is_columns(inputs: Any) -> bool:
     return not InMemorySplits.takes(inputs)
 
 
-def _text_column_among(names: Container[Any], task: Task[Any]) -> str | None:
-    return next((name for choice in task.text_choices() for name in choice.split(JOIN) if name in names), None)
+def _is_one_row(inputs: Any, task: Task[Any]) -> bool:
+    """A Series is a column of texts, unless its index names the column of the texts."""
+    names = (name for choice in task.text_choices() for name in choice.split(JOIN))
+    return hasattr(inputs, "_asdict") or (_is_series(inputs) and any(name in inputs.index for name in names))
 
 
-def _as_dicts(items: list[Any], task: Task[Any]) -> list[Any]:
+def _as_dict(item: Any) -> Any:
     """Named tuples and pandas' rows are read by their names, or a label beside a text would make a pair with it."""
-    if items and hasattr(items[0], "iloc"):
-        return [item.to_dict() if hasattr(item, "iloc") else item for item in items]
-    if items and _text_column_among(getattr(items[0], "_fields", ()), task):
-        return [item._asdict() if hasattr(item, "_asdict") else item for item in items]
-    return items
+    return item._asdict() if hasattr(item, "_asdict") else item.to_dict() if _is_series(item) else item
 
 
 def _as_list(cells: Any) -> list[Any]:
@@ -106,7 +124,7 @@ def _as_list(cells: Any) -> list[Any]:
 def _of_tables(
     task: Task[Any], tables: Any, keep: Sequence[str], given: Mapping[str, Any]
 ) -> tuple[Task[Any], Iterable[Row], Sequence[str]]:
-    parts = find_to_score(tables, task.data).parts
+    parts = find_parts(tables, task)
     rows = (task_for(task, part, given).rows_to_predict(part, keep) for part in parts)
     return task, itertools.chain.from_iterable(rows), keep
 

@@ -11,12 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bert_engine.data.files import name_some
 from bert_engine.data.fingerprints import digest
-from bert_engine.data.inputs import find_to_score
 from bert_engine.inference import loading, report
 from bert_engine.inference.finding import FoundModel
-from bert_engine.inference.inputs import as_table, rows_of
+from bert_engine.inference.inputs import as_table, find_parts, rows_of
 from bert_engine.inference.pipeline import Scored, check_finite, in_chunks, or_raise, score_chunks
 from bert_engine.inference.predictor import Predictor
 from bert_engine.metrics import Scores
@@ -80,28 +78,27 @@ class Model:
         """
         if isinstance(data, list | tuple) and not data:
             raise UserError("the list holds no examples to evaluate on")
+        data = as_table(data)
         if isinstance(data, list | tuple) and isinstance(data[0], list | tuple):
             raise UserError("rows to evaluate on must name their cells; give dicts, as {'text': ..., 'label': ...}")
         if not isinstance(output, str | os.PathLike | None):
             raise UserError(
                 f"the output must be a folder's name, and the labels a column of the data; got {output!r:.60}"
             )
-        return self.score(as_table(data), None if output is None else Path(output).expanduser()).metrics
+        return self.score(data, None if output is None else Path(output).expanduser()).metrics
 
     def score(self, data: Any, output: Path | None = None) -> Scores:
         if output and type(self.task).analyse is Task.analyse:
             raise UserError(f"the task {self.config.task.name} has no table of mistakes; leave the output out")
-        source = find_to_score(data, self.task.data)
+        parts = find_parts(data, self.task)
         if output:
-            report.check_folder(output, source.parts)
-        if source.passed_over:
-            say(f"Not read: {name_some(source.passed_over)}")
-        self.task.check_keys(source.parts, self.given_keys)
-        labelled = self.task.read(source.parts)
+            report.check_folder(output, parts)
+        self.task.check_keys(parts, self.given_keys)
+        labelled = self.task.read(parts)
         self.task.check_keys_on(labelled, self.given_keys)
         scores = self.task.evaluate(labelled, self.outputs)
         if hasattr(labelled, "token_offsets"):  # A corpus that is read in pieces has told its own size.
-            say(f"Scored {len(labelled.token_offsets) - 1:,} examples from {name_parts(source.parts)}")
+            say(f"Scored {len(labelled.token_offsets) - 1:,} examples from {name_parts(parts)}")
         if output and (analysis := self.task.analyse(labelled, scores.outputs)):
             report.write_report(output, analysis)
             say(f"The mistakes are in {output}")
