@@ -23,7 +23,7 @@ from bert_engine.tasks.embed.task import Embed
 from bert_engine.tasks.search.teacher import load_teacher, teacher_scores
 
 _OF_THE_MODEL = ("name", "pooling", "truncate_dim", "query_prompt", "document_prompt", "negative_columns")
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = {"cuda": 1024, "cpu": 32}  # The progress bar moves after each lot.
 
 
 def mine(name: str, data: str, output: Path, keys: Mapping[str, Any]) -> None:
@@ -45,7 +45,7 @@ def mine(name: str, data: str, output: Path, keys: Mapping[str, Any]) -> None:
         draft.open("w", encoding="utf-8") as file,
         progress("Scoring" if teacher else "Writing", len(pairs.matches), unit="rows") as advance,
     ):
-        for lines in _lines(chooser, teacher):
+        for lines in _lines(chooser, teacher, _ROWS_AT_ONCE[model.device.type]):
             file.writelines(lines)
             advance(len(lines))
     say(f"Left out as a known positive, a copy of one, or the query itself: {chooser.known:,} candidates")
@@ -73,9 +73,9 @@ def _files_of(parts: Sequence[Part]) -> list[Part]:
     return [*parts, *(File(path) for one in corpora for path in (*one.corpus, *one.queries))]
 
 
-def _lines(mined: Iterable[tuple[str, list[str]]], teacher: LoadedModel | None) -> Iterator[list[str]]:
+def _lines(mined: Iterable[tuple[str, list[str]]], teacher: LoadedModel | None, count: int) -> Iterator[list[str]]:
     rows = (QueryRow(query, documents, (), ()) for query, documents in mined)
-    while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+    while chunk := list(itertools.islice(rows, count)):
         records: list[dict[str, Any]] = [
             {"query": row.query, "positive": row.documents[0], "negatives": row.documents[1:]} for row in chunk
         ]
