@@ -18,7 +18,7 @@ from bert_engine.data.examples.holdout import assign_folds
 from bert_engine.runtime.engine import Engine
 from bert_engine.tasks.classify.task import TASK as Classify
 from tests.tasks.conftest import bert, model_of  # noqa: F401
-from tests.tasks.toys import Run, labelled, refusal, write
+from tests.tasks.toys import Run, labelled, paired, refusal, write
 from tests.training.runs import ROOT, before_micro_batch
 
 
@@ -196,3 +196,20 @@ def test_a_sweep_asks_the_hub_for_its_source_once(run, bert, monkeypatch):  # no
     run.settings["model.init_from"] = "someone/model"
     assert main(sweep(run, "engine.seed=[0,1,2]")) == 0
     assert asked == ["someone/model"]
+
+
+@pytest.mark.parametrize("option", ["task.negatives=[1,2]", "data.train=[a.jsonl,b.jsonl]"])
+def test_runs_are_not_ranked_by_different_held_out_rows(bert, tmp_path, capsys, option):  # noqa: F811
+    run = Run("rerank", bert, tmp_path / "a.jsonl", tmp_path / "out", {})
+    assert "would score each run on other rows" in refusal(capsys, *sweep(run, option))
+
+
+def test_runs_with_fewer_negatives_are_validated_on_all(bert, tmp_path):  # noqa: F811
+    rows = [row | {"negatives": ["ba", "be", "bi"]} for row in paired(30)]
+    train, valid = write(tmp_path / "a.jsonl", rows[:20]), write(tmp_path / "b.jsonl", rows[20:])
+    run = Run("rerank", bert, train, tmp_path / "out", {"data.valid": valid, "train.steps": 1})
+    assert main(sweep(run, "task.negatives=[1,3]")) == 0
+    for row in summary(run):
+        model = bert_engine.load(run.output / row["run"], {"engine.device": "cpu"})
+        assert float(row["valid_loss"]) == pytest.approx(model.evaluate(valid)["loss"], abs=1e-4)
+        assert float(row["valid_loss"]) == pytest.approx(np.log(4), abs=0.1)

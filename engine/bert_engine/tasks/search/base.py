@@ -28,8 +28,8 @@ from bert_engine.tasks.search.recipe import Recipe
 from bert_engine.tasks.search.sets import DataSet, Fitting, choose_loss, has_only_loss, join_sets, split_sets
 
 T = TypeVar("T", bound=SearchConfig)
-ROW_KEYS = ("data.label_column", "task.negative_columns", "task.negatives", "task.loss")
-FILE_KEYS = ("data.ignore_columns", "task.run_file", "task.ignore_identical_ids")
+ROW_KEYS = ("data.label_column", "task.negative_columns", "task.loss")
+FILE_KEYS = ("data.ignore_columns", "task.negatives", "task.run_file", "task.ignore_identical_ids")
 _COLUMN_KEYS = (
     *(f"data.{key}" for key in ("text_column", "pair_column", "label_column", "group_column", "ignore_columns")),
     "task.negative_columns",

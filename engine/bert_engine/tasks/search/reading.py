@@ -76,8 +76,10 @@ class SetReader:
 
     def _chunks(self, rows: Iterable[QueryRow]) -> Iterator[Examples]:
         config = self.task.config
+        # A run's validation file keeps all its negatives, or a run with fewer would seem the better.
+        most = config.negatives if self.trains or not self.task.trains else None
         for chunk in chunked(rows):
-            own = [row.with_negatives(config.negatives) for row in chunk] if config.negatives else chunk
+            own = [row.with_negatives(most) for row in chunk] if most else chunk
             counts = np.array([len(row.documents) for row in own])
             examples = self.tokenize(own, self._numbers)
             examples["labels"] = Ragged.of([row.labels for row in own], np.float32)

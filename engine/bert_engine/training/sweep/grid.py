@@ -17,6 +17,7 @@ from bert_engine.tasks import config_with
 MAX_RUNS = 10_000
 FOLD_KEY = "data.fold"
 _LONGEST_NAME = 100
+_CHANGE_HELD_OUT_ROWS = ("data.train", "task.negatives")
 
 
 class Trial(NamedTuple):
@@ -46,6 +47,7 @@ def plan_trials(config: str, overrides: Sequence[str], tries: Sequence[str], fol
             key = next((key for key in values if values[key] != same.values[key]), None)
             raise UserError(f"--try {key or 'lists'}: two of the values are the same; leave one out")
         _check_output(own)
+        _check_comparable(own, lists)
         places = {"output": own.output / _folder_name(values), "data.cache": own.data.cache or own.output / "cache"}
         trials[identity] = Trial(values, own.updated(places))
     refuse_idle_overrides([trial.config for trial in trials.values()], fixed | lists)
@@ -69,6 +71,15 @@ def _check_output(config: RunConfig) -> None:
     for entry in (*config.data.train, *config.data.valid_sources):
         if output.is_relative_to(os.path.realpath(os.path.expanduser(str(entry)))):
             raise UserError(f"output lies in {entry}, so later runs would read earlier ones as data; choose another")
+
+
+def _check_comparable(config: RunConfig, lists: Mapping[str, Sequence[Any]]) -> None:
+    for key in _CHANGE_HELD_OUT_ROWS:
+        if len(lists.get(key, ())) > 1 and not config.data.valid_sources:
+            raise UserError(
+                f"--try {key} would score each run on other rows, so that the easiest would win; name a file as "
+                "data.valid"
+            )
 
 
 def _spell(value: Any) -> str:
