@@ -17,6 +17,7 @@ from bert_engine.data.examples.examples import Ragged
 from bert_engine.data.examples.holdout import assign_folds
 from bert_engine.runtime.engine import Engine
 from bert_engine.tasks.classify.task import TASK as Classify
+from bert_engine.training.sweep.grid import plan_trials
 from tests.tasks.conftest import bert, model_of  # noqa: F401
 from tests.tasks.toys import Run, labelled, paired, refusal, write
 from tests.training.runs import ROOT, before_micro_batch
@@ -201,7 +202,14 @@ def test_a_sweep_asks_the_hub_for_its_source_once(run, bert, monkeypatch):  # no
 @pytest.mark.parametrize("option", ["task.negatives=[1,2]", "data.train=[a.jsonl,b.jsonl]"])
 def test_runs_are_not_ranked_by_different_held_out_rows(bert, tmp_path, capsys, option):  # noqa: F811
     run = Run("rerank", bert, tmp_path / "a.jsonl", tmp_path / "out", {})
-    assert "would score each run on other rows" in refusal(capsys, *sweep(run, option))
+    assert "name a file as data.valid" in refusal(capsys, *sweep(run, option))
+
+
+def test_runs_are_not_ranked_under_different_masks(tmp_path):
+    keys, tries = ["data.train=x", f"output={tmp_path}"], ["data.mask_ratio=[0.15,0.3]"]
+    with pytest.raises(ValueError, match=r"name one data\.valid_mask_ratio"):
+        plan_trials("continue", keys, tries, None)
+    assert len(plan_trials("continue", [*keys, "data.valid_mask_ratio=0.15"], tries, None)) == 2
 
 
 def test_runs_with_fewer_negatives_are_validated_on_all(bert, tmp_path):  # noqa: F811

@@ -17,7 +17,6 @@ from bert_engine.tasks import config_with
 MAX_RUNS = 10_000
 FOLD_KEY = "data.fold"
 _LONGEST_NAME = 100
-_CHANGE_HELD_OUT_ROWS = ("data.train", "task.negatives")
 
 
 class Trial(NamedTuple):
@@ -74,11 +73,12 @@ def _check_output(config: RunConfig) -> None:
 
 
 def _check_comparable(config: RunConfig, lists: Mapping[str, Sequence[Any]]) -> None:
-    for key in _CHANGE_HELD_OUT_ROWS:
-        if len(lists.get(key, ())) > 1 and not config.data.valid_sources:
+    remedies = dict.fromkeys(("data.train", "task.negatives"), not config.data.valid_sources and "a file as data.valid")
+    remedies["data.mask_ratio"] = not config.data.valid_mask_ratio and "one data.valid_mask_ratio"
+    for key, remedy in remedies.items():
+        if remedy and len(lists.get(key, ())) > 1:
             raise UserError(
-                f"--try {key} would score each run on other rows, so that the easiest would win; name a file as "
-                "data.valid"
+                f"--try {key} would give each run another validation, and the easiest would win; name {remedy}"
             )
 
 
