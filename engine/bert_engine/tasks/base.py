@@ -206,6 +206,9 @@ class Task(ABC, Generic[T]):
         """Adds to an encoder whatever the task has beyond its head."""
         return model
 
+    def fit_kept_head(self, model: Any, sample: Examples, outputs_of: Callable[[Any], Tensor]) -> None:
+        """Suits the source's head to a sample of the training examples, before the first step."""
+
     def write_files(self, folder: Path, config: EncoderConfig) -> Mapping[str, Any]:
         """Writes what `model/` needs of the task's own, but for weights. Returns further keys for config.json."""
         return {}

@@ -45,6 +45,8 @@ def begin(
         model = build_model(task.with_head(origin.from_scratch(config, task.tokenizer)))
         data.initialize(model)
     model = task.complete(model, model.config.layer.hidden_size)
+    if task.keeps_head:
+        data.fit_kept_head(model)
     data.keep()
     with folder.new_template() as template:
         _write_template(template, task, model, source.settings if source else {})

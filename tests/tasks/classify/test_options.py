@@ -143,6 +143,17 @@ def test_windows_overlap_and_cover_the_longer_text_beside_the_other(bert):
     assert task.tokenizer.decode(examples["ids"][0]) == expected
 
 
+@pytest.mark.parametrize("units", [[(1000, 5000), (1, 0)], [(1, 0), (1, 2020)], [(1, 0), (1e5, 1e6)]])
+def test_a_kept_head_learns_numbers_in_other_units_than_its_own(new_run, bert, units, device):
+    values, source = {"sport": -1.5, "news": 0.25, "art": 2}, bert
+    settings = LEARNS | {"task.kind": "number", "engine.device": device.type}
+    for name, (factor, offset) in zip(("first", "second"), units, strict=True):
+        rows = [row | {"label": values[row["label"]] * factor + offset} for row in labelled(90)]
+        source = new_run("classify", rows, name, source, **settings).finish().model
+    found = bert_engine.load(source, {"engine.device": "cpu"}).predict(rows)
+    assert np.abs([one["score"] - row["label"] for one, row in zip(found, rows, strict=True)]).mean() < 0.4 * factor
+
+
 def test_a_head_without_a_bias_gives_numbers_in_the_users_units(new_run, model_of):
     rows = [row | {"label": {"sport": 100.5, "news": 300, "art": 800}[row["label"]]} for row in labelled(90)]
     run = new_run("classify", rows, model=model_of("Qwen3", "Model"), **LEARNS).finish()

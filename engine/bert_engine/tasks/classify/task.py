@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ _PROBLEM_TYPES: dict[Kind, str] = {
     "multi": "multi_label_classification",
     "number": "regression",
 }
+_OTHER_UNITS = 2  # A squared error in standard units: that of unrelated numbers with the labels' own mean and spread.
 _METRICS: dict[Kind, str] = {"single": "macro_f1", "multi": "micro_f1", "number": "pearson"}
 
 
@@ -152,6 +153,17 @@ class Classify(Task[ClassifyConfig]):
         if self.objective.scale != Scale() and (self.keeps_head or not self.trains):
             self.objective.scale.unfold(model.classifier)
         return model
+
+    def fit_kept_head(self, model: Any, sample: Examples, outputs_of: Callable[[Any], Tensor]) -> None:
+        """A head that gives other units would take more steps to get to these than a run has."""
+        if self.kind != "number":
+            return
+        scale, soft, outputs = self.objective.scale, soft_targets(sample), outputs_of(sample)[:, 0].numpy()
+        targets = ((sample["targets"].values if soft is None else soft) - scale.mean) / scale.std
+        if np.square(outputs - targets).mean() > _OTHER_UNITS:
+            own = Scale.of(outputs, centred=has_bias(self.source.folder))
+            own._replace(std=max(own.std, 1 / scale.std)).unfold(model.classifier)  # No weight ends above the source's.
+            self.report(f"The numbers of {self.source.name} are far from these labels, so its head is rescaled to them")
 
     def write_files(self, folder: Path, config: EncoderConfig) -> Mapping[str, Any]:
         """Left to itself, a CrossEncoder squeezes a model's only output between 0 and 1."""

@@ -81,6 +81,9 @@ class TrainingData(ABC):
     def initialize(self, model: nn.Module) -> None:  # noqa: B027
         """Sets those weights of a new model that follow from the data."""
 
+    def fit_kept_head(self, model: nn.Module) -> None:  # noqa: B027
+        """Suits the source's head to the data. The model is still on the CPU."""
+
     @abstractmethod
     def describe_length(self) -> str:
         """As in "939 steps of 32 examples, 3.00 epochs"."""

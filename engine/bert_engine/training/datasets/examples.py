@@ -5,6 +5,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
+from torch import nn
+
 from bert_engine.config.run import RunConfig
 from bert_engine.data.batches import PackedBatch
 from bert_engine.data.examples.examples import Examples
@@ -15,13 +19,17 @@ from bert_engine.data.fingerprints import Fingerprints
 from bert_engine.data.inputs import Inputs, find_inputs
 from bert_engine.data.tokenizers import Tokenizer, load_tokenizer
 from bert_engine.inference.model import loader
+from bert_engine.inference.predictor import Predictor
 from bert_engine.migrations import first_examples
+from bert_engine.runtime.distributed.world import World
 from bert_engine.support.errors import UserError
 from bert_engine.tasks import task_named
 from bert_engine.tasks.base import SourceModel, Task
 from bert_engine.training.datasets.base import Opening, TrainingData
 from bert_engine.training.datasets.sizing import with_decoders_micro_batch, within_memory
 from bert_engine.training.datasets.splits import SplitCache, Splits, read_splits
+
+_SAMPLE_ROWS, _SAMPLE_TOKENS = 32, 8192  # A CPU computes these.
 
 
 class ExampleData(TrainingData):
@@ -82,6 +90,13 @@ class ExampleData(TrainingData):
     def keep(self) -> None:
         if not self._is_cached:
             self._cache.save(self._splits, self._fingerprints)
+
+    def fit_kept_head(self, model: nn.Module) -> None:
+        train = self._splits.train
+        rows = np.random.default_rng(0).permutation(train.count)[:_SAMPLE_ROWS]
+        fitting = np.searchsorted(np.diff(train.token_offsets)[rows].cumsum(), _SAMPLE_TOKENS, side="right")
+        predictor = Predictor(self.task, model.eval(), World(torch.device("cpu")), torch.no_grad)
+        self.task.fit_kept_head(model, train.take(rows[: max(fitting, 2)]), predictor.outputs)
 
     def steps_for(self, epochs: float) -> int:
         return math.ceil(round(epochs * self._order.steps_per_epoch, 6))
