@@ -10,7 +10,7 @@ from torch import Tensor
 from bert_engine.data.batches import BatchShape, PackedBatch, Padded
 from bert_engine.data.examples.examples import Examples
 from bert_engine.tasks.classify.config import Kind
-from bert_engine.tasks.classify.scale import Scale
+from bert_engine.tasks.scale import Scale
 
 
 def soft_targets(examples: Examples) -> np.ndarray | None:

@@ -30,15 +30,14 @@ from bert_engine.tasks.classify.decisions import Decisions, reordered
 from bert_engine.tasks.classify.learning import LabelledFiles
 from bert_engine.tasks.classify.objective import Objective, soft_targets
 from bert_engine.tasks.classify.rows import second_texts, text_columns
-from bert_engine.tasks.classify.scale import Scale, has_bias
 from bert_engine.tasks.classify.teaching import Teacher
+from bert_engine.tasks.scale import Scale, has_bias
 
 _PROBLEM_TYPES: dict[Kind, str] = {
     "single": "single_label_classification",
     "multi": "multi_label_classification",
     "number": "regression",
 }
-_OTHER_UNITS = 2  # A squared error in standard units: that of unrelated numbers with the labels' own mean and spread.
 _METRICS: dict[Kind, str] = {"single": "macro_f1", "multi": "micro_f1", "number": "pearson"}
 
 
@@ -131,7 +130,7 @@ class Classify(Task[ClassifyConfig]):
         task, given, soft = copy.copy(self), self.config.class_weights, soft_targets(train)
         task._teacher = None
         if self.kind == "number" and self.trains:
-            scale = Scale.of(train["targets"].values if soft is None else soft, centred=has_bias(self.source.folder))
+            scale = Scale.of(_numbers(train), centred=has_bias(self.source.folder))
             task.objective = replace(self.objective, scale=scale)
         elif given is not None:
             hard = np.bincount(train["targets"].values, minlength=len(self.labels))
@@ -155,15 +154,9 @@ class Classify(Task[ClassifyConfig]):
         return model
 
     def fit_kept_head(self, model: Any, sample: Examples, outputs_of: Callable[[Any], Tensor]) -> None:
-        """A head that gives other units would take more steps to get to these than a run has."""
-        if self.kind != "number":
-            return
-        scale, soft, outputs = self.objective.scale, soft_targets(sample), outputs_of(sample)[:, 0].numpy()
-        targets = ((sample["targets"].values if soft is None else soft) - scale.mean) / scale.std
-        if np.square(outputs - targets).mean() > _OTHER_UNITS:
-            own = Scale.of(outputs, centred=has_bias(self.source.folder))
-            own._replace(std=max(own.std, 1 / scale.std)).unfold(model.classifier)  # No weight ends above the source's.
-            self.report(f"The numbers of {self.source.name} are far from these labels, so its head is rescaled to them")
+        if self.kind == "number":
+            outputs = outputs_of(sample)[:, 0].numpy()
+            self.objective.scale.fit(model.classifier, outputs, _numbers(sample), self.source.name, self.report)
 
     def write_files(self, folder: Path, config: EncoderConfig) -> Mapping[str, Any]:
         """Left to itself, a CrossEncoder squeezes a model's only output between 0 and 1."""
@@ -240,6 +233,12 @@ class Classify(Task[ClassifyConfig]):
             return self.decisions.answers(outputs)
         digits = 7 - min(0, math.floor(math.log10(self.objective.scale.std)))
         return {"score": self.objective.in_user_units(outputs).numpy().round(digits)}
+
+
+def _numbers(examples: Examples) -> np.ndarray:
+    """Returns what a regression is trained on."""
+    soft = soft_targets(examples)
+    return examples["targets"].values if soft is None else soft
 
 
 TASK = Classify

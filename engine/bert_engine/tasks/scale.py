@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from bert_engine.models.families import family_of
 from bert_engine.models.huggingface.folders import read_json
 from bert_engine.models.huggingface.pretrained import Pretrained
-from bert_engine.support.errors import UserError
+from bert_engine.support.errors import Report, UserError
 
 _FILE, _VERSION = "target_scale.json", 1
 _WEIGHT, _BIAS = "classifier.weight", "classifier.bias"
+_OTHER_UNITS = 2  # the squared error, in standard units, of unrelated numbers with the labels' own mean and spread
 
 
 def has_bias(source: Path | None) -> bool:
@@ -61,3 +62,12 @@ class Scale(NamedTuple):
         with torch.no_grad():
             for name, parameter in head.named_parameters():
                 parameter.sub_(self.mean if name == "bias" else 0).div_(self.std)
+
+    def fit(self, head: nn.Linear, outputs: np.ndarray, targets: np.ndarray, source: str, report: Report) -> None:
+        """Rescales a kept head whose `outputs`, in standard units, are so far from `targets` that a run would not get
+        it there. No weight ends larger than the source's.
+        """
+        if np.square(outputs - (targets - self.mean) / self.std).mean() > _OTHER_UNITS:
+            own = Scale.of(outputs, centred=head.bias is not None)
+            own._replace(std=max(own.std, 1 / self.std)).unfold(head)
+            report(f"The numbers of {source} are far from these labels, so its head is rescaled to them")
