@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.tasks.search.toys import cross_encoder, judged_pairs, scored_pairs, trec_eval, with_negatives
-from tests.tasks.toys import evaluate, labelled, predict, refusal, write
+from tests.tasks.toys import WORDS, evaluate, labelled, predict, refusal, write
 
 
 def about_sport(count, seed=0):
@@ -29,7 +29,8 @@ def test_a_new_head_learns_to_rank_and_ranks_in_cross_encoder(new_run, tmp_path,
 
 
 def test_the_head_of_a_source_is_kept_and_trained_scores_stay_in_their_units(new_run, reranker):
-    run = new_run("rerank", rows := scored_pairs(30), model=reranker, **{"engine.optimizer.lr": 0}).finish()
+    rows = scored_pairs(30, lowest=-1.8)  # around the source's own numbers
+    run = new_run("rerank", rows, model=reranker, **{"engine.optimizer.lr": 0}).finish()
     pairs = [(row["sentence1"], row["sentence2"]) for row in rows]
     logits = cross_encoder(reranker).predict(pairs, activation_fn=torch.nn.Identity())
     assert cross_encoder(run.model).predict(pairs) == pytest.approx(logits, abs=1e-5)
@@ -73,3 +74,17 @@ def test_a_teacher_in_a_run_gives_the_scores_that_a_file_could(new_run, reranker
     scored = [row | {"scores": model.predict(pairs).tolist()} for row, pairs in zip(rows, lists, strict=True)]
     taught, given = new_run(task, rows, "taught", **{"task.teacher": reranker}), new_run(task, scored, "given")
     assert taught.finish().values("loss") == pytest.approx(given.finish().values("loss"), rel=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{}, {"model.lora.rank": 2}])
+def test_scores_in_any_units_are_learned_and_given_in_them(new_run, bert, device, settings):
+    rows, source = labelled(120), bert
+    settings = settings | {"train.epochs": 8, "engine.device": device.type}
+    for name, low, high in (("new head", 100.5, 900.5), ("kept head", 1.5, 4.5)):
+        scored = [
+            {"query": WORDS[at % 40], "passage": row["text"], "score": high if row["label"] == "art" else low}
+            for at, row in enumerate(rows)
+        ]
+        source = new_run("rerank", scored, name, source, **settings).finish().model
+        found = cross_encoder(source).predict([(row["query"], row["passage"]) for row in scored])
+        assert abs(found - [row["score"] for row in scored]).mean() < 0.25 * (high - low)

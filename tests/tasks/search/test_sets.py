@@ -34,7 +34,7 @@ def test_weights_are_shares_of_the_steps():
 @pytest.fixture
 def files(tmp_path):
     own = [{"left": row["query"], "right": row["positive"], "bad": row["negatives"]} for row in with_negatives(30, 5)]
-    contents = {"taught": with_negatives(30, scores=True), "scored": scored_pairs(30), "own": own}
+    contents = {"taught": with_negatives(30, scores=True), "scored": scored_pairs(30, lowest=-1.8), "own": own}
     return [str(write(tmp_path / f"{name}.jsonl", rows)) for name, rows in contents.items()]
 
 

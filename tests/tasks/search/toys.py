@@ -50,13 +50,13 @@ def judged_pairs(count, seed=0):
     ]
 
 
-def scored_pairs(count, seed=0):
+def scored_pairs(count, seed=0, lowest=0):
     """As in the STS benchmark. The score grows with the words that the two share."""
     draw, rows = random.Random(seed), []
     for _ in range(count):
         words, shared = draw.sample(WORDS, 10), draw.randint(0, 4)
         rows.append({"sentence1": " ".join(words[:5]), "sentence2": " ".join(words[5 - shared :][:5]), "score": shared})
-        rows[-1]["score"] *= 0.9
+        rows[-1]["score"] = lowest + 0.9 * shared
     return rows
 
 

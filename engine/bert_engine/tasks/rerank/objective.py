@@ -65,6 +65,15 @@ def arranged(found: DataSet) -> DataSet:
     return found._replace(examples=examples)
 
 
+def squared_targets(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+    """Returns which documents are learned by the squared error, and the number that each of those is to get."""
+    if loss_column("mse") not in examples:
+        return np.zeros(0, int), np.zeros(0)
+    labels, scores = examples["labels"], examples["scores"]
+    chosen = np.flatnonzero(examples[loss_column("mse")].values[labels.owners])
+    return chosen, np.where(np.isnan(scores.values), labels.values, scores.values)[chosen]
+
+
 def loss_tensors(examples: Mapping[str, Ragged], shape: BatchShape) -> dict[str, Padded]:
     return list_tensors(examples, shape, skipped=0)
 

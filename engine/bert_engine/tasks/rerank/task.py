@@ -1,5 +1,6 @@
 """Scores a query and a document together."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from bert_engine.tasks.base import Row, WeightFiles, name_parts
 from bert_engine.tasks.rerank import candidates, objective, scoring
 from bert_engine.tasks.rerank.chat import ChatFramer
 from bert_engine.tasks.rerank.config import RerankConfig
+from bert_engine.tasks.scale import Scale, has_bias
 from bert_engine.tasks.search.base import FILE_KEYS, ROW_KEYS, SearchTask, number_texts
 from bert_engine.tasks.search.cross_encoders import IDENTITY, SIGMOID, saved_activation
 from bert_engine.tasks.search.head import SentenceHead, activation_named, split_state
@@ -44,6 +46,7 @@ class Rerank(SearchTask[RerankConfig]):
     prediction_keys = ("data.pair_column",)
     evaluation_keys = ROW_KEYS
     unstored_evaluation_keys = (*FILE_KEYS, "task.first_stage")
+    _scale = Scale()  # of the head in a run under the squared error
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -115,6 +118,13 @@ class Rerank(SearchTask[RerankConfig]):
     def read_corpus(self, corpus: JudgedCorpus) -> Examples:
         return candidates.read_candidates(self, corpus)
 
+    def fitted(self, train: Examples) -> "Rerank":
+        """The loss stays in the scores' own units, and only the head works in standard ones."""
+        task, targets = copy.copy(self), objective.squared_targets(train)[1]
+        if len(targets) and self.head == "classify":
+            task._scale = Scale.of(targets, centred=has_bias(self.source.folder))
+        return task
+
     def describe(self) -> str:
         return "a score for each pair of a query and a document"
 
@@ -123,7 +133,24 @@ class Rerank(SearchTask[RerankConfig]):
         labels = self.source.labels if self.keeps_head else ("score",)
         return config.with_head("classify", labels, "regression" if self._activation == IDENTITY else None)
 
+    def complete(self, model: Any, hidden: int) -> nn.Module:
+        if self.keeps_head and self._scale != Scale():
+            self._scale.unfold(model.classifier)
+        return model
+
+    def fit_kept_head(self, model: Any, sample: Examples, outputs_of: Callable[[Any], Tensor]) -> None:
+        chosen, targets = objective.squared_targets(sample)
+        if self._scale != Scale() and len(chosen) > 1:
+            outputs = (outputs_of(sample)[chosen, 0].numpy() - self._scale.mean) / self._scale.std
+            self._scale.fit(model.classifier, outputs, targets, self.source.name, self.report)
+
+    @classmethod
+    def finished(cls, template: Path, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return Scale.read(template).folded(state)
+
     def write_files(self, folder: Path, config: EncoderConfig) -> Mapping[str, Any]:
+        if self._scale != Scale():
+            self._scale.write(folder)
         if self.recipe.folder:
             own = {"activation_fn": self._activation}
             self.recipe.write(folder, config.layer.hidden_size, self.data.seq_length, own)
@@ -141,7 +168,8 @@ class Rerank(SearchTask[RerankConfig]):
         return objective.weights(examples)
 
     def outputs(self, model: Any, batch: PackedBatch) -> Tensor:
-        return batch.through(model)
+        logits = batch.through(model)
+        return logits if self._scale == Scale() else logits.float() * self._scale.std + self._scale.mean
 
     def loss(self, model: nn.Module, batch: PackedBatch) -> Tensor:
         return objective.loss(self.outputs(model, batch), batch)
