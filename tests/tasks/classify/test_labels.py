@@ -1,5 +1,7 @@
 """A column of labels as people write it."""
 
+import re
+
 import pytest
 
 from bert_engine.data.files import File
@@ -149,6 +151,20 @@ def test_a_total_is_refused_by_its_line(bert, tmp_path, rows, line):
 @pytest.mark.parametrize("rows", ["Total,3\nba,1\nbe,2\n", "ba,1\nbe,2\ntotal,1\n", "ba,1\nbe,2\nbi,3\n"])
 def test_a_row_that_is_only_like_a_total_is_an_example(bert, tmp_path, rows):
     assert read(task_of("classify", bert), tmp_path / "a.csv", f"text,label\n{rows}").count == 3
+
+
+@pytest.mark.parametrize("code", ["-999", "9999", "-999.0", "99999999"])
+def test_a_code_for_a_missing_number_is_refused_until_it_is_skipped(bert, tmp_path, code):
+    content = f"text,label\nba,1.5\nbe,{code}\nbi,4\nbo,2.5\nbu,{code}\n"
+    with pytest.raises(UserError, match=r"line 3: .* so far from all others, 1\.5 to 4") as caught:
+        read(task_of("classify", bert), tmp_path / "a.csv", content)
+    skipped = re.search(r"skip_labels=\[(.*)\]", str(caught.value))[1]
+    assert read(task_of("classify", bert, **{"data.skip_labels": [skipped]}), tmp_path / "a.csv", content).count == 3
+
+
+def test_a_regression_needs_two_numbers(bert, tmp_path):
+    with pytest.raises(UserError, match=r"every label is 2\.5"):
+        read(task_of("classify", bert), tmp_path / "a.csv", "text,label\nba,2.5\nbe,2.5\n")
 
 
 def test_each_label_may_have_a_column(bert, tmp_path):

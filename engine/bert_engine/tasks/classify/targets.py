@@ -10,6 +10,7 @@ from bert_engine.data.examples.reading import Reader
 from bert_engine.support.errors import UserError
 from bert_engine.tasks.classify import kinds
 from bert_engine.tasks.classify.config import ClassifyConfig, Kind
+from bert_engine.tasks.classify.spread import check_spread
 from bert_engine.tasks.classify.vectors import as_mapping, find_vectors
 
 _NO_LABEL = "-"
@@ -126,7 +127,10 @@ class LabelColumn:
                 got = f"{cell!r:.60}" if cell else "nothing"
                 raise UserError(f"{seen.place}: the label must be a number such as 3.5; got {got}. Mend it, {_OR_SKIP}")
             numbers.append(float(number))
-        return Examples(targets=Ragged.cut(np.array(numbers, np.float32)))
+        targets = np.array(numbers, np.float32)
+        if self._reader.trains and not self._config.teacher:
+            check_spread(self._cells, targets)
+        return Examples(targets=Ragged.cut(targets))
 
     def _classes(self, labeller: Labeller) -> Examples:
         labels = labeller.labels
