@@ -64,8 +64,9 @@ class Scale(NamedTuple):
                 parameter.sub_(self.mean if name == "bias" else 0).div_(self.std)
 
     def fit(self, head: nn.Linear, outputs: np.ndarray, targets: np.ndarray, source: str, report: Report) -> None:
-        """Rescales a kept head whose `outputs`, in standard units, are so far from `targets` that a run would not get
-        it there. No weight ends larger than the source's.
+        """Rescales a kept head whose `outputs`, in standard units, are further from `targets` than a run can move them.
+
+        A head whose outputs hardly differ is not stretched, which would make its weights huge.
         """
         if np.square(outputs - (targets - self.mean) / self.std).mean() > _OTHER_UNITS:
             own = Scale.of(outputs, centred=head.bias is not None)
