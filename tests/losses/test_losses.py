@@ -1,6 +1,7 @@
 """A step's loss and gradient beside sentence-transformers', whole, in micro-batches and on two processes."""
 
 import functools
+import statistics
 
 import pytest
 import torch
@@ -40,7 +41,7 @@ def one_step(new_run, tmp_path):
     return make
 
 
-def assert_takes_the_step_of(run, loss, model):
+def assert_takes_the_step_of(run, loss, model, head_unit=1):
     """Adam's first step, with a rate as large as its epsilon, is the gradient over 1 + |gradient| / 1000."""
     loss.backward()
     assert run.values("loss") == pytest.approx([loss.item()], rel=1e-4)
@@ -48,8 +49,9 @@ def assert_takes_the_step_of(run, loss, model):
     after, compared = run.weights(), 0
     for name, weight in model.named_parameters():
         if weight.grad is not None:
-            step = weight.detach() - after[name]
-            torch.testing.assert_close(step / (1 - step.abs() / 1000), weight.grad, atol=1e-4 * largest, rtol=0)
+            unit = head_unit if name.startswith("classifier.") else 1
+            step = (weight.detach() - after[name]) / unit
+            torch.testing.assert_close(step / (1 - step.abs() / 1000) / unit, weight.grad, atol=1e-4 * largest, rtol=0)
             compared += 1
     assert compared > 20
 
@@ -88,16 +90,20 @@ def test_an_embedders_loss_is_that_of_sentence_transformers(one_step, embedder, 
 def test_a_rerankers_loss_is_that_of_sentence_transformers(one_step, reranker, name, most):
     from sentence_transformers.cross_encoder import losses
 
-    model = cross_encoder(reranker).eval()
     rows = {"bce": judged_pairs, "mse": scored_pairs, "listwise": UNEQUAL, "margin_mse": ROWS["kl"]}[name](12)
     if name == "listwise":
         rows = [{"query": r["query"], "docs": [r["positive"], *r["negatives"]], "scores": r["scores"]} for r in rows]
     run = one_step("rerank", rows, reranker, **{"task.loss": name, "train.micro_batch_size": most}).finish()
+    start, unit = reranker, 1
+    if name == "mse":  # Its head is rescaled to the scores before the step, and is trained in units of their spread.
+        start = one_step("rerank", rows, reranker, "start", **{"engine.optimizer.lr": 0}).finish().model
+        unit = statistics.pstdev(row["score"] for row in rows)
+    model = cross_encoder(start).eval()
     *texts, labels = map(list, zip(*(row.values() for row in rows), strict=True))
     texts = [*texts[:2], *map(list, zip(*texts[2], strict=True))] if name == "margin_mse" else texts
     labels = list(map(torch.tensor, labels)) if name == "listwise" else torch.tensor(labels)
     kind = {"bce": "BinaryCrossEntropy", "mse": "MSE", "listwise": "ListNet", "margin_mse": "MarginMSE"}[name]
-    assert_takes_the_step_of(run, getattr(losses, f"{kind}Loss")(model)(texts, labels), model[0].model)
+    assert_takes_the_step_of(run, getattr(losses, f"{kind}Loss")(model)(texts, labels), model[0].model, unit)
 
 
 @pytest.mark.parametrize("name", ["listwise", "bce", "kl"])
