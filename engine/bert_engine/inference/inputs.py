@@ -9,7 +9,7 @@ import numpy as np
 
 from bert_engine.data.files import Part, name_some, open_table
 from bert_engine.data.files.decoding import whole_characters
-from bert_engine.data.files.parts import InMemorySplits, arrow_column, is_empty
+from bert_engine.data.files.parts import InMemorySplits, arrow_column, is_empty, is_table
 from bert_engine.data.files.records import JOIN
 from bert_engine.data.inputs import find_to_score
 from bert_engine.support.errors import UserError
@@ -25,7 +25,7 @@ def rows_of(
     task: Task[Any], inputs: Any, keep: Sequence[str], given: Mapping[str, Any]
 ) -> tuple[Task[Any], Iterable[Row], Sequence[str]]:
     """Returns the task that suits the rows, the rows, and the names of the cells that end each: `keep`, for a table."""
-    if isinstance(inputs, os.PathLike | Mapping) or _is_table(inputs):
+    if isinstance(inputs, os.PathLike | Mapping) or is_table(inputs):
         return _of_tables(task, as_table(inputs), keep, given)
     if isinstance(inputs, bytes) or not isinstance(inputs, Iterable) or getattr(inputs, "ndim", 1) == 0:
         raise UserError(f"the input must be a list of texts or a table; got {inputs!r:.60}")
@@ -86,10 +86,6 @@ def task_for(task: Task[Any], part: Part, given: Mapping[str, Any]) -> Task[Any]
         unused = f", and not of {name_some(list(map(repr, others)))}" * bool(others)
         task.report(f"{part.name}: the texts are those of {found[0]!r}{unused}; data.text_column names others")
     return task if found[0] == data.text_column else task.with_columns(text_column=found[0])
-
-
-def _is_table(value: Any) -> bool:
-    return hasattr(value, "columns") or hasattr(value, "with_format")
 
 
 def _is_series(value: Any) -> bool:

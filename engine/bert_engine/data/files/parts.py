@@ -107,14 +107,10 @@ class InMemory:
         """Converts a `datasets.Dataset`, or a table of pandas or pyarrow."""
         import pyarrow
 
-        if hasattr(value, "with_format") and not hasattr(value, "__len__"):
-            raise UserError(f"{name} is a stream; load the data set without streaming, or name its files")
-        if hasattr(value, "with_format") and value.format["type"] == "custom":
-            raise UserError(
-                f"{name} has a transform, which would not run; apply it with map, or call with_format(None)"
-            )
+        if is_data_set := hasattr(value, "with_format"):
+            _check_data_set(value, name)
         try:
-            if hasattr(value, "with_format"):
+            if is_data_set:
                 table = value.with_format("arrow")[:]  # In the order that a shuffle or a selection has given it.
                 return cls(name, table.replace_schema_metadata(value.features.arrow_schema.metadata))
             if hasattr(value, "iloc"):
@@ -130,6 +126,17 @@ class InMemory:
         for start in range(0, len(self.table), _DIGEST_ROWS):
             content.update(ascii(self.table.slice(start, _DIGEST_ROWS).to_pydict()).encode())
         return content.hexdigest()
+
+
+def is_table(value: Any) -> bool:
+    return hasattr(value, "columns") or hasattr(value, "with_format")
+
+
+def _check_data_set(data_set: Any, name: str) -> None:
+    if not hasattr(data_set, "__len__"):
+        raise UserError(f"{name} is a stream; load the data set without streaming, or name its files")
+    if data_set.format["type"] == "custom":
+        raise UserError(f"{name} has a transform, which would not run; apply it with map, or call with_format(None)")
 
 
 def arrow_column(cells: Any) -> Any:
@@ -156,7 +163,7 @@ class InMemorySplits:
     @staticmethod
     def takes(value: Any) -> bool:
         tables = list(value.values()) if isinstance(value, Mapping) else [value]
-        return bool(tables) and all(hasattr(table, "columns") or hasattr(table, "with_format") for table in tables)
+        return bool(tables) and all(map(is_table, tables))
 
     @cached_property
     def splits(self) -> dict[str, list["Part"]]:
