@@ -73,10 +73,12 @@ def _check_output(config: RunConfig) -> None:
 
 
 def _check_comparable(config: RunConfig, lists: Mapping[str, Sequence[Any]]) -> None:
-    remedies = dict.fromkeys(("data.train", "task.negatives"), not config.data.valid_sources and "a file as data.valid")
-    remedies["data.mask_ratio"] = not config.data.valid_mask_ratio and "one data.valid_mask_ratio"
-    for key, remedy in remedies.items():
-        if remedy and len(lists.get(key, ())) > 1:
+    for key, is_validation_fixed, remedy in (
+        ("data.train", config.data.valid_sources, "a file as data.valid"),
+        ("task.negatives", config.data.valid_sources, "a file as data.valid"),
+        ("data.mask_ratio", config.data.valid_mask_ratio, "one data.valid_mask_ratio"),
+    ):
+        if len(lists.get(key, ())) > 1 and not is_validation_fixed:
             raise UserError(
                 f"--try {key} would give each run another validation, and the easiest would win; name {remedy}"
             )
