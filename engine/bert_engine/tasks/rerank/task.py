@@ -169,7 +169,7 @@ class Rerank(SearchTask[RerankConfig]):
 
     def outputs(self, model: Any, batch: PackedBatch) -> Tensor:
         logits = batch.through(model)
-        return logits if self._scale == Scale() else logits.float() * self._scale.std + self._scale.mean
+        return logits if self._scale == Scale() else logits * self._scale.std + self._scale.mean
 
     def loss(self, model: nn.Module, batch: PackedBatch) -> Tensor:
         return objective.loss(self.outputs(model, batch), batch)
