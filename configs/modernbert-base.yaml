@@ -18,7 +18,7 @@ engine:
   gradient_clipping: 1.0
 train:
   steps: 100_000
-  batch_size: 32
+  batch_size_per_device: 32
   valid_every: 1000
   checkpoint_every: 1000
 output: runs/modernbert-base

@@ -69,6 +69,17 @@ def test_a_signal_to_one_process_saves_all_and_other_numbers_of_them_go_on(new_r
     assert run.finish(**shorter).values("loss") == pytest.approx(alone.finish(**shorter).values("loss"), abs=1e-4)
 
 
+def test_a_batch_per_device_grows_with_the_processes_and_stays_when_fewer_go_on(new_run, start, capsys):
+    settings = {**NO_DROPOUT, "engine.schedule": "{name: constant, warmup_ratio: 0}", "train.steps": 6}
+    run = new_run(**settings, **{"train.batch_size_per_device": 3})
+    assert start(run, 2, **{"train.steps": 3}).wait() == 0, run.log.read_text()
+    run.finish()
+    assert "keeps its 6 rows a step" in capsys.readouterr().out
+    alone = new_run("alone", **settings, **{"train.batch_size": 6}).finish()
+    assert run.values("loss") == pytest.approx(alone.values("loss"), abs=1e-5)
+    assert "train.batch_size has no effect" in run.refusal(capsys, **{"train.batch_size": 6})
+
+
 def test_a_signal_to_torchrun_abandons_a_long_step(new_run, start):
     run = new_run(**LONG, **{"train.batch_size": 400_000, "train.micro_batch_size": 1})
     process = start(run, 2, torchrun=True)

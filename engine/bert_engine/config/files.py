@@ -14,6 +14,7 @@ from bert_engine.support.yaml_mapping import parse, read_mapping
 
 _ALTERNATIVES = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 _ALTERNATIVES |= {"engine.schedule.warmup_ratio": "engine.schedule.warmup_steps"}
+_ALTERNATIVES |= {"train.batch_size": "train.batch_size_per_device"}
 _BLANKS_COUNT = ("_prompt", ".separator", ".delimiter")  # the ends of the keys whose value may be or end in a blank
 
 

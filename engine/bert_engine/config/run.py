@@ -90,6 +90,7 @@ class TrainConfig(Settings):
     steps: int | None = Field(default=10_000, gt=0)
     epochs: float | None = Field(default=None, gt=0)
     batch_size: int = Field(default=256, gt=0)
+    batch_size_per_device: int | None = Field(default=None, gt=0)  # A run turns it into `batch_size`.
     micro_batch_size: int = Field(default=32, gt=0)
     cuda_graph: Literal["auto"] | bool = "auto"
     log_every: int = Field(default=10, gt=0)
@@ -171,6 +172,7 @@ class RunConfig(Settings):
             "engine.schedule.decay_ratio": schedule.name != "wsd" and of_schedule,
             "engine.schedule.final_ratio": schedule.name == "constant" and of_schedule,
             "engine.schedule.warmup_ratio": schedule.warmup_steps is not None and "beside warmup_steps",
+            "train.batch_size": self.train.batch_size_per_device and "beside train.batch_size_per_device",
         }
         return {key: why for key, why in reasons.items() if why}
 

@@ -43,13 +43,15 @@ class Planned(NamedTuple):
     model: nn.Module | None = None  # with the weights that a new run starts from
 
 
-def make_plan(config: RunConfig, folder: RunFolder, report: Report) -> Planned:
+def make_plan(config: RunConfig, folder: RunFolder, devices: int, report: Report) -> Planned:
     """Starts a run or finds where it goes on. A refusal changes no file of the run."""
     export.check_destination(folder.model)
     check_folder(folder.report)
     if config.model.lora:
         export.check_destination(folder.adapter, lora.ADAPTER_FILE)
-    if resumption := find_resumption(folder, report):
+    resumption = find_resumption(folder, report)
+    config = _settle_batch(config, devices, resumption, report)
+    if resumption:
         return _plan_the_rest(config, folder, resumption, report)
     if export.exported_step(folder.model) is not None:
         raise UserError(f"{folder.path} holds a finished model, but no checkpoint to go on from; choose another output")
@@ -138,6 +140,18 @@ def _check_source(config: RunConfig, resumption: Resumption) -> None:
     elif now and began_with and (files := origin.local_weight_files(now)) and _digest(files) != began_with:
         unfit = ", and the run's adapter would not fit them" if config.model.lora else ""
         raise resumption.refusal(config, f"model.init_from ({now}) holds other weights than when it began{unfit}")
+
+
+def _settle_batch(config: RunConfig, devices: int, resumption: Resumption | None, report: Report) -> RunConfig:
+    """A run keeps the batch that it began with, so that it can go on with any number of devices."""
+    if (each := config.train.batch_size_per_device) is None:
+        return config
+    rows = resumption.notes.config["train.batch_size"] if resumption else each * devices
+    if rows != each * devices:
+        report(
+            f"The run keeps its {rows:,} rows a step; train.batch_size_per_device would give a new one {each * devices:,}"
+        )
+    return config.updated({"train.batch_size": rows, "train.batch_size_per_device": None})
 
 
 def _settle_steps(data: TrainingData) -> RunConfig:

@@ -52,7 +52,9 @@ def run(config: RunConfig, callback: Callback | None = None) -> Result:
     with ExitStack() as stack, _in_plain_words(config), repeatable(config):
         world.on_all(lambda: check_can_build(Target.of_this_machine()))  # before hours of tokenizing
         world.on_main(lambda: stack.enter_context(folder.claimed()))
-        own = world.on_all(lambda: make_plan(config, folder, display.say) if world.is_main else None, patient=True)
+        own = world.on_all(
+            lambda: make_plan(config, folder, world.size, display.say) if world.is_main else None, patient=True
+        )
         plan = world.gather(own.plan if own else None)[0]
         assert plan is not None
         if plan.finished:

@@ -44,7 +44,8 @@ def test_a_shipped_config_trains_at_a_small_size(new_run, name):
     run.config = name
     run.finish(**{"data.seq_length": 600 if "modern" in name else 32, "train.steps": 3, "train.batch_size": 4})
     assert Pretrained.find(run.output).config.family == "modernbert"
-    assert load_config(run.output / "config.yaml").train.micro_batch_size == (3 if "modern" in name else 64)
+    train = load_config(run.output / "config.yaml").train
+    assert (train.batch_size, train.micro_batch_size) == (4, 3 if "modern" in name else 64)
     assert all(tensor.isfinite().all() for tensor in run.weights().values())
 
 
