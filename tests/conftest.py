@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from bert_engine.layer import fp8
+from bert_engine.native.target import HOPPER, architecture_of
 
 
 def pytest_collection_modifyitems(items):
@@ -32,7 +33,13 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture
-def small_fp8(monkeypatch):
+def hopper_if_on_a_gpu(request):
+    if request.node.get_closest_marker("gpu") and architecture_of(0) != HOPPER:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture
+def small_fp8(monkeypatch, hopper_if_on_a_gpu):
     """FP8 for a call of any size, with its notices not yet given."""
     monkeypatch.setattr(fp8, "LEAST_WORK", 0)
     fp8._notice.cache_clear()
