@@ -8,6 +8,7 @@
 
 #ifdef WITH_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/cuda/CUDADataType.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 
 #include "support/matmul.h"
@@ -29,10 +30,11 @@ struct Stack {
     const auto set = [&](cublasLtMatrixLayoutAttribute_t key, const auto& value) {
       cuda::check(cublasLtMatrixLayoutSetAttribute(&layout, key, &value, sizeof value), "describing a stack");
     };
-    cuda::check(cublasLtMatrixLayoutInit(&layout, CUDA_R_16BF, inner, stride / inner, inner), "describing a stack");
+    const cudaDataType type = at::cuda::ScalarTypeToCudaDataType(stack.scalar_type());
+    cuda::check(cublasLtMatrixLayoutInit(&layout, type, inner, stride / inner, inner), "describing a stack");
     set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, count);
     set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, stride);
-    alignment_bits = reinterpret_cast<uintptr_t>(stack.data_ptr()) | inner * sizeof(uint16_t);
+    alignment_bits = reinterpret_cast<uintptr_t>(stack.data_ptr()) | inner * stack.element_size();
   }
 };
 
@@ -55,7 +57,7 @@ cublasLtMatmulHeuristicResult_t choose(cublasLtMatmulDescOpaque_t& product, Stac
   cuda::check(cublasLtMatmulAlgoGetHeuristic(at::cuda::getCurrentCUDABlasLtHandle(), &product, &b.layout, &a.layout,
                                              &addend.layout, &output.layout, &wishes, 1, &best, &found),
               "choosing an algorithm");
-  TORCH_CHECK(found, "cuBLASLt has no algorithm for a batched product in bf16");
+  TORCH_CHECK(found, "cuBLASLt has no algorithm for a batched product");
   return best;
 }
 
@@ -129,9 +131,13 @@ void multiply_stacks(const Tensor& output, const Tensor& a, const Tensor& b, con
 #ifdef WITH_CUDA
   if (architecture_of(output.device()) >= 80) return in_library(output, a, b, addend, alpha, beta);
 #endif
-  // Without instructions for bf16, torch's product in that type is many times slower than these conversions.
-  const at::ScalarType type = output.is_cuda() ? at::kHalf : at::kFloat;
-  output.copy_(addend.to(type).baddbmm_(a.to(type), b.to(type), beta, alpha));
+  // Without instructions for bf16, a product in that type is many times slower than these conversions.
+  const Tensor sums = addend.to(at::kFloat);
+  if (output.is_cpu()) sums.baddbmm_(a.to(at::kFloat), b.to(at::kFloat), beta, alpha);
+#ifdef WITH_CUDA
+  if (output.is_cuda()) in_library(sums, a.to(at::kHalf), b.to(at::kHalf), sums, alpha, beta);
+#endif
+  output.copy_(sums);
 }
 
 }  // namespace
