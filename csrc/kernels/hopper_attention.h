@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/qk_norm.h"
 #include "kernels/rotary.h"
 
 namespace engine::kernels {
@@ -33,6 +34,17 @@ struct HopperShortAttentionBackward : HopperAttentionBackward {
 
 // For a full band.
 struct HopperLongAttentionBackward : HopperAttentionBackward {
+  int64_t scratch_bytes() const;
+  void on_cuda(const Gpu& gpu) const;
+};
+
+// For heads above 64, without dropout. It does the work of FinishQkvGradient too, so its d_qkv has the QKV's own shape.
+struct HopperGroupedAttentionBackward : HopperAttentionBackward {
+  const void* unnormed;  // [tokens, qk_width()]; null without a norm
+  QkNorm norm;
+  float* scale_partials;  // [parts(), 2, head_size]: sums for the gradient of the norm's scales; may be null
+
+  int64_t parts() const;
   int64_t scratch_bytes() const;
   void on_cuda(const Gpu& gpu) const;
 };

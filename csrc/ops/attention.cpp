@@ -10,7 +10,6 @@
 #include "ops/column_sums.h"
 #include "ops/position_table.h"
 #include "ops/qkv.h"
-#include "support/architecture.h"
 
 namespace engine::ops {
 namespace {
@@ -91,15 +90,42 @@ void launch_with_scratch(Kernel kernel, const Context& context) {
 }
 
 // From here on, the long backward's two extra passes cost less than the short one's relays.
-bool is_long(const kernels::AttentionProblem& problem) {
-  return problem.band.is_full() && problem.sequences.max_length > (problem.head_size > 64 ? 256 : 1024);
+bool is_long(const Attention& attention) {
+  return attention.batch.band.is_full() && attention.batch.max_length > (attention.shape.head_size > 64 ? 256 : 1024);
+}
+
+// The norm comes before the rotation, so a kernel that goes back through the one must have undone the other.
+bool takes_grouped(const Attention& attention, int64_t tokens) {
+  return attention.path == AttentionPath::hopper && tokens && !takes_mma(attention, tokens, {}) &&
+         attention.finishes_gradient() && attention.shape.head_size > 64 && !attention.dropout.key &&
+         (!attention.rotary_theta || turns_gradient_back(attention)) && !is_long(attention);
+}
+
+Tensor grouped_gradient(const Tensor& d_output, const Qkv& qkv, const Attended& attended, const Attention& attention,
+                        const AttentionWanted& wanted, const Context& context, const kernels::Fp8Estimate& rounded) {
+  const Tensor d_qkv = context.take(qkv.values.sizes(), qkv.values.scalar_type());
+  const kernels::AttentionBackward args{problem_of(qkv.values, attention, PositionTable(attention, context)),
+                                        pointer(attended.output),
+                                        pointer<float>(attended.log_sum_exp),
+                                        pointer(d_output),
+                                        pointer(d_qkv),
+                                        rounded};
+  kernels::HopperGroupedAttentionBackward kernel{
+      {args, attention.rotary()}, pointer(qkv.unnormed), attention.qk_norm()};
+  const Tensor partials =
+      wanted.qk_scales ? context.temporary({kernel.parts(), 1, 2 * attention.shape.head_size}, at::kFloat) : Tensor();
+  kernel.scale_partials = pointer<float>(partials);
+  launch_with_scratch(kernel, context);
+  if (wanted.qk_scales) finish_sums(partials, wanted.qk_scales, context);
+  column_sums(d_qkv, wanted.qkv_bias, context);
+  return d_qkv;
 }
 
 // Gives parts of d_qkv's column sums, if they are wanted and the kernel has them.
 Tensor hopper_gradient(const kernels::AttentionBackward& args, const Attention& attention, bool sums_wanted,
                        const Context& context) {
   const kernels::HopperAttentionBackward call{args, rotary_to_turn_back(attention)};
-  if (is_long(args.problem)) return launch_with_scratch(kernels::HopperLongAttentionBackward{call}, context), Tensor();
+  if (is_long(attention)) return launch_with_scratch(kernels::HopperLongAttentionBackward{call}, context), Tensor();
   kernels::HopperShortAttentionBackward kernel{call};
   const bool sums = sums_wanted && !attention.rotary_theta && !attention.finishes_gradient();
   const Tensor partials =
@@ -160,46 +186,6 @@ OwnGradients own_gradient(const Tensor& d_output, const Tensor& qkv, const Atten
 
 }  // namespace
 
-AttentionChoice choose_attention(const AttentionKind& kind) {
-  using Path = AttentionPath;
-  if (kind.device.is_cpu()) return {Path::general, "general, which is the only one on the CPU"};
-  if (kind.empty) return {Path::general, "general, since there are no tokens"};
-  const int head_size = kind.shape.head_size;
-  const bool half = kind.type != at::kFloat;
-  if (head_size % 8 != 0) return {Path::general, "general, since the head size is not a multiple of 8"};
-  const bool before_ampere = architecture_of(kind.device) < 80;
-  if (before_ampere && kind.type == at::kBFloat16) return {Path::general, "general, since this GPU has no bf16"};
-  if (before_ampere && kind.relative) return {Path::general, "general, since the disentangled kernel needs sm_80"};
-  if (kind.relative) {
-    if (half && head_size <= kernels::kDisentangledMostHeadSize && kind.bias <= AttentionKind::per_key &&
-        kind.band.is_full()) {
-      return {Path::disentangled, uses_hopper(kind.device) ? "disentangled, on Hopper's tensor cores"
-                                                           : "disentangled, on the tensor cores"};
-    }
-    return {Path::general,
-            "general, since the disentangled kernel takes half types and head sizes up to 64, with at most a mask for "
-            "each key"};
-  }
-  if (half && head_size <= kernels::kHopperMostHeadSize && kind.bias <= AttentionKind::per_key &&
-      uses_hopper(kind.device)) {
-    return {Path::hopper, "Hopper, which takes half types and head sizes up to 128, with at most a mask for each key"};
-  }
-  if (half && head_size <= kernels::kMmaMostHeadSize && kind.bias <= AttentionKind::per_key) {
-    return {Path::mma, "mma, which takes half types and head sizes up to 128, with at most a mask for each key"};
-  }
-  // Above 192, FlashAttention's backward with dropout needs more shared memory than some GPUs have.
-  if (half && kind.bias == AttentionKind::none && head_size <= 192 && !before_ampere) {
-    return {Path::flash, "library (FlashAttention-2), since our kernels need a head size up to 128"};
-  }
-  if (kind.band.has_window())
-    return {Path::general, "general, since no library kernel has a window with fp32 or a mask"};
-  if (kind.shape.group_size() > 1)
-    return {Path::general, "general, since no library kernel groups heads with fp32 or a mask"};
-  // With cu_seqlens, the efficient kernels' forward and backward draw different dropout masks.
-  if (kind.packed) return {Path::general, "general, since no library kernel packs fp32 or a head size above 192"};
-  return {Path::efficient, "library (memory-efficient), for fp32, a mask or bias, or a head size above 192"};
-}
-
 Attended attention(const Tensor& qkv, const Attention& attention, const Context& context,
                    const kernels::Fp8Estimate& rounded) {
   const int64_t tokens = qkv.size(0);
@@ -226,6 +212,10 @@ Attended attention(const Tensor& qkv, const Attention& attention, const Context&
 AttentionGradients attention_gradient(const Tensor& d_output, const Qkv& qkv, const Attended& attended,
                                       const Attention& attention, const AttentionWanted& wanted, const Context& context,
                                       const kernels::Fp8Estimate& rounded) {
+#ifdef WITH_SM90
+  if (takes_grouped(attention, qkv.values.size(0)))
+    return {grouped_gradient(d_output, qkv, attended, attention, wanted, context, rounded), {}};
+#endif
   // The kernel that writes the gradient last rounds it.
   const bool turns = attention.rotary_theta && !turns_gradient_back(attention),
              finishes = attention.finishes_gradient();

@@ -61,6 +61,27 @@ def test_all_together_on_a_packed_batch(backend, dtype, head_size, causal):
     assert_matches_reference(layer, x, causal=causal, cu_seqlens=offsets(lengths, backend))
 
 
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"kv_heads": 1, "window": 70, "attention_bias": True},
+        {"kv_heads": 4},
+        {"qk_norm": False},
+        {"head_size": 72, "rotary_theta": None},
+        {"head_size": 96},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("causal", [False, True])
+def test_wide_heads_packed_and_padded(device, dtype, own, causal):
+    layer, lengths = make_layer(device, **QWEN | {"head_size": 128} | own, dtype=dtype), [130, 0, 64, 255, 1]
+    assert_matches_reference(
+        layer, random_input(layer, sum(lengths)), causal=causal, cu_seqlens=offsets(lengths, device)
+    )
+    keep = torch.arange(150, device=device) >= torch.tensor([[0], [66], [9]], device=device)
+    assert_matches_reference(layer, random_input(layer, 3, 150), keep, causal=causal)
+
+
 def test_left_padding_and_dropout(backend, dtype):
     layer = make_layer(backend, **QWEN, dtype=dtype, dropout=0.1)
     keep = torch.arange(70, device=backend) >= torch.tensor([[0], [66], [9]], device=backend)
@@ -90,6 +111,14 @@ def test_recomputing_repeats_bit_for_bit(device, flag):
     assert_identical(results_of(layer, x, causal=True), expected)
 
 
+@pytest.mark.gpu
+def test_wide_heads_repeat_bit_for_bit_over_many_blocks():
+    layer, lengths = make_layer("cuda", **QWEN | {"head_size": 128}, dtype="bf16"), [700, 90, 513, 64, 300] * 8
+    x, call = random_input(layer, sum(lengths)), {"causal": True, "cu_seqlens": offsets(lengths, "cuda")}
+    assert_matches_reference(layer, x, **call)
+    assert_identical(results_of(layer, x, **call), results_of(layer, x, **call))
+
+
 def test_without_a_gradient_the_output_is_the_same(device):
     layer = make_layer(device, **QWEN, dtype="bf16")
     x = random_input(layer, 2, 70)
@@ -99,8 +128,9 @@ def test_without_a_gradient_the_output_is_the_same(device):
 
 
 @pytest.mark.filterwarnings("ignore:on the CPU, fp8")
-def test_fp8_stays_near_half_precision(device, small_fp8):
-    layer = make_layer(device, **QWEN, dtype="bf16")
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_fp8_stays_near_half_precision(device, small_fp8, head_size):
+    layer = make_layer(device, **QWEN | {"head_size": head_size}, dtype="bf16")
     x = random_input(layer, 2, 150)
     expected = results_of(layer, x, causal=True)
     layer.set_options(fp8=True)

@@ -10,6 +10,7 @@ import pytest
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.slow,
+    pytest.mark.usefixtures("hopper_if_on_a_gpu"),
     pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
 ]
 
@@ -116,8 +117,9 @@ relative = {"position_buckets": 560, "max_relative_positions": 600, "intermediat
 layer = make_layer("cuda", 64, 1, 0.1, dtype="bf16", **relative).requires_grad_(False)
 table = torch.randn(1120, 64).to(layer.attn_qkvw).requires_grad_()
 layer(random_input(layer, sum(lengths)), cu_seqlens=starts, relative_embeddings=table).sum().backward()
-layer = make_layer("cuda", **QWEN | {"head_size": 64, "heads": 2, "kv_heads": 1}, dtype="bf16")
-layer(random_input(layer, sum(lengths)), causal=True, cu_seqlens=starts).sum().backward()
+for head_size in (64, 128):
+    layer = make_layer("cuda", **QWEN | {"head_size": head_size, "heads": 2, "kv_heads": 1}, dtype="bf16")
+    layer(random_input(layer, sum(lengths)), causal=True, cu_seqlens=starts).sum().backward()
 torch.cuda.synchronize()
 print("finished")
 """

@@ -2,30 +2,9 @@
 // two also prepare the statistics.
 #pragma once
 
-#include <cute/arch/mma_sm80.hpp>
-
 #include "cuda/sm90/attention_backward.cuh"
 
 namespace engine::sm90::backward {
-
-// The dot products of the matching rows of two tiles, for rows 16 `group` + lane / 4 and 8 more: the diagonal of a
-// product, which takes an eighth of the instructions that the sums would. Only lanes with lane / 8 == lane % 4 get
-// them.
-template <class T, int strips>
-__device__ __forceinline__ float2 matching_dots(Tile (&left)[strips], Tile (&right)[strips], int group) {
-  using Product = std::conditional_t<std::is_same_v<T, cuda::bf16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
-                                     cute::SM80_16x8x16_F32F16F16F32_TN>;
-  float sums[2][4] = {};
-  UNROLLED(k, 4 * strips) {
-    uint32_t a[4], b[4];
-    load_block(a, left[k / 4], group, k % 4), load_block(b, right[k / 4], group, k % 4);
-    UNROLLED(half, 2) {
-      float* s = sums[half];
-      Product::fma(s[0], s[1], s[2], s[3], a[0], a[1], a[2], a[3], b[half], b[half + 2], s[0], s[1], s[2], s[3]);
-    }
-  }
-  return lane() & 4 ? make_float2(sums[0][1], sums[1][3]) : make_float2(sums[0][0], sums[1][2]);
-}
 
 template <class T, bool drops, int strips>
 class Feeder {

@@ -1,6 +1,8 @@
-// What the two backward kernels share. In both, a warpgroup owns 64 keys and its scores are transposed, [keys,
-// queries], so that the probabilities and dS go from registers straight into the products for dV and dK.
+// What the backward kernels share. Where a warpgroup owns 64 keys, its scores are transposed, [keys, queries], so
+// that the probabilities and dS go from registers straight into the products for dV and dK.
 #pragma once
+
+#include <cute/arch/mma_sm80.hpp>
 
 #include "cuda/angles.cuh"
 #include "cuda/sm90/attention_dropout.cuh"
@@ -35,17 +37,22 @@ struct GradientParameters {
     return positions ? __ldg(positions + item.first_token + min(row, item.length - 1)) : row;
   }
 
+  // For a warp's 16 rows of dQ or dK.
+  template <int strips>
+  __device__ __forceinline__ void rotate_back(const Item& item, int row, Strips<strips>& sums) const {
+    if (!angles.rotary.theta) return;
+    const int positions[] = {position_of(item, row + lane() / 4), position_of(item, row + lane() / 4 + 8)};
+    angles.with_head_size<strips == 1 ? 16 : 2 * kSide, strips * kSide>([&](auto head_size) {
+      angles.rotate<head_size.value, head_size.value>(positions,
+                                                      [&](int i) -> float& { return sums.strip[i / 32].at[i % 32]; });
+    });
+  }
+
   // Writes a warp's 16 rows of dQ, dK or dV from its sums, which lack the scales and the rotation.
   template <class T, int part, int strips>
   __device__ __forceinline__ void write_gradient(const Item& item, int row, Strips<strips>& sums,
                                                  const OwnRows& own_rows, Tile& staging, int warp) const {
-    if (part < 2 && angles.rotary.theta) {
-      const int positions[] = {position_of(item, row + lane() / 4), position_of(item, row + lane() / 4 + 8)};
-      angles.with_head_size<strips == 1 ? 16 : 2 * kSide, strips * kSide>([&](auto head_size) {
-        angles.rotate<head_size.value, head_size.value>(positions,
-                                                        [&](int i) -> float& { return sums.strip[i / 32].at[i % 32]; });
-      });
-    }
+    if (part < 2) rotate_back(item, row, sums);
     const float scale = args.problem.dropout.scale * (part < 2 ? args.problem.scale : 1);
     UNROLLED(s, strips)
       write_rows(rounded<T>(sums.strip[s], scale, scale), staging, warp, s,
@@ -85,6 +92,25 @@ struct Statistics {
   ByQuery log_sum_exp;  // to base 2; +infinity past the end, which zeroes the probabilities
   ByQuery row_dot;      // dO . O, without dropout's scale
 };
+
+// The dot products of the matching rows of two tiles, for rows 16 `group` + lane / 4 and 8 more: the diagonal of a
+// product, which takes an eighth of the instructions that the sums would. Only lanes with lane / 8 == lane % 4 get
+// them.
+template <class T, int strips>
+__device__ __forceinline__ float2 matching_dots(Tile (&left)[strips], Tile (&right)[strips], int group) {
+  using Product = std::conditional_t<std::is_same_v<T, cuda::bf16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                                     cute::SM80_16x8x16_F32F16F16F32_TN>;
+  float sums[2][4] = {};
+  UNROLLED(k, 4 * strips) {
+    uint32_t a[4], b[4];
+    load_block(a, left[k / 4], group, k % 4), load_block(b, right[k / 4], group, k % 4);
+    UNROLLED(half, 2) {
+      float* s = sums[half];
+      Product::fma(s[0], s[1], s[2], s[3], a[0], a[1], a[2], a[3], b[half], b[half + 2], s[0], s[1], s[2], s[3]);
+    }
+  }
+  return lane() & 4 ? make_float2(sums[0][1], sums[1][3]) : make_float2(sums[0][0], sums[1][2]);
+}
 
 // Scores become probabilities.
 __device__ __forceinline__ void exponentiate(Accumulator& scores, float scale, const ByQuery::Own& log_sum_exp) {
