@@ -109,11 +109,12 @@ template <class Tiling, int blocks>
 __global__ void __launch_bounds__(kThreads, blocks)
     mma_attention_key_gradient(const __grid_constant__ Arguments args, const Runs runs) {
   constexpr int kM = Tiling::kM, kN = Tiling::kN;
-  await_earlier_kernels();
   const AttentionProblem& problem = args.problem;
+  // The kernel of the queries lets this one start only once all before it have ended, so the batch may be read now.
   const Item item(problem, runs, Tiling::kRunLength);
   if (item.first_row >= item.span.length) return;
   Walk<Tiling, true> walk(problem, item);
+  await_earlier_kernels();
   typename Tiling::Kept kept[2];
   typename Tiling::Results d_k = {}, d_v = {};
   const bool biased = problem.bias.values.data;
