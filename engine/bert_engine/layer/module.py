@@ -70,6 +70,7 @@ class TransformerLayer(nn.Module):
         frequencies: Tensor | None = None,
         adapters: Sequence[Adapter] = (),
         relative_embeddings: Tensor | None = None,
+        dropout_key: Tensor | None = None,
     ) -> Tensor:
         """`x` is [batch, seq, hidden], or [tokens, hidden] with `cu_seqlens`. The result has its shape."""
         return run_layer(
@@ -85,6 +86,7 @@ class TransformerLayer(nn.Module):
             frequencies=frequencies,
             adapters=adapters,
             relative_embeddings=relative_embeddings,
+            key=dropout_key,
         )
 
     def explain(
@@ -100,6 +102,11 @@ class TransformerLayer(nn.Module):
         """Which kernels a call with these arguments takes, and why."""
         batch = {"causal": causal, "cu_seqlens": cu_seqlens, "max_seqlen": max_seqlen}
         return explain_layer(self._handle, self._weights(), x, attention_mask, **batch, **others)
+
+    @property
+    def drops_out(self) -> bool:
+        """For a model, which draws the `dropout_key` of all such layers in one launch."""
+        return self.training and self._handle.has_dropout
 
     def infer_rows(self, x: Tensor, rows: Tensor, **arguments: Any) -> Tensor:
         """For a model's last layer, in inference: the output for some of the tokens of a packed `x`."""

@@ -19,7 +19,7 @@ from bert_engine.models.modules import Dense, Norm
 from bert_engine.models.pooling import rows_of
 from bert_engine.models.relative import DenseLayout
 from bert_engine.ops.amp import compute_dtype
-from bert_engine.ops.dropout import dropout
+from bert_engine.ops.dropout import draw_keys, dropout
 from bert_engine.ops.embedding import embedding_sum
 from bert_engine.support.torch_private import own_modules
 
@@ -184,6 +184,7 @@ class Encoder(nn.Module):
             batch["causal"] = True
         compiles = torch.compiler.is_compiling()
         infers = not (compiles or self.training or torch.is_grad_enabled())
+        keys = iter(draw_keys(x.device, sum(bool(layer.drops_out) for layer in self.layers)))
         layer: Any
         with nullcontext() if compiles else back_to_back():
             for number, layer in enumerate(self.layers, 1):
@@ -191,7 +192,7 @@ class Encoder(nn.Module):
                 arguments = batch if lora is None else {**batch, "adapters": lora()}
                 if infers and number == len(self.layers) and rows is not None and len(rows) and len(x):
                     return layer.infer_rows(x, rows, **arguments)
-                x = layer(x, **arguments)
+                x = layer(x, dropout_key=next(keys) if layer.drops_out else None, **arguments)
         return x if rows is None else rows_of(x, rows)
 
     def _dropout(self, x: Tensor, rate: float) -> Tensor:
