@@ -30,6 +30,18 @@ def made_ahead(
 ) -> Iterator[Iterator[PackedBatch]]:
     """Yields `make(*request)` for each request, made by a thread. Copying one to the device does not wait."""
     with map_ahead(lambda request: make(*request), requests, threads=1, depth=_BATCHES_AHEAD) as ready:
-        # The consumer's thread pins: a CUDA call from another would break the capture of a graph, and would go to
-        # device 0. torch hands out a pinned block again only when the copy from it has finished.
-        yield (batch.pin_memory() for batch in ready) if device.type == "cuda" else ready
+        # The consumer's thread pins: a CUDA call from another would break the capture of a graph, and go to device 0.
+        yield _pinned(ready, device)
+
+
+@contextmanager
+def made_in_turn(
+    make: Callable[..., PackedBatch], requests: Iterable[tuple[Any, ...]], device: torch.device
+) -> Iterator[Iterator[PackedBatch]]:
+    """`made_ahead` without the thread, which for small arrays costs more in waits for Python's lock than it saves."""
+    yield _pinned(itertools.starmap(make, requests), device)
+
+
+def _pinned(batches: Iterator[PackedBatch], device: torch.device) -> Iterator[PackedBatch]:
+    """torch hands out a pinned block again only when the copy from it has finished."""
+    return map(PackedBatch.pin_memory, batches) if device.type == "cuda" else batches

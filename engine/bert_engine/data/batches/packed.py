@@ -1,5 +1,6 @@
 """A micro-batch as a model takes it: named tensors that are views of one buffer, which reaches a device in one copy."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -38,6 +39,11 @@ class _Place(NamedTuple):
     shape: tuple[int, ...]
 
 
+@functools.cache  # `dtype.name` takes microseconds
+def _torch_type(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
 @dataclass(frozen=True, eq=False)
 class PackedBatch:
     """Each has `input_ids`, `position_ids`, `token_type_ids` and `cu_seqlens`. The other tensors are its task's."""
@@ -52,7 +58,7 @@ class PackedBatch:
     def of(cls, tensors: Mapping[str, Padded], shape: BatchShape, real_tokens: int) -> "PackedBatch":
         places, size = {}, 0
         for name, (values, rows, _) in tensors.items():
-            places[name] = _Place(size, getattr(torch, values.dtype.name), (rows, *values.shape[1:]))
+            places[name] = _Place(size, _torch_type(values.dtype), (rows, *values.shape[1:]))
             size += -(-values.itemsize * math.prod(places[name].shape) // _ALIGNMENT) * _ALIGNMENT
         memory = np.zeros(size, np.uint8)
         for (values, _, fill), place in zip(tensors.values(), places.values(), strict=True):

@@ -13,18 +13,21 @@ from safetensors.numpy import load_file, save
 
 # Where an example came from, and its text, for a table of mistakes. They are no part of what a run learns from.
 SHOWN_COLUMNS = ("origin", "excerpt")
+_FEW_VALUES = 2**13  # for which the number of numpy's calls counts for more than their speed
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """Where each row starts, and where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
 def runs(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
     """The ranges from each start, of each length, end to end."""
     offsets = offsets_of(lengths)
+    if offsets[-1] < _FEW_VALUES:
+        return (starts - offsets[:-1]).repeat(lengths) + np.arange(offsets[-1])
     # A running sum of steps, since `np.repeat` is slower and holds Python's lock, for which a GPU's launches wait.
     filled = lengths > 0
     steps, shifts = np.ones(offsets[-1], np.int64), (starts - offsets[:-1])[filled]

@@ -10,7 +10,7 @@ class PendingNumber:
     """Starts the reduction of `number` over the processes, all of which must do the same."""
 
     def __init__(self, world: World, number: int, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> None:
-        self._world, self._number = world, torch.tensor(int(number))
+        self._world, self._number = world, torch.tensor(int(number)) if world.size > 1 else number
         self._transfer = dist.all_reduce(self._number, op, world.group, async_op=True) if world.size > 1 else None
 
     def result(self) -> int:

@@ -34,6 +34,7 @@ class TrainingData(ABC):
     task: Task[Any]  # with what it has learned of the data
     unit = "tokens"  # whose rate is shown
     validation_batches = 1  # micro-batches at once, which need less memory than one that is kept for backward
+    is_in_memory = False  # so that no batch waits for a disk
     looks_ahead = False  # it has to `balance` a step's batches
 
     @property
@@ -68,7 +69,7 @@ class TrainingData(ABC):
 
     @abstractmethod
     def batch(self, step: int, rows: range) -> PackedBatch:
-        """Returns some of a step's rows, as a function of the seed and the arguments alone. A thread calls it."""
+        """Returns some of a step's rows, as a function of the seed and the arguments alone. A thread may call it."""
 
     def examples(self, step: int) -> Examples:
         """Returns all of a step's, for a task with a joint loss."""

@@ -35,6 +35,7 @@ _SAMPLE_ROWS, _SAMPLE_TOKENS = 32, 8192  # A CPU computes these.
 class ExampleData(TrainingData):
     unit = "examples"
     validation_batches = 4
+    is_in_memory = True
 
     def __init__(self, opening: Opening) -> None:
         self.config = config = opening.config
