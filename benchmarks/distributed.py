@@ -113,7 +113,7 @@ def time_update(rule: str, device: torch.device, shard: bool) -> Update:
 
     def both() -> None:
         backward()
-        optimizer.launch()
+        optimizer.launch(leaves_stale=True)  # as in a run
 
     steps = {"backward": backward, "all": both, "rest": optimizer._kernels.finish}
     ms = compare({name: graphed(step) for name, step in steps.items() if shard or name != "rest"}, device, 0.1, 3)

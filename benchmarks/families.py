@@ -87,7 +87,7 @@ def ours(case: Case, precision: str = "auto") -> Step:
     def loss(ids: Tensor) -> Tensor:
         return model(ids, positions, None, starts, case.seq, last).float().square().mean()
 
-    return lambda: trainer.train_step(loss, ids, graph=trainer.can_capture)
+    return lambda: trainer.run_step(loss, ids, weight=1, graph=trainer.can_capture)
 
 
 def without_hopper(case: Case) -> Step:

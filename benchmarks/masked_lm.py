@@ -45,7 +45,9 @@ def engine_step(model: nn.Module, text: Text, **changes: Any) -> Step:
         packing = {"position_ids": positions, "token_type_ids": types, "cu_seqlens": starts, "max_seqlen": seq}
         return model(ids, masked, labels, **packing).loss
 
-    return lambda: trainer.train_step(loss, text.ids.flatten(), text.masked, text.labels, graph=trainer.can_capture)
+    return lambda: trainer.run_step(
+        loss, text.ids.flatten(), text.masked, text.labels, weight=1, graph=trainer.can_capture
+    )
 
 
 def pretraining(config: str, batch: int, seq: int, changes: Mapping[str, Any]) -> tuple[float, float]:

@@ -6,11 +6,9 @@ Ours is a step of the `finetune` command, on the file's real batches. The peer r
 """
 
 import argparse
-import math
 import statistics
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import torch
 import transformers
@@ -18,7 +16,6 @@ import transformers
 from benchmarks import packed_peers
 from benchmarks.tasks import Bench
 from benchmarks.timing import Step, compare, hardware, print_header, print_row
-from bert_engine.runtime import overlap
 
 BATCH, SHORTEST = 32, 6
 MODELS = {
@@ -28,16 +25,10 @@ MODELS = {
 }
 
 
-def our_ms(bench: Bench, model: str, steps: int = 300, turns: int = 3) -> list[float]:
-    """Returns the median step as it is, and without the update beside the next forward. The two take turns."""
+def our_ms(bench: Bench, model: str, steps: int = 600) -> float:
+    """Returns the median over the lines of a run's log."""
     file = bench.table(["text", "label"], bench.rows)
-
-    def one_run(least_elements: float) -> float:
-        with mock.patch.object(overlap, "LEAST_ELEMENTS", least_elements):
-            return 1000 * BATCH / bench.ours("classify", model, file, {"train.steps": steps}).steady
-
-    runs = [(one_run(overlap.LEAST_ELEMENTS), one_run(math.inf)) for _ in range(turns)]
-    return list(map(statistics.median, zip(*runs, strict=True)))
+    return 1000 * BATCH / bench.ours("classify", model, file, {"train.steps": steps}).steady
 
 
 def peer_step(bench: Bench, model: str) -> Step:
@@ -60,12 +51,12 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
 
     print(f"{hardware(gpu)}\n")
-    print_header(["Model", "bert-engine, ms", "Without the overlap", "tuned `torch.compile`, ms", "Lead"])
+    print_header(["Model", "bert-engine, ms", "tuned `torch.compile`, ms", "Lead"])
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(options, Path(scratch))
         for model in options.models:
-            (ours, serial), peer = our_ms(bench, model), compare({"peer": peer_step(bench, model)}, gpu)["peer"]
-            print_row([MODELS[model][0], f"{ours:.2f}", f"{serial:.2f}", f"{peer:.2f}", f"{peer / ours:.2f}x"])
+            ours, peer = our_ms(bench, model), compare({"peer": peer_step(bench, model)}, gpu)["peer"]
+            print_row([MODELS[model][0], f"{ours:.2f}", f"{peer:.2f}", f"{peer / ours:.2f}x"])
 
 
 if __name__ == "__main__":

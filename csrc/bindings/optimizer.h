@@ -21,17 +21,18 @@ inline void bind_optimizer(pybind11::module_& module) {
            "beta1"_a, "beta2"_a, "eps"_a, "bias_correction"_a, "lowest_trust"_a, "highest_trust"_a, "momentum"_a,
            "clipping"_a, "dynamic_loss_scale"_a);
   py::class_<ops::OptimizedParameter>(module, "OptimizedParameter")
-      .def(py::init<Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Rule, double, double, double>(),
-           "weight"_a, "copy"_a, "fp8_bytes"_a, "fp8_range"_a, "gradient"_a = py::none(), "mean"_a = py::none(),
-           "variance"_a = py::none(), "direction"_a = py::none(), "updates"_a = py::none(), "rule"_a = Rule::adamw,
-           "peak_rate"_a = 0., "weight_decay"_a = 0., "direction_gain"_a = 1.);
+      .def(
+          py::init<Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Rule, double, double, double, bool>(),
+          "weight"_a, "copy"_a, "fp8_bytes"_a, "fp8_range"_a, "gradient"_a = py::none(), "mean"_a = py::none(),
+          "variance"_a = py::none(), "direction"_a = py::none(), "updates"_a = py::none(), "rule"_a = Rule::adamw,
+          "peak_rate"_a = 0., "weight_decay"_a = 0., "direction_gain"_a = 1., "overwritten"_a = false);
   py::class_<ops::Optimizer> optimizer(module, "Optimizer");
   optimizer.def(py::init<std::vector<ops::OptimizedParameter>, kernels::UpdateSettings, at::Tensor, at::Tensor>())
       .def("round_copies", &ops::Optimizer::round_copies, WithoutGil())
+      .def("leave_stale", &ops::Optimizer::leave_stale)
       .def("measure", &ops::Optimizer::measure, WithoutGil())
       .def("decide", &ops::Optimizer::decide, WithoutGil())
-      .def("apply_AdamW_to", &ops::Optimizer::apply_adamw_to, "first"_a, "end"_a, "in_background"_a,
-           "clears_gradients"_a, WithoutGil())
+      .def("apply_AdamW_to", &ops::Optimizer::apply_adamw_to, "first"_a, "end"_a, "in_background"_a, WithoutGil())
       .def("slot_sums", &ops::Optimizer::slot_sums)
       .def("finish", &ops::Optimizer::finish, WithoutGil());
 #define BIND_PASS(Pass) optimizer.def("apply_" #Pass, &ops::Optimizer::apply<kernels::Pass>, WithoutGil());

@@ -142,14 +142,15 @@ __global__ void __launch_bounds__(kThreads) decide_step(const __grid_constant__ 
 
 // By kThreads threads, which must be the whole block for a pass with sums, or with `fp8`.
 template <class Pass, bool fp8>
-__device__ __forceinline__ void apply_to_chunk(const Update& args, int64_t index, bool clears_gradients = true) {
+__device__ __forceinline__ void apply_to_chunk(const Update& args, int64_t index) {
   constexpr unsigned reads = Pass::kReads, writes = Pass::kWrites;
   const Chunk chunk = args.table.chunk(index);
   const Slot slot = args.table.slots[chunk.slot];
   if (slot.rule != Pass::kRule || !slot.gradient) return;
   const bool has_gradient = reads & kGradient && args.chunk_sums[index].second != 0;  // as `measure_gradients` found
+  const bool clears = has_gradient && !(args.leaves_stale && slot.overwritten);
   if (!args.steps[chunk.slot].updates) {
-    if (has_gradient && clears_gradients)
+    if (clears)
       walk(chunk, slot,
            [&](auto position) { position.in(slot.gradient) = no_gradients<decltype(position)::kWidth>(); });
     return;
@@ -176,8 +177,7 @@ __device__ __forceinline__ void apply_to_chunk(const Update& args, int64_t index
     if (writes & kMean) store_if_changed(position.in(slot.mean), old_means, means);
     if (writes & kVariance) store_if_changed(position.in(slot.variance), old_variances, variances);
     if (writes & kDirection) position.in(slot.direction) = directions;
-    if (has_gradient && clears_gradients)
-      store_if_changed(position.in(slot.gradient), gradients, no_gradients<width>());
+    if (clears) store_if_changed(position.in(slot.gradient), gradients, no_gradients<width>());
     if (writes & kWeight) store_if_changed(position.in(slot.weight), old_weights, weights);
     if (writes & kWeight && slot.copy) store_copy(slot.copy, args.table.copy_type, position, weights);
   });
@@ -200,7 +200,7 @@ constexpr int kMostTeams = 4;
 __global__ void __launch_bounds__(kMostTeams* kThreads, 1) apply_adamw_to(const __grid_constant__ ApplyAdamWTo args) {
   const int teams = blockDim.x / kThreads, team = __shfl_sync(kWholeWarp, threadIdx.x / kThreads, 0);
   for (int index = args.first_chunk + blockIdx.x * teams + team; index < args.end_chunk; index += gridDim.x * teams) {
-    apply_to_chunk<AdamW, false>(args.update, index, args.clears_gradients);
+    apply_to_chunk<AdamW, false>(args.update, index);
   }
 }
 

@@ -38,7 +38,8 @@ struct Slot {
   double peak_rate;
   float weight_decay, direction_gain;
   Rule rule;
-  bool aligned;  // all its tensors start on 16 bytes
+  bool aligned;      // all its tensors start on 16 bytes
+  bool overwritten;  // a backward can overwrite its gradient
 };
 
 // Of gradients: the sum of squares, and more than 0 where any was written. Of a pass: see `Element`.
@@ -111,6 +112,7 @@ struct Update {
   StepTotals* totals;   // cleared for the next step
   SumPair* chunk_sums;  // [chunks], scratch
   SlotStep* steps;      // [slots], scratch
+  bool leaves_stale;    // the next backward will overwrite the gradients that it can, so a GPU does not clear those
 
   // Whether the step is taken, and what multiplies its gradients. `squares` is the sum over all of them, still scaled.
   HOST_DEVICE void decide(double squares) const {
@@ -193,7 +195,6 @@ struct ApplyAdamWTo {
   Update update;
   int64_t first_chunk, end_chunk;
   bool in_background;
-  bool clears_gradients;  // false where the next backward overwrites them
 
   void on_cuda(const Gpu& gpu) const;
 };

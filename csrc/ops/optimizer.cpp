@@ -54,6 +54,7 @@ kernels::Slot slot_of(const OptimizedParameter& given, int64_t first_chunk, at::
   slot.peak_rate = given.peak_rate;
   slot.weight_decay = given.weight_decay;
   slot.direction_gain = given.direction_gain;
+  slot.overwritten = given.overwritten;
   slot.aligned = is_aligned(slot.weight) && is_aligned(slot.gradient) && is_aligned(slot.mean) &&
                  is_aligned(slot.variance) && is_aligned(slot.direction) && is_aligned(slot.copy);
   return slot;
@@ -117,10 +118,9 @@ void Optimizer::plan_fp8_copies(std::vector<kernels::Slot>& slots) {
   }
 }
 
-void Optimizer::apply_adamw_to(size_t first, size_t end, bool in_background, bool clears_gradients) const {
+void Optimizer::apply_adamw_to(size_t first, size_t end, bool in_background) const {
   TORCH_CHECK_VALUE(scalars_.is_cuda() && fp8_copies_.empty(), "AdamW runs in parts on a GPU only, and not in FP8");
-  const kernels::ApplyAdamWTo kernel{update_, first_chunks_.at(first), first_chunks_.at(end), in_background,
-                                     clears_gradients};
+  const kernels::ApplyAdamWTo kernel{update_, first_chunks_.at(first), first_chunks_.at(end), in_background};
   if (kernel.first_chunk >= kernel.end_chunk) return;
 #ifdef WITH_CUDA
   const c10::DeviceGuard guard(scalars_.device());

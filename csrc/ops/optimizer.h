@@ -16,6 +16,7 @@ struct OptimizedParameter {
   std::optional<Tensor> weight, copy, fp8_bytes, fp8_range, gradient, mean, variance, direction, updates;
   kernels::Rule rule;
   double peak_rate, weight_decay, direction_gain;
+  bool overwritten;
 };
 
 // An update is `measure`, `decide`, `apply` for each pass of each rule that a parameter has, and `finish`.
@@ -27,6 +28,7 @@ class Optimizer {
             Tensor totals);
 
   void round_copies() const { run(kernels::RoundCopies{update_.table}), finish(); }
+  void leave_stale(bool leaves) { update_.leaves_stale = leaves; }
   void measure() const { run(kernels::MeasureGradients{update_}); }
   void decide() const { run(kernels::DecideStep{update_}); }
   template <class Pass>
@@ -34,7 +36,7 @@ class Optimizer {
     run(kernels::ApplyPass<Pass>{update_});
   }
   // In place of `apply<AdamW>`, for the parameters from `first` up to `end`. Only on a GPU, and without FP8 copies.
-  void apply_adamw_to(size_t first, size_t end, bool in_background, bool clears_gradients) const;
+  void apply_adamw_to(size_t first, size_t end, bool in_background) const;
   void finish() const;
 
   // [slots, 2] in fp64: each slot's sums, of `measure` or the last pass. Processes that share a parameter add them up.

@@ -3,6 +3,7 @@
 import pytest
 
 from bert_engine.runtime import overlap
+from bert_engine.runtime.optimizers import optimizer
 from tests.models.families import TEXT_FAMILIES
 from tests.training.runs import assert_same_run
 
@@ -25,7 +26,7 @@ def test_it_has_the_bits_of_a_run_that_waits(new_run, model_of, monkeypatch, fam
     plain, run = (new_run(task, name=name, model=model_of(family, "Model", dropout=0.1), **settings) for name in "ab")
     plain.finish()
     updates, apply = [], overlap.UpdateOverlap.apply
-    monkeypatch.setattr(overlap, "LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(optimizer, "LARGE_UPDATE", 1)
     monkeypatch.setattr(overlap.UpdateOverlap, "apply", lambda *arguments: updates.append(apply(*arguments)))
     assert_same_run(run.finish(), plain)
     assert updates

@@ -202,3 +202,11 @@ def test_nothing_in_a_step_waits_for_the_gpu(new_run, monkeypatch, graph):
     monkeypatch.setattr(Stepper, "_step", strictly)
     run = new_run(**{"engine.device": "cuda", "model.next_sentence": True, "train.cuda_graph": graph}).finish()
     assert len(run.values("loss")) == 6
+
+
+@pytest.mark.gpu
+def test_a_run_that_overwrites_its_gradients_has_the_bits_of_one_that_clears_them(new_run, monkeypatch):
+    settings = {"engine.device": "cuda", "engine.optimizer.name": "muon", "train.micro_batch_size": 64}
+    plain = new_run("plain", **settings).finish()
+    monkeypatch.setattr("bert_engine.runtime.optimizers.optimizer.LARGE_UPDATE", 1)
+    assert_same_run(new_run(**settings).finish(), plain)

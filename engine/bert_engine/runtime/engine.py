@@ -66,26 +66,37 @@ class Engine:
         if self.world.distributed or not (_counts(weight) and self._uses_graph(graph, inputs)):
             self.accumulate(loss_of, *inputs, weight=weight, last=True, graph=graph)
             return self.update()
+        self._follow_module(untraceable_edits=not self.owns_weights)
         self._optimizer.set_step(self.steps)
         self._run_micro_batch(loss_of, inputs, weight, graph, last=True, updates=True)
         return self._end_step()
 
-    def overlapped_step(self, loss_of: LossFunction, *inputs: Any, weight: float, graph: Hashable) -> PendingReport:
-        """`train_step` for a run's short steps, whose forward starts beside the update of the step before.
+    def run_step(
+        self, loss_of: LossFunction, *inputs: Any, weight: float, graph: Hashable, short: bool = False
+    ) -> PendingReport:
+        """`train_step` for a run, which changes neither its module nor a `.grad`, and reaches all layers in each step.
 
-        It does not wait for the caller's stream. So the inputs must come from the host, and nothing but a fused layer's
-        own forward may read that layer's parameters. Their `.grad`s are not cleared until another call needs that.
+        The layers' gradients are not cleared until another call needs that. A `short` step's forward starts beside the
+        update before, and does not wait for the caller's stream. So its inputs must come from the host, and nothing but
+        a fused layer's own forward may read that layer's parameters.
         """
-        self._follow_module(untraceable_edits=not self.owns_weights, keep_stale=True)
-        overlap = self._optimizer.overlap if self.precision in HALF_TYPES else None  # Only copies show an edit.
-        if not overlap or self._progress.begun or weight <= 0 or not self._uses_graph(graph, inputs):
+        if self._progress.begun or weight <= 0 or not self._uses_graph(graph, inputs):
             return self.train_step(loss_of, *inputs, weight=weight, graph=graph)
-        with overlap.early((self.steps, self._parameters.rewrites)):
-            self._run_micro_batch(loss_of, inputs, weight, graph, last=True, updates=False, overlap=overlap)
-        self._optimizer.set_step(self.steps)
-        self._optimizer.launch(overlap)
-        self._parameters.stale = overlap.uncleared.values()
-        overlap.allow_early_start((self.steps + 1, self._parameters.rewrites))
+        optimizer, parameters = self._optimizer, self._parameters
+        self._follow_weights(untraceable_edits=not self.owns_weights)
+        overlap = optimizer.overlap if short and self.precision in HALF_TYPES else None  # Only copies show an edit.
+        updates = not (overlap or self.world.distributed)
+        optimizer.set_step(self.steps)
+        with overlap.early((self.steps, parameters.rewrites)) if overlap else nullcontext():
+            self._run_micro_batch(
+                loss_of, inputs, weight, graph, last=True, updates=updates, overwrites=True, overlap=overlap
+            )
+        if overlap:
+            optimizer.launch(overlap, leaves_stale=True)
+            overlap.allow_early_start((self.steps + 1, parameters.rewrites))
+        elif not updates:
+            self._launch_update(leaves_stale=True)
+        parameters.stale = optimizer.overwritten.values()
         return self._end_step()
 
     def accumulate(
@@ -104,6 +115,7 @@ class Engine:
         weight = checks.checked_weight(weight, self.device)
         if _counts(weight):
             graph = graph if self._uses_graph(graph, inputs) else None
+            self._follow_module(untraceable_edits=not self.owns_weights)
             self._run_micro_batch(loss_of, inputs, weight, graph, last=last, updates=False)
             self._parameters.mark_gathered()
         self._progress.begun = True
@@ -116,12 +128,7 @@ class Engine:
             with self._progress.summing(last=True):
                 self._progress.backward([], 0, last=True)
         self._optimizer.set_step(self.steps)
-        if self._progress.graphed and not self.is_sharded:  # No graph holds a collective.
-            with self._randomness.locked():
-                self._graphs.run(None, self._optimizer.launch, (), family="update")
-        else:
-            with self.world.waiting():
-                self._optimizer.launch()
+        self._launch_update(leaves_stale=False)
         return self._end_step()
 
     def preview(self, function: Callable[..., T], *inputs: Any, ahead: int = 0, graph: Hashable = None) -> T:
@@ -275,18 +282,17 @@ class Engine:
         *,
         last: bool,
         updates: bool,
+        overwrites: bool = False,
         overlap: UpdateOverlap | None = None,
     ) -> None:
         def work(*inputs: Any) -> None:
             with self._computing(), overlap.awaiting_weights() if overlap else nullcontext():
                 loss = loss_of(*inputs)
-            with overwriting(overlap.uncleared if overlap else {}):
+            with overwriting(self._optimizer.overwritten if overwrites else {}):
                 self._progress.backward([checks.checked_loss(loss)], self._weight, last)
             if updates:
-                self._optimizer.launch()
+                self._optimizer.launch(leaves_stale=overwrites)
 
-        if not overlap:
-            self._follow_module(untraceable_edits=not self.owns_weights)
         self._eval_mode.note_forward(self._modes())
         self._eval_mode.note_backward()
         self._weight.fill_(weight)
@@ -297,8 +303,17 @@ class Engine:
                 work(*moved(inputs, self.device))
             else:
                 kind = "step" if updates else "last micro-batch" if last and self.world.distributed else "micro-batch"
-                self._replay("overlapped" if overlap else kind, loss_of, work, inputs, graph)
+                self._replay((kind, overwrites, bool(overlap)), loss_of, work, inputs, graph)
                 self._progress.graphed = True
+
+    def _launch_update(self, leaves_stale: bool) -> None:
+        launch = functools.partial(self._optimizer.launch, leaves_stale=leaves_stale)
+        if self._progress.graphed and not self.is_sharded:  # No graph holds a collective.
+            with self._randomness.locked():
+                self._graphs.run(None, launch, (), family=("update", leaves_stale))
+        else:
+            with self.world.waiting():
+                launch()
 
     def _uses_graph(self, graph: Hashable, inputs: Sequence[Any]) -> bool:
         """The inputs are checked on any device, so that a program which runs on a CPU also does on a GPU."""
@@ -312,13 +327,18 @@ class Engine:
         # A graph's copy of an input would take that input's gradient.
         return self.can_capture and not any(getattr(item, "requires_grad", False) for item in data)
 
-    def _replay(self, kind: str, function: Any, work: Callable[..., T], inputs: Sequence[Any], graph: Hashable) -> T:
+    def _replay(
+        self, kind: Hashable, function: Any, work: Callable[..., T], inputs: Sequence[Any], graph: Hashable
+    ) -> T:
         """With a key of the caller's, a function that is made anew for each call is still the same."""
         identity = function if graph is True else _code_of(function)
         return self._graphs.run(graph, work, inputs, family=(kind, identity, self._modes()))
 
-    def _follow_module(self, *, untraceable_edits: bool, keep_stale: bool = False) -> None:
-        self._parameters.follow_module(keep_stale)
+    def _follow_module(self, *, untraceable_edits: bool) -> None:
+        self._parameters.follow_module()
+        self._follow_weights(untraceable_edits=untraceable_edits)
+
+    def _follow_weights(self, *, untraceable_edits: bool) -> None:
         self._parameters.round_copies(always=untraceable_edits)
         if self._graphs_generation != self._parameters.generation:
             self._graphs = Graphs(self.device, always_warm_up=bool(self.config.test_gemm))

@@ -2,8 +2,7 @@
 
 Such a forward leaves most of a GPU idle, and the update waits for memory. The update stays on the caller's stream, so
 whatever reads the weights next sees all of it. It goes layer by layer, on a part of the multiprocessors. The next
-micro-batch starts on a stream of its own, and each of its layers waits for its own weights only. The update does not
-clear the layers' gradients, since the next backward overwrites them. That saves a sixth of a step's bytes.
+micro-batch starts on a stream of its own, and each of its layers waits for its own weights only.
 """
 
 import functools
@@ -15,9 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bert_engine.runtime.preparation import fused_layers
-
-LEAST_ELEMENTS = 2**25  # in the layers: a smaller update takes less time than the further launches
 _STAGES = 6  # Between two, the forward may take multiprocessors that the next one then waits for.
 
 
@@ -35,18 +31,11 @@ class UpdateOverlap:
         for stage, group in itertools.groupby(range(len(rows)), lambda row: stages.get(id(rows[row]), 0)):
             members = list(group)
             self._spans[stage].append((members[0], members[-1] + 1))
-        self.uncleared = {id(row): row.grad for row in rows if id(row) in stages and row.grad is not None}
         self._stream = torch.cuda.Stream(device)
         self._done = [torch.cuda.Event(external=True) for _ in self._spans]
         for event in self._done:
             event.record(self._stream)  # A graph would leave out its wait for an event that does not exist yet.
         self._resumable: Hashable = None
-
-    @classmethod
-    def where_it_pays(cls, module: nn.Module, rows: Sequence[Tensor]) -> "UpdateOverlap | None":
-        layers = fused_layers(module)
-        elements = sum(p.numel() for layer in layers for p in layer.parameters(recurse=False) if p.requires_grad)
-        return cls(layers, rows) if elements >= LEAST_ELEMENTS and rows[0].is_cuda else None
 
     def apply(self, kernels: Any) -> None:
         """Runs AdamW's pass, once the step is decided."""
@@ -54,7 +43,7 @@ class UpdateOverlap:
         for stage, spans in enumerate(self._spans):
             for first, end in spans:
                 # No layer can start before stage 1 has ended.
-                kernels.apply_AdamW_to(first, end, in_background=stage > 1, clears_gradients=stage == 0)
+                kernels.apply_AdamW_to(first, end, in_background=stage > 1)
             self._done[stage].record(stream)
 
     def allow_early_start(self, state: Hashable) -> None:

@@ -56,10 +56,9 @@ class Parameters:
         """Notes that the Engine has added to the gradients, so that any further change is the user's."""
         self._gradient_versions = versions_of(self._gradients)
 
-    def follow_module(self, keep_stale: bool = False) -> None:
+    def follow_module(self) -> None:
         """Takes in replaced, frozen and unfrozen parameters, and `.grad`s that were dropped, zeroed or replaced."""
-        if not keep_stale:
-            self._clear_stale()
+        self._clear_stale()
         within_step = self._gradient_versions is not None
         edited = within_step and self._gradient_versions != versions_of(self._gradients)
         replaced = self._take_gradients()

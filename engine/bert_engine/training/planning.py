@@ -146,11 +146,10 @@ def _settle_batch(config: RunConfig, devices: int, resumption: Resumption | None
     """A run keeps the batch that it began with, so that it can go on with any number of devices."""
     if (each := config.train.batch_size_per_device) is None:
         return config
-    rows = resumption.notes.config["train.batch_size"] if resumption else each * devices
-    if rows != each * devices:
-        report(
-            f"The run keeps its {rows:,} rows a step; train.batch_size_per_device would give a new one {each * devices:,}"
-        )
+    asked = each * devices
+    rows = resumption.notes.config["train.batch_size"] if resumption else asked
+    if rows != asked:
+        report(f"The run keeps its {rows:,} rows a step; train.batch_size_per_device would give a new one {asked:,}")
     return config.updated({"train.batch_size": rows, "train.batch_size_per_device": None})
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from bert_engine.data.batches import PackedBatch
-from bert_engine.data.batches.feeding import made_ahead, micro_batches
+from bert_engine.data.batches.feeding import made_ahead, made_in_turn, micro_batches
 from bert_engine.runtime.distributed.votes import PendingNumber
 from bert_engine.runtime.engine import Engine
 from bert_engine.runtime.reports import PendingReport
@@ -45,7 +45,8 @@ class Stepper:
         """Taking an item takes a step, from the Engine's next to the run's last. A signal raises `Stopped`."""
         steps = range(self.trainer.steps, self._data.config.total_steps)
         requests = ((step, rows) for step in steps for rows in self._parts(step) if rows)
-        with made_ahead(self._data.batch, requests, self.trainer.device) as self._ready:
+        made = made_in_turn if self._data.is_in_memory else made_ahead
+        with made(self._data.batch, requests, self.trainer.device) as self._ready:
             # A whole step's batches are then kept ahead, each replaced as it is taken.
             for rows in self._parts(steps[0]) if self._looks_ahead and steps else ():
                 self._stop.check()
@@ -90,8 +91,9 @@ class Stepper:
         """Runs the forward and backward of `loss_of(batch, *tensors)`. Returns a report if that took the update too."""
         graph = batch.shape if self._uses_graphs else False
         # Only for the one graph's sake: on a CPU a signal may break off a micro-batch, which it must not do an update.
-        if last and graph and not tensors and batch.shape.tokens <= _MOST_OVERLAPPED_TOKENS:
-            return self.trainer.overlapped_step(loss_of, batch, weight=batch.share, graph=graph)
+        if last and graph and not tensors:
+            short = batch.shape.tokens <= _MOST_OVERLAPPED_TOKENS
+            return self.trainer.run_step(loss_of, batch, weight=batch.share, graph=graph, short=short)
         if last and graph:
             return self.trainer.train_step(loss_of, batch, *tensors, weight=batch.share, graph=graph)
         self.trainer.accumulate(loss_of, batch, *tensors, weight=batch.share, last=last, graph=graph)

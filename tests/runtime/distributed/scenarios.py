@@ -253,14 +253,13 @@ def graphs_of_unequal_sizes(world, folder, shard):
     return results
 
 
-@mock.patch("bert_engine.runtime.overlap.LEAST_ELEMENTS", 1)
+@mock.patch("bert_engine.runtime.optimizers.optimizer.LARGE_UPDATE", 1)
 def overlapped_steps(world, folder, shard):
     """Each process takes such a step when it has a single micro-batch, whatever the rest do."""
     results = []
     for overlapped in (True, False):
         trainer = initialize(layer_stack(0.1), {"device": world.device, "shard": shard, "precision": "bf16"})
         trainer.owns_weights, counts, reports = True, random.Random(world.rank), []
-        step = trainer.overlapped_step if overlapped else trainer.train_step
 
         def loss_of(x, model=trainer.module):
             return model(x).float().sin().mean()
@@ -269,6 +268,8 @@ def overlapped_steps(world, folder, shard):
             parts = [torch.randn(2, 8, 128) for _ in range(counts.choice([0, 1, 1, 1, 2]))]
             for x in parts[:-1]:
                 trainer.accumulate(loss_of, x, graph=True)
+            short = counts.random() < 0.7
+            step = functools.partial(trainer.run_step, short=short) if overlapped else trainer.train_step
             reports.append(step(loss_of, parts[-1], weight=1, graph=True) if parts else trainer.update())
         results.append(outcome(trainer, [report.result() for report in reports]))
     return results

@@ -20,10 +20,13 @@ from bert_engine.runtime.optimizers.muon import Muon
 from bert_engine.runtime.optimizers.rule import Rule, Treatment
 from bert_engine.runtime.optimizers.sharded import ShardedKernels
 from bert_engine.runtime.overlap import UpdateOverlap
+from bert_engine.runtime.preparation import fused_layers
 from bert_engine.runtime.reports import PendingReport, Scalars
 from bert_engine.runtime.slots import Slot
 
 _RULES: dict[str, type[Rule]] = {"adamw": AdamW, "lamb": Lamb, "muon": Muon}
+# Trained weights in the fused layers. A smaller update is too short to repay the overlap's further launches.
+LARGE_UPDATE = 2**25
 _FIRST_LOSS_SCALE = 2.0**16
 _MOST_SKIPPED_IN_A_ROW = 32  # enough for the loss scale to fall from its highest to 1
 # Steps between an update and the look at its report. Fixed, so that all processes stop at the same step.
@@ -56,6 +59,7 @@ class Optimizer:
         self._rules: list[Rule] = []
         self.sharding: Sharding | None = None  # decided when it is first bound
         self.overlap: UpdateOverlap | None = None
+        self.overwritten: dict[int, Tensor] = {}  # the gradients that `launch` may leave stale, by a parameter's id
         self._shards_weights = shards_weights
 
     def bind(self, module: nn.Module, slots: Sequence[Slot], totals: Tensor, reduction: Reduction | None) -> None:
@@ -68,9 +72,10 @@ class Optimizer:
             whole = {key for key, treatment in treatments.items() if _RULES[treatment.rule].needs_whole_matrices}
             halved = {key for key, treatment in treatments.items() if treatment.is_hidden and self._shards_weights}
             self.sharding.distribute(slots, whole, halved)
-        members = defaultdict(list)
+        layers, members = fused_layers(module), defaultdict(list)
+        self.overwritten = self._worth_overwriting(layers, trained)
         for slot in trained:
-            treatment = treatments[id(slot.parameter)]
+            treatment = treatments[id(slot.parameter)]._replace(is_overwritten=id(slot.parameter) in self.overwritten)
             slot.allocate_moments(_RULES[treatment.rule].keeps_variance)
             members[treatment.rule].append((slot, treatment))
         self._rules, self._totals = [_RULES[name](takers) for name, takers in members.items()], totals
@@ -87,7 +92,14 @@ class Optimizer:
             frozen = [slot for slot in slots if slot.has_copies() and slot.gradient is None]
             in_parts = set(members) == {"adamw"} and not any(slot.fp8 for slot in slots)
             rows = [slot.parameter for slot in (*frozen, *trained)]
-            self.overlap = UpdateOverlap.where_it_pays(module, rows) if in_parts else None
+            self.overlap = UpdateOverlap(layers, rows) if in_parts and self.overwritten else None
+
+    def _worth_overwriting(self, layers: Sequence[nn.Module], trained: Sequence[Slot]) -> dict[int, Tensor]:
+        """A gradient that is overwritten is neither cleared nor read for adding to, which saves 8 bytes a weight."""
+        own = {id(parameter) for layer in layers for parameter in layer.parameters(recurse=False)}
+        found = {id(s.parameter): s.gradient for s in trained if id(s.parameter) in own and s.gradient is not None}
+        is_large = sum(gradient.numel() for gradient in found.values()) >= LARGE_UPDATE
+        return found if is_large and self._scalars.is_cuda and not self.sharding else {}
 
     def _table(self, rows: list[Any]) -> Any:
         return extension().Optimizer(rows, self._settings, self._scalars, self._totals)
@@ -126,8 +138,9 @@ class Optimizer:
     def set_step(self, step: int) -> None:
         self._scalar["schedule_factor"].fill_(self._config.schedule.factor(step))
 
-    def launch(self, overlap: UpdateOverlap | None = None) -> None:
+    def launch(self, overlap: UpdateOverlap | None = None, leaves_stale: bool = False) -> None:
         """The update's work on the device, which a CUDA graph may hold. It comes between `set_step` and `report`."""
+        self._kernels.leave_stale(leaves_stale)
         self._kernels.measure()
         self._kernels.decide()
         for rule in [overlap] if overlap else self._rules:

@@ -16,6 +16,7 @@ class Treatment(NamedTuple):
     weight_decay: float
     is_hidden: bool  # a matrix that is neither an embedding nor an output layer
     blocks: tuple[int, ...] = (1,)  # the proportions of the matrices that are stacked in its rows
+    is_overwritten: bool = False  # by a run's backward, so that its gradient need not be cleared
 
 
 class Rule(ABC):
@@ -43,5 +44,9 @@ def table_row(treatment: Treatment, **fields: Any) -> Any:
     native = extension()
     rule = getattr(native.Rule, treatment.rule)
     return native.OptimizedParameter(
-        rule=rule, peak_rate=treatment.peak_rate, weight_decay=treatment.weight_decay, **fields
+        rule=rule,
+        peak_rate=treatment.peak_rate,
+        weight_decay=treatment.weight_decay,
+        overwritten=treatment.is_overwritten,
+        **fields,
     )
