@@ -23,6 +23,8 @@ def tags_of(task, examples):
     [
         ("a.jsonl", {"id": 1, "text": TEXT, "label": SPANS}),
         ("a.csv", {"text": TEXT, "label": json.dumps(SPANS)}),
+        ("a.jsonl", {"text": TEXT, "label": {"entities": SPANS}}),
+        ("a.csv", {"text": TEXT, "annotations": repr({"entities": SPANS})}),
         ("a.jsonl", {"text": TEXT, "label": IN_UTF16}),
         ("a.jsonl", {"text": TEXT, "label": [(0, 5, "X"), (11, 15, "Y")]}),
         (

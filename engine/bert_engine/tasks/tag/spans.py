@@ -64,11 +64,16 @@ def read_spans(table: Table, column: str, reader: Reader) -> Iterator[tuple[Reco
 
 
 def _as_items(value: Any) -> list[Any] | None:
-    if not (isinstance(value, str) and len(value) <= MAX_CHARACTERS and value.lstrip().startswith("[")):
-        return value if isinstance(value, list) else None
+    if isinstance(value, str) and len(value) <= MAX_CHARACTERS and value.lstrip().startswith(("[", "{")):
+        value = _parsed(value.strip())
+    items = value.get("entities") if isinstance(value, dict) else value  # as spaCy's training examples have them
+    return items if isinstance(items, list) else None
+
+
+def _parsed(text: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
         try:
-            return found if isinstance(found := parse(value.strip()), list) else None
+            return parse(text)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return None
