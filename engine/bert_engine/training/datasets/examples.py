@@ -14,7 +14,7 @@ from bert_engine.data.batches import PackedBatch
 from bert_engine.data.examples.examples import Examples
 from bert_engine.data.examples.mixing import MixedOrder
 from bert_engine.data.examples.packing import Buckets, exact_shape
-from bert_engine.data.examples.sampling import Order
+from bert_engine.data.examples.sampling import Order, shuffled
 from bert_engine.data.fingerprints import Fingerprints
 from bert_engine.data.inputs import Inputs, find_inputs
 from bert_engine.data.tokenizers import Tokenizer, load_tokenizer
@@ -94,7 +94,7 @@ class ExampleData(TrainingData):
 
     def fit_kept_head(self, model: nn.Module) -> None:
         train = self._splits.train
-        rows = np.random.default_rng(0).permutation(train.count)[:_SAMPLE_ROWS]
+        rows = shuffled(train.count, seed=0, epoch=0)[:_SAMPLE_ROWS]
         fitting = np.searchsorted(np.diff(train.token_offsets)[rows].cumsum(), _SAMPLE_TOKENS, side="right")
         predictor = Predictor(self.task, model.eval(), World(torch.device("cpu")), torch.no_grad)
         self.task.fit_kept_head(model, train.take(rows[: max(fitting, 2)]), predictor.outputs)
