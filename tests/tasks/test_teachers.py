@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import bert_engine
 from bert_engine.inference.stored_keys import write_keys
+from bert_engine.tasks import scale
 from tests.tasks.toys import Run, evaluate, labelled, read, tagged, task_of, write
 
 LEARNS = {"train.epochs": 8, "train.batch_size": 16}
@@ -32,8 +33,9 @@ def test_a_student_with_another_tokenizer_and_order_of_classes_learns_from_plain
 
 @pytest.mark.parametrize("labels", [("b", "a"), ("score",)])
 def test_training_takes_the_teachers_outputs_and_validation_the_files_labels(
-    new_run, model_of, tmp_path, capsys, labels
+    new_run, model_of, tmp_path, capsys, monkeypatch, labels
 ):
+    monkeypatch.setattr(scale, "_OTHER_UNITS", 1e-6)  # A head is rescaled unless it gives each row its own target.
     name = model_of("Bert", "ForSequenceClassification", labels)
     rows = [
         {"text": row["text"], "label": ("ab" if labels[1:] else (0.5, 2))[n % 2]} for n, row in enumerate(labelled(30))

@@ -238,7 +238,7 @@ class Classify(Task[ClassifyConfig]):
 def _numbers(examples: Examples) -> np.ndarray:
     """Returns what a regression is trained on."""
     soft = soft_targets(examples)
-    return examples["targets"].values if soft is None else soft
+    return examples["targets"].values if soft is None else soft[:, 0]
 
 
 TASK = Classify
