@@ -30,9 +30,9 @@ def run(module, inputs):
     return getattr(output, "logits", output)
 
 
-@pytest.mark.parametrize("package", ["engine", "bert_engine"])
-def test_modules_of_release_2_give_their_output_with_their_dropout_and_train(package):
-    stored = load_pickle(STORED / f"release-2/pickles/{package}.pt")
+@pytest.mark.parametrize("file", sorted(str(file.relative_to(STORED)) for file in STORED.glob("*/pickles/*.pt")))
+def test_modules_give_their_output_with_their_dropout_and_train(file):
+    stored = load_pickle(STORED / file)
     assert stored.pop("activation") is bert_engine.Activation.GeLU
     assert bert_engine.unpack(torch.ones(10, 8), stored.pop("packing")).shape == (2, 5, 8)
     for name, case in stored.items():

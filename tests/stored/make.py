@@ -1,37 +1,42 @@
-"""Wrote the files beside it. Run it in an empty folder, with release 2 (commit f7bab44) and its tests on PYTHONPATH.
+"""Writes a release's files for the tests of later ones. Run it once, at that release, in the new folder beside it.
 
-`make.py pickles`, run again beside a file called engine.py, writes the pickles under the package's other name.
+cd tests/stored/release-N && PYTHONPATH=../../.. python ../make.py
 """
 
-import importlib
 import json
 import os
 import random
 import shutil
 import signal
-import sys
 from pathlib import Path
-from unittest import mock
 
+import pytest
 import torch
 import yaml
 
 import bert_engine
+from bert_engine.cli import main
+from bert_engine.compat import deepspeed
+from bert_engine.training import lora
+from tests.migrations.test_stored_runs import TO_PREDICT
 from tests.models.families import TEXT_FAMILIES, tiny
+from tests.tasks import toys
+from tests.tasks.answer.questions import asked
+from tests.tasks.search.toys import with_negatives
+from tests.training.runs import before_micro_batch, write_text
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "intermediate_size": 8}
 TRAIN = {"steps": 6, "batch_size": 8, "log_every": 1, "valid_every": 2, "checkpoint_every": 3, "keep_checkpoints": 1}
-PACKAGE = bert_engine.TransformerLayer.__module__.partition(".")[0]
 
 
 def pickles():
-    deepspeed = importlib.import_module("bert_engine.compat.deepspeed")
     layer, x = {"hidden_size": 8, "heads": 2, "intermediate_size": 8}, torch.randn(2, 5, 8)
     ratios = {"attn_dropout_ratio": 0.1, "hidden_dropout_ratio": 0.1}
     theirs = deepspeed.DeepSpeedTransformerConfig(**layer, **ratios, num_hidden_layers=1, initializer_range=0.3)
     modules = {
         "layer": bert_engine.create_layer(layer | ratios | {"initializer_range": 0.3}),
         "gated layer": bert_engine.create_layer(layer | {"activation": "geglu", "pre_layer_norm": True}),
+        "grouped layer": bert_engine.create_layer(layer | {"kv_heads": 1, "head_size": 6, "qk_norm": True}),
         "deepspeed": deepspeed.DeepSpeedTransformerLayer(theirs),
         "ops": torch.nn.Sequential(
             bert_engine.FusedDense(8, 8),
@@ -41,9 +46,10 @@ def pickles():
     }
     cases = {name: (module, (x,)) for name, module in modules.items()}
     ids, mask = torch.randint(3, 12, (2, 7)), torch.tensor([[1] * 7, [1] * 4 + [0] * 3])
-    for family in TEXT_FAMILIES if PACKAGE == "engine" else ["Bert", "ModernBert"]:
+    for family in TEXT_FAMILIES:
         sizes = {"dim": 8, "n_layers": 1, "hidden_dim": 8} if family == "DistilBert" else SMALL
-        model = tiny(family, "ForMaskedLM", 0.1, **sizes, vocab_size=12, max_position_embeddings=12)
+        head = "ForTokenClassification" if family == "Qwen3" else "ForMaskedLM"
+        model = tiny(family, head, 0.1, **sizes, vocab_size=12, max_position_embeddings=12)
         cases[f"swapped {family}"] = bert_engine.replace_layers(model), (ids, mask)
     stored = {"activation": bert_engine.Activation.GeLU, "packing": bert_engine.pack(x, torch.ones(2, 5))[1]}
     for name, (module, inputs) in cases.items():
@@ -51,7 +57,7 @@ def pickles():
         output = module(*inputs)
         stored[name] = {"module": module, "inputs": inputs, "output": getattr(output, "logits", output).detach()}
     Path("pickles").mkdir(exist_ok=True)
-    torch.save(stored, f"pickles/{PACKAGE}.pt")
+    torch.save(stored, "pickles/bert_engine.pt")
 
 
 def engine_checkpoints():
@@ -74,17 +80,11 @@ def engine_checkpoints():
 
 
 def runs():
-    from engine.cli import main
-    from engine.training import lora, steps
-    from tests.pretrain.runs import write_text
-
-    from tests.tasks import toys
-
     os.makedirs("stopped/data")
     os.chdir("stopped")
     toys.save_model(Path("source"), **SMALL)
     rng, rows = random.Random(0), toys.labelled(45)
-    rows += rows[:12]  # Release 2 held copies out like any other rows.
+    rows += rows[:12]  # Copies bear on the split.
     pairs = [
         {**row, "second": rng.choice(rows)["text"], "label": [row["label"], "any"][: rng.randint(1, 2)]} for row in rows
     ]
@@ -100,11 +100,16 @@ def runs():
         "pairs": ("classify", "pairs.jsonl", pairs, {"data": {"pair_column": "second"}}),
         "tag": ("tag", "words.conll", toys.tagged(30) + toys.tagged(6), {}),
         "embed": ("embed", "matches.jsonl", toys.paired(40, negatives=2) + toys.paired(6, negatives=2), {}),
+        "rerank": ("rerank", "ranked.jsonl", with_negatives(40), {}),
+        "answer": ("answer", "questions.jsonl", asked(40, words=(3, 50), without=0.2), {}),
         "lora": ("classify", "topics.csv", rows, {"model": {"lora": {"rank": 2}}}),
     }
-    save, learn, expected = lora.save_tensors, steps.Step._learn, {}
-    lora.save_tensors = lambda tensors, path, notes: save(
-        tensors, path, {"source": "source"} if "source" in notes else notes
+    save, expected = lora.save_tensors, {}
+    lora.save_tensors = lambda tensors, path, notes: save(  # so that no file has this machine's path
+        tensors, path, notes | {"source": "source"} if "source" in notes else notes
+    )
+    toys.write(
+        Path("data/new.jsonl"), [{"question": row["question"], "context": row["context"]} for row in asked(3, 5)]
     )
     toys.write(Path("data/new.csv"), [{"text": row["text"], "second": "ba be"} for row in toys.labelled(3, seed=5)])
     for name, (task, file, content, more) in jobs.items():
@@ -115,14 +120,9 @@ def runs():
         config |= {"data": {"train": f"data/{file}"}, "engine": {"device": "cpu", "optimizer": {"lr": 0.02}}}
         config = {key: value | more[key] if key in more else value for key, value in config.items()} | {"train": TRAIN}
         Path(f"{name}.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
-        command, calls = ["finetune" if content else "pretrain", f"{name}.yaml"], iter(range(1, 100))
-
-        def stopping(*arguments, calls=calls, **options):
-            if next(calls) == 4:
-                os.kill(os.getpid(), signal.SIGTERM)
-            learn(*arguments, **options)
-
-        with mock.patch.object(steps.Step, "_learn", stopping):
+        command = ["finetune" if content else "pretrain", f"{name}.yaml"]
+        with pytest.MonkeyPatch.context() as patch:
+            before_micro_batch(patch, 4, lambda: os.kill(os.getpid(), signal.SIGTERM))
             assert main(command) == 128 + signal.SIGTERM
         shutil.copytree(name, "stopped")
         assert main(command) == 0
@@ -130,16 +130,26 @@ def runs():
         expected[name] = {key: [one[key] for one in records if key in one] for key in ("loss", "valid_loss")}
         shutil.copytree(f"{name}/model", f"models/{name}")
         if content:
-            second = ["data.pair_column=second"] if name == "pairs" else []
-            assert main(["predict", f"models/{name}", "data/new.csv", "--output", f"models/{name}.jsonl", *second]) == 0
+            assert (
+                main(
+                    [
+                        "predict",
+                        f"models/{name}",
+                        *TO_PREDICT.get(name, ["data/new.csv"]),
+                        "--output",
+                        f"models/{name}.jsonl",
+                    ]
+                )
+                == 0
+            )
         shutil.rmtree(name)
         os.rename("stopped", name)
-        for pattern in ("loss.png", "cache/digests.json", "cache/*.lock", "tensorboard/*"):  # the machine's own
+        for pattern in ("loss.png", "cache/.*digests.json", "cache/*.lock", "tensorboard/*"):  # the machine's own
             for path in Path(name).glob(pattern):
                 path.unlink()
     Path("expected.json").write_text(json.dumps(expected, indent=1))
 
 
 torch.manual_seed(0)
-for make in [globals()[name] for name in sys.argv[1:]] or [pickles, engine_checkpoints, runs]:
+for make in (pickles, engine_checkpoints, runs):
     make()
