@@ -6,10 +6,8 @@ state. They run one after another, as no GPU holds them all.
 
 import argparse
 import functools
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -90,11 +88,6 @@ def ours(case: Case, precision: str = "auto") -> Step:
     return lambda: trainer.run_step(loss, ids, weight=1, graph=trainer.can_capture)
 
 
-def without_hopper(case: Case) -> Step:
-    """Each launch reads the variable, and a graph keeps what it was captured with."""
-    return mock.patch.dict(os.environ, BERT_ENGINE_HOPPER="0")(ours(case))
-
-
 def hugging_face(case: Case, prepare: Callable[[Any], None] = lambda _: None) -> Step:
     from transformers import AutoConfig, AutoModel
 
@@ -126,7 +119,7 @@ def take_disentangled_flash(model: Any) -> None:
 PROGRAMS: dict[str, tuple[str, Callable[[Case], Step]]] = {
     "ours": ("bert-engine", ours),
     "fp8": ("bert-engine in FP8", functools.partial(ours, precision="fp8")),
-    "portable": ("bert-engine without Hopper's kernels", without_hopper),
+    "portable": ("bert-engine without Hopper's kernels", lambda case: masked_lm.without_hopper(ours(case))),
     "compiled": ("Hugging Face, compiled by layer", functools.partial(hugging_face, prepare=compile_layers)),
     "flash": ("disentangled-flash", functools.partial(hugging_face, prepare=take_disentangled_flash)),
     "eager": ("Hugging Face eager", hugging_face),

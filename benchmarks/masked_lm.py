@@ -4,10 +4,12 @@ import contextlib
 import gc
 import io
 import json
+import os
 import statistics
 import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -48,6 +50,11 @@ def engine_step(model: nn.Module, text: Text, **changes: Any) -> Step:
     return lambda: trainer.run_step(
         loss, text.ids.flatten(), text.masked, text.labels, weight=1, graph=trainer.can_capture
     )
+
+
+def without_hopper(step: Step) -> Step:
+    """Each launch reads the variable, and a graph keeps what it was captured with."""
+    return mock.patch.dict(os.environ, BERT_ENGINE_HOPPER="0")(step)
 
 
 def pretraining(config: str, batch: int, seq: int, changes: Mapping[str, Any]) -> tuple[float, float]:

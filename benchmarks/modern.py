@@ -43,10 +43,10 @@ CASES = [
 ]
 
 
-def ours(case: Case, text: Text) -> Step:
+def ours(case: Case, text: Text, precision: str = "auto") -> Step:
     with GPU:
         model = build_model(config_from_keys({"family": "modernbert", **case.keys()}, VOCABULARY, {"pad": 0}))
-    return masked_lm.engine_step(model, text)
+    return masked_lm.engine_step(model, text, precision=precision)
 
 
 def compiled(case: Case, text: Text, flex: bool) -> Step:
@@ -70,6 +70,8 @@ def hugging_face(case: Case, text: Text) -> Step:
 
 PROGRAMS: dict[str, tuple[str, Callable[[Case, Text], Step]]] = {
     "ours": ("bert-engine", ours),
+    "fp8": ("bert-engine in FP8", functools.partial(ours, precision="fp8")),
+    "portable": ("bert-engine without Hopper's kernels", lambda case, text: masked_lm.without_hopper(ours(case, text))),
     "flash": ("tuned `torch.compile`, FlashAttention-2", functools.partial(compiled, flex=False)),
     "flex": ("tuned `torch.compile`, FlexAttention", functools.partial(compiled, flex=True)),
     "eager": ("Hugging Face eager", hugging_face),

@@ -1,6 +1,6 @@
 """Fine-tuning and `predict` beside Trainer and sentence-transformers, with random weights at base size.
 
-python -m benchmarks.tasks --banking77 FOLDER [--rows command modernbert ...]
+python -m benchmarks.tasks --banking77 FOLDER [--rows bert modernbert ...]
 
 FOLDER holds Banking77's train.csv. Our figures are those of a run's own metrics.jsonl. A peer's short run
 repeats a few batches, so that the plans which its attention makes for each new length are not timed.
@@ -118,6 +118,10 @@ def modernbert(bench: Bench) -> None:
     bench.classes("Banking77, ModernBERT-base", "modernbert", bench.rows, 150)
 
 
+def bert(bench: Bench) -> None:
+    bench.classes("Banking77, BERT-base", "bert", bench.rows, 150)
+
+
 def deberta(bench: Bench) -> None:
     bench.classes("Banking77, DeBERTa-v3-base", "deberta", bench.rows, 150)
 
@@ -175,18 +179,16 @@ def _seconds(action: Callable[[], object]) -> float:
 
 
 class Ran(NamedTuple):
-    seconds: float
     cpu_seconds: float
     memory: float
 
 
 # A child's peak memory starts from its parent's, so the parent must be small.
 _LAUNCHER = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
+import resource, subprocess, sys
 subprocess.run([sys.executable, "-m", *sys.argv[1:]], stdout=sys.stderr, check=True)
 used = resource.getrusage(resource.RUSAGE_CHILDREN)
-print(time.perf_counter() - start, used.ru_utime + used.ru_stime, used.ru_maxrss)
+print(used.ru_utime + used.ru_stime, used.ru_maxrss)
 """
 
 
@@ -195,17 +197,6 @@ def _command(*arguments: object) -> Ran:
     if done.returncode:
         raise RuntimeError(done.stderr)
     return Ran(*map(float, done.stdout.split()))
-
-
-def command(bench: Bench) -> None:
-    """Two whole commands, which also give the speed of their steps."""
-    model, run, saved = bench.model("bert"), bench.new_path(), bench.new_path()
-    keys = [f"model.init_from={model}", f"data.train={bench.train}", "data.label_column=category"]
-    ours, steps = _command("bert_engine", "finetune", "classify", *keys, f"output={run}").seconds, Ours.read(run)
-    peer = _command(peers.__name__, model, bench.train, saved).seconds
-    _compare("Banking77, BERT-base", 32 / float((saved / peers.STEP_FILE).read_text()), steps)
-    cells = [f"{peer:.1f}", f"{ours:.1f}", f"{peer / ours:.1f}x", f"{steps.seconds:.1f} s of ours in steps"]
-    print_row(["Its three epochs, from the start to the saved model, s", *cells])
 
 
 def cpu(bench: Bench) -> None:
@@ -252,7 +243,7 @@ def scaling(bench: Bench) -> None:
         print_row([f"`{name}` on {len(bench.rows):,} rows and on ten times as many, CPU-s", *cells, note])
 
 
-GPU_ROWS = (modernbert, long, pairs, lora, deberta, qwen, predict, command)
+GPU_ROWS = (modernbert, bert, lora, long, pairs, deberta, qwen, predict)
 ROWS = {row.__name__: row for row in (*GPU_ROWS, cpu, scaling)}
 
 

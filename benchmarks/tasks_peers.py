@@ -1,6 +1,6 @@
 """Fine-tuning as it is usually done: transformers' Trainer, and sentence-transformers' loss in a plain loop.
 
-As a command it is Trainer's whole job on a file of classes, for benchmarks.tasks to time:
+As a command it is Trainer's whole job on a file of classes, for other benchmarks to time:
 
 python -m benchmarks.tasks_peers MODEL TRAIN.csv OUTPUT
 """
@@ -17,8 +17,6 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-
-STEP_FILE = "step_seconds.txt"  # beside the model that the command saves
 
 Rows = Sequence[Sequence[str]]
 Sentences = Sequence[tuple[Sequence[str], Sequence[str]]]
@@ -164,9 +162,7 @@ def embed(model: Path, pairs: Rows, recipe: Recipe, rank: int = 0) -> float:
 
 def main() -> None:
     model, train, output = map(Path, sys.argv[1:])
-    trained = classify(model, read_csv(train), Recipe(), output)
-    trained.trainer.save_model()
-    (output / STEP_FILE).write_text(str(trained.step_seconds))
+    classify(model, read_csv(train), Recipe(), output).trainer.save_model()
 
 
 if __name__ == "__main__":
