@@ -37,7 +37,8 @@ def test_onnx_runtime_gives_the_results_of_predict(model_of, tmp_path, capsys, t
     source = model_of(family, "ForCausalLM") if family == "Qwen3" else model_of(family)
     run = Run(task, source, write(tmp_path / "a.jsonl", rows), tmp_path / "run", {"train.steps": 2}).finish()
     assert main(["export", str(run.output), "--format", "onnx"]) == 0
-    folder, model = Path(capsys.readouterr().out.splitlines()[-1]), bert_engine.load(run.output)
+    folder = Path(capsys.readouterr().out.splitlines()[-1])
+    model = bert_engine.load(run.output, {"engine.device": "cpu"})
     assert str(Path(torch.__file__).parent).encode() not in (folder / "model.onnx").read_bytes()
     for texts in (TEXTS, TEXTS[1:2]):
         outputs, encoded = serve(folder, *([["ba be"] * len(texts)] if task == "rerank" else []), texts)

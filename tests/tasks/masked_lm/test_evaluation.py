@@ -10,7 +10,7 @@ from bert_engine.support.errors import UserError
 
 
 def evaluate(source, file, keys):
-    return Model(source.name, keys).score(file).metrics
+    return Model(source.name, {"engine.device": "cpu", **keys}).score(file).metrics
 
 
 def test_it_gives_a_runs_own_validation_and_takes_a_model_without_its_run(new_run, corpus, tmp_path):
