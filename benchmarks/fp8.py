@@ -13,7 +13,7 @@ import torch
 
 import bert_engine
 from benchmarks import masked_lm, peers
-from benchmarks.kernels import kernel_times
+from benchmarks.kernels import kernel_times, launch_one_by_one
 from benchmarks.masked_lm import Text
 from benchmarks.timing import Step, compare, graphed, hardware, print_header, print_row
 from bert_engine.layer import fp8
@@ -64,14 +64,14 @@ def layer_step(name: str, tokens: int, in_fp8: bool) -> Step:
         layer = bert_engine.create_layer({**LAYERS[name], "dtype": "bf16", "fp8": in_fp8})
         dtype = torch.float32 if layer.config.fp32_residual else torch.bfloat16
         x = torch.randn(tokens // 512, 512, layer.config.hidden_size, dtype=dtype, requires_grad=True)
-    return graphed(peers.forward_and_backward(layer, layer, x))
+    return peers.forward_and_backward(layer, layer, x)
 
 
 def layers(_: argparse.Namespace) -> None:
     counts = [1024, 2048, 4096, 8192, 16384, 32768]
     print_header(["Tokens", *(f"{count:,}" for count in counts)])
     for name in LAYERS:
-        pairs = ({on: layer_step(name, count, on == "fp8") for on in ("bf16", "fp8")} for count in counts)
+        pairs = ({on: graphed(layer_step(name, count, on == "fp8")) for on in ("bf16", "fp8")} for count in counts)
         timed = map(functools.partial(compare, device=GPU, seconds=0.1, rounds=3), pairs)
         print_row([name, *(f"{times['bf16'] / times['fp8']:.2f}x" for times in timed)])
 
@@ -87,20 +87,20 @@ def kernels(_: argparse.Namespace) -> None:
 def main() -> None:
     parts = {part.__name__: part for part in (steps, layers, kernels)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("part", choices=parts)
     parser.add_argument("--text", help="a corpus, which the steps need")
     parser.add_argument("--runs", type=int, nargs="+", default=range(len(RUNS)), help="their numbers, from 0")
     parser.add_argument("--bert", default="google-bert/bert-base-uncased", help="BERT's tokenizer")
     parser.add_argument("--modernbert", default="answerdotai/ModernBERT-base", help="ModernBERT's tokenizer")
     parser.add_argument("--no-peers", action="store_true")
     arguments = parser.parse_args()
-    if "steps" in arguments.parts and not arguments.text:
+    if arguments.part == "steps" and not arguments.text:
         parser.error("the steps need --text")
     fp8.LEAST_WORK = 0  # to see where it does not pay
-    print(hardware(GPU))
-    for part in arguments.parts:
-        print()
-        parts[part](arguments)
+    if arguments.part == "kernels":
+        launch_one_by_one()
+    print(f"{hardware(GPU)}\n")
+    parts[arguments.part](arguments)
 
 
 if __name__ == "__main__":

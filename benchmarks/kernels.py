@@ -5,6 +5,7 @@ matrix product. Both speeds are measured here, and the kernels are timed once th
 """
 
 import argparse
+import os
 import re
 import statistics
 from collections import defaultdict
@@ -70,6 +71,11 @@ def with_grouped_gradients(works: list[Work]) -> list[Work]:
     ]
 
 
+def launch_one_by_one() -> None:
+    """Call it before CUDA starts. Kernels that overlap count each other's time, and start in another order."""
+    os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+
+
 def kernel_times(step: Step, repeats: int = 100) -> list[tuple[str, float]]:
     """The name and the median microseconds of each launch of `step`, over the later half of `repeats`."""
     compare({"warm": step}, torch.device("cuda"), 0.3)
@@ -98,6 +104,7 @@ def main() -> None:
     for name, default in [("--hidden", 1024), ("--batch", 32), ("--seq", 512)]:
         parser.add_argument(name, type=int, default=default)
     arguments = parser.parse_args()
+    launch_one_by_one()
     x = torch.randn(arguments.batch, arguments.seq, arguments.hidden, device="cuda", dtype=torch.bfloat16)
     launches = kernel_times(our_layer(x.requires_grad_()))
     operations, bandwidth = ceilings()

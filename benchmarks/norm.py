@@ -8,7 +8,7 @@ import argparse
 import torch
 
 import bert_engine
-from benchmarks.kernels import ceilings, kernel_times
+from benchmarks.kernels import ceilings, kernel_times, launch_one_by_one
 from benchmarks.options import forward_and_backward
 from benchmarks.timing import hardware, print_header, print_row
 
@@ -31,6 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hidden", type=int, nargs="+", default=[512, 768, 1024])
     options = parser.parse_args()
+    launch_one_by_one()
     _, bandwidth = ceilings()
     print(f"{hardware(torch.device('cuda'))}; 32,768 tokens; a copy runs at {bandwidth / 1e6:.2f} TB/s\n")
     print_header(["Hidden", "Kernel", "Microseconds", "A copy", "Copy / time"])
