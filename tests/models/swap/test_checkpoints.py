@@ -26,6 +26,7 @@ LONG_TEXT = (
     "promised to this island since 1974."
 )
 MODERNBERT = "answerdotai/ModernBERT-base"
+DEBERTA = "cross-encoder/nli-deberta-v3-xsmall"
 MODERNBERT_MASK = 50284
 
 
@@ -33,9 +34,12 @@ def inputs_for(name, head, long_text=LONG_TEXT):
     if head == "ForImageClassification":
         return {"pixel_values": torch.randn(1, 3, 224, 224), "labels": torch.tensor([7])}
     texts = PROTEINS if "esm" in name else [long_text, TEXTS[1]] if name == MODERNBERT else TEXTS
+    texts = [f"{long_text} {long_text}", TEXTS[1]] if name == DEBERTA else texts  # into the logarithmic buckets
     inputs = dict(transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt"))
     if head == "ForMaskedLM":
         inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    if head == "ForSequenceClassification":
+        inputs["labels"] = torch.arange(len(texts))
     if head == "ForQuestionAnswering":
         inputs |= {"start_positions": torch.tensor([2, 1, 3]), "end_positions": torch.tensor([4, 2, 4])}
     return inputs
@@ -53,6 +57,7 @@ def inputs_for(name, head, long_text=LONG_TEXT):
         ("facebook/esm2_t6_8M_UR50D", "ForMaskedLM"),
         ("google/vit-base-patch16-224", "ForImageClassification"),
         ("distilbert/distilbert-base-cased-distilled-squad", "ForQuestionAnswering"),
+        (DEBERTA, "ForSequenceClassification"),
     ],
 )
 def test_loss_outputs_and_gradients_are_those_of_transformers(name, head):
