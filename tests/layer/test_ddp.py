@@ -1,5 +1,7 @@
 """The layer under torch's DistributedDataParallel, in two processes."""
 
+import os
+
 import pytest
 import torch
 from torch import distributed
@@ -27,6 +29,7 @@ def in_process(rank, folder):
         wrapped(second).sin().sum().backward()
     torch.save([parameter.grad for parameter in model.parameters()], folder / f"{rank}.pt")
     distributed.destroy_process_group()
+    os._exit(0)  # Under DDP gloo's threads outlive that, and one that needs the GIL while Python shuts down aborts.
 
 
 @pytest.mark.slow
