@@ -7,12 +7,12 @@ import argparse
 import json
 import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+
+from benchmarks.timing import python_seconds
 
 TORCH_ALONE = "import torch; torch.ones(1, device='cuda' if torch.cuda.is_available() else 'cpu').item()"
 PIPELINE = """
@@ -20,13 +20,6 @@ import json, sys, transformers
 texts = [json.loads(line)["text"] for line in open(sys.argv[2])]
 json.dump(transformers.pipeline("text-classification", sys.argv[1])(texts, batch_size=256), open(sys.argv[3], "w"))
 """
-
-
-def seconds(*arguments: object, checkout: Path | None = None) -> float:
-    """With `-m`, Python takes the package from `checkout`, since that is the working folder."""
-    start = time.perf_counter()
-    subprocess.run([sys.executable, *map(str, arguments)], cwd=checkout, check=True)
-    return time.perf_counter() - start
 
 
 def main() -> None:
@@ -43,17 +36,17 @@ def main() -> None:
 
         def with_a_new_tokenizer() -> float:
             (model / "chat_template.jinja").write_text(str(time.time()))
-            return seconds(*predict)
+            return python_seconds(*predict)
 
         cases: dict[str, Callable[[], float]] = {
             "predict, a tokenizer's first use on the machine": with_a_new_tokenizer,
-            "predict": lambda: seconds(*predict),
-            "torch, imported and started": lambda: seconds("-c", TORCH_ALONE),
-            "transformers' pipeline": lambda: seconds("-c", PIPELINE, model, texts, output),
+            "predict": lambda: python_seconds(*predict),
+            "torch, imported and started": lambda: python_seconds("-c", TORCH_ALONE),
+            "transformers' pipeline": lambda: python_seconds("-c", PIPELINE, model, texts, output),
         }
         if arguments.baseline:
-            cases["predict of the baseline"] = lambda: seconds(*predict, checkout=arguments.baseline)
-        seconds(*predict)  # The extension is built, and the files are in the page cache.
+            cases["predict of the baseline"] = lambda: python_seconds(*predict, checkout=arguments.baseline)
+        python_seconds(*predict)  # The extension is built, and the files are in the page cache.
         times: dict[str, list[float]] = {name: [] for name in cases}
         for _ in range(arguments.rounds):
             for name, case in cases.items():

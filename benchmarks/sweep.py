@@ -4,19 +4,12 @@ python -m benchmarks.sweep MODEL TRAIN.csv
 """
 
 import argparse
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
+from benchmarks.timing import python_seconds
+
 TRIES = ["engine.optimizer.lr=[3e-5,5e-5,1e-4,2e-4]", "engine.seed=[0,1,2]"]
-
-
-def seconds_of(*arguments: object) -> float:
-    started = time.perf_counter()
-    subprocess.run([sys.executable, "-m", *map(str, arguments)], check=True)
-    return time.perf_counter() - started
 
 
 def main() -> None:
@@ -26,8 +19,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         keys = [f"model.init_from={options.model}", f"data.train={options.train}", f"output={scratch}/sweep"]
-        ours = seconds_of("bert_engine", "sweep", "classify", *keys, *(f"--try={one}" for one in TRIES))
-        peer = seconds_of("benchmarks.tasks_peers", options.model, options.train, f"{scratch}/trainer")
+        ours = python_seconds("-m", "bert_engine", "sweep", "classify", *keys, *(f"--try={one}" for one in TRIES))
+        peer = python_seconds("-m", "benchmarks.tasks_peers", options.model, options.train, f"{scratch}/trainer")
     print(f"12 runs of a sweep: {ours:.1f} s. One run of Trainer: {peer:.1f} s. The sweep costs {ours / peer:.2f} runs")
 
 

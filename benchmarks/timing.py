@@ -4,6 +4,8 @@ import platform
 import random
 import re
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -42,6 +44,13 @@ def compare(steps: Mapping[str, Step], device: torch.device, seconds: float = 0.
                 steps[name]()
             times[name].append(_block_ms(steps[name], calls[name], device))
     return {name: statistics.median(turns) for name, turns in times.items()}
+
+
+def python_seconds(*arguments: object, checkout: Path | None = None) -> float:
+    """Times a whole Python process. With `-m`, it takes the package from `checkout`, which is its working folder."""
+    start = time.perf_counter()
+    subprocess.run([sys.executable, *map(str, arguments)], cwd=checkout, check=True)
+    return time.perf_counter() - start
 
 
 def graphed(step: Step) -> Step:

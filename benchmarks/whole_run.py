@@ -11,9 +11,8 @@ import time
 from pathlib import Path
 
 from benchmarks import tasks_peers
-from benchmarks.start_up import seconds
 from benchmarks.tasks import Bench, Ours
-from benchmarks.timing import default_device, hardware, print_header, print_row
+from benchmarks.timing import default_device, hardware, print_header, print_row, python_seconds
 
 BATCH = 32
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node", "1", "--master-addr", "127.0.0.1")
@@ -30,12 +29,14 @@ def measure(bench: Bench, program: str) -> list[float]:
     """Returns the command's seconds and, from a run's log, those in its steps and a step's milliseconds."""
     model, output = bench.model("bert"), bench.new_path()
     if program == "trainer":
-        return [seconds("-m", tasks_peers.__name__, model, bench.train, output)]
+        return [python_seconds("-m", tasks_peers.__name__, model, bench.train, output)]
     if program == "first":
         (model / "chat_template.jinja").write_text(str(time.time()))
     keys = [f"model.init_from={model}", f"data.train={bench.train.resolve()}", "data.label_column=category"]
     command = [*(TORCHRUN if program == "torchrun" else ()), "-m", "bert_engine", "finetune", "classify", *keys]
-    whole = seconds(*command, f"output={output}", checkout=bench.options.baseline if program == "baseline" else None)
+    whole = python_seconds(
+        *command, f"output={output}", checkout=bench.options.baseline if program == "baseline" else None
+    )
     steps = Ours.read(output)
     shutil.rmtree(output)
     return [whole, steps.seconds, 1000 * BATCH / steps.steady]
