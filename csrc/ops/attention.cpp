@@ -113,10 +113,10 @@ Tensor grouped_gradient(const Tensor& d_output, const Qkv& qkv, const Attended& 
   kernels::HopperGroupedAttentionBackward kernel{
       {args, attention.rotary()}, pointer(qkv.unnormed), attention.qk_norm()};
   const Tensor partials =
-      wanted.qk_scales ? context.temporary({kernel.parts(), 1, 2 * attention.shape.head_size}, at::kFloat) : Tensor();
+      wanted.qk_scales ? context.temporary({kernel.parts(), 2 * attention.shape.head_size}, at::kFloat) : Tensor();
   kernel.scale_partials = pointer<float>(partials);
   launch_with_scratch(kernel, context);
-  if (wanted.qk_scales) finish_sums(partials, wanted.qk_scales, context);
+  column_sums(partials, wanted.qk_scales, context);  // too many parts for the few blocks of `finish_sums`
   column_sums(d_qkv, wanted.qkv_bias, context);
   return d_qkv;
 }

@@ -10,6 +10,11 @@
 
 namespace engine::sm90 {
 
+// Those of a thread's two rows.
+struct Positions {
+  int of_half[2];
+};
+
 struct GradientParameters {
   TileSource qkv, d_output;
   kernels::AttentionBackward args;
@@ -37,13 +42,17 @@ struct GradientParameters {
     return positions ? __ldg(positions + item.first_token + min(row, item.length - 1)) : row;
   }
 
+  // `row` is the warp's first.
+  __device__ __forceinline__ Positions positions_of(const Item& item, int row) const {
+    return {{position_of(item, row + lane() / 4), position_of(item, row + lane() / 4 + 8)}};
+  }
+
   // For a warp's 16 rows of dQ or dK.
   template <int strips>
-  __device__ __forceinline__ void rotate_back(const Item& item, int row, Strips<strips>& sums) const {
+  __device__ __forceinline__ void rotate_back(const Positions& positions, Strips<strips>& sums) const {
     if (!angles.rotary.theta) return;
-    const int positions[] = {position_of(item, row + lane() / 4), position_of(item, row + lane() / 4 + 8)};
     angles.with_head_size<strips == 1 ? 16 : 2 * kSide, strips * kSide>([&](auto head_size) {
-      angles.rotate<head_size.value, head_size.value>(positions,
+      angles.rotate<head_size.value, head_size.value>(positions.of_half,
                                                       [&](int i) -> float& { return sums.strip[i / 32].at[i % 32]; });
     });
   }
@@ -52,7 +61,7 @@ struct GradientParameters {
   template <class T, int part, int strips>
   __device__ __forceinline__ void write_gradient(const Item& item, int row, Strips<strips>& sums,
                                                  const OwnRows& own_rows, Tile& staging, int warp) const {
-    if (part < 2) rotate_back(item, row, sums);
+    if (part < 2 && angles.rotary.theta) rotate_back(positions_of(item, row), sums);
     const float scale = args.problem.dropout.scale * (part < 2 ? args.problem.scale : 1);
     UNROLLED(s, strips)
       write_rows(rounded<T>(sums.strip[s], scale, scale), staging, warp, s,

@@ -2,15 +2,17 @@
 // dQ, and a second sums dK and dV over a whole group. Both rebuild the scores, but no sum crosses blocks, and a warp
 // ends with whole rows, which it takes back through the rotation and the norm in its registers.
 //
-// A block is one warpgroup with 64 rows of its own. Two fit on a multiprocessor, so one multiplies while the other
-// starts, exponentiates or writes.
+// A block has two teams that work apart, so one multiplies while the other exponentiates or writes. In each, a
+// warpgroup has 64 rows of its own, and one warp loads for it. An item has only a few steps, so that warp starts on the
+// next one while the warpgroup still writes.
 #pragma once
 
 #include "cuda/sm90/attention_gradients.cuh"
 
 namespace engine::sm90::grouped {
 
-constexpr int kStrips = 2, kStages = 2, kThreads = 128;
+constexpr int kStrips = 2, kTeams = 2, kThreads = 128 * (1 + kTeams);
+constexpr int kSlots = 5;
 
 using Rows = Tile[kStrips];
 
@@ -23,67 +25,119 @@ struct Parameters : GradientParameters {
   __device__ int64_t place_of(const Run& run, int head) const {
     return int64_t(work.number_of(run)) * args.problem.heads + head;
   }
+  __device__ Range keys_of(const Item& item) const {
+    return args.problem.band.keys_of(item.first_row, kSide, item.length).aligned(kSide);
+  }
+  __device__ Range queries_of(const Item& item) const {
+    return args.problem.band.queries_of(item.first_row, kSide, item.length).aligned(kSide);
+  }
 };
 
-// The sides of the two products that give the scores and the gradient of the weights: Q and dO, or K and V.
-struct Factors {
-  Rows of_scores, of_d_weights;
+// A step multiplies Q with K for the scores, and dO with V for the gradient of the weights. One side of each product is
+// the item's own, and the other passes through the ring: first that for the weights, then that for the scores.
+struct TeamTiles {
+  Rows of_scores, of_d_weights, passing[kSlots];
 };
-
+struct TeamState {
+  Statistics statistics[2];  // of alternate steps; the ring is too short for a third step's to arrive
+  Item item;
+  Ring<1> own;
+  Ring<kSlots> passing;
+};
 struct Shared {
-  Factors own, passing[kStages];
-  union {
-    Rows output;
-    Statistics statistics[kStages];
-    float2 column_sums[kStrips][4][32];
-  };
-  Barrier own_full, passing_full[kStages];
+  TeamTiles tiles[kTeams];
+  TeamState state[kTeams];
+};
 
-  __device__ __forceinline__ void init() {
-    if (threadIdx.x == 0) {
-      own_full.init(1);
-      for (Barrier& barrier : passing_full) barrier.init(1);
-      publish_shared();
-    }
-    __syncthreads();
+// The loading warp's side of a team.
+class Loader {
+ public:
+  __device__ Loader(const Parameters& p, TeamTiles& tiles, TeamState& state) : p_(p), tiles_(tiles), state_(state) {}
+
+  __device__ __forceinline__ Item next_item() const { return uniform(p_.work.next(kTeams * gridDim.x)); }
+  __device__ __forceinline__ void await_room() { state_.own.wait_empty(own_); }
+
+  // Hands over the item and the rows that it owns. Returns false at the end of the work.
+  __device__ __forceinline__ bool begin(const Item& item, int scores_head, const TileSource& of_d_weights,
+                                        int d_weights_head) {
+    Barrier& full = state_.own.full(own_);
+    ++own_;
+    if (lane() == 0) state_.item = item;
+    full.arrive_expecting(item.length ? 2 * sizeof(Rows) : 0);
+    if (item.length == 0) return false;
+    p_.qkv.load(tiles_.of_scores, item.span(), item.first_row, scores_head, full);
+    of_d_weights.load(tiles_.of_d_weights, item.span(), item.first_row, d_weights_head, full);
+    return true;
   }
-  __device__ __forceinline__ Factors& await(unsigned step) {
-    passing_full[step % kStages].wait(step / kStages % 2);
-    return passing[step % kStages];
+
+  // Fills the next slot. The caller copies `more_bytes` under the barrier that it gets.
+  __device__ __forceinline__ Barrier& pass(const TileSource& source, const Item& item, int row, int head,
+                                           int more_bytes = 0) {
+    state_.passing.wait_empty(turn_);
+    Barrier& full = state_.passing.full(turn_);
+    full.arrive_expecting(sizeof(Rows) + more_bytes);
+    source.load(tiles_.passing[turn_.slot()], item.span(), row, head, full);
+    return ++turn_, full;
+  }
+
+  // An item's last slot has its rows as they were before their norm, if any, and the results leave through it.
+  __device__ __forceinline__ void end(const Item& item, int head) {
+    if (p_.norm.scales) return void(pass(p_.unnormed, item, item.first_row, head));
+    state_.passing.wait_empty(turn_);
+    state_.passing.full(turn_).arrive();
+    ++turn_;
+  }
+
+ private:
+  const Parameters& p_;
+  TeamTiles& tiles_;
+  TeamState& state_;
+  Turn<1> own_;
+  Turn<kSlots> turn_;
+};
+
+// A warp of a team's warpgroup.
+struct Worker {
+  const Parameters& p;
+  TeamTiles& tiles;
+  TeamState& state;
+  const int team, warp;
+  Turn<1> own{};
+  Turn<kSlots> next{};
+
+  __device__ __forceinline__ Item await_item() { return state.own.wait_full(own), uniform(state.item); }
+  __device__ __forceinline__ void release_own() { state.own.release(own), ++own; }
+
+  // Waits for the next slot.
+  __device__ __forceinline__ Turn<kSlots> take() {
+    const Turn<kSlots> turn = next;
+    return state.passing.wait_full(turn), ++next, turn;
+  }
+  __device__ __forceinline__ Rows& operator[](Turn<kSlots> turn) const { return tiles.passing[turn.slot()]; }
+  __device__ __forceinline__ void release(Turn<kSlots> turn) const { state.passing.release(turn); }
+
+  // This returns at once, but it keeps ptxas from moving the exponentials behind the wait for dP.
+  __device__ __forceinline__ void hold(Accumulator& scores, Turn<kSlots> taken) const {
+    scores.pin(), state.passing.wait_full(taken);
   }
 };
-static_assert(2 * (sizeof(Shared) + 1024) <= 228 * 1024, "two blocks share a multiprocessor");
 
-// The first warp loads each step two ahead, by `load(step, into, barrier)`. The block's rows as they were before their
-// norm follow the last step, as one more.
-template <class Load>
-__device__ __forceinline__ void request(const Parameters& p, Shared& shared, const Item& item, int qk_head, int step,
-                                        int steps, const Load& load) {
-  Factors& into = shared.passing[step % kStages];
-  Barrier& full = shared.passing_full[step % kStages];
-  if (step < steps) {
-    load(step, into, full);
-  } else if (step == steps && p.norm.scales) {
-    full.arrive_expecting(sizeof(Rows));
-    p.unnormed.load(into.of_scores, item.span(), item.first_row, qk_head, full);
-  }
-}
-
-template <class T>
-__device__ __forceinline__ void start_scores(Accumulator& scores, Accumulator& d_weights, const Factors& own,
-                                             const Factors& passing) {
+template <class T, class Own>
+__device__ __forceinline__ void start_scores(Accumulator& scores, const Own& own_of_scores, const Rows& of_scores,
+                                             Accumulator& d_weights, const Own& own_of_d_weights,
+                                             const Rows& of_d_weights) {
   begin_products();
-  row_dots<T>(scores, own.of_scores, passing.of_scores);
+  row_dots<T>(scores, own_of_scores, of_scores);
   commit_products();
-  row_dots<T>(d_weights, own.of_d_weights, passing.of_d_weights);
+  row_dots<T>(d_weights, own_of_d_weights, of_d_weights);
   commit_products();
 }
 
-// Takes `gradient` back through the norm of `unnormed`, and leaves the warp's part of the gradient of its scales in
-// `shared`. The sequence has `rows` from the warp's first on.
+// Takes `gradient` back through the norm of `unnormed`, and sums the warp's part of the gradient of its scales as
+// `column_sums` does. The sequence has `rows` from the warp's first on.
 template <class T>
 __device__ __forceinline__ void pass_through_norm(Strips<kStrips>& gradient, Rows& unnormed, kernels::QkNorm norm,
-                                                  int rows, int head_size, Shared& shared, int warp) {
+                                                  int rows, int head_size, int warp, float2 (&scale_sums)[kStrips]) {
   const Operands<kStrips> given = held<true>(unnormed, warp);
   const auto x = [&](int s, int i) {
     const float2 pair = cuda::widen<T>(given[s].at[i / 2]);
@@ -105,7 +159,7 @@ __device__ __forceinline__ void pass_through_norm(Strips<kStrips>& gradient, Row
       gradient.strip[s].at[i] *= scale;
       along[half] = fmaf(d_scales.at[i], scale, along[half]);
     }
-    shared.column_sums[s][warp][lane()] = column_sums(d_scales);
+    scale_sums[s] = column_sums(d_scales);
   }
   UNROLLED(half, 2) along[half] = __fdividef(cuda::warp_sum<4>(along[half]), head_size) * inverse[half];
   UNROLLED(s, kStrips)
@@ -115,17 +169,29 @@ __device__ __forceinline__ void pass_through_norm(Strips<kStrips>& gradient, Row
     }
 }
 
-// Writes the warp's rows of one head of the gradient, once no product runs any more.
+// Writes the warp's rows of the gradient through the item's last slot, once no product runs any more.
 template <class T>
 class RowWriter {
  public:
-  __device__ RowWriter(const Parameters& p, Shared& shared, const Item& item, int warp)
-      : p_(p),
-        shared_(shared),
+  __device__ RowWriter(Worker& worker, const Item& item)
+      : p_(worker.p),
+        worker_(worker),
         item_(item),
-        warp_(warp),
-        row_(item.first_row + 16 * warp),
-        own_rows_(p.args.rounded, item, row_) {}
+        row_(item.first_row + 16 * worker.warp),
+        own_rows_(p_.args.rounded, item, row_),
+        slot_(worker.take()) {}
+
+  // For the sums of dQ (`part` 0) or dK (1). It reads the slot, so it comes first.
+  __device__ __forceinline__ void write_turned(Strips<kStrips>& sums, const Positions& positions, int part) {
+    const kernels::AttentionProblem& problem = p_.args.problem;
+    p_.rotate_back(positions, sums);
+    if (p_.norm.scales) {
+      const kernels::QkNorm norm{p_.norm.scales + part * problem.head_size, p_.norm.epsilon};
+      pass_through_norm<T>(sums, worker_[slot_], norm, item_.length - row_, problem.head_size, worker_.warp,
+                           scale_sums_);
+    }
+    write(sums, part * problem.heads + item_.head, problem.scale);
+  }
 
   // `head` counts among all those of a row.
   __device__ __forceinline__ void write(const Strips<kStrips>& gradient, int head, float scale) const {
@@ -134,35 +200,35 @@ class RowWriter {
         p_.args.d_qkv,       own_rows_,        problem.qkv_width(), item_.first_token + row_, head * problem.head_size,
         item_.length - row_, problem.head_size};
     UNROLLED(s, kStrips)
-      write_rows(rounded<T>(gradient.strip[s], scale, scale), shared_.own.of_scores[s], warp_, s, rows);
+      write_rows(rounded<T>(gradient.strip[s], scale, scale), worker_[slot_][s], worker_.warp, s, rows);
   }
 
-  // For the sums of dQ (`part` 0) or dK (1), after `steps` steps.
-  __device__ __forceinline__ void finish(Strips<kStrips>& sums, int part, int steps) const {
+  // Adds up the warps' parts of the gradient of the scales, and gives the slot back.
+  __device__ __forceinline__ void finish(int part) const {
     const kernels::AttentionProblem& problem = p_.args.problem;
-    p_.rotate_back(item_, row_, sums);
-    if (p_.norm.scales) {
-      const kernels::QkNorm norm{p_.norm.scales + part * problem.head_size, p_.norm.epsilon};
-      pass_through_norm<T>(sums, shared_.await(steps).of_scores, norm, item_.length - row_, problem.head_size, shared_,
-                           warp_);
+    if (p_.scale_partials) {
+      const auto sums_of = [&](int warp) { return reinterpret_cast<float2*>(worker_[slot_][0].chunks[16 * warp]); };
+      UNROLLED(s, kStrips) sums_of(worker_.warp)[32 * s + lane()] = scale_sums_[s];
+      asm volatile("bar.sync %0, 128;" ::"r"(1 + worker_.team) : "memory");
+      const int column = threadIdx.x % 128;
+      float total = 0;
+      UNROLLED(warp, 4) total += (&sums_of(warp)->x)[column];
+      if (column < problem.head_size)
+        p_.scale_partials[(2 * p_.place_of(item_, item_.head) + part) * problem.head_size + column] =
+            total * problem.scale;
     }
-    write(sums, part * problem.heads + item_.head, problem.scale);
-    if (!p_.scale_partials) return;
-    __syncthreads();
-    const int column = threadIdx.x;
-    float total = 0;
-    UNROLLED(warp, 4) total += (&shared_.column_sums[column / kSide][warp]->x)[column % kSide];
-    if (column < problem.head_size)
-      p_.scale_partials[(2 * p_.place_of(item_, item_.head) + part) * problem.head_size + column] =
-          total * problem.scale;
+    publish_shared();  // the copy engine writes here next
+    worker_.release(slot_);
   }
 
  private:
   const Parameters& p_;
-  Shared& shared_;
+  const Worker& worker_;
   const Item& item_;
-  const int warp_, row_;
+  const int row_;
   const OwnRows own_rows_;
+  const Turn<kSlots> slot_;
+  float2 scale_sums_[kStrips] = {};
 };
 
 }  // namespace engine::sm90::grouped

@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(kThreads) attention_plan(Work work, int most_r
     }
     places[threadIdx.x] = through - own;
     // Only offsets that overlap give more runs than there is room for.
-    if (threadIdx.x == kClasses - 1) work.plan->taken = 0, work.plan->runs = min(through, most_runs);
+    if (threadIdx.x == kClasses - 1)
+      work.plan->taken[0] = work.plan->taken[1] = 0, work.plan->runs = min(through, most_runs);
   }
   __syncthreads();
   for (int i = threadIdx.x; i < work.sequences.count; i += kThreads) {

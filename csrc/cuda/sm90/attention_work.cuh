@@ -28,7 +28,7 @@ __device__ __forceinline__ Item uniform(const Item& item) {
 
 // Ragged batches get a list of their runs, the longest first, from which blocks take one after another.
 struct Plan {
-  int taken, runs;
+  int taken[2], runs;  // two kernels may each go through the list
   Run list[1];
 };
 
@@ -37,6 +37,7 @@ struct Work {
   int heads, run_length;
   Plan* plan;                 // null: the runs of a dense batch are taken in order
   cuda::WorkCounter counter;  // where there is no plan
+  int round = 0;              // which of a plan's counts it uses
 
   HOST_DEVICE int runs_of_longest() const { return (sequences.max_length + run_length - 1) / run_length; }
   int64_t most_runs() const {
@@ -54,7 +55,8 @@ struct Work {
   __device__ Item next(int takers) const {
     int index = 0;
     if (lane() == 0)
-      index = plan ? atomicAdd(&plan->taken, 1) : counter.take(sequences.count * runs_of_longest() * heads, takers);
+      index =
+          plan ? atomicAdd(&plan->taken[round], 1) : counter.take(sequences.count * runs_of_longest() * heads, takers);
     index = __shfl_sync(cuda::kWholeWarp, index, 0);
     if (plan) return {index / heads < plan->runs ? plan->list[index / heads] : Run{}, index % heads};
     const int run = index / heads, sequence = run / runs_of_longest();
