@@ -14,6 +14,9 @@ struct Dropout {
   uint32_t threshold = 0;                   // the rate, in units of 2^-kDropoutBits
   float scale = 1;                          // 1 / (1 - rate)
   uint32_t zero_digits[kDropoutBits] = {};  // all ones where the threshold's binary digit is 0, lowest first
+  // For a matrix that has only some tokens' rows: the token of each of them.
+  const int64_t* tokens = nullptr;
+  int64_t rows = 0;
 };
 
 struct Words {
@@ -64,7 +67,8 @@ HOST_DEVICE uint32_t keep_word(const Dropout& dropout, uint64_t key, uint32_t he
 }
 
 // Hidden states: bit i of word w of a token decides column 32 w + i.
-HOST_DEVICE uint32_t hidden_keep_word(const Dropout& dropout, uint64_t key, int64_t token, uint32_t word) {
+HOST_DEVICE uint32_t hidden_keep_word(const Dropout& dropout, uint64_t key, int64_t row, uint32_t word) {
+  const int64_t token = row < dropout.rows ? dropout.tokens[row] : row;
   return keep_word(dropout, key, uint32_t(token >> 32), uint32_t(token), word);
 }
 

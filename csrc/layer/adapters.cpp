@@ -28,7 +28,8 @@ void Adapters::arrange(const Call& call, const ParameterLayout& layout) {
   for (size_t i = 0; i < parameters.adapters.size(); ++i) {
     const Adapter& adapter = parameters.adapters[i];
     const auto site = ops::DropoutSite(uint32_t(ops::DropoutSite::first_adapter) + i);
-    const Dropout dropout = ops::dropout_at(site, adapter.dropout, call.dropout_key, call.x.device());
+    const Dropout dropout = ops::dropout_at(site, adapter.dropout, call.dropout_key, call.x.device(),
+                                            adapter.step == kQkv ? Tensor() : call.rows);
     std::vector<Group>& groups = joined_[adapter.step].groups;
     const auto shares = [&](const Group& group) { return !dropout.key && !group.dropout.key; };
     const size_t group = std::find_if(groups.begin(), groups.end(), shares) - groups.begin();

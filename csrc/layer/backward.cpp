@@ -86,22 +86,22 @@ void Backward::attention_gradient(Tensor d_middle) {
                                      scratch);
   d_middle.reset();
   const ops::Operand d_projected = received(kAttentionOutput, d_sum.operand());
-  add_weight_gradient(kAttentionOutput, d_projected, {saved.attended.output});
+  add_weight_gradient(kAttentionOutput, d_projected, {picked(saved.attended.output, scratch)});
   const bool normed = config.has_input_norm();
   const bool below_qkv = request.input_wanted || (normed && (d[kOuterNorm].weight || d[kOuterNorm].bias));
   const ops::AttentionWanted wanted{call.bias_is_learned, d[kQkv].bias, d[kQkNorm].weight, d[kPositions].weight};
   if (!below_qkv && !reads_input(kQkv) && !wanted.any()) return;
 
-  const ops::Fp8 rounded = fp8 && attention.rounds_gradient()
+  const ops::Fp8 rounded = fp8 && attention.rounds_gradient() && !call.rows.defined()
                                ? fp8->estimate_gradient(kAttentionOutput, d_projected.fp8, attention.shape.qkv_width())
                                : ops::Fp8();
+  const Tensor d_attended = spread(through(kAttentionOutput, d_projected, {}, scratch), scratch);
   const auto [d_attention, d_bias] =
-      ops::attention_gradient(through(kAttentionOutput, d_projected, {}, scratch), saved.qkv, saved.attended, attention,
-                              wanted, scratch, rounded.estimate());
+      ops::attention_gradient(d_attended, saved.qkv, saved.attended, attention, wanted, scratch, rounded.estimate());
   result.d_bias = d_bias;
   const ops::Operand d_qkv = received(kQkv, {d_attention, rounded});
   if (reads_input(kQkv) && !saved.fp8.of[kQkv].input.defined()) add_weight_gradient(kQkv, d_qkv, qkv_input());
-  if (below_qkv) input_gradient(d_qkv, d_sum.d_residual);
+  if (below_qkv) input_gradient(d_qkv, spread(d_sum.d_residual, scratch));
 }
 
 ops::Operand Backward::qkv_input() {

@@ -49,6 +49,11 @@ ops::Batch Call::checked_batch(const LayerConfig& config) const {
                                      0));
   check_vector(positions, "positions", x.numel() / config.hidden_size, at::kInt, x.device());
   check_vector(frequencies, "frequencies", shape.head_size / 2, at::kFloat, x.device());
+  if (rows.defined()) {
+    check_vector(rows, "rows", rows.numel(), at::kLong, x.device());
+    TORCH_CHECK_VALUE(cu_seqlens.defined() && x.numel() && rows.numel() && rows.is_contiguous(),
+                      "rows must be contiguous, and pick at least one token of a packed batch");
+  }
   const Band band = Band::of(causal, config.window);
   const Tensor places = positions.defined() ? positions.contiguous() : positions;
   if (!cu_seqlens.defined()) {

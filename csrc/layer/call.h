@@ -33,11 +33,13 @@ struct Call {
   // Empty, or for each row of the table what an Engine keeps of it: the bytes and the range of an Fp8Copy.
   std::vector<std::optional<std::pair<Tensor, Tensor>>> fp8_copies;
   std::shared_ptr<Handover> handover;  // may be null
-  Tensor rows;  // int64: the tokens that the output is for, in a forward without dropout that no backward follows
+  // int64: the tokens of a packed x that the output is for. Only attention mixes tokens, so past it no others are
+  // computed.
+  Tensor rows;
 
   template <class Visit>
   void each_tensor(const Visit& visit) {
-    for (Tensor* tensor : {&x, &bias, &cu_seqlens, &positions, &frequencies, &dropout_key}) visit(*tensor);
+    for (Tensor* tensor : {&x, &bias, &cu_seqlens, &positions, &frequencies, &dropout_key, &rows}) visit(*tensor);
     for (Tensor& tensor : parameters.tensors) visit(tensor);
   }
 

@@ -5,7 +5,6 @@
 namespace engine {
 
 ForwardOps::ForwardOps(const Setting& setting, bool for_backward) : Pass(setting), for_backward(for_backward) {
-  TORCH_INTERNAL_ASSERT(!call.rows.defined() || !(for_backward || call.dropout_key.defined()));
   if (call.fp8) fp8.emplace(config, call, weights, for_backward ? &saved.fp8 : nullptr, fresh, scratch);
 }
 
@@ -37,14 +36,14 @@ ops::Operand ForwardOps::attend(const Tensor& qkv) {
   const bool rounds = fp8 && attention.rounds_output() && !call.rows.defined();
   const ops::Fp8 rounded = rounds ? fp8->estimate_attended() : ops::Fp8();
   saved.attended = ops::attention(qkv, attention, kept(), rounded.estimate());
-  return {picked(saved.attended.output), rounded};
+  return {picked(saved.attended.output, scratch), rounded};
 }
 
 ops::Operand ForwardOps::project_activate(const ops::Operand& input) {
   const ops::Context& for_output = for_backward && !config.recomputes_activation() ? fresh : scratch;
   ops::Activated& activated = saved.activated;
   if (fp8 && fuses_activation_gradient) {
-    if (for_backward) activated.kept = fresh.take({x.size(0), config.pre_activation_size()}, call.type);
+    if (for_backward) activated.kept = fresh.take({picked_tokens(), config.pre_activation_size()}, call.type);
     return fp8->linear_activation(input, activated.kept);
   }
   if (fp8 || adapters.are_on(kIntermediate)) {

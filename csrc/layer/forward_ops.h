@@ -27,9 +27,9 @@ class ForwardOps : Pass {
 
   Tensor project_qkv(const ops::Operand& input);
 
-  // Only attention mixes tokens. So these two, and all that follows them, have only the call's `rows` if it has any.
+  // These two, and all that follows them, have only the call's `rows` if it has any.
   ops::Operand attend(const Tensor& qkv);
-  Tensor residual() const { return picked(x); }
+  Tensor residual() const { return picked(x, scratch); }
 
   ops::Operand project_activate(const ops::Operand& input);
 
@@ -43,7 +43,6 @@ class ForwardOps : Pass {
   // For a result that only backward reads after its block.
   const ops::Context& kept() const { return for_backward ? fresh : scratch; }
 
-  Tensor picked(const Tensor& all) const { return call.rows.defined() ? all.index_select(0, call.rows) : all; }
   int64_t picked_tokens() const { return (call.rows.defined() ? call.rows : x).size(0); }
 
   // The norm `step`, with the forms of its output that the next linear op reads.

@@ -1,5 +1,6 @@
 #include "layer/pass.h"
 
+#include "ops/embedding.h"
 #include "ops/fp8_linear.h"
 #include "support/dropout.h"
 
@@ -9,7 +10,7 @@ namespace {
 using Site = ops::DropoutSite;
 
 Dropout dropout_of(const Call& call, Site site, double rate) {
-  return ops::dropout_at(site, rate, call.dropout_key, call.x.device());
+  return ops::dropout_at(site, rate, call.dropout_key, call.x.device(), site == Site::attention ? Tensor() : call.rows);
 }
 
 // What the larger block of backward takes.
@@ -62,6 +63,16 @@ Pass::Pass(const Setting& setting, bool reads_matrices)
 
 Tensor Pass::matrix(const Tensor& tensor) const {
   return tensor.dim() == 2 ? ops::dense(tensor) : ops::dense(tensor).view({-1, config.hidden_size});
+}
+
+Tensor Pass::picked(const Tensor& all, const ops::Context& context) const {
+  return call.rows.defined() ? ops::embedding({all}, {call.rows}, all.scalar_type(), context) : all;
+}
+
+Tensor Pass::spread(const Tensor& d_picked, const ops::Context& context) const {
+  if (!call.rows.defined()) return d_picked;
+  const Tensor d_all = context.take({x.size(0), d_picked.size(1)}, d_picked.scalar_type()).zero_();
+  return ops::embedding_gradient(d_picked, {call.rows}, {d_all}, context), d_all;
 }
 
 Tensor Pass::rounded_input(const ops::Context& context) const {

@@ -35,6 +35,10 @@ class Pass {
 
   Tensor matrix(const Tensor& tensor) const;
 
+  // The call's `rows` of a matrix, if it has any, and the gradient of that.
+  Tensor picked(const Tensor& all, const ops::Context& context) const;
+  Tensor spread(const Tensor& d_picked, const ops::Context& context) const;
+
   // What the QKV projection reads where no norm comes before it: x in the compute type.
   Tensor rounded_input(const ops::Context& context) const;
 

@@ -16,8 +16,10 @@ ForwardResult BertTransformerLayer::forward(const Call& call, bool for_backward)
 
 BackwardResult BertTransformerLayer::backward(const Call& call, BackwardRequest& request) {
   const Tensor& given = request.d_output;
-  TORCH_CHECK_VALUE(given.sizes() == call.x.sizes() && given.options().type_equal(call.x.options()),
-                    "the output's gradient must be ", call.x.toString(), " ", call.x.sizes(), "; got ",
+  at::DimVector shape(call.x.sizes());
+  if (call.rows.defined()) shape[0] = call.rows.numel();
+  TORCH_CHECK_VALUE(given.sizes() == at::IntArrayRef(shape) && given.options().type_equal(call.x.options()),
+                    "the output's gradient must be ", call.x.toString(), " ", at::IntArrayRef(shape), "; got ",
                     given.toString(), " ", given.sizes());
   return Backward(setting_of(call), request).run();
 }

@@ -72,7 +72,8 @@ void weight_gradients(at::ArrayRef<WeightProduct> products, double share, const 
   };
   for (const auto& [d_output, x, d_weight] : products) {
     const auto is_tied = [into = pointer(d_weight.into)](const auto& other) { return other.d_weight.data == into; };
-    if (kernel.count == kernel.kMost || std::any_of(kernel.products, kernel.products + kernel.count, is_tied))
+    if (kernel.count == kernel.kMost || x.size(0) != kernel.tokens ||
+        std::any_of(kernel.products, kernel.products + kernel.count, is_tied))
       launch_group();
     if (const auto own = plan_for(d_output, x, x.size(1), {d_weight.into})) {
       plan = own;

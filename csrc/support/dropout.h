@@ -12,7 +12,9 @@ namespace engine::ops {
 enum class DropoutSite : uint32_t { attention, attention_output, output, embedding, activation, first_adapter };
 
 // `key` is one int64 on `device`, or undefined for no dropout. The scale follows the rate really used.
-inline Dropout dropout_at(DropoutSite site, double rate, const Tensor& key, at::Device device) {
+// `tokens`, if defined, has the token of each row, in contiguous int64.
+inline Dropout dropout_at(DropoutSite site, double rate, const Tensor& key, at::Device device,
+                          const Tensor& tokens = {}) {
   if (!key.defined() || rate <= 0) return {};
   TORCH_CHECK_VALUE(key.scalar_type() == at::kLong && key.numel() == 1 && key.device() == device,
                     "the dropout key must be one int64 on ", device, "; got ", key.sizes(), " on ", key.device());
@@ -21,6 +23,7 @@ inline Dropout dropout_at(DropoutSite site, double rate, const Tensor& key, at::
   Dropout dropout{pointer<uint64_t>(key), uint32_t(site), uint32_t(threshold),
                   float(double(steps) / (steps - threshold))};
   for (int i = 0; i < kDropoutBits; ++i) dropout.zero_digits[i] = (threshold >> i & 1) ? 0 : ~0u;
+  if (tokens.defined()) dropout.tokens = pointer<int64_t>(tokens), dropout.rows = tokens.numel();
   return dropout;
 }
 

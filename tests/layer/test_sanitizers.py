@@ -26,6 +26,8 @@ for hidden, dtype, pre in [(128, "bf16", False), (64, "fp16", True), (38, "fp32"
     layer = make_layer("cuda", hidden, dtype=dtype, dropout=0.1, pre_layer_norm=pre)
     layer(random_input(layer, sum(lengths)), causal=pre, cu_seqlens=offsets(lengths, "cuda")).sum().backward()
     layer(random_input(layer, 2, 67), torch.rand(2, 67, device="cuda") > 0.3).sum().backward()
+    rows = torch.tensor([731, 4, 4], device="cuda")
+    layer(random_input(layer, sum(lengths)), cu_seqlens=offsets(lengths, "cuda"), rows=rows).sum().backward()
 for hidden, window in [(128, None), (128, 64), (48, 5)]:
     layer = make_layer("cuda", hidden, dtype="bf16", **{**MODERN, "intermediate_size": 200, "window": window})
     layer(random_input(layer, sum(lengths)), cu_seqlens=offsets(lengths, "cuda")).sum().backward()

@@ -69,6 +69,7 @@ def run_layer(
     attention_mask: Tensor | None = None,
     *,
     training: bool,
+    rows: Tensor | None = None,
     **arguments: Any,
 ) -> Tensor:
     """`arguments` are those of `TransformerLayer.forward`, a `relative_dropout`, and a `key` that was drawn ahead."""
@@ -80,21 +81,16 @@ def run_layer(
 
     if torch.compiler.is_compiling():
         given = (handle.text, grad, *call)
-        return checkpoint(_compiled_output, *given, use_reentrant=False) if recompute else _compiled_output(*given)
+        output = checkpoint(_compiled_output, *given, use_reentrant=False) if recompute else _compiled_output(*given)
+        return output if rows is None else output[rows]
 
     call = with_usable_offsets(call)
     if not recompute:
-        return eager.run(handle, grad, *call)
+        return eager.run(handle, grad, *call, rows=rows)
     # Our own dropout repeats from its key. Only the library attention's needs the generator put back.
     native = extension()
     draws = call.dropout_key is not None and native.attends_in_library(handle.id, native.Call(*call))
-    return checkpoint(eager.run, handle, True, *call, use_reentrant=False, preserve_rng_state=draws)
-
-
-def infer_rows(handle: LayerHandle, parameters: Weights, x: Tensor, rows: Tensor, **arguments: Any) -> Tensor:
-    """Returns `rows` of the output, with neither dropout nor a gradient. Past attention, no other row is computed."""
-    call = with_usable_offsets(call_of(handle, parameters, x, **arguments))
-    return eager.run(handle, False, *call, rows=rows.long())
+    return checkpoint(eager.run, handle, True, *call, rows=rows, use_reentrant=False, preserve_rng_state=draws)
 
 
 def _compiled_output(*given: object) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bert_engine.layer.adapters import Adapter
 from bert_engine.layer.config import DTYPES, TransformerConfig, read_config
-from bert_engine.layer.functional import explain_layer, infer_rows, run_layer
+from bert_engine.layer.functional import explain_layer, run_layer
 from bert_engine.layer.handle import LayerHandle
 from bert_engine.support.torch_private import own_parameters
 
@@ -71,8 +71,12 @@ class TransformerLayer(nn.Module):
         adapters: Sequence[Adapter] = (),
         relative_embeddings: Tensor | None = None,
         dropout_key: Tensor | None = None,
+        rows: Tensor | None = None,
     ) -> Tensor:
-        """`x` is [batch, seq, hidden], or [tokens, hidden] with `cu_seqlens`. The result has its shape."""
+        """`x` is [batch, seq, hidden], or [tokens, hidden] with `cu_seqlens`. The result has its shape.
+
+        `rows` picks the tokens of a packed `x` that the result is for. Past attention, no other token is computed.
+        """
         return run_layer(
             self._handle,
             self._weights(),
@@ -87,6 +91,7 @@ class TransformerLayer(nn.Module):
             adapters=adapters,
             relative_embeddings=relative_embeddings,
             key=dropout_key,
+            rows=rows,
         )
 
     def explain(
@@ -107,10 +112,6 @@ class TransformerLayer(nn.Module):
     def drops_out(self) -> bool:
         """For a model, which draws the `dropout_key` of all such layers in one launch."""
         return self.training and self._handle.has_dropout
-
-    def infer_rows(self, x: Tensor, rows: Tensor, **arguments: Any) -> Tensor:
-        """For a model's last layer, in inference: the output for some of the tokens of a packed `x`."""
-        return infer_rows(self._handle, self._weights(), x, rows, **arguments)
 
     def parameter_blocks(self) -> list[tuple[Tensor | None, tuple[int, ...]]]:
         """For the Engine: each parameter, with the rows of each matrix that is stacked in it."""

@@ -25,6 +25,7 @@ from bert_engine.support.torch_private import own_modules
 
 VOCABULARY_MULTIPLE = 64  # the decoder's GEMMs are several times slower at an odd size
 SINUSOID_AMPLITUDE = 0.04
+LEAST_PICKED_TOKENS = 2048  # in training on a GPU
 
 
 class Tokens(NamedTuple):
@@ -183,17 +184,22 @@ class Encoder(nn.Module):
         if self.family.causal:
             batch["causal"] = True
         compiles = torch.compiler.is_compiling()
-        infers = not (compiles or self.training or torch.is_grad_enabled())
+        last_picks = not compiles and rows is not None and self._picking_pays(x, rows)
         keys = iter(draw_keys(x.device, sum(bool(layer.drops_out) for layer in self.layers)))
         layer: Any
         with nullcontext() if compiles else back_to_back():
             for number, layer in enumerate(self.layers, 1):
                 lora = own_modules(layer).get("lora")
                 arguments = batch if lora is None else {**batch, "adapters": lora()}
-                if infers and number == len(self.layers) and rows is not None and len(rows) and len(x):
-                    return layer.infer_rows(x, rows, **arguments)
+                if last_picks and number == len(self.layers):
+                    arguments = {**arguments, "rows": rows}
                 x = layer(x, dropout_key=next(keys) if layer.drops_out else None, **arguments)
-        return x if rows is None else rows_of(x, rows)
+        return x if rows is None or last_picks else rows_of(x, rows)
+
+    def _picking_pays(self, x: Tensor, rows: Tensor) -> bool:
+        """Whether the last layer should compute `rows` alone. A backward takes a few more launches for that."""
+        is_short = x.is_cuda and self.training and len(x) < LEAST_PICKED_TOKENS
+        return len(self.layers) > 0 and 0 < len(rows) <= len(x) and not is_short
 
     def _dropout(self, x: Tensor, rate: float) -> Tensor:
         return dropout(x, rate) if self.training else x

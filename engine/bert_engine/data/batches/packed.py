@@ -77,10 +77,10 @@ class PackedBatch:
         """Counts the labels under `name` that are not padding, in a batch on the host."""
         return int(np.count_nonzero(self[name].numpy() != IGNORED))
 
-    def through(self, model: nn.Module, *names: str) -> Any:
+    def through(self, model: nn.Module, *names: str, **others: Tensor) -> Any:
         """Calls `model` on the tokens, with the tensors of `names` as further arguments."""
         inputs = {name: self[name] for name in ("input_ids", "position_ids", "token_type_ids", *names)}
-        return model(**inputs, cu_seqlens=trust(self["cu_seqlens"]), max_seqlen=self.shape.longest)
+        return model(**inputs, **others, cu_seqlens=trust(self["cu_seqlens"]), max_seqlen=self.shape.longest)
 
     def to(self, device: torch.device | str) -> "PackedBatch":
         """From pinned memory to a GPU, this does not wait."""

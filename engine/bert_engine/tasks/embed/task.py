@@ -152,7 +152,7 @@ class Embed(SearchTask[EmbedConfig]):
         return {**objective.loss_tensors(examples, shape), **self.output_tensors(examples, shape)}
 
     def outputs(self, model: Any, batch: PackedBatch) -> Tensor:
-        return model.sentence(batch.through(model), batch)
+        return model.sentence.run(model, batch)
 
     def loss(self, model: nn.Module, batch: PackedBatch) -> Tensor:
         return self.objective(self.outputs(model, batch), batch)

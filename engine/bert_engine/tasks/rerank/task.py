@@ -236,7 +236,7 @@ class PooledRerank(Rerank):
         return model
 
     def outputs(self, model: Any, batch: PackedBatch) -> Tensor:
-        return model.sentence(batch.through(model), batch)
+        return model.sentence.run(model, batch)
 
 
 class DecoderRerank(Rerank):

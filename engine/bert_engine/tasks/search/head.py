@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bert_engine.data.batches import PackedBatch
+from bert_engine.models.encoder import Encoder
 from bert_engine.models.huggingface.folders import WEIGHTS_FILE, find_weights
 from bert_engine.models.huggingface.sentence_modules import Module
 from bert_engine.models.huggingface.weight_files import read_weight_file
@@ -17,6 +18,7 @@ from bert_engine.support.errors import UserError
 from bert_engine.tasks.search.recipe import Recipe
 
 _PREFIX = "sentence."  # of a `SentenceHead` in its model
+_OF_ONE_TOKEN = ("cls", "lasttoken")  # among the ways of pooling
 _ACTIVATIONS = (
     *("Identity", "Sigmoid", "LogSigmoid", "Softmax", "LogSoftmax", "Tanh", "Softsign", "Softplus"),
     *("ReLU", "ReLU6", "LeakyReLU", "GELU", "SiLU", "ELU", "SELU", "Mish"),
@@ -36,21 +38,35 @@ class SentenceHead(nn.Module):
         widths = [module.settings["out_features"] for module in self._recipe.later if module.kind == "Dense"]
         return widths[-1] if widths else hidden * len(self._recipe.pooling)
 
+    def run(self, model: nn.Module, batch: PackedBatch) -> Tensor:
+        """Runs `model` and pools. Where one token stands for a sequence, our last layer computes no other."""
+        mode, *others = self._recipe.pooling
+        if others or mode not in _OF_ONE_TOKEN or not isinstance(model, Encoder):
+            return self(batch.through(model), batch)
+        pooled = batch.through(model, rows=self._places(mode, batch, len(batch["input_ids"])))
+        with torch.autocast(pooled.device.type, enabled=False):
+            return self.later(pooled.float())
+
     def forward(self, states: Tensor, batch: PackedBatch) -> Tensor:
         """In fp32. A recipe that does not pool the prompt needs `batch["skipped"]`: each sequence's tokens of it."""
         with torch.autocast(states.device.type, enabled=False):
             pooled = [self._pool(mode, states, batch).float() for mode in self._recipe.pooling]
             return self.later(torch.cat(pooled, 1) if pooled[1:] else pooled[0])
 
+    def _places(self, mode: str, batch: PackedBatch, tokens: int) -> Tensor:
+        starts = batch["cu_seqlens"]
+        if mode == "lasttoken":
+            return (starts[1:].long() - 1).clamp(min=0)
+        first = first_places(starts, tokens)
+        return first if self._recipe.pools_prompt else (first + batch["skipped"]).clamp(max=tokens - 1)
+
     def _pool(self, mode: str, states: Tensor, batch: PackedBatch) -> Tensor:
         starts, tokens, whole = batch["cu_seqlens"], len(states), self._recipe.pools_prompt
         if mode == "mean" and whole:
             return mean_tokens(states, starts)
-        if mode == "lasttoken":
-            return rows_of(states, (starts[1:].long() - 1).clamp(min=0))
+        if mode in _OF_ONE_TOKEN:
+            return rows_of(states, self._places(mode, batch, tokens))
         skipped = torch.zeros_like(starts[1:]) if whole else batch["skipped"]
-        if mode == "cls":
-            return rows_of(states, (first_places(starts, tokens) + skipped).clamp(max=tokens - 1))
         owners, positions = sequence_of_tokens(starts, tokens), batch["position_ids"]
         kept = (positions >= skipped[owners])[:, None]
         if mode == "max":
