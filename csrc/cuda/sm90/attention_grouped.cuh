@@ -152,21 +152,24 @@ __device__ __forceinline__ void pass_through_norm(Strips<kStrips>& gradient, Row
   }
   UNROLLED(s, kStrips) {
     Accumulator d_scales;
-    UNROLLED(i, 32) {
-      const int half = Accumulator::half(i), column = s * kSide + Accumulator::column(i) + lane() % 4 * 2;
-      const float scale = __ldg(norm.scales + min(column, head_size - 1));  // Past the head, the gradient is zero.
-      d_scales.at[i] = gradient.strip[s].at[i] * (x(s, i) * inverse[half]);
-      gradient.strip[s].at[i] *= scale;
-      along[half] = fmaf(d_scales.at[i], scale, along[half]);
+    UNROLLED(j, kSide / 8) {
+      const int column = s * kSide + 8 * j;
+      const auto* pair = reinterpret_cast<const float2*>(norm.scales + column) + lane() % 4;
+      const float2 scales = column < head_size ? __ldg(pair) : float2{};
+      UNROLLED(k, 4) {
+        const int i = 4 * j + k, half = Accumulator::half(i);
+        float& value = gradient.strip[s].at[i];
+        value *= inverse[half];
+        d_scales.at[i] = value * x(s, i);
+        value *= k % 2 ? scales.y : scales.x;
+        along[half] = fmaf(value, x(s, i), along[half]);
+      }
     }
     scale_sums[s] = column_sums(d_scales);
   }
-  UNROLLED(half, 2) along[half] = __fdividef(cuda::warp_sum<4>(along[half]), head_size) * inverse[half];
+  UNROLLED(half, 2) along[half] = __fdividef(cuda::warp_sum<4>(along[half]), head_size) * inverse[half] * inverse[half];
   UNROLLED(s, kStrips)
-    UNROLLED(i, 32) {
-      const int half = Accumulator::half(i);
-      gradient.strip[s].at[i] = inverse[half] * fmaf(-x(s, i), along[half], gradient.strip[s].at[i]);
-    }
+    UNROLLED(i, 32) gradient.strip[s].at[i] = fmaf(-x(s, i), along[Accumulator::half(i)], gradient.strip[s].at[i]);
 }
 
 // Writes the warp's rows of the gradient through the item's last slot, once no product runs any more.
