@@ -74,6 +74,7 @@ struct Backward {
   RowScales gradient_scales, output_scales;
 
   // The operands come while the products run: the first strip into the slots, the second as far as the L2 cache.
+  // A gate's two are too many for that: asking for them holds up the loads of the products.
   __device__ __forceinline__ void start(Corner tile, Accumulators<slabs>&) {
     const kernels::GemmActivateBackward& gemm = arguments.gemm;
     if constexpr (kFp8) gradient_scales.load(gemm.gradient_rows, gemm.rows, tile);
@@ -82,10 +83,9 @@ struct Backward {
     if (cute::elect_one_sync()) {
       UNROLLED(piece, slabs) {
         load(tile, piece);
+        if constexpr (kGated) continue;
         const Corner later = corner_of<slabs>(tile, slabs + piece, warp);
-        UNROLLED(k, kOperands) {
-          cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&arguments.operands[k], later.column, later.row);
-        }
+        cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&arguments.operands[0], later.column, later.row);
       }
     }
     __syncwarp();

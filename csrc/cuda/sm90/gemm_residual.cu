@@ -31,15 +31,11 @@ struct Residual {
   Shared& shared;
   int warp;
 
-  // The first slab comes into the slots, and the second as far as the L2 cache.
+  // The first slab comes into the slots. Prefetching the second would hold up the products' loads.
   __device__ __forceinline__ void start(Corner tile, Accumulators<kSlabs>&) const {
     await_stores<0>();
     if (cute::elect_one_sync()) {
       UNROLLED(slot, kAcross) load(tile, 0, slot);
-      UNROLLED(slot, kAcross) {
-        const Corner later = corner(tile, 1, slot);
-        cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&arguments.residual, later.column, later.row);
-      }
     }
     __syncwarp();
   }
