@@ -142,12 +142,13 @@ def loss_in_transformers(model: Bert, config: Config, corpus: Corpus) -> float:
         theirs = AutoModelForMaskedLM.from_pretrained(folder).to(model.words.device)
     valid, total, count = validation_batches(corpus.valid, corpus.tokenizer, config.data), 0.0, 0
     for rows in micro_batches(valid.batch_size, _ROWS_IN_TRANSFORMERS, rank=0, size=1):
-        batch = valid.batch(0, rows).to(theirs.device)
+        batch = valid.batch(0, rows)
+        count += batch.labelled()
+        batch = batch.to(theirs.device)
         pieces = [piece for piece in batch["input_ids"].split(batch["cu_seqlens"].diff().tolist()) if len(piece)]
         real = pad_sequence([torch.ones_like(piece) for piece in pieces], batch_first=True)
         logits = theirs(pad_sequence(pieces, batch_first=True), attention_mask=real).logits[real.bool()]
         total += F.cross_entropy(logits[batch["masked_positions"]], batch["labels"], reduction="sum").item()
-        count += batch.labelled()
     return total / count
 
 
