@@ -1,7 +1,7 @@
 """Each kernel of one layer's forward and backward on a GPU, beside its floor.
 
 A floor is the larger of the kernel's bytes at the speed of a plain copy and its arithmetic at the speed of a large
-matrix product. Both speeds are measured here, and the kernels are timed once the GPU has reached its power limit.
+matrix product. Both speeds are measured here.
 """
 
 import argparse
