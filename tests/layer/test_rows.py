@@ -87,3 +87,11 @@ def test_a_dense_batch_is_refused(device):
     layer = make_layer(device)
     with pytest.raises(ValueError, match="token of a packed batch"):
         layer(random_input(layer, 2, 9), rows=torch.tensor([1], device=device))
+
+
+def test_numbers_may_be_int32_and_a_mask_is_refused(device):
+    layer, (rows, batch) = make_layer(device), batch_on(device)
+    x = random_input(layer, sum(LENGTHS))
+    assert_identical([layer(x, rows=rows.int(), **batch)], [layer(x, rows=rows, **batch)])
+    with pytest.raises(ValueError, match=r"rows must be .* of torch.int64"):
+        layer(x, rows=x[:, 0] > 0, **batch)

@@ -51,7 +51,7 @@ def run(
         if dtype == torch.bfloat16 and amp.are_active():
             call.fp8_copies = amp.fp8_copies(parameters, parts)
     if rows is not None:
-        call.rows = rows.long().contiguous()
+        call.rows = (rows.long() if rows.dtype == torch.int32 else rows).contiguous()  # A mask must be refused.
     if not grad and not forward_mode:
         return native.layer_forward(handle.id, call, False)[0]
     return native.layer(handle.id, call, parameters, amp.destinations_of(parameters, amp.layer_destinations))
