@@ -29,7 +29,7 @@ def of_whole_output(layer, rows):
     return lambda *given, **named: layer(*given, **named)[rows]
 
 
-def assert_as_accurate_as_the_whole_output(layer, exact_layer, adapters=()):
+def assert_as_accurate_as_the_whole_output(layer, exact_layer, adapters=(), output_slack=1e-5):
     """Both are measured against the layer in fp32, under the same dropout."""
     x, (rows, batch) = random_input(layer, sum(LENGTHS)), batch_on(layer.attn_qkvw.device)
     batch["adapters"] = adapters
@@ -40,9 +40,9 @@ def assert_as_accurate_as_the_whole_output(layer, exact_layer, adapters=()):
     whole = results_of(layer, x, run=of_whole_output(layer, rows), **batch)
     alone = results_of(layer, x, rows=rows, **batch)
     assert [(one.shape, one.dtype) for one in alone] == [(one.shape, one.dtype) for one in whole]
-    for ours, theirs, wanted in zip(alone, whole, exact, strict=True):
-        rounding = max(1e-5, torch.finfo(layer.attn_qkvw.dtype).eps) * wanted.norm()
-        assert (ours.float() - wanted).norm() <= 2 * (theirs.float() - wanted).norm() + rounding
+    for index, (ours, theirs, wanted) in enumerate(zip(alone, whole, exact, strict=True)):
+        slack = max(1e-5, torch.finfo(layer.attn_qkvw.dtype).eps) if index else output_slack
+        assert (ours.float() - wanted).norm() <= 2 * (theirs.float() - wanted).norm() + slack * wanted.norm()
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -65,7 +65,7 @@ def test_they_are_as_accurate_as_those_of_the_whole_output(backend, seed):
 def test_in_fp8_too(device, layout, saving):
     fields = layout | {"normalize_invertible": saving, "gelu_checkpoint": saving}
     layer = make_layer(device, **fields | {"dtype": "bf16", "fp8": True})
-    assert_as_accurate_as_the_whole_output(layer, make_layer(device, **fields | {"dtype": "fp32"}))
+    assert_as_accurate_as_the_whole_output(layer, make_layer(device, **fields | {"dtype": "fp32"}), output_slack=0)
 
 
 def test_a_forward_without_gradients_has_the_same_dropout(device):
