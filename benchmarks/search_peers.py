@@ -1,6 +1,7 @@
 """Search as it is done with sentence-transformers: its trainers, its miner and its evaluator."""
 
 import json
+import random
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,7 @@ from sentence_transformers import (
 from sentence_transformers.cross_encoder import losses as reranker_losses
 from sentence_transformers.sentence_transformer import losses
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
+from torch.utils.data import BatchSampler
 
 Rows = Sequence[Mapping[str, Any]]
 _FP32 = {"dtype": torch.float32}  # A source that is stored in fp16 would otherwise train in it, and diverge.
@@ -98,6 +100,25 @@ def reranker_step(name: Path | str, pairs: Rows, batch_size: int, steps: int, ou
     model = CrossEncoder(str(name), num_labels=1, model_kwargs=dict(_FP32))
     loss = reranker_losses.BinaryCrossEntropyLoss(model)
     return _train(model, pairs, loss, output, per_device_train_batch_size=batch_size, max_steps=steps)
+
+
+def embedder_step(
+    name: Path | str, pairs: Sequence[Sequence[str]], batch_size: int, steps: int, output: Path, rank: int = 0
+) -> float:
+    """The batches of the first third of the steps come three times. With a `rank`, under PEFT's LoRA."""
+    model = SentenceTransformer(str(name), model_kwargs=dict(_FP32))
+    if rank:
+        import peft
+
+        model.add_adapter(peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
+    sample = random.Random(0).sample(pairs, steps // 3 * batch_size)
+    rows = [{"anchor": anchor, "positive": positive} for anchor, positive in sample] * 3
+
+    def in_order(dataset: Any, **_: Any) -> Any:
+        return BatchSampler(range(len(dataset)), batch_size, drop_last=False)
+
+    settings = {"per_device_train_batch_size": batch_size, "max_steps": steps, "batch_sampler": in_order}
+    return _train(model, rows, losses.MultipleNegativesRankingLoss(model), output, **settings)
 
 
 class _InBatchAndKl(torch.nn.Module):

@@ -98,6 +98,18 @@ class Bench:
             peer = peers.classify(self.model(family), rows, peers.Recipe(steps=24, repeats=True), self.new_path(), rank)
         _compare(name, 32 / peer.step_seconds, ours)
 
+    def pairs(self, name: str, family: str, batch_size: int, rank: int = 0) -> None:
+        """Each question with the next, which has the same intent."""
+        from benchmarks.search_peers import embedder_step
+
+        rows = [(first, second) for (first, _), (second, _) in itertools.pairwise(self.rows)]
+        lora = {"model.lora.rank": rank} if rank else {}
+        settings = {"train.batch_size": batch_size, "train.steps": 70, "task.pooling": "mean", **lora}
+        ours = self.ours("embed", family, self.table(["anchor", "positive"], rows), settings)
+        with _alone():
+            seconds = embedder_step(self.model(family), rows, batch_size, 12, self.new_path(), rank)
+        _compare(name, batch_size / seconds, ours)
+
 
 @contextlib.contextmanager
 def _alone() -> Iterator[None]:
@@ -127,13 +139,8 @@ def deberta(bench: Bench) -> None:
 
 
 def qwen(bench: Bench) -> None:
-    """Each question with the next. Both sides pool by the mean, as sentence-transformers does with this model."""
-    rows = [(first, second) for (first, _), (second, _) in itertools.pairwise(bench.rows)]
-    settings = {"train.batch_size": 64, "train.steps": 70, "model.lora.rank": 16, "task.pooling": "mean"}
-    ours = bench.ours("embed", "qwen", bench.table(["anchor", "positive"], rows), settings)
-    with _alone():
-        peer = peers.embed(bench.model("qwen"), rows, peers.Recipe(batch_size=64, steps=9), rank=16)
-    _compare("Pairs of questions, batch 64, Qwen3-0.6B, LoRA of rank 16", 64 / peer, ours)
+    """Both sides pool by the mean, as sentence-transformers does with this model."""
+    bench.pairs("Pairs of questions, batch 64, Qwen3-0.6B, LoRA of rank 16", "qwen", 64, rank=16)
 
 
 def lora(bench: Bench) -> None:
@@ -148,13 +155,7 @@ def long(bench: Bench) -> None:
 
 
 def pairs(bench: Bench) -> None:
-    """Each question with the next, which has the same intent."""
-    rows = [(first, second) for (first, _), (second, _) in itertools.pairwise(bench.rows)]
-    settings = {"train.batch_size": 256, "train.steps": 70}
-    ours = bench.ours("embed", "bert", bench.table(["anchor", "positive"], rows), settings)
-    with _alone():
-        peer = peers.embed(bench.model("bert"), rows, peers.Recipe(batch_size=256, steps=12))
-    _compare("Pairs of questions, batch 256, BERT-base", 256 / peer, ours)
+    bench.pairs("Pairs of questions, batch 256, BERT-base", "bert", 256)
 
 
 def predict(bench: Bench) -> None:

@@ -1,4 +1,4 @@
-"""Fine-tuning as it is usually done: transformers' Trainer, and sentence-transformers' loss in a plain loop.
+"""Fine-tuning as it is usually done, with transformers' Trainer.
 
 As a command it is Trainer's whole job on a file of classes, for other benchmarks to time:
 
@@ -128,36 +128,6 @@ def tag(model: Path | str, sentences: Sentences, recipe: Recipe, output: Path) -
     )
     collator = transformers.DataCollatorForTokenClassification(tokenizer)
     return _train(network, encode_words(tokenizer, sentences, tags), collator, recipe, output, time.perf_counter)
-
-
-def embed(model: Path, pairs: Rows, recipe: Recipe, rank: int = 0) -> float:
-    """The seconds of a step. Its batches are on the device beforehand, which makes it faster than the trainer."""
-    from sentence_transformers import SentenceTransformer
-    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
-    from sentence_transformers.util import batch_to_device
-
-    network = SentenceTransformer(str(model)).train()
-    if rank:
-        import peft
-
-        network.add_adapter(peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
-    loss, device = MultipleNegativesRankingLoss(network), network.device
-    optimizer, ends = torch.optim.AdamW([p for p in network.parameters() if p.requires_grad], recipe.lr, fused=True), []
-    samples = [random.Random(step).sample(pairs, recipe.batch_size) for step in range(recipe.steps // 3)]
-    batches = [
-        [batch_to_device(network.preprocess(list(texts)), device) for texts in zip(*sample, strict=True)]
-        for sample in samples
-    ]
-    for batch in batches * 3:
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            value = loss([dict(side) for side in batch], None)
-        value.backward()
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        value.item()
-        ends.append(time.perf_counter())
-    return median_step(ends)
 
 
 def main() -> None:
