@@ -86,7 +86,8 @@ void Backward::attention_gradient(Tensor d_middle) {
                                      scratch);
   d_middle.reset();
   const ops::Operand d_projected = received(kAttentionOutput, d_sum.operand());
-  add_weight_gradient(kAttentionOutput, d_projected, {picked(saved.attended.output, scratch)});
+  if (reads_input(kAttentionOutput))
+    add_weight_gradient(kAttentionOutput, d_projected, {picked(saved.attended.output, scratch)});
   const bool normed = config.has_input_norm();
   const bool below_qkv = request.input_wanted || (normed && (d[kOuterNorm].weight || d[kOuterNorm].bias));
   const ops::AttentionWanted wanted{call.bias_is_learned, d[kQkv].bias, d[kQkNorm].weight, d[kPositions].weight};

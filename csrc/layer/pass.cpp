@@ -10,7 +10,7 @@ namespace {
 using Site = ops::DropoutSite;
 
 Dropout dropout_of(const Call& call, Site site, double rate) {
-  return ops::dropout_at(site, rate, call.dropout_key, call.x.device(), site == Site::attention ? Tensor() : call.rows);
+  return ops::dropout_at(site, rate, call.dropout_key, call.x.device(), call.rows);
 }
 
 // What the larger block of backward takes.
