@@ -29,7 +29,7 @@ def _command(commands, log, variables):
     os.environ.update(variables)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     torch.set_num_threads(1)
-    Plot.prepare = Plot.draw = lambda self: None
+    Plot.draw = lambda self: None
     read = examples.read_splits
     examples.read_splits = lambda *given: print(f"Process {os.getenv('RANK')} reads the examples") or read(*given)
     sys.exit(next(filter(None, map(main, commands)), 0))
