@@ -116,6 +116,7 @@ def _alone() -> Iterator[None]:
     """Quiet, and with nothing left in memory by the run before."""
     gc.collect()
     if torch.cuda.is_available():
+        torch._C._cuda_clearCublasWorkspaces()  # 32 MiB for each stream that a run has used
         torch.cuda.reset_peak_memory_stats()
     with contextlib.redirect_stdout(io.StringIO()):
         yield
