@@ -1,8 +1,8 @@
-"""How soon a recipe reaches a validation loss: ours, release 1's and a tuned PyTorch peer's, in one process.
+"""How soon a recipe reaches a validation loss: ours and a tuned PyTorch peer's, in one process.
 
     python -m benchmarks.learning data.train=TEXT data.valid=TEXT data.tokenizer=google-bert/bert-base-uncased
 
-It draws the three curves, and then takes each change back out of `speedrun` for a run of as many seconds. Our runs
+It draws both curves, and then takes each change back out of `speedrun` for a run of as many seconds. Our runs
 have the steps and the validation of `bert-engine pretrain`, and their seconds count as those of metrics.jsonl do.
 Each run is added to --results as it ends. With no KEY=VALUE nothing trains, and the chart is drawn from that file.
 """
@@ -56,7 +56,6 @@ _MODERN = (
 # A shipped config's name, and what to change in it.
 RECIPES = {
     "speedrun": "speedrun",
-    "release-1": f"{_BERT} train.steps=2700",
     "bert-adamw": f"{_BERT} train.steps=2000",
     "bert-fp8": f"{_BERT} train.steps=2000 engine.precision=fp8",
     "modernbert-adamw": _MODERN,
@@ -76,7 +75,7 @@ UNDONE = {
     "linear": "speedrun engine.schedule.name=linear",
     "zero-bias": "speedrun task.decoder_bias=zeros",
 }
-CURVES = {"speedrun": "bert-engine, speedrun", "peer": "tuned PyTorch, Muon", "release-1": "bert-engine, BERT"}
+CURVES = {"speedrun": "bert-engine, speedrun", "peer": "tuned PyTorch, Muon"}
 FP8_CURVES = {
     **{"bert-adamw": "BERT, bf16", "bert-fp8": "BERT, FP8"},
     **{"modernbert-adamw": "ModernBERT, bf16", "modernbert-fp8": "ModernBERT, FP8"},
