@@ -10,7 +10,7 @@ from typing import Any
 
 from bert_engine.data.files import File, Part
 from bert_engine.data.files.tables import TABLE_SUFFIXES
-from bert_engine.support.disk import read_json, stamp, write_json
+from bert_engine.support.disk import blocks, read_json, stamp, write_json
 from bert_engine.support.locks import locked
 
 VERSION = 2  # Of the rules by which text becomes tokens.
@@ -69,6 +69,6 @@ def _hash(path: Path) -> str:
         time.sleep(_CLOCK_TICK_NS / 1e9)
     content = hashlib.sha256()
     with File(path).open() as file:
-        while block := file.read(1 << 20):
+        for block in blocks(file):
             content.update(block)
     return content.hexdigest()

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from bert_engine.migrations.checkpoints import upgrade_manifest
 from bert_engine.support.atomic import WriteError, flush, replacing, scratch_folder, writing
+from bert_engine.support.disk import checksum
 from bert_engine.support.errors import UserError
 
 FORMAT, VERSION = "bert-engine checkpoint", 2
@@ -210,11 +211,7 @@ def _checked_file(folder: Folder, manifest: Manifest, part: str) -> Path:
 
 
 def _describe_file(path: Path) -> dict[str, int]:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 23):  # Large, since a thread waits for the GIL after each.
-            checksum = zlib.crc32(block, checksum)
-        return {"bytes": file.tell(), "crc32": checksum}
+    return {"bytes": path.stat().st_size, "crc32": checksum(path)}
 
 
 def _checksum_of_json(content: Mapping[str, Any]) -> int:

@@ -1,12 +1,17 @@
 """Reads and writes a cache's small files, and tells whether a file has changed."""
 
 import json
+import mmap
 import os
+import sys
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from bert_engine.support.atomic import replacing
+
+_BLOCK = 1 << 26  # bytes. Beside busy Python code, a thread waits 5 ms for the GIL after each call on a block.
 
 
 def sync(file: IO[Any]) -> None:
@@ -39,12 +44,19 @@ def stamp(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
+def blocks(file: IO[bytes], size: int = sys.maxsize) -> Iterator[memoryview]:
+    """Yields the file's next `size` bytes, or as many as it has. Each block overwrites the one before."""
+    buffer = memoryview(mmap.mmap(-1, _BLOCK, mmap.MAP_PRIVATE))  # Only the pages that are filled take memory.
+    while size > 0 and (count := file.readinto(buffer[:size])):  # type: ignore[attr-defined]
+        yield buffer[:count]
+        size -= count
+
+
 def checksum(path: Path, start: int = 0, stop: int | None = None, crc: int = 0) -> int:
     """Returns the CRC-32 of a stretch of a file, going on from the `crc` of what stands before it."""
     with path.open("rb") as file:
-        left = (path.stat().st_size if stop is None else stop) - file.seek(start)
-        while block := file.read(min(left, 1 << 20)):
-            crc, left = zlib.crc32(block, crc), left - len(block)
+        for block in blocks(file, (path.stat().st_size if stop is None else stop) - file.seek(start)):
+            crc = zlib.crc32(block, crc)
     return crc
 
 
