@@ -183,7 +183,6 @@ def test_a_long_log_is_plotted_from_a_sample_and_cut_from_its_end(tmp_path, monk
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     drawing.draw()
-    drawing.save()
     assert peak < folder.metrics.stat().st_size / 4 and len(parsed) < steps / 5
     assert metrics.last_metrics(folder.metrics)["step"] == steps - 5 and folder.plot.exists()
 
@@ -210,14 +209,3 @@ def test_a_tiny_model_gets_a_count_that_says_something(new_run, capsys):
 @pytest.mark.parametrize("key", ["train.shuffle", "train.zzz", "model.colour"])
 def test_a_key_that_is_like_no_other_gets_the_keys_of_its_section(new_run, capsys, key):
     assert f"the keys there are {key.split('.')[0]}." in new_run().refusal(capsys, **{key: 1})
-
-
-def test_a_plot_that_was_drawn_ahead_is_drawn_again_once_the_log_has_grown(tmp_path, plots):
-    folder, pictures = RunFolder(tmp_path), []
-    drawing = plot.Plot(folder)
-    for steps in (3, 3, 9):
-        folder.metrics.write_text("".join(f'{{"step": {n}, "loss": {1 / n}}}\n' for n in range(1, steps + 1)))
-        drawing.draw()
-        drawing.save()
-        pictures.append(folder.plot.read_bytes())
-    assert pictures[0] == pictures[1] != pictures[2]

@@ -65,9 +65,7 @@ class Loop:
             with self._display.training(self._trainer.steps, self._config.total_steps):
                 self._train()
             weights = self.validation.kept_weights()
-            # The last checkpoint is being written, and flushing any other file would wait for it. So draw first.
-            self._on_folder(self._logs.draw_ahead if self._logs else lambda: None)
-            self._on_folder(self.validation.write_mistakes)
+            self._on_folder(self.validation.write_mistakes)  # beside the write of the last checkpoint, as is the plot
             self._plot_and_wait()
             self._on_folder(lambda: finish(weights))
             outcome = "FINISHED"

@@ -49,15 +49,9 @@ class Logs:
             with self._guarded(self._metrics_name):
                 self._file.sync()
 
-    def draw_ahead(self) -> None:
-        """Does the part of `plot` that writes nothing."""
-        with self._plotting, self._guarded(self._plot_name):
-            self._plot.draw()
-
     def plot(self) -> None:
         with self._plotting, self._guarded(self._plot_name):
             self._plot.draw()
-            self._plot.save()
 
     def close(self, outcome: str) -> None:
         for name, sink in self._sinks.items():

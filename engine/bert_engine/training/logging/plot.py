@@ -1,6 +1,5 @@
 """loss.png: both losses against the step and against the seconds, in bounded time and memory."""
 
-import io
 from typing import Any
 
 import numpy as np
@@ -41,16 +40,13 @@ class Plot:
     """Each drawing reads only the lines that metrics.jsonl has gained since the one before."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._read, self._picture = folder, 0, b""
+        self._folder, self._read = folder, 0
         self._training, self._validation = _Curve("loss", "training", "-"), _Curve("valid_loss", "validation", ".-")
 
     def draw(self) -> None:
         from matplotlib.figure import Figure
 
-        before = self._read
         self._catch_up()
-        if self._picture and self._read == before:
-            return
         figure = Figure(figsize=(10, 4.5))
         figure.subplots_adjust(left=0.08, right=0.98, bottom=0.11, top=0.97, wspace=0.04)
         panels = dict(zip(_AXES, figure.subplots(1, len(_AXES), sharey=True), strict=True))
@@ -62,13 +58,8 @@ class Plot:
         panels["step"].set(ylabel="loss")
         if panels["step"].lines:
             panels["step"].legend(loc="upper right")
-        figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
-        self._picture = picture.getvalue()
-
-    def save(self) -> None:
-        if self._picture:
-            with replacing(self._folder.plot) as draft:
-                draft.write_bytes(self._picture)
+        with replacing(self._folder.plot) as draft:
+            figure.savefig(draft, format="png", dpi=110)
 
     def _catch_up(self) -> None:
         if not self._folder.metrics.is_file():
