@@ -4,10 +4,11 @@ import json
 import mmap
 import os
 import sys
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
+
+from zlib_ng import zlib_ng
 
 from bert_engine.support.atomic import replacing
 
@@ -56,7 +57,7 @@ def checksum(path: Path, start: int = 0, stop: int | None = None, crc: int = 0) 
     """Returns the CRC-32 of a stretch of a file, going on from the `crc` of what stands before it."""
     with path.open("rb") as file:
         for block in blocks(file, (path.stat().st_size if stop is None else stop) - file.seek(start)):
-            crc = zlib.crc32(block, crc)
+            crc = zlib_ng.crc32(block, crc)
     return crc
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from bert_engine.migrations.checkpoints import check_file_without_digest
+from bert_engine.support.disk import blocks
 from bert_engine.support.errors import UserError
 from bert_engine.training.folder import files_under
 
@@ -15,7 +16,7 @@ def digest_files(paths: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:
-            while block := file.read(1 << 22):
+            for block in blocks(file):
                 digest.update(block)
     return digest.hexdigest()
 
