@@ -168,17 +168,10 @@ def _write_files(draft: Path, contents: Contents) -> list[str]:
     manifest = Manifest(contents.step, contents.engine, contents.notes, tied, {}, contents.left_out)
     parts = {"optimizer": contents.optimizer, "weights": {n: w for n, w in contents.weights.items() if n not in tied}}
     (draft / MANIFEST).touch()
-    # Flushes and checksums run beside the writing, since a pre-empted run has seconds to save in.
-    with ThreadPoolExecutor(2 * len(parts)) as pool:
-        finishing = {}
-        for part, tensors in parts.items():
-            path = draft / part
-            save_file(separate_on_cpu(tensors), path)
-            with suppress(OSError):  # Not every file system has modes.
-                shutil.copymode(draft / MANIFEST, path)  # safetensors may leave it readable by its owner alone.
-            finishing[part] = pool.submit(flush, path), pool.submit(_describe_file, path)
-    for part, (flushed, described) in finishing.items():
-        flushed.result()
+    # The files are written side by side, since a pre-empted run has seconds to save in.
+    with ThreadPoolExecutor(len(parts)) as pool:
+        written = {part: pool.submit(_write_file, draft / part, separate_on_cpu(parts[part])) for part in parts}
+    for part, described in written.items():
         manifest.files[part] = described.result()
         (draft / part).rename(draft / manifest.file_name(part))
     content = json.loads(json.dumps(asdict(manifest)))  # as a reader will see it
@@ -186,6 +179,17 @@ def _write_files(draft: Path, contents: Contents) -> list[str]:
     (draft / MANIFEST).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
     flush(draft / MANIFEST)
     return [manifest.file_name(part) for part in parts]
+
+
+def _write_file(path: Path, tensors: dict[str, Tensor]) -> dict[str, int]:
+    """Returns the file's size and checksum, once it is on the disk."""
+    save_file(tensors, path)
+    with suppress(OSError):  # Not every file system has modes.
+        shutil.copymode(path.with_name(MANIFEST), path)  # safetensors may leave it readable by its owner alone.
+    with ThreadPoolExecutor(1) as pool:
+        described = pool.submit(_describe_file, path)
+        flush(path)
+    return described.result()
 
 
 def _replace_files(draft: Path, folder: Path, tensor_files: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Literal
 
@@ -65,8 +66,8 @@ class Loop:
             with self._display.training(self._trainer.steps, self._config.total_steps):
                 self._train()
             weights = self.validation.kept_weights()
-            self._on_folder(self.validation.write_mistakes)  # beside the write of the last checkpoint, as is the plot
-            self._plot_and_wait()
+            self._on_folder(self._report_and_plot)
+            self._saver.wait()
             self._on_folder(lambda: finish(weights))
             outcome = "FINISHED"
         except Stopped as stop:
@@ -168,6 +169,13 @@ class Loop:
         """Plots beside the write of a checkpoint, which is whole once this returns."""
         self._on_folder(self._logs.plot if self._logs else lambda: None)
         self._saver.wait()
+
+    def _report_and_plot(self) -> None:
+        """In two threads, since a file's flush waits for the last checkpoint, which is being written."""
+        with ThreadPoolExecutor(1) as pool:
+            if self._logs:
+                pool.submit(self._logs.plot)
+            self.validation.write_mistakes()
 
     def _on_folder(self, action: Callable[[], None]) -> None:
         """Runs `action` in the first process. The others wait, since torchrun ends all once one has failed."""

@@ -9,7 +9,9 @@ import time
 
 from bert_engine.cli import main
 from bert_engine.runtime import checkpoint
+from bert_engine.training.logging.plot import Plot
 from bert_engine.training.steps import Stepper
+from bert_engine.training.validation import Validation
 from tests.training.runs import assert_same_run
 
 
@@ -47,6 +49,15 @@ def test_a_signal_during_a_write_saves_the_later_step_too(new_run, monkeypatch):
     hold_the_first_write(monkeypatch, until_step=6, then=lambda: os.kill(os.getpid(), signal.SIGTERM))
     assert main(run.arguments()) == 128 + signal.SIGTERM
     assert [checkpoint.verify(folder).step for folder in sorted(run.output.glob("checkpoints/step-*"))] == [4, 6]
+
+
+def test_the_last_checkpoints_two_files_the_plot_and_the_report_do_not_wait_for_each_other(new_run, monkeypatch):
+    all_four, write = threading.Barrier(4, timeout=20), checkpoint.save_file
+    monkeypatch.setattr(checkpoint, "save_file", lambda *arguments: (all_four.wait(), write(*arguments)))
+    monkeypatch.setattr(Plot, "draw", lambda _: all_four.wait())
+    monkeypatch.setattr(Validation, "write_mistakes", lambda _: all_four.wait())
+    assert new_run(**{"train.checkpoint_every": 6}).finish().checkpoints() == [6]
+    assert not all_four.broken
 
 
 def test_a_failed_write_stops_the_run_with_its_cause_before_the_next_checkpoint(new_run, monkeypatch, capsys):
