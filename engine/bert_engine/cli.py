@@ -87,8 +87,12 @@ def _drop_what_nobody_reads() -> None:
 
 
 def _preloading_for(config: "RunConfig") -> AbstractContextManager[None]:
+    """Starts what can be done beside the import of torch."""
     from bert_engine.data.tokenizers.preloading import preloading
+    from bert_engine.support.machine import start_cuda_driver
 
+    if config.engine.device != "cpu":
+        start_cuda_driver()
     return preloading(config.data.tokenizer or config.model.init_from, config.task.name == "masked_lm", saves=True)
 
 

@@ -1,10 +1,13 @@
 """The command line, the shipped configs and the example."""
 
+import ctypes
 import json
 import re
 import runpy
 import subprocess
 import sys
+import threading
+from unittest import mock
 
 import pytest
 
@@ -25,6 +28,17 @@ def test_a_bad_config_gets_one_line_before_torch_is_imported():
     result = subprocess.run([sys.executable, "-c", WITHOUT_TORCH], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr == "bert-engine: quickstart: unknown key train.setps; did you mean train.steps?\n"
+
+
+@pytest.mark.parametrize(("name", "calls"), [("cpu", []), ("auto", [mock.call.cuInit(0)])])
+def test_the_driver_is_started_unless_the_run_is_for_the_cpu_and_no_gpu_is_taken_early(monkeypatch, name, calls):
+    monkeypatch.setattr("bert_engine.training.run.run", lambda config: None)
+    monkeypatch.setattr(ctypes, "CDLL", mock.Mock(return_value=(driver := mock.Mock())))
+    before = set(threading.enumerate())
+    assert main(["pretrain", "quickstart", f"engine.device={name}"]) == 0
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
+    assert driver.mock_calls == calls
 
 
 def test_help_names_every_command(capsys):

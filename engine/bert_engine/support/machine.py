@@ -1,8 +1,11 @@
-"""Finds what this machine offers, without importing torch: its cores, its C++ compiler and a folder for caches."""
+"""Finds what this machine offers, without importing torch: its cores, CUDA driver, compiler and cache folder."""
 
+import ctypes
 import os
 import shlex
 import shutil
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 from bert_engine.support.errors import UserError
@@ -10,6 +13,16 @@ from bert_engine.support.errors import UserError
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def start_cuda_driver() -> None:
+    """Returns at once, and takes no GPU. A failure is not reported, since torch meets it again if it matters."""
+
+    def start() -> None:
+        with suppress(OSError):
+            ctypes.CDLL("libcuda.so.1").cuInit(0)
+
+    threading.Thread(target=start).start()
 
 
 def cache_folder() -> Path:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,8 @@ def run(config: RunConfig, callback: Callback | None = None) -> Result:
     folder, display, stop = RunFolder(config.output), Display(quiet=not world.is_main), StopRequests(world)
     with ExitStack() as stack, _in_plain_words(config), repeatable(config):
         world.on_all(lambda: check_can_build(Target.of_this_machine()))  # before hours of tokenizing
+        # A GPU's first use takes a while, which can pass while the data is read. A failure comes again at the next.
+        stack.enter_context(ThreadPoolExecutor(1)).submit(lambda: torch.empty(1, device=world.device))
         world.on_main(lambda: stack.enter_context(folder.claimed()))
         own = world.on_all(
             lambda: make_plan(config, folder, world.size, display.say) if world.is_main else None, patient=True
