@@ -1,5 +1,6 @@
 """Times several candidates in turns. A GPU at its power limit drifts, so only figures of one run compare."""
 
+import os
 import platform
 import random
 import re
@@ -48,8 +49,9 @@ def compare(steps: Mapping[str, Step], device: torch.device, seconds: float = 0.
 
 def python_seconds(*arguments: object, checkout: Path | None = None) -> float:
     """Times a whole Python process. With `-m`, it takes the package from `checkout`, which is its working folder."""
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # An installed package has its bytecode.
     start = time.perf_counter()
-    subprocess.run([sys.executable, *map(str, arguments)], cwd=checkout, check=True)
+    subprocess.run([sys.executable, *map(str, arguments)], cwd=checkout, env=environment, check=True)
     return time.perf_counter() - start
 
 
