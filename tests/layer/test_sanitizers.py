@@ -79,6 +79,10 @@ for sizes, fields in [((64, 1), {}), ((64, 1), MODERN), ((48, 1), MODERN), ((104
 for columns in (128, 1100):
     x, weight = (torch.randn(rows, columns, device="cuda", requires_grad=True) for rows in (21, 2))
     layer_norm(x, *weight, 1e-5).sum().backward()
+for side in (264, 384):
+    a, addend = (torch.randn(2, side, width, device="cuda").bfloat16() for width in (72, side))
+    native.symmetric_product(torch.empty_like(addend), a, addend, alpha=2, beta=3)
+    native.batched_product(torch.empty_like(addend), a, a.mT.contiguous(), addend, alpha=2, beta=3)
 torch.cuda.synchronize()
 print("finished")
 """

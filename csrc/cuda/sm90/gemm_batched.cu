@@ -15,8 +15,8 @@ struct StackSchedule {
   bool triangle;
   int matrices, pairs, steps;
 
-  static StackSchedule of(const HopperBatchedGemm& gemm) {
-    const Schedule whole = Schedule::of(gemm.rows, gemm.columns, gemm.depth, kTileColumns);
+  static StackSchedule of(const HopperBatchedGemm& gemm, int tile_rows) {
+    const Schedule whole = Schedule::of(gemm.rows, gemm.columns, gemm.depth, tile_rows);
     const int side = whole.row_tiles, pairs = gemm.symmetric ? side * side / 4 + (side + 3) / 4 : whole.tiles();
     return {whole, gemm.symmetric, gemm.count, pairs, whole.steps};
   }
@@ -67,16 +67,19 @@ struct BatchedArguments {
   HopperBatchedGemm gemm;
 };
 
-template <Major major_of_a, Major major_of_b>
+// Only a square tile has a mirror image. A higher one loads less for each product.
+constexpr int kSquareSlabs = kTileColumns / kSlabRows, kHighSlabs = 3;
+
+template <Major major_of_a, Major major_of_b, int slabs = kSquareSlabs>
 struct Batched {
-  static constexpr int kSlabs = kTileColumns / kSlabRows;
+  static constexpr int kSlabs = slabs;
   static constexpr bool kStartsSums = true;
   using Stage = gemm::Stage<bf16, kSlabs, major_of_b, major_of_a>;
   using Arguments = BatchedArguments;
 
   struct Shared {
     Piece<bf16> pieces[kWarps][kSlots];
-    MirroredPiece mirrored[kWarps][kSlots];
+    MirroredPiece mirrored[slabs == kSquareSlabs ? kWarps : 1][kSlots];
 
     __device__ void initialize() {}
   };
@@ -94,10 +97,10 @@ struct Batched {
   }
 
   __device__ __forceinline__ void finish(TileOfStack tile, const Accumulators<kSlabs>& sums) const {
-    const bool mirrors = arguments.gemm.symmetric && tile.row != tile.column;
+    const bool mirrors = slabs == kSquareSlabs && arguments.gemm.symmetric && tile.row != tile.column;
     for_each_piece(sums, [&](int piece, const PieceSums& values) {
       Piece<bf16>& output = shared.pieces[warp][piece % kSlots];
-      MirroredPiece& mirrored = shared.mirrored[warp][piece % kSlots];
+      MirroredPiece& mirrored = shared.mirrored[slabs == kSquareSlabs ? warp : 0][piece % kSlots];
       await_stores<kSlots - 1>();
       UNROLLED(pack, kPiecePacks) {
         float scaled[kPack];
@@ -126,13 +129,16 @@ void HopperBatchedGemm::on_cuda(const Gpu& gpu) const {
     return sm90::tensor_map<3>(data, {width, height, uint64_t(count)}, {2 * width, 2 * height * width},
                                {box_columns, box_rows, 1});
   };
-  const Operands operands{
-      a_is_transposed ? map(a, depth, rows, kTileDepth, kBoxColumns) : map(a, rows, depth, kSlabRows, kTileDepth),
-      b_is_transposed ? map(b, columns, depth, kTileColumns, kTileDepth)
-                      : map(b, depth, columns, kTileDepth, kBoxColumns)};
+  const bool high = !symmetric && !a_is_transposed && !b_is_transposed && rows % (kHighSlabs * kSlabRows) == 0;
+  const int tile_rows = (high ? kHighSlabs : kSquareSlabs) * kSlabRows;
+  const Operands operands{a_is_transposed ? map(a, depth, rows, kTileDepth, kBoxColumns)
+                                          : map(a, rows, depth, tile_rows / kCluster, kTileDepth),
+                          b_is_transposed ? map(b, columns, depth, kTileColumns, kTileDepth)
+                                          : map(b, depth, columns, kTileDepth, kBoxColumns)};
   const BatchedArguments arguments{map(output, rows, columns, kPieceRows, kBoxColumns),
                                    map(output, rows, columns, kBoxColumns, kPieceRows), *this};
-  const StackSchedule schedule = StackSchedule::of(*this);
+  const StackSchedule schedule = StackSchedule::of(*this, tile_rows);
+  if (high) return launch<Batched<Major::K, Major::MN, kHighSlabs>>(operands, schedule, arguments, gpu);
   if (a_is_transposed) return launch<Batched<Major::MN, Major::MN>>(operands, schedule, arguments, gpu);
   b_is_transposed ? launch<Batched<Major::K, Major::K>>(operands, schedule, arguments, gpu)
                   : launch<Batched<Major::K, Major::MN>>(operands, schedule, arguments, gpu);
