@@ -1,10 +1,12 @@
 #pragma once
 
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 
 #include "kernels/rules/passes.h"
 #include "ops/batched_product.h"
 #include "ops/optimizer.h"
+#include "support/side_stream.h"
 
 namespace engine {
 
@@ -42,6 +44,9 @@ inline void bind_optimizer(pybind11::module_& module) {
              WithoutGil());
   module.def("symmetric_product", &ops::symmetric_product, "output"_a, "a"_a, "addend"_a, "alpha"_a, "beta"_a,
              WithoutGil());
+  module.def("side_by_side", [](c10::Device device, const std::vector<std::function<void()>>& works) {
+    ops::side_by_side(device, works);
+  });
 }
 
 }  // namespace engine

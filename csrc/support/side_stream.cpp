@@ -1,5 +1,7 @@
 #include "support/side_stream.h"
 
+#include <c10/core/DeviceGuard.h>
+
 #include <utility>
 
 #ifdef WITH_CUDA
@@ -78,6 +80,15 @@ SideStream::~SideStream() {
   } catch (const c10::Error&) {
     // Only an earlier error gets here with work pending, and that one is being reported.
   }
+}
+
+void side_by_side(c10::Device device, c10::ArrayRef<std::function<void()>> works) {
+  if (works.empty()) return;
+  const c10::DeviceGuard guard(device);
+  SideStream side(device);
+  if (works.size() > 1) side.run([&] { side_by_side(device, works.slice(1)); });
+  works.front()();
+  side.join();
 }
 
 }  // namespace engine::ops

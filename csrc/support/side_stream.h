@@ -3,7 +3,9 @@
 
 #include <c10/core/Stream.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/util/ArrayRef.h>
 
+#include <functional>
 #include <optional>
 
 namespace engine::ops {
@@ -35,5 +37,8 @@ class SideStream {
   const c10::Device device_;
   bool forked_ = false;
 };
+
+// Calls each of `works` with a stream of its own as the current one, and makes the current stream wait for them all.
+void side_by_side(c10::Device device, c10::ArrayRef<std::function<void()>> works);
 
 }  // namespace engine::ops

@@ -7,6 +7,7 @@ from torch import nn
 from bert_engine import create_layer, initialize
 from bert_engine.native import extension
 from bert_engine.runtime import checkpoint
+from bert_engine.runtime.optimizers import muon
 from bert_engine.support.errors import UserError
 from tests.runtime.test_optimizer import Bag
 from tests.runtime.toys import assert_identical, toy_trainer, train, weights
@@ -101,6 +102,27 @@ def test_cutting_the_matrices_of_a_shape_into_batches_changes_nothing(monkeypatc
     cut = toy_trainer(optimizer={"name": "muon"})
     assert train(cut, 3) == train(whole, 3)
     assert_identical(weights(cut), weights(whole))
+
+
+@pytest.mark.parametrize("graph", [False, True])
+def test_batches_side_by_side_give_the_bits_of_one_after_another(device, graph, monkeypatch):
+    shapes = [(384, 384), (384, 576), (576, 384), (264, 264), (32, 48)] * (6 if device.type == "cuda" else 1)
+    start = [torch.randn(shape, device=device) for shape in shapes]
+    steps, results, waves = [[torch.randn_like(one) for one in start] for _ in range(4)], [], muon._waves
+    for streams in (1, 3):
+        monkeypatch.setattr(muon, "_waves", lambda batches, _, streams=streams: waves(batches, streams))
+        bag = Bag([one.clone() for one in start])
+        trainer = initialize(bag, {"device": device, "optimizer": {"name": "muon", **SETTINGS}})
+        for gradients in steps:
+            trainer.train_step(bag, gradients, graph=graph)
+        results.append(weights(trainer))
+    assert_identical(*results)
+    assert not any(torch.equal(one, first) for one, first in zip(bag, start, strict=True))
+
+
+def test_batches_that_run_side_by_side_take_at_most_the_scratch_of_two_full_ones():
+    batches = [torch.empty(int(share * muon._MOST_ELEMENTS), device="meta") for share in [1] * 3 + [0.25] * 6 + [3]]
+    assert list(map(len, muon._waves(batches, 3))) == [2, 3, 3, 1, 1]
 
 
 def test_it_keeps_one_moment_and_refuses_the_state_of_another_rule(tmp_path):
