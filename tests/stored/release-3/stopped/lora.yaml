@@ -1,0 +1,20 @@
+output: lora
+task:
+  name: classify
+model:
+  init_from: source
+  lora:
+    rank: 2
+data:
+  train: data/topics.csv
+engine:
+  device: cpu
+  optimizer:
+    lr: 0.02
+train:
+  steps: 6
+  batch_size: 8
+  log_every: 1
+  valid_every: 2
+  checkpoint_every: 3
+  keep_checkpoints: 1
