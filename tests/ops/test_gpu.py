@@ -124,7 +124,6 @@ def test_more_than_2_to_the_31_elements(hopper, monkeypatch):
         return op.ours(torch.cat([x.detach()[: last.start], tail]), *parameters)[last]
 
     assert_matches_reference(op, [x.detach()[last].requires_grad_(), *parameters], ours=at_the_end)
-    torch.cuda.empty_cache()
 
 
 def test_a_failed_cublas_call_is_an_error(tmp_path):

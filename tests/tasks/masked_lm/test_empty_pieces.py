@@ -1,10 +1,12 @@
 """A batch has room for far more documents than it holds, which attention must not pay for."""
 
+import gc
 import random
 
 import pytest
 import torch
 
+from bert_engine.native import extension
 from tests.training.runs import WORDS
 
 
@@ -21,6 +23,9 @@ def mostly_long(tmp_path):
 @pytest.mark.gpu
 def test_a_run_off_hopper_takes_little_more_memory(new_run, mostly_long, monkeypatch):
     def peak(name):
+        gc.collect()  # What earlier runs left must neither be freed during this one, nor serve it.
+        torch._C._cuda_clearCublasWorkspaces()
+        extension().release_workspaces()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         new_run(name, **mostly_long, **{"engine.device": "cuda"}).finish()
